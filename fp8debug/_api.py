@@ -1,0 +1,3 @@
+"""Every public name. Whatever is not listed here is private."""
+
+__all__ = []

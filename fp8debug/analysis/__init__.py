@@ -1,0 +1,1 @@
+"""One-off questions about a function: non-finite values, range, accuracy and harm."""

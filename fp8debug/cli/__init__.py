@@ -1,0 +1,33 @@
+"""The `fp8debug` command. Exit status: 0 fine, 1 a finding, 2 bad input.
+
+Each command is a module here with `add_arguments(parser)` and `run(arguments) -> int`. A command
+imports JAX inside `run`, so that `--help` and `--version` answer at once.
+"""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import fp8debug
+from fp8debug.messages import printable
+
+COMMANDS: dict[str, str] = {}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("fp8debug", description="A low-precision debugger for JAX.")
+    parser.add_argument("--version", action="version", version=f"fp8debug {fp8debug.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        module = importlib.import_module(f"fp8debug.cli.{name}")
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        return arguments.run(arguments)
+    except (ValueError, OSError) as error:
+        message = "\n".join(map(printable, str(error).splitlines()))
+        print(f"fp8debug {arguments.command}: {message}", file=sys.stderr)
+        return 2

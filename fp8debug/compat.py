@@ -1,0 +1,88 @@
+"""Everything that depends on JAX's internals or on its version (0.10.2, 0.11.2 and 0.12.1)."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+from jax._src import config as private_config
+from jax._src import source_info_util as private_source_info
+from jax.extend import core, source_info_util
+
+T = TypeVar("T")
+Eqn = core.JaxprEqn
+Jaxpr = Any  # A closed jaxpr: `ClosedJaxpr` in JAX 0.10, plain `Jaxpr` since.
+Literal = core.Literal
+
+
+def closed(jaxpr: Any, consts: Sequence[Any] | None = None) -> Jaxpr:
+    """`jaxpr` with constants attached. In JAX 0.10 some containers hold an open one."""
+    if consts is None:
+        consts = getattr(jaxpr, "consts", [])
+    return core.ClosedJaxpr(getattr(jaxpr, "jaxpr", jaxpr), consts)
+
+
+def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
+    """Every jaxpr that an equation holds, whatever its primitive."""
+    return [closed(jaxpr) for jaxpr in core.jaxprs_in_params(eqn.params)]
+
+
+def bind(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
+    """Applies an equation, unchanged, to new inputs."""
+    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+@contextmanager
+def context_of(eqn: Eqn) -> Iterator[None]:
+    """Gives what is bound inside it the equation's source line, name stack and mesh."""
+    info = eqn.source_info
+    stack = source_info_util.current_name_stack() + info.name_stack
+    with source_info_util.user_context(info.traceback, name_stack=stack), eqn.ctx.manager:
+        yield
+
+
+def source_of(eqn: Eqn) -> str:
+    """`file:line` of the innermost frame outside JAX and Flax, or an empty string."""
+    frame = private_source_info.user_frame(eqn.source_info.traceback)
+    return f"{frame.file_name}:{frame.start_line}" if frame else ""
+
+
+def is_transposed(eqn: Eqn) -> bool:
+    """Whether reverse-mode differentiation put the equation in the backward pass."""
+    return any(
+        isinstance(entry, private_source_info.Transform) and entry.name == "transpose"
+        for entry in eqn.source_info.name_stack.stack
+    )
+
+
+def scan_split(eqn: Eqn, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """A scan's inputs as its constants, its carry and its stacked arrays."""
+    params, items = eqn.params, list(inputs)
+    if "ft_in" in params:
+        consts, carry = map(len, params["ft_in"].unpack()[:2])
+    else:
+        consts, carry = params["num_consts"], params["num_carry"]
+    return items[:consts], items[consts : consts + carry], items[consts + carry :]
+
+
+def while_split(eqn: Eqn, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """A while loop's inputs as its condition's constants, its body's constants and its carry."""
+    first, items = eqn.params["cond_nconsts"], list(inputs)
+    second = first + eqn.params["body_nconsts"]
+    return items[:first], items[first:second], items[second:]
+
+
+def varying_axes(aval: Any) -> frozenset[str]:
+    """The `shard_map` axes over which a type varies. Empty under `check_vma=False`."""
+    return frozenset(aval.mat.varying) if hasattr(aval, "mat") else frozenset()
+
+
+def manual_axes() -> tuple[str, ...]:
+    """The axes of the `shard_map`s around the current trace."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def tracks_varying_axes() -> bool:
+    """Whether the `shard_map` around the current trace has `check_vma=True`."""
+    return bool(private_config._check_vma.value)

@@ -1,0 +1,1 @@
+"""Rules as frozen data, and Transformer Engine's YAML read into the same rules."""

@@ -1,0 +1,1 @@
+"""Recipes, quantized arrays and mergeable statistics."""

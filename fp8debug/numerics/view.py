@@ -1,0 +1,62 @@
+"""How a tensor of any rank is seen as a stack of matrices, which is what a recipe quantizes."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Sorts a tensor's axes into `[batch, rows, columns]`. Rowwise blocks run along the columns.
+
+    No block crosses from one matrix of the batch to the next. Inside a `shard_map`, the three
+    `*_mesh` fields name the mesh axes over which each group is split.
+    """
+
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    batch_mesh: tuple[str, ...] = ()
+    row_mesh: tuple[str, ...] = ()
+    column_mesh: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, ndim: int, columns: Sequence[int] | None = None, batch: Sequence[int] = ()):
+        """The view whose rows are all the other axes. The columns default to the last axis."""
+        columns = tuple(range(ndim)[-1:] if columns is None else columns)
+        rows = tuple(axis for axis in range(ndim) if axis not in (*columns, *batch))
+        return cls(tuple(batch), rows, columns)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return self.batch + self.rows + self.columns
+
+    @property
+    def mesh_axes(self) -> tuple[str, ...]:
+        return self.batch_mesh + self.row_mesh + self.column_mesh
+
+    @property
+    def T(self) -> "View":
+        return View(
+            self.batch, self.columns, self.rows, self.batch_mesh, self.column_mesh, self.row_mesh
+        )
+
+    @property
+    def is_stored_transposed(self) -> bool:
+        """Whether the rows are innermost in memory, as in a `[in, out]` kernel."""
+        return max(self.rows, default=-1) > max(self.columns, default=-1)
+
+    def shape(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        size = lambda axes: math.prod(shape[axis] for axis in axes)
+        return size(self.batch), size(self.rows), size(self.columns)
+
+    def matrices(self, x: jax.Array) -> jax.Array:
+        return x.transpose(self.order).reshape(self.shape(x.shape))
+
+    def restore(self, matrices: jax.Array, shape: Sequence[int]) -> jax.Array:
+        """The inverse of `matrices`, for a tensor of this shape."""
+        permuted = matrices.reshape([shape[axis] for axis in self.order])
+        return permuted.transpose(tuple(np.argsort(self.order).tolist()))

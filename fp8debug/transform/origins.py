@@ -1,0 +1,164 @@
+"""What each value of a jaxpr is made from: parameters, data, or neither.
+
+A value computed from parameters alone is a weight, and keeps the name of its largest leaf.
+"""
+
+import dataclasses
+import math
+import os.path
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8debug.compat import Eqn
+from fp8debug.transform.walker import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    name: str
+    size: int  # of the leaf
+    rank: int  # of the leaf, less the stacking axes that were taken off
+    # Where it sits in a stack: a fixed position, or the path of the scan that slices it.
+    index: tuple[int | Path, ...] = ()
+    selected: bool = False  # picked at run time, as in `experts[ids]`
+    stored_narrow: bool = False  # the leaf is already quantized
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    weight: Weight | None = None
+    data: int = 0  # 0: no data reaches it; 1: a single number does; 2: an array does
+    closed_over: bool = False  # made from closed-over arrays alone, which may be weights
+    upstream: frozenset[Path] = frozenset()  # the nearest matmuls before it
+    varies: frozenset[str] = frozenset()  # shard_map axes along which its value differs
+    addends: frozenset[Path] = frozenset()  # matmuls whose outputs it is still linear in
+
+
+def is_narrow(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.number) and jnp.dtype(dtype).itemsize == 1
+
+
+def leaf_name(path: Sequence[Any]) -> str:
+    """`params/mlp/up/kernel` becomes `mlp/up`."""
+    keys = list(path)
+    # Boxes: an NNX variable's or nn.Partitioned's `value`, and qwix's `array.qvalue`.
+    while keys and isinstance(keys[-1], jax.tree_util.GetAttrKey) and keys[-1].name in _BOXES:
+        keys.pop()
+    parts = [jax.tree_util.keystr((key,), simple=True) for key in keys]
+    if len(parts) > 1 and parts[0] == "params":
+        parts.pop(0)
+    if len(parts) > 1 and parts[-1] == "kernel":
+        parts.pop()
+    return "/".join(parts) or "weight"
+
+
+def shared_prefix(names: Sequence[str]) -> str:
+    """The folders that all the names lie in, with a trailing slash, or an empty string."""
+    return "".join(f"{part}/" for part in os.path.commonprefix([n.split("/")[:-1] for n in names]))
+
+
+def join(origins: Sequence[Origin]) -> Origin:
+    """The origin of a value computed from all of these."""
+    data = max((o.data for o in origins), default=0)
+    weights = [o.weight for o in origins if o.weight]
+    # One number, such as a step-dependent scale, does not turn a weight into an activation.
+    weight = max(weights, key=lambda w: w.size) if weights and data < 2 else None
+    return Origin(
+        weight=weight,
+        data=data,
+        closed_over=data > 0 and all(o.closed_over for o in origins if o.data),
+        upstream=frozenset().union(*(o.upstream for o in origins)),
+        varies=frozenset().union(*(o.varies for o in origins)),
+    )
+
+
+def follow(eqn: Eqn, inputs: Sequence[Origin]) -> list[Origin]:
+    """The origins of the outputs of an equation that is neither a matmul nor a container."""
+    name, origin = eqn.primitive.name, join(inputs)
+    if name in _LINEAR:
+        addends = frozenset().union(*(o.addends for o in inputs))
+        origin = dataclasses.replace(origin, addends=addends)
+    if name == "select_n" and (masked := join(inputs[1:])).weight:
+        origin = dataclasses.replace(masked, varies=origin.varies)
+    elif name in ("gather", "dynamic_slice") and (weight := inputs[0].weight):
+        origin = _picked(eqn, weight, origin)
+    elif name == "concatenate" and origin.weight:
+        fused = _concatenated([o.weight for o in inputs if o.weight])
+        origin = dataclasses.replace(origin, weight=fused)
+    origin = dataclasses.replace(origin, varies=_varies(eqn, origin.varies))
+    outputs = []
+    for i, var in enumerate(eqn.outvars):
+        output = origin
+        if origin.weight and (position := _position_in_stack(eqn, i)) is not None:
+            output = sliced(origin, position)
+        if origin.data and math.prod(getattr(var.aval, "shape", ())) == 1:
+            output = dataclasses.replace(output, data=1)
+        elif origin.data and not origin.weight and name not in _SPREADS:
+            grew = name in ("concatenate", "stack", "random_bits") or origin.data == 2
+            output = dataclasses.replace(output, data=2 if grew or len(inputs) > 1 else 1)
+        outputs.append(output)
+    return outputs
+
+
+def sliced(origin: Origin, position: int | Path) -> Origin:
+    """The origin of one layer of a stack."""
+    if not (weight := origin.weight):
+        return origin
+    layer = dataclasses.replace(weight, index=(*weight.index, position), rank=weight.rank - 1)
+    return dataclasses.replace(origin, weight=layer)
+
+
+def mesh_axes(eqn: Eqn) -> frozenset[str]:
+    """The mesh axes that a collective works over."""
+    axes = eqn.params.get("axis_name", eqn.params.get("axes", ()))
+    return frozenset(a for a in (axes if isinstance(axes, tuple) else [axes]) if type(a) is not int)
+
+
+_BOXES = {"value", "array", "qvalue"}
+_SPREADS = {"broadcast_in_dim", "convert_element_type"}
+_LINEAR = {
+    *("convert_element_type", "reshape", "transpose", "squeeze", "broadcast_in_dim", "name"),
+    *("add", "add_any", "sub", "mul", "div", "neg", "pvary", "sharding_constraint"),
+}
+SUMS_SHARDS = {"psum", "psum_invariant", "reduce_scatter"}
+_EVENS_SHARDS = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
+_PARTS_SHARDS = {"axis_index", "reduce_scatter", "all_to_all"}
+
+
+def _varies(eqn: Eqn, varies: frozenset[str]) -> frozenset[str]:
+    """Follows values, not types: a gathered weight is typed as varying, yet equal everywhere."""
+    if eqn.primitive.name in _EVENS_SHARDS:
+        return varies - mesh_axes(eqn)
+    return varies | mesh_axes(eqn) if eqn.primitive.name in _PARTS_SHARDS else varies
+
+
+def _picked(eqn: Eqn, weight: Weight, origin: Origin) -> Origin:
+    """Whole matrices picked from a weight are still weights; rows of a table are activations."""
+    if sum(size > 1 for size in eqn.params["slice_sizes"]) < 2 and weight.rank >= 2:
+        return dataclasses.replace(origin, weight=None, data=2, closed_over=False)
+    if weight.rank < 2:
+        return origin
+    return Origin(dataclasses.replace(weight, selected=True), varies=origin.varies)
+
+
+def _concatenated(weights: Sequence[Weight]) -> Weight:
+    names = list(dict.fromkeys(weight.name for weight in weights))
+    prefix = shared_prefix(names)
+    name = prefix + "+".join(name.removeprefix(prefix) for name in names)
+    return dataclasses.replace(weights[0], name=name, size=sum(w.size for w in weights))
+
+
+def _position_in_stack(eqn: Eqn, output: int) -> int | None:
+    """Which matrix of a stack this output is, as in `w[3]` or `for layer in w`."""
+    name, params = eqn.primitive.name, eqn.params
+    shape = getattr(eqn.invars[0].aval, "shape", ()) if eqn.invars else ()
+    if len(shape) < 3:
+        return None
+    if name == "unstack" and params["axis"] == 0:
+        return output
+    if name == "slice" and eqn.outvars[0].aval.shape == (1, *shape[1:]):  # pyright: ignore
+        return params["start_indices"][0]
+    return None

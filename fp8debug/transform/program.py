@@ -1,0 +1,119 @@
+"""Traces a user's function to a flat jaxpr, and puts its results back together.
+
+Arguments that are not arrays stay static. NNX objects are split into their state on the way in,
+and what the function changed in them (BatchNorm statistics, RNG counts) is written back.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fp8debug import compat
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced call. `jaxpr` takes `inputs`, and its outputs go to `finish`."""
+
+    jaxpr: compat.Jaxpr
+    inputs: list[Any]
+    # The call's (args, kwargs), with each NNX object as its state and each array as an `Input`.
+    layout: tuple[tuple[Any, ...], dict[str, Any]]
+    # The function's own result as `ShapeDtypeStruct`s. Its leaves are the jaxpr's first outputs.
+    result: Any
+    finish: Callable[[Sequence[Any]], Any]
+    nnx_argnums: frozenset[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    """Stands where an array stood in the arguments."""
+
+    index: int
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_nnx_object(value: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")  # Whoever holds one has imported it.
+    return nnx is not None and isinstance(value, nnx.Pytree)
+
+
+def trace(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
+) -> Program:
+    """Traces `fn(*args, **kwargs)` without running it."""
+    nodes, outer = jax.tree.flatten((tuple(args), dict(kwargs or {})), is_leaf=is_nnx_object)
+    objects = {i: node for i, node in enumerate(nodes) if is_nnx_object(node)}
+    states, merge = _split(objects)
+    leaves, inner = jax.tree.flatten([states.get(i, node) for i, node in enumerate(nodes)])
+    dynamic = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
+
+    def fill(arrays: Sequence[Any]) -> list[Any]:
+        placed = dict(zip(dynamic, arrays, strict=True))
+        return inner.unflatten([placed.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    static_results: dict[int, Any] = {}
+
+    def flat(*arrays: Any) -> tuple[Any, Any]:
+        nodes = fill(arrays)
+        copies = merge({i: nodes[i] for i in objects})
+        before = _variables(copies)
+        args, kwargs = outer.unflatten([copies.get(i, node) for i, node in enumerate(nodes)])
+        result, tree = jax.tree.flatten(fn(*args, **kwargs))
+        static_results.update({i: r for i, r in enumerate(result) if isinstance(r, str)})
+        result = [0 if i in static_results else r for i, r in enumerate(result)]
+        return tree.unflatten(result), _changes(copies, before)
+
+    inputs = [leaves[i] for i in dynamic]
+    jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*inputs)
+
+    def finish(outputs: Sequence[Any]) -> Any:
+        outputs = [static_results.get(i, output) for i, output in enumerate(outputs)]
+        result, changes = jax.tree.structure(shapes).unflatten(outputs)
+        for i, state in changes.items():
+            sys.modules["flax.nnx"].update(objects[i], state)
+        return result
+
+    layout = outer.unflatten(fill([Input(i) for i in range(len(dynamic))]))
+    nnx_argnums = frozenset(i for i, arg in enumerate(args) if is_nnx_object(arg))
+    return Program(jaxpr, inputs, layout, shapes[0], finish, nnx_argnums)
+
+
+def _split(objects: dict[int, Any]) -> tuple[dict[int, Any], Callable[[Any], dict[int, Any]]]:
+    """Splits the objects together, so that variables they share stay shared."""
+    if not objects:
+        return {}, lambda states: {}
+    from flax import nnx
+
+    graph, state = nnx.split(objects)
+    states = {i: state[i] if i in state else nnx.State({}) for i in objects}
+    return states, lambda states: nnx.merge(graph, nnx.State(states), copy=True)
+
+
+def _variables(objects: dict[int, Any]) -> dict[tuple[Any, ...], list[Any]]:
+    if not objects:
+        return {}
+    from flax import nnx
+
+    return {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(nnx.state(objects))}
+
+
+def _changes(objects: dict[int, Any], before: dict[tuple[Any, ...], list[Any]]) -> dict[int, Any]:
+    """Only what changed is written back: NNX forbids writing to an object of an outer trace."""
+    if not objects:
+        return {}
+    from flax import nnx
+
+    changed = [
+        (path, variable)
+        for path, variable in nnx.to_flat_state(nnx.state(objects))
+        if list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, [None])))
+    ]
+    return dict(nnx.from_flat_state(changed).items())
