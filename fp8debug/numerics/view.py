@@ -35,8 +35,8 @@ class View:
         return self.batch + self.rows + self.columns
 
     @property
-    def mesh_axes(self) -> tuple[str, ...]:
-        return self.batch_mesh + self.row_mesh + self.column_mesh
+    def meshes(self) -> tuple[tuple[str, ...], ...]:
+        return self.batch_mesh, self.row_mesh, self.column_mesh
 
     @property
     def T(self) -> "View":

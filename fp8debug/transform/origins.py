@@ -4,8 +4,8 @@ A value computed from parameters alone is a weight, and keeps the name of its la
 """
 
 import dataclasses
+import itertools
 import math
-import os.path
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,7 +57,9 @@ def leaf_name(path: Sequence[Any]) -> str:
 
 def shared_prefix(names: Sequence[str]) -> str:
     """The folders that all the names lie in, with a trailing slash, or an empty string."""
-    return "".join(f"{part}/" for part in os.path.commonprefix([n.split("/")[:-1] for n in names]))
+    levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
+    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
+    return "".join(f"{level[0]}/" for level in shared)
 
 
 def join(origins: Sequence[Origin]) -> Origin:

@@ -52,7 +52,7 @@ class Matmul:
         return self.weight.index if self.weight else ()
 
     def layer(self, iteration: Sequence[int] | None = None) -> str:
-        """The name at one iteration of `loops`, as in `up@3`; with None, that of the whole stack."""
+        """The name at one iteration of `loops`, as in `up@3`; with None, the stack's name."""
         at = dict(zip((loop.path for loop in self.loops), iteration or (), strict=False))
         index = [str(at.get(i, i)) for i in self.stack if isinstance(i, int) or i in at]
         suffix = f"@{'.'.join(index)}" if index else ""

@@ -1,0 +1,48 @@
+"""The steps on which a rule is active."""
+
+import dataclasses
+import functools
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+LAST_STEP = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Steps that `freq` divides, inside one of the windows. Both ends of a window are included."""
+
+    freq: int = 1
+    windows: tuple[tuple[int, int], ...] = ((0, LAST_STEP),)
+
+    @classmethod
+    def of(
+        cls,
+        freq: int = 1,
+        start_step: int | None = None,
+        end_step: int | None = None,
+        start_end_list: Sequence[Sequence[int | None]] | None = None,
+    ) -> "Schedule":
+        windows = []
+        for window in start_end_list or [(start_step, end_step)]:
+            if not isinstance(window, Sequence) or len(window) != 2:
+                raise ValueError(f"start_end_list holds [start, end] pairs, not {window!r}.")
+            start = _whole("A start step", window[0] or 0, 0)
+            end = LAST_STEP if window[1] in (None, -1) else _whole("An end step", window[1], start)
+            windows.append((start, end))
+        return cls(_whole("freq", freq, 1), tuple(windows))
+
+    def is_active(self, step: Any) -> Any:
+        """A bool for an integer, and a traced bool for a traced step. None is always logged."""
+        if step is None or self == Schedule():
+            return True
+        inside = ((step >= start) & (step <= end) for start, end in self.windows)
+        return (step % self.freq == 0) & functools.reduce(operator.or_, inside)
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return min(int(value), LAST_STEP)

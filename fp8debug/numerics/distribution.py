@@ -1,0 +1,86 @@
+"""The two summaries that are arrays: a histogram of exponents, and each channel's amax.
+
+Both are plain XLA on every backend, since a Mosaic tile body can neither scatter nor keep a
+total for each column.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fp8debug.numerics import shards
+from fp8debug.numerics.view import View
+from pallas_kernels import floats
+from pallas_kernels.summary import WORD
+from pallas_kernels.terms import Term
+from pallas_kernels.tile import ELEMENT, Shape
+
+# Bin 0 counts zeros, 1 subnormals, 256 Inf and NaN, and any other i those in [2^(i-128), 2^(i-127)).
+BINS = 257
+_LANES = 256  # copies of the histogram, so that neighbours do not contend for one counter
+
+
+def _magnitudes(x: jax.Array) -> jax.Array:
+    return floats.bits(x.astype(jnp.float32)) & floats.MAGNITUDE
+
+
+@dataclasses.dataclass(frozen=True)
+class Histogram:
+    view: View
+    shape: Shape
+    pooled_size = 2 * BINS
+
+    def measure(self, x: jax.Array) -> jax.Array:
+        stored = dataclasses.replace(View.of(x.ndim), row_mesh=sum(self.view.meshes, ()))
+        return shards.OnShards(self._count, stored, ELEMENT)(x, jnp.zeros(1, jnp.int32))
+
+    def _count(self, x: jax.Array, _: jax.Array, axes: shards.Axes) -> jax.Array:
+        magnitude = _magnitudes(x)
+        bins = (magnitude >> 23) + (magnitude != 0)
+        lane = (
+            lax.broadcasted_iota(jnp.int32, x.shape, 2)
+            + 17 * lax.broadcasted_iota(jnp.int32, x.shape, 1)
+        ) % _LANES
+        counts = (
+            jnp.zeros(_LANES * BINS, jnp.int32)
+            .at[lane * BINS + bins]
+            .add(1, mode="promise_in_bounds")
+        )
+        counts = counts.reshape(_LANES, BINS)
+        high, low = (part.sum(0, dtype=jnp.int32) for part in (counts >> 12, counts & 0xFFF))
+        high, low = lax.psum((high, low), axes) if axes else (high, low)
+        low += (high & 0xFFF) << 12
+        return jnp.concatenate([(high >> 12) + low // WORD, low % WORD])
+
+    def read(self, summary: Any) -> dict[Term, Any]:
+        return {Term("histogram"): (summary[:BINS], summary[BINS:])}
+
+
+@dataclasses.dataclass(frozen=True)
+class Channels:
+    view: View
+    shape: Shape
+
+    @property
+    def pooled_size(self) -> int:
+        return self.shape[2]
+
+    def measure(self, x: jax.Array) -> jax.Array:
+        view = self.view
+        amax = _magnitudes(x).transpose(view.order).max(range(len(view.batch + view.rows)))
+        if (sharding := jax.typeof(amax).sharding).mesh.explicit_axes:
+            amax = jax.sharding.reshard(amax, sharding.update(spec=jax.P()))
+        if others := view.batch_mesh + view.row_mesh:
+            amax = lax.pmax(amax, others)
+        if view.column_mesh:
+            amax = shards.stack_shards(amax.reshape(-1), view.column_mesh)
+        return amax.reshape(-1)
+
+    def read(self, summary: Any) -> dict[Term, Any]:
+        return {Term("channels"): summary.view(jnp.float32)}
+
+
+ARRAYS = {"histogram": Histogram, "channels": Channels}

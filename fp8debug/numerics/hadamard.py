@@ -1,0 +1,33 @@
+"""NVFP4's random Hadamard transform, which spreads an outlier over the 16 values around it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+GROUP = 16
+_SIGNS = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
+_PARITY = np.bitwise_count(np.bitwise_and.outer(np.arange(GROUP), np.arange(GROUP))) % 2
+_MATRIX = (_SIGNS[:, None] * np.where(_PARITY, -0.25, 0.25)).astype(np.float32)
+
+
+def rotate(x: jax.Array, columnwise: bool) -> jax.Array:
+    """Rotates `[batch, rows, columns]` in the blocks' direction, padding it to whole groups."""
+    return _multiply(x.astype(jnp.float32), _MATRIX, 1 if columnwise else 2).astype(x.dtype)
+
+
+def unrotate(y: jax.Array, columnwise: bool) -> jax.Array:
+    return _multiply(y, _MATRIX.T, 1 if columnwise else 2)
+
+
+def _multiply(x: jax.Array, matrix: np.ndarray, axis: int) -> jax.Array:
+    """Adds the 16 terms in order. A matmul would choose its own order, or TF32."""
+    x = jnp.pad(x, [(0, -n % GROUP if i == axis else 0) for i, n in enumerate(x.shape)])
+    groups = x.reshape(*x.shape[:axis], x.shape[axis] // GROUP, GROUP, *x.shape[axis + 1 :])
+    row_shape = [GROUP if i == axis + 1 else 1 for i in range(groups.ndim)]
+    terms = [
+        lax.slice_in_dim(groups, i, i + 1, axis=axis + 1) * row.reshape(row_shape)
+        for i, row in enumerate(matrix)
+    ]
+    total = sum(terms[1:], terms[0])
+    return jnp.where(total == 0, 0, total).reshape(x.shape)  # A sum from +0 is never -0.

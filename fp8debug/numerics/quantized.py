@@ -1,0 +1,165 @@
+"""`QuantizedArray`: codes and scales that present themselves as the array they approximate."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug.numerics import arguments, storage
+from fp8debug.numerics.recipes import AnyRecipe
+from fp8debug.numerics.storage import Copy
+from pallas_kernels.dispatch import Implementation
+
+_static = functools.partial(dataclasses.field, metadata={"static": True})
+
+
+def _forward(op: Callable[..., Any], reflected: bool = False) -> Callable[..., jax.Array]:
+    def method(*operands: Any) -> jax.Array:
+        plain = [x.dequantize() if isinstance(x, QuantizedArray) else x for x in operands]
+        return op(*plain[:: -1 if reflected else 1])
+
+    return method
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedArray:
+    """Made by `fd.quantize`. A pytree that `jnp` functions and Flax layers take as an array.
+
+    Arithmetic dequantizes, and returns a plain array. `lax` functions need `jnp.asarray(q)`.
+    """
+
+    _rowwise: Copy | None
+    _columnwise: Copy | None
+    recipe: AnyRecipe = _static()
+    dtype: np.dtype = _static()
+    _implementation: Implementation = _static(default="auto")
+
+    @property
+    def _copy(self) -> Copy:
+        copy = self._rowwise or self._columnwise
+        assert copy is not None
+        return copy
+
+    @property
+    def orientation(self) -> str:
+        return "columnwise" if not self._rowwise else "both" if self._columnwise else "rowwise"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._copy.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """What the codes and scales of all copies take."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    @property
+    def data(self) -> Any:
+        """The codes, unpacked, in the narrow dtype. XLA has no FP6, so those are a NumPy array."""
+        return storage.data(self._copy)
+
+    @property
+    def scale_inv(self) -> jax.Array:
+        """One float32 for each block of the `[rows, columns]` view."""
+        return storage.scale_inv(self._copy)
+
+    @property
+    def tensor_scale(self) -> jax.Array | None:
+        """The float32 scale of the whole tensor, if there is one. `scale_inv` includes it."""
+        return storage.tensor_scale(self._copy)
+
+    def dequantize(self, dtype: Any = None) -> jax.Array:
+        dtype = jnp.dtype(self.dtype if dtype is None else dtype)
+        return storage.decode(self._copy, dtype, self._implementation)
+
+    @property
+    def T(self) -> Any:
+        """The transpose, never quantized again. Above two dimensions it is a plain array."""
+        if self.ndim != 2:
+            return self if self.ndim < 2 else self.dequantize().T
+        turn = lambda copy: copy and storage.transpose(copy)
+        rowwise, columnwise = turn(self._columnwise), turn(self._rowwise)
+        return dataclasses.replace(self, _rowwise=rowwise, _columnwise=columnwise)
+
+    def update(self, x: Any, scale: Any = None, key: jax.Array | None = None) -> "QuantizedArray":
+        """`x` quantized as this array was. Under delayed scaling, `scale` defaults to the last."""
+        x = arguments.tensor(x)
+        methods = [copy and copy.method for copy in (self._rowwise, self._columnwise)]
+        if scale is None:
+            scale = storage.delayed_scale(self._copy)
+        return quantized(x, self.recipe, methods, scale, key, self._implementation)
+
+    def astype(self, dtype: Any) -> jax.Array:
+        return self.dequantize(dtype)
+
+    def copy(self) -> "QuantizedArray":
+        return jax.tree.map(jnp.copy, self)
+
+    def __jax_array__(self) -> jax.Array:
+        return self.dequantize()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.dequantize(), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ARRAY_METHODS:
+            return getattr(self.dequantize(), name)
+        raise AttributeError(f"QuantizedArray has no {name!r}. Call .dequantize() for an array.")
+
+    def __len__(self) -> int:
+        return len(np.broadcast_to(0, self.shape))
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter(self.dequantize())
+
+    def __repr__(self) -> str:
+        if not hasattr(self._copy.encoded.words, "shape"):  # as in a tree of shardings
+            return f"QuantizedArray({self.recipe!r}, {self.orientation})"
+        described = f"{self.dtype}{list(self.shape)}, {self.recipe!r}, {self.orientation}"
+        return f"QuantizedArray({described}, {self.nbytes:,} bytes)"
+
+    __array_priority__ = 100  # so that NumPy's operators defer, as they do to a jax.Array
+    __hash__ = None  # pyright: ignore[reportAssignmentType]
+    __getitem__, __bool__ = _forward(operator.getitem), _forward(bool)
+    __float__, __abs__ = _forward(float), _forward(abs)
+    __neg__, __pos__ = _forward(operator.neg), _forward(operator.pos)
+    __add__, __radd__ = _forward(operator.add), _forward(operator.add, True)
+    __sub__, __rsub__ = _forward(operator.sub), _forward(operator.sub, True)
+    __mul__, __rmul__ = _forward(operator.mul), _forward(operator.mul, True)
+    __pow__, __rpow__ = _forward(operator.pow), _forward(operator.pow, True)
+    __mod__, __rmod__ = _forward(operator.mod), _forward(operator.mod, True)
+    __matmul__, __rmatmul__ = _forward(operator.matmul), _forward(operator.matmul, True)
+    __truediv__, __rtruediv__ = _forward(operator.truediv), _forward(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _forward(operator.floordiv), _forward(operator.floordiv, True)
+    __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
+    __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)
+    __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)  # pyright: ignore
+
+
+_ARRAY_METHODS = {
+    *("reshape", "transpose", "swapaxes", "squeeze", "ravel", "flatten", "take", "mT", "at"),
+    *("sum", "mean", "std", "var", "min", "max", "argmin", "argmax", "dot", "item", "tolist"),
+}
+
+
+def quantized(
+    x: jax.Array, recipe: AnyRecipe, methods: Any, scale: Any, key: Any, impl: Implementation
+) -> QuantizedArray:
+    """`methods` are those of the rowwise and the columnwise copy, or None for one not wanted."""
+    rowwise, columnwise = storage.encode(x, scale, key, tuple(methods), impl)
+    return QuantizedArray(rowwise, columnwise, recipe, x.dtype, impl)

@@ -1,0 +1,273 @@
+"""Recipes: how each of a matmul's three operands is quantized. A new one is one entry here."""
+
+import abc
+import dataclasses
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8debug.messages import check_name
+from pallas_kernels import floats
+from pallas_kernels.formats import FORMATS
+from pallas_kernels.scaling import (
+    FullRange,
+    Quantizer,
+    Scaling,
+    SharedExponent,
+    Supplied,
+    TwoLevel,
+)
+from pallas_kernels.tile import Block
+
+OPERANDS = ("activation", "weight", "gradient")
+RESULTS = ("output", "dgrad", "wgrad")
+TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
+MAX_BLOCK_SIDE = 1024
+
+
+class Scheme(abc.ABC):
+    """A quantization scheme of your own. An instance is accepted wherever a recipe is.
+
+    Both methods are traced JAX code on a float32 `[rows, columns]` matrix whose columns are the
+    contracted axis. For the columnwise copy they are given the transpose.
+    """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @abc.abstractmethod
+    def quantize(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the data, in the shape of `x`, and a 2-D float32 array of inverse scales."""
+
+    def dequantize(self, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
+        return data.astype(jnp.float32) * scale_inv
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """One copy of one tensor: its quantizer, with the block stated for rowwise, and its direction."""
+
+    quantizer: Quantizer | Scheme
+    columnwise: bool = False
+    rotated: bool = False  # by the Hadamard transform, in the direction of the blocks
+
+    @property
+    def T(self) -> "Method":
+        return dataclasses.replace(self, columnwise=not self.columnwise)
+
+    @property
+    def oriented(self) -> Quantizer:
+        assert isinstance(self.quantizer, Quantizer)
+        return self.quantizer.T if self.columnwise else self.quantizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Made by `fd.recipe`. `formats` and `blocks` are for the activation, weight and gradient."""
+
+    name: str
+    formats: tuple[str, ...]
+    blocks: tuple[Block | None, ...]
+    power_2_scale: bool = False
+    amax_epsilon: float = 0.0
+    scale_rounding: str = "up"
+    random_hadamard_transform: bool = False
+    stochastic_rounding: bool = False
+    amax_history_len: int = 1024
+    amax_compute_algo: str = "max"
+    margin: float = 0
+
+    @property
+    def is_delayed(self) -> bool:
+        return self.name == "fp8_delayed_scaling"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that make this recipe from its name: those that are not at their default."""
+        default = _FAMILIES[self.name]
+        changed = {
+            name: getattr(self, name)
+            for name in default.options
+            if getattr(self, name) != getattr(default.recipe, name)
+        }
+        for keyword, field in (("format", "formats"), ("block", "blocks")):
+            if (values := getattr(self, field)) != getattr(default.recipe, field):
+                same = len(set(values)) == 1
+                changed[keyword] = values[0] if same else dict(zip(OPERANDS, values, strict=True))
+        return changed
+
+    def __repr__(self) -> str:
+        return f"recipe({self.name!r}{''.join(f', {k}={v!r}' for k, v in self.options.items())})"
+
+    def init_state(self) -> dict[str, jax.Array]:
+        """Delayed scaling's state for one tensor, before its first step."""
+        history = jnp.zeros(self.amax_history_len, jnp.float32)
+        return {"scale": jnp.ones((), jnp.float32), "amax_history": history}
+
+    def update_state(
+        self, state: Mapping[str, jax.Array], amax: Any, tensor: str = "activation"
+    ) -> dict[str, jax.Array]:
+        """Delayed scaling's state after a step whose largest magnitude was `amax`."""
+        amax = jnp.asarray(amax, jnp.float32)
+        amax = jnp.where(jnp.isnan(amax), 0, amax)[..., None]
+        history = jnp.concatenate([amax, state["amax_history"][..., :-1]], axis=-1)
+        top = history.max(-1) if self.amax_compute_algo == "max" else history[..., 0]
+        largest = FORMATS[self.formats[OPERANDS.index(tensor)]].max
+        scale = floats.divide(floats.divide(largest, top), jnp.full_like(top, 2.0**self.margin))
+        scale = jnp.minimum(scale, floats.F32_MAX)
+        keep = (top == 0) | jnp.isinf(top)
+        return {"scale": jnp.where(keep, state["scale"], scale), "amax_history": history}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Family:
+    recipe: Recipe  # with its defaults
+    options: tuple[str, ...]
+    formats: tuple[str, ...]
+    scaling: Callable[[Recipe], Scaling]
+
+
+_FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
+_HYBRID, _E4M3, _WHOLE = ("e4m3", "e4m3", "e5m2"), ("e4m3",) * 3, (None,) * 3
+_RANGE_OPTIONS = ("power_2_scale", "amax_epsilon")
+_full_range = lambda r: FullRange(r.power_2_scale, r.amax_epsilon)
+_FAMILIES = {
+    family.recipe.name: family
+    for family in (
+        _Family(Recipe("fp8_current_scaling", _HYBRID, _WHOLE), _RANGE_OPTIONS, _FP8, _full_range),
+        _Family(
+            Recipe("fp8_delayed_scaling", _HYBRID, _WHOLE),
+            ("amax_history_len", "amax_compute_algo", "margin"),
+            _FP8,
+            lambda r: Supplied(),
+        ),
+        _Family(
+            Recipe("fp8_block_scaling", _E4M3, ((1, 128), (128, 128), (1, 128)), True),
+            _RANGE_OPTIONS,
+            _FP8,
+            _full_range,
+        ),
+        _Family(
+            Recipe("mxfp8", _E4M3, ((1, 32),) * 3),
+            ("scale_rounding",),
+            (*_FP8, "e2m3", "e3m2", "e2m1"),
+            lambda r: SharedExponent(r.scale_rounding == "up"),
+        ),
+        _Family(
+            Recipe(
+                "nvfp4",
+                ("e2m1",) * 3,
+                ((1, 16), (16, 16), (1, 16)),
+                random_hadamard_transform=True,
+                stochastic_rounding=True,
+            ),
+            ("random_hadamard_transform", "stochastic_rounding"),
+            ("e2m1",),
+            lambda r: TwoLevel(),
+        ),
+        _Family(Recipe("fp16", ("fp16",) * 3, _WHOLE), (), ("fp16",), lambda r: Supplied()),
+        _Family(Recipe("bf16", ("bf16",) * 3, _WHOLE), (), ("bf16",), lambda r: Supplied()),
+    )
+}
+RECIPE_NAMES = tuple(_FAMILIES)
+AnyRecipe = Recipe | Scheme
+
+_is_number = lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool)
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
+_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "power_2_scale": _FLAG,
+    "random_hadamard_transform": _FLAG,
+    "stochastic_rounding": _FLAG,
+    "amax_epsilon": (lambda v: _is_number(v) and 0 <= v < floats.F32_MAX, "a number, 0 or more"),
+    "scale_rounding": (lambda v: v in ("up", "floor"), "'up' or 'floor'"),
+    "amax_history_len": (lambda v: type(v) is int and v >= 1, "an integer, 1 or more"),
+    "amax_compute_algo": (lambda v: v in ("max", "most_recent"), "'max' or 'most_recent'"),
+    "margin": (lambda v: _is_number(v) and abs(v) <= 126, "a number from -126 to 126"),
+}
+
+
+def recipe(name: str, *, format: Any = None, block: Any = None, **options: Any) -> Recipe:
+    """A recipe by name. `format` and `block` apply to all three operands, or are `{tensor: value}`.
+
+    >>> recipe("mxfp8", format={"gradient": "e5m2"}).formats
+    ('e4m3', 'e4m3', 'e5m2')
+    """
+    check_name("recipe", name, _FAMILIES)
+    family = _FAMILIES[name]
+    for option, value in options.items():
+        check_name(f"{name} option", option, (*family.options, "format", "block"))
+        if not _VALID[option][0](value):
+            raise ValueError(f"{option} must be {_VALID[option][1]}, not {value!r}.")
+    if isinstance(format, str) and format.lower() == "hybrid":
+        format = dict(zip(OPERANDS, _HYBRID, strict=True))
+    formats = tuple(str(f).lower() for f in _per_operand(format, family.recipe.formats))
+    for fmt in formats:
+        check_name(f"{name} format", fmt, family.formats)
+    blocks = tuple(_block(b, family.recipe) for b in _per_operand(block, family.recipe.blocks))
+    return dataclasses.replace(family.recipe, formats=formats, blocks=blocks, **options)
+
+
+def _per_operand(value: Any, defaults: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not isinstance(value, Mapping):
+        return defaults if value is None else (value,) * 3
+    for tensor in value:
+        check_name("operand", tensor, OPERANDS)
+    return tuple(value.get(t, default) for t, default in zip(OPERANDS, defaults, strict=True))
+
+
+def _block(block: Any, default: Recipe) -> Block | None:
+    if default.blocks[0] is None:
+        if block is not None:
+            raise ValueError(f"{default.name} has no blocks. For blocks use fp8_block_scaling.")
+        return None
+    sides = tuple(block) if isinstance(block, list | tuple) else ()
+    if len(sides) != 2 or not all(type(s) is int and 1 <= s <= MAX_BLOCK_SIDE for s in sides):
+        raise ValueError(
+            f"A block is (rows, columns), each from 1 to {MAX_BLOCK_SIDE}, such as (1, 32); "
+            f"got {block!r}."
+        )
+    return sides[0], sides[1]
+
+
+def as_recipe(value: str | AnyRecipe) -> AnyRecipe:
+    if isinstance(value, str):
+        return recipe(value)
+    if not isinstance(value, AnyRecipe):
+        raise TypeError(f"Expected a recipe, its name or a Scheme instance, not {value!r}.")
+    return value
+
+
+def is_delayed(value: AnyRecipe | None) -> bool:
+    return isinstance(value, Recipe) and value.is_delayed
+
+
+def method(
+    of: AnyRecipe, tensor: str = "activation", columnwise: bool = False, stochastic: bool = False
+) -> Method:
+    """How a recipe makes one copy of one operand."""
+    if isinstance(of, Scheme):
+        return Method(of, columnwise)
+    i = OPERANDS.index(tensor)
+    scaling = _FAMILIES[of.name].scaling(of)
+    quantizer = Quantizer(FORMATS[of.formats[i]], of.blocks[i], scaling, stochastic)
+    rotated = columnwise and of.random_hadamard_transform and tensor != "weight"
+    return Method(quantizer, columnwise, rotated)
+
+
+def what_if(name: str, tensor: str, own: AnyRecipe, trains_with_it: bool) -> Recipe:
+    """The recipe that a statistic's prefix stands for, on a tensor whose own recipe is `own`."""
+    if isinstance(own, Recipe) and own.name == name:
+        return own
+    if name == "fp8_delayed_scaling":
+        raise ValueError(
+            "The prefix fp8_delayed_scaling_ is valid only where that recipe is in use, since it "
+            "needs the stored scale. Use fp8_current_scaling_ to ask what FP8 would do."
+        )
+    if not trains_with_it or not isinstance(own, Recipe) or "fp8" not in name:
+        return recipe(name)
+    keeps_format = own.name.startswith("fp8_")
+    return recipe(name, format=own.formats[OPERANDS.index(tensor)] if keeps_format else "e4m3")

@@ -1,0 +1,110 @@
+"""Takes a tensor to a recipe's precision and back: the part of quantization that all callers share."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fp8debug.numerics import hadamard, shards
+from fp8debug.numerics.recipes import Method, Scheme
+from fp8debug.numerics.shards import Axes
+from fp8debug.numerics.view import View
+from pallas_kernels import floats, operations
+from pallas_kernels.casting import Given
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.scaling import Quantizer, Scale
+from pallas_kernels.tile import ELEMENT, Block, covering
+
+INPUT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+
+
+def settings(scale: Any = None, seed: Any = None) -> jax.Array:
+    """The delayed scale and the seed of stochastic rounding, as the one vector that kernels take."""
+    scale = jnp.asarray(1 if scale is None else scale, jnp.float32).reshape(())
+    return jnp.stack([floats.bits(scale), jnp.asarray(0 if seed is None else seed, jnp.int32)])
+
+
+def seed_of(key: jax.Array) -> jax.Array:
+    return floats.bits(jax.random.bits(key, (), jnp.uint32))
+
+
+def given(
+    x: jax.Array, quantizers: Iterable[Quantizer], settings: Any, axes: Axes, impl: Implementation
+) -> dict[Quantizer, Given]:
+    """What each quantizer needs from outside a tile. All of them share one pass for the amax."""
+
+    @functools.cache
+    def amax() -> jax.Array:
+        local = operations.tensor_amax(x, impl)
+        return lax.pmax(local, axes) if axes else local
+
+    def scale(quantizer: Quantizer) -> Scale | None:
+        if quantizer.needs_tensor_amax:
+            return quantizer.scaling.of_tensor(amax(), quantizer.format)
+        if quantizer.block:
+            return None
+        multiplier = floats.from_bits(settings[0]) if quantizer.format.saturates else jnp.float32(1)
+        return Scale(multiplier, floats.divide(1.0, multiplier))
+
+    seed = lambda: settings[1] + 0x3C6EF372 * lax.axis_index(axes) if axes else settings[1]
+    return {q: Given(scale(q), seed() if q.stochastic else None) for q in quantizers}
+
+
+def rotation_block(columnwise: bool) -> Block:
+    return (hadamard.GROUP, 1) if columnwise else (1, hadamard.GROUP)
+
+
+def by_scheme(matrices: jax.Array, method: Method) -> tuple[jax.Array, jax.Array]:
+    """A user's scheme on `[batch, rows, columns]`: the data and the inverse scales."""
+    scheme, x = method.quantizer, turned(matrices.astype(jnp.float32), method)
+    assert isinstance(scheme, Scheme)
+    data, scale_inv = jax.vmap(scheme.quantize)(x)
+    if data.shape != x.shape or scale_inv.ndim != 3:
+        raise ValueError(
+            f"{scheme.name}.quantize must return data of shape {x.shape[1:]} and 2-D scales "
+            f"(use keepdims=True), not {data.shape[1:]} and {scale_inv.shape[1:]}."
+        )
+    # Without the barrier, XLA:GPU may delete a cast to FP8 together with the cast back.
+    return turned(lax.optimization_barrier(data), method), turned(scale_inv, method)
+
+
+def from_scheme(data: jax.Array, scale_inv: jax.Array, method: Method) -> jax.Array:
+    assert isinstance(method.quantizer, Scheme)
+    restore = jax.vmap(method.quantizer.dequantize)
+    return turned(restore(turned(data, method), turned(scale_inv, method)), method)
+
+
+def turned(matrices: jax.Array, method: Method) -> jax.Array:
+    return matrices.mT if method.columnwise else matrices
+
+
+@functools.partial(jax.jit, static_argnames=("method", "view", "impl"))
+def round_trip(
+    x: jax.Array, settings: jax.Array, method: Method, view: View, impl: Implementation = "auto"
+) -> jax.Array:
+    """What is left of `x` after quantizing it, in its own shape and dtype. No gradient flows."""
+    if x.size == 0:
+        return x
+    if isinstance(method.quantizer, Scheme):
+        whole = shards.gather(view.matrices(lax.stop_gradient(x)), view)
+        restored = from_scheme(*by_scheme(whole, method), method).astype(x.dtype)
+        return view.restore(shards.own_part(restored, view, view.shape(x.shape)), x.shape)
+    if view.is_stored_transposed:  # Turning the blocks is free; turning the tensor is not.
+        view, method = view.T, method.T
+    quantizer = method.oriented
+
+    def local(matrices: jax.Array, settings: jax.Array, axes: Axes) -> jax.Array:
+        y = hadamard.rotate(matrices, method.columnwise) if method.rotated else matrices
+        needs = given(y, [quantizer], settings, axes, impl)[quantizer]
+        if not method.rotated:
+            return operations.round_trip(y, quantizer, needs, x.dtype, impl)
+        y = operations.round_trip(y, quantizer, needs, jnp.float32, impl)
+        y = hadamard.unrotate(y, method.columnwise)
+        return lax.slice(y, (0, 0, 0), matrices.shape).astype(x.dtype)
+
+    rotation = rotation_block(method.columnwise) if method.rotated else ELEMENT
+    block = covering([quantizer.block or ELEMENT, rotation])
+    return shards.OnShards(local, view, block, elementwise=True)(x, settings)

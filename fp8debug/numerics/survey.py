@@ -1,0 +1,261 @@
+"""Plans the fewest passes that give a set of statistics, runs them, and reads their summary.
+
+`measure` turns a tensor into one short int32 vector on the device. `read` turns that vector into
+mergeable partials, on the device in float32 or on the host in float64.
+"""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fp8debug.numerics import distribution, hadamard, recipes, rounding, shards
+from fp8debug.numerics.partials import Partial
+from fp8debug.numerics.recipes import AnyRecipe, Method, Recipe, Scheme
+from fp8debug.numerics.statistics import Request
+from fp8debug.numerics.view import View
+from pallas_kernels import operations
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.scaling import Quantizer
+from pallas_kernels.summary import CENTRE, EXPONENT, WORD, Summarize
+from pallas_kernels.terms import Term
+from pallas_kernels.tile import ELEMENT, Shape, covering, round_up
+
+# A request, and the quantization that it is about. PROGRAM is one that the user's program makes.
+PROGRAM = "program"
+Item = tuple[Request, Method | str | None]
+
+
+class Outcome(NamedTuple):
+    """What a quantization that is not ours did to a tensor."""
+
+    restored: jax.Array
+    scale_inv: jax.Array
+    clipped: jax.Array | None = None
+
+
+class Source(NamedTuple):
+    """The array that a pass reads: the tensor, its rotation, or something made from an outcome."""
+
+    kind: str = "tensor"
+    of: Method | str | None = None
+
+
+# Where a term about someone else's quantization comes from.
+_DERIVED = {
+    "underflows": ("lost", "nonzero"),
+    "overflows": ("clipped", "nonzero"),
+    "squared_error": ("error", "sum_squares"),
+    "scale_min": ("scale_inv", "min"),
+    "scale_max": ("scale_inv", "top"),
+}
+
+
+def method_for(
+    request: Request, tensor: str, own: AnyRecipe, in_use: bool, stochastic: bool = False
+) -> Method | None:
+    """The quantization that a request is about, on a tensor whose own recipe is `own`."""
+    if not request.needs_recipe:
+        return None
+    about = recipes.what_if(request.prefix, tensor, own, in_use) if request.prefix else own
+    if request.columnwise and isinstance(about, Recipe) and about.blocks[0] is None:
+        raise ValueError(
+            f"{request.name}: {about.name} is the same in both orientations. Drop _columnwise."
+        )
+    if isinstance(about, Scheme) and not (
+        set(request.definition.terms) <= {*_DERIVED, "sum_squares"} - {"overflows"}
+    ):
+        raise ValueError(
+            f"{request.name} needs the element format, which the scheme {about.name} does not "
+            "state. A scheme has underflows%, mse, sqnr_db, scale_inv_min and scale_inv_max."
+        )
+    return recipes.method(about, tensor, request.columnwise, stochastic and not request.prefix)
+
+
+def can_audit(request: Request) -> bool:
+    """Whether the request can be answered for a quantization that the program makes itself."""
+    return set(request.definition.terms) <= {*_DERIVED, "sum_squares"} and not request.columnwise
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    items: tuple[Item, ...]
+    view: View
+    shape: Shape  # of the whole tensor, over all shards
+    impl: Implementation = "auto"
+
+    def _places(self, item: Item, name: str) -> list[tuple[Source, Term]]:
+        """The passes that hold one of an item's terms."""
+        request, method = item
+        turn = self.view.is_stored_transposed  # Turning the blocks is free; the tensor, not.
+        if name in distribution.ARRAYS:
+            return [(Source(name), Term(name))]
+        if name == "block_range":
+            # Beyond the sizes that the kernels know, a block need not outgrow the tensor.
+            fit = lambda b: tuple(
+                s if s <= 128 else min(s, n) for s, n in zip(b, self.shape[1:], strict=True)
+            )
+            blocks: list[Any] = [fit(block)[:: -1 if turn else 1] for block in request.blocks]
+            return [(Source(), Term(name, block)) for block in blocks]
+        if method is None:
+            return [(Source(), Term(name))]
+        if isinstance(method, str) or isinstance(method.quantizer, Scheme):
+            kind, term = _DERIVED.get(name, ("tensor", name))
+            return [(Source(kind, method if name in _DERIVED else None), Term(term))]
+        source = Source("rotated", method) if method.rotated else Source()
+        quantizer = (method.T if turn else method).oriented
+        return [(source, Term(name, None if name == "sum_squares" else quantizer))]
+
+    @cached_property
+    def passes(self) -> dict[Source, Any]:
+        terms = collections.defaultdict(list)
+        for item in self.items if math.prod(self.shape) else ():
+            for name in item[0].definition.terms:
+                for source, term in self._places(item, name):
+                    terms[source].append(term)
+        return {
+            source: distribution.ARRAYS[source.kind](self.view, self.shape)
+            if source.kind in distribution.ARRAYS
+            else Summarize.of(found)
+            for source, found in terms.items()
+        }
+
+    @property
+    def size(self) -> int:
+        return sum(body.pooled_size for body in self.passes.values())
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def measure(self, x: jax.Array, settings: jax.Array, own: Outcome | None = None) -> jax.Array:
+        """`own` is what the program's own cast did to `x`, where an item is about that."""
+        x, own = lax.stop_gradient((x, own))
+        outcome = functools.cache(lambda method: self._by_scheme(x, method))
+        parts = [jnp.zeros(0, jnp.int32)]
+        for source, body in self.passes.items():
+            if source.kind in distribution.ARRAYS:
+                parts.append(body.measure(x))
+            elif source.kind in ("tensor", "rotated"):
+                parts.append(self._summarize(x, settings, self.view, body, source.of))
+            else:
+                seen = (x, self.view, own) if source.of == PROGRAM else outcome(source.of)
+                array, view = _derive(source.kind, *seen)
+                parts.append(self._summarize(array, settings, view, body, None))
+        return jnp.concatenate(parts)
+
+    def _by_scheme(self, x: jax.Array, method: Method) -> tuple[jax.Array, View, Outcome]:
+        whole = shards.gather(self.view.matrices(x), self.view)
+        data, scale_inv = rounding.by_scheme(whole, method)
+        outcome = Outcome(rounding.from_scheme(data, scale_inv, method), scale_inv)
+        return whole, View.of(3, batch=[0]), outcome
+
+    def _summarize(
+        self, x: jax.Array, settings: jax.Array, view: View, body: Summarize, rotation: Any
+    ) -> jax.Array:
+        if view.is_stored_transposed:
+            view, rotation = view.T, rotation and rotation.T
+
+        def local(matrices: jax.Array, settings: jax.Array, axes: shards.Axes) -> jax.Array:
+            if rotation:
+                matrices = hadamard.rotate(matrices, rotation.columnwise)
+            given = rounding.given(matrices, body.quantizers, settings, axes, self.impl)
+            summary = operations.summarize(matrices, body, given, self.impl)
+            return body.merge(shards.stack_shards(summary, axes)) if axes else summary
+
+        turned = rounding.rotation_block(rotation.columnwise) if rotation else ELEMENT
+        return shards.OnShards(local, view, covering([*body.blocks, turned]))(x, settings)
+
+    def read(self, summary: Any, xp: Any = np) -> dict[str, Partial]:
+        if not math.prod(self.shape):
+            return {request.name: Partial("empty") for request, _ in self.items}
+        fields, start = {}, 0
+        for source, body in self.passes.items():
+            fields[source] = body.read(summary[start : start + body.pooled_size])
+            start += body.pooled_size
+        with np.errstate(all="ignore"):
+            return {
+                item[0].name: item[0].definition.partial(Totals(xp, fields, places, *extent))
+                for item, places, extent in self._readings
+            }
+
+    @cached_property
+    def _readings(self) -> list[tuple[Item, dict[str, Any], tuple[int, int]]]:
+        places = lambda item: {name: self._places(item, name) for name in item[0].definition.terms}
+        return [(item, places(item), self._extent(item[1])) for item in self.items]
+
+    def _extent(self, method: Method | str | None) -> tuple[int, int]:
+        """How many elements and blocks a quantization sees. Rotation fills its padding."""
+        batch, rows, columns = self.shape
+        if not isinstance(method, Method) or not isinstance(method.quantizer, Quantizer):
+            return batch * rows * columns, 1
+        rows = round_up(rows, hadamard.GROUP) if method.rotated else rows
+        return batch * rows * columns, method.oriented.blocks_in((batch, rows, columns))
+
+
+def _derive(kind: str, x: jax.Array, view: View, outcome: Any) -> tuple[jax.Array, View]:
+    if kind == "scale_inv":
+        scales = jnp.abs(outcome.scale_inv.astype(jnp.float32)).reshape(-1)
+        return scales, View((), (), (0,), (), (), sum(view.meshes, ()))
+    if kind == "clipped":
+        return outcome.clipped.astype(jnp.bfloat16), view
+    x, restored = x.astype(jnp.float32), outcome.restored.astype(jnp.float32)
+    if kind == "lost":
+        return ((x != 0) & (restored == 0)).astype(jnp.bfloat16), view
+    # Magnitudes, and then the sign, so that the subtraction cannot fuse with the scaling.
+    return jnp.abs(restored) - jnp.where(restored < 0, -x, x), view
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """The terms of one statistic, in NumPy's float64 or JAX's float32."""
+
+    xp: Any
+    fields: Mapping[Source, Mapping[Any, Any]]
+    places: Mapping[str, Sequence[tuple[Source, Term]]]
+    elements: int
+    block_count: int
+
+    def number(self, value: Any) -> Any:
+        return np.float64(value) if self.xp is np else jnp.asarray(value, jnp.float32)
+
+    @property
+    def size(self) -> Any:
+        return self.number(float(self.elements))
+
+    @property
+    def blocks(self) -> Any:
+        return self.number(float(self.block_count))
+
+    def as_float(self, key: Any) -> Any:
+        return self.number(self.xp.asarray(key, np.int32).view(np.float32))
+
+    def _get(self, name: str, field: Any = None) -> Any:
+        source, term = self.places[name][0]
+        return self.fields[source][field or term]
+
+    def key(self, name: str) -> Any:
+        """An extreme. Where it was taken in both orientations, the larger."""
+        keys = (self.fields[source][term] for source, term in self.places[name])
+        return functools.reduce(self.xp.maximum, keys)
+
+    def count(self, name: str) -> Any:
+        high, low = self._get(name)
+        return self.number(high) * WORD + self.number(low)
+
+    def sum(self, name: str) -> Any:
+        return self.number(self._get(name))
+
+    def unit(self, name: str) -> Any:
+        return self.as_float(self._get(name, EXPONENT) << 23)
+
+    def centre(self, name: str) -> Any:
+        return self.number(self._get(name, CENTRE))
+
+    def array(self, name: str) -> Any:
+        return self.count(name) if name == "histogram" else self.number(self._get(name))

@@ -1,0 +1,159 @@
+"""The public functions on a single tensor: quantize it, round it, or describe it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8debug.messages import check_name
+from fp8debug.numerics import arguments, recipes, rounding, statistics, storage
+from fp8debug.numerics.partials import KINDS
+from fp8debug.numerics.quantized import QuantizedArray, quantized
+from fp8debug.numerics.recipes import AnyRecipe, Method
+from fp8debug.numerics.statistics import Statistic
+from fp8debug.numerics.survey import Survey, method_for
+from fp8debug.numerics.view import View
+from pallas_kernels import dispatch
+from pallas_kernels.casting import RoundTrip
+from pallas_kernels.dispatch import Implementation
+
+DEFAULT_RECIPE = "fp8_current_scaling"
+
+
+def quantize(
+    x: Any,
+    recipe: str | AnyRecipe,
+    orientation: str = "rowwise",
+    scale: Any = None,
+    key: jax.Array | None = None,
+    *,
+    tensor: str = "activation",
+    implementation: Implementation = "auto",
+) -> QuantizedArray:
+    """Quantizes `x`, seen as `[rows, columns]` with its last axis for the columns.
+
+    `scale` is the delayed scale. With a `key`, rounding is stochastic.
+
+    >>> quantize(jnp.ones((4, 64)), "mxfp8").scale_inv.shape
+    (4, 2)
+    """
+    x, recipe = arguments.tensor(x), recipes.as_recipe(recipe)
+    check_name("orientation", orientation, ("rowwise", "columnwise", "both"))
+    check_name("operand", tensor, recipes.OPERANDS)
+    arguments.check_scale(scale, recipe)
+    methods = [
+        recipes.method(recipe, tensor, name == "columnwise")
+        if orientation in (name, "both")
+        else None
+        for name in ("rowwise", "columnwise")
+    ]
+    return quantized(x, recipe, methods, scale, key, implementation)
+
+
+def fake_quantize(
+    x: Any,
+    recipe: str | AnyRecipe,
+    orientation: str = "rowwise",
+    scale: Any = None,
+    key: jax.Array | None = None,
+    *,
+    tensor: str = "activation",
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """`x` quantized and dequantized, in its own dtype. The gradient passes straight through.
+
+    >>> fake_quantize(jnp.array([448.0, 1.06]), "fp8_current_scaling").tolist()
+    [448.0, 1.0]
+    """
+    x, recipe = arguments.tensor(x), recipes.as_recipe(recipe)
+    check_name("orientation", orientation, ("rowwise", "columnwise"))
+    check_name("operand", tensor, recipes.OPERANDS)
+    arguments.check_scale(scale, recipe)
+    method = recipes.method(recipe, tensor, orientation == "columnwise", key is not None)
+    return _fake_quantize(x, scale, key, method, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _fake_quantize(x: jax.Array, scale: Any, key: Any, method: Method, impl: Any) -> jax.Array:
+    view = View.of(x.ndim)
+    if method.rotated:
+        storage.check_rotatable(view.shape(x.shape)[1])
+    settings = rounding.settings(scale, None if key is None else rounding.seed_of(key))
+    return _straight_through(x, rounding.round_trip(x, settings, method, view, impl))
+
+
+@jax.custom_jvp
+def _straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    return rounded
+
+
+_straight_through.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+
+
+def stats(
+    x: Any,
+    stats: Sequence[Any] | str,
+    recipe: str | AnyRecipe | None = None,
+    scale: Any = None,
+    *,
+    tensor: str = "activation",
+    implementation: Implementation = "auto",
+) -> dict[str, jax.Array]:
+    """Statistics of `x` by their logged names, as float32, from one fused pass.
+
+    A bare quantized statistic is about `recipe`, by default FP8 current scaling.
+
+    >>> stats(jnp.array([448, 1e-4, 0, 1]), ["underflows%"])["underflows%"].item()
+    25.0
+    """
+    check_name("tensor", tensor, recipes.TENSORS)
+    asked = [stats] if isinstance(stats, str | Mapping | Statistic) else list(stats)
+    parsed = [s if isinstance(s, Statistic) else statistics.parse(s, tensor) for s in asked]
+    requests = [request for request in parsed if not isinstance(request, Statistic)]
+    for request in requests:
+        _check_answerable(request, x, tensor)
+    x, own = arguments.tensor(x), recipes.as_recipe(recipe or DEFAULT_RECIPE)
+    if scale is not None or any(r.needs_recipe and r.prefix in (None, own.name) for r in requests):
+        arguments.check_scale(scale, own)
+    view = View.of(x.ndim)
+    items = tuple((r, method_for(r, tensor, own, recipe is not None)) for r in requests)
+    if any(method and method.rotated for _, method in items):
+        storage.check_rotatable(view.shape(x.shape)[1])
+    found = _finished(x, scale, Survey(items, view, view.shape(x.shape), implementation))
+    return {s.name: _own(s, x) if isinstance(s, Statistic) else found[s.name] for s in parsed}
+
+
+def _check_answerable(request: statistics.Request, x: Any, tensor: str) -> None:
+    if request.base == statistics.HARM:
+        raise ValueError(
+            f"{request.name} needs a whole matmul. Use it in Watch, or fd.sensitivity."
+        )
+    if request.needs_recipe and tensor not in recipes.OPERANDS:
+        raise ValueError(f"{request.name} is for {recipes.OPERANDS}; {tensor} is never quantized.")
+    if request.needs_recipe and isinstance(x, QuantizedArray):
+        raise ValueError(
+            f"{request.name} is unavailable: it needs the original values, which a QuantizedArray "
+            "does not keep. Pass the array that was quantized; q.scale_inv has the scales."
+        )
+
+
+def _own(statistic: Statistic, x: jax.Array) -> jax.Array:
+    value = statistic.compute(x)
+    return value[0] / value[1] if statistic.merge == "ratio" else value
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _finished(x: jax.Array, scale: Any, survey: Survey) -> dict[str, jax.Array]:
+    partials = survey.read(survey.measure(x, rounding.settings(scale)), jnp)
+    return {name: KINDS[kind].finish(jnp, *values) for name, (kind, values) in partials.items()}
+
+
+def implementation_for(recipe: str | AnyRecipe, tensor: str = "activation") -> str:
+    """Which shell "auto" picks for this recipe on the default backend: "mosaic" or "xla"."""
+    quantizer = recipes.method(recipes.as_recipe(recipe), tensor).quantizer
+    if isinstance(quantizer, recipes.Scheme):
+        return "xla"
+    is_cuda = "cuda" in jax.devices()[0].client.platform_version.lower()
+    return dispatch.resolve(RoundTrip(quantizer, jnp.float32), "auto", "cuda" if is_cuda else "cpu")

@@ -1,0 +1,63 @@
+"""Everything that depends on JAX's internals or on its version (0.10.2, 0.11.2 and 0.12.1)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import config as private_config
+from jax._src import dispatch as private_dispatch
+from jax.extend import core
+from jax.interpreters import mlir
+
+
+def load(ref: Any, layout: Any) -> jax.Array:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    index = [()] if jax.__version_info__ < (0, 11) else []
+    return plgpu.load(ref, *index, layout=layout, optimized=False)
+
+
+def store(ref: Any, values: jax.Array) -> None:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    if checked_store := getattr(plgpu, "store", None):  # JAX 0.12 rejects narrow plain stores.
+        checked_store(ref, values, optimized=False)
+    else:
+        ref[...] = values
+
+
+def kernel(body: Callable[..., None], out_type: Sequence[Any], ctas: int, interpret: bool) -> Any:
+    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.kernel(
+        body,
+        out_type=list(out_type),
+        grid=(ctas,),
+        grid_names=("cta",),
+        # Every layout is stated, so none need be inferred. No memory is both read and written.
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True
+        ),
+        interpret=InterpretGPUParams(detect_races=True) if interpret else None,
+    )
+
+
+def run_eagerly(primitive: core.Primitive) -> None:
+    private_dispatch.simple_impl(primitive)
+
+
+def result_type(shape: Sequence[int], dtype: Any, inputs: Sequence[Any]) -> Any:
+    """The type of an unsharded result that varies over every mesh axis that an input does."""
+    varying = frozenset().union(*(aval.mat.varying for aval in inputs))
+    sharding = inputs[0].sharding.update(spec=jax.P(*[None] * len(shape)))
+    mat = jax.sharding.ManualAxisType(varying=varying)
+    return jax.core.ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=mat)
+
+
+def lower_as(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
+    """Lowers a primitive as `function`, which need not know that it is inside a `shard_map`."""
+    plain = lambda avals: [a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals]
+    ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+    with private_config._check_vma(False), jax.numpy_dtype_promotion("standard"):
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)

@@ -1,0 +1,85 @@
+"""Which of a CTA's 128 threads holds which elements of a tile.
+
+Mosaic cannot reshape in registers. So the array is reshaped outside the kernel, with an axis for
+each stretch between one block size and the next: a fold over a block is then a reduction of whole
+axes, and any set of blocks shares one load. Each axis belongs to warps, to lanes, to a thread's
+registers or to the vector within a register.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from pallas_kernels.tile import Block, Shape, covering, round_up
+
+Owner = Literal["register", "vector", "lane", "warp"]
+BLOCK_SIDES = (1, 8, 16, 32, 64, 128)
+LANES, WARPS = 32, 4
+RUN_BYTES = 64
+COLUMN_ROWS = 4
+
+
+class Axis(NamedTuple):
+    dimension: int  # 0 for rows, 1 for columns
+    stride: int  # in elements of that dimension
+    size: int
+    owner: Owner
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    axes: tuple[Axis, ...]  # in the order of memory
+    whole: Block
+    own: Block
+
+    def axes_of(self, block: Block) -> list[Axis]:
+        """The axes of a value that has one number for each block."""
+        return [axis for axis in self.axes if axis.stride >= block[axis.dimension]]
+
+    def shape_of(self, block: Block) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes_of(block))
+
+
+def supports(blocks: Collection[Block]) -> bool:
+    return all(side in BLOCK_SIDES for block in blocks for side in block)
+
+
+def choose_layout(blocks: Collection[Block], shape: Shape, itemsize: int) -> Layout:
+    height, width = covering(blocks)
+    if height == 1:
+        own = (1, RUN_BYTES // itemsize)
+        area = own[1] * LANES * WARPS
+        # Threads follow one another through memory. Of the widths that pad least, take the widest.
+        widths = [w for w in (2**n for n in range(12, 3, -1)) if max(width, own[1]) <= w <= area]
+        columns = min(widths, key=lambda w: round_up(shape[1], area // w) * round_up(shape[2], w))
+        lane_columns = min(columns // own[1], LANES)
+        warp_columns = columns // own[1] // lane_columns
+    else:
+        # A column block stays inside one warp, whose lanes still read whole 32-byte sectors.
+        rows = max(COLUMN_ROWS, height // 16)
+        lane_columns, warp_columns = LANES // (height // rows), WARPS
+        own = (rows, max(8, width // (lane_columns * WARPS)))
+    vector = min(16, own[1], *(block[1] for block in blocks if block[1] > 1))
+    owners: tuple[list[tuple[Owner, int]], ...] = (
+        [("register", own[0]), ("lane", LANES // lane_columns), ("warp", WARPS // warp_columns)],
+        [
+            ("vector", vector),
+            ("register", own[1] // vector),
+            ("lane", lane_columns),
+            ("warp", warp_columns),
+        ],
+    )
+    axes = [_split(d, owners[d], {block[d] for block in blocks}) for d in (0, 1)]
+    rows, columns = (math.prod(axis.size for axis in side) for side in axes)
+    return Layout((*axes[0], *axes[1]), (rows, columns), own)
+
+
+def _split(dimension: int, owners: list[tuple[Owner, int]], sides: set[int]) -> list[Axis]:
+    axes, start = [], 1
+    for owner, size in owners:
+        cuts = sorted({start, start * size, *(s for s in sides if start < s < start * size)})
+        axes += [Axis(dimension, a, b // a, owner) for a, b in itertools.pairwise(cuts)]
+        start *= size
+    return axes[::-1]

@@ -1,0 +1,73 @@
+"""The operations, on `[batch, rows, columns]` arrays of float32, bfloat16 or float16.
+
+A quantizer that has a scale for the whole tensor is `Given` it: `tensor_amax` is the one extra
+pass that it costs, and leaves room for the caller to combine the amaxes of several shards.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import dispatch
+from pallas_kernels.casting import Dequantize, Given, Quantize, RoundTrip
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.scaling import Quantizer
+from pallas_kernels.summary import Summarize
+from pallas_kernels.terms import Term
+from pallas_kernels.tile import Shape
+
+
+class Encoded(NamedTuple):
+    """A quantized array as it is stored."""
+
+    words: jax.Array  # unsigned integers that hold the codes
+    block_scales: jax.Array | None
+    tensor_scale: jax.Array | None
+
+
+def _shape(x: jax.Array) -> Shape:
+    batch, rows, columns = x.shape
+    return batch, rows, columns
+
+
+def summarize(
+    x: jax.Array, body: Summarize, given: Mapping[Quantizer, Given], impl: Implementation = "auto"
+) -> jax.Array:
+    """Every term of `body` from one pass, as a vector for `body.read` and `body.merge`."""
+    return dispatch.run(body, _shape(x), [x], [given[q] for q in body.quantizers], impl)[0]
+
+
+def tensor_amax(x: jax.Array, impl: Implementation = "auto") -> jax.Array:
+    """The bits of the largest magnitude, ignoring NaN."""
+    return summarize(x, Summarize((Term("amax"),)), {}, impl)[0]
+
+
+def quantize(
+    x: jax.Array,
+    quantizers: Sequence[Quantizer],
+    given: Sequence[Given],
+    impl: Implementation = "auto",
+) -> list[Encoded]:
+    """`x` under each of the quantizers, from one pass."""
+    arrays = iter(dispatch.run(Quantize(tuple(quantizers)), _shape(x), [x], list(given), impl))
+    return [
+        Encoded(next(arrays), next(arrays) if q.block else None, g.scale and g.scale.inverse)
+        for q, g in zip(quantizers, given, strict=True)
+    ]
+
+
+def dequantize(
+    encoded: Encoded, quantizer: Quantizer, shape: Shape, dtype: Any, impl: Implementation = "auto"
+) -> jax.Array:
+    arrays = [array for array in encoded[:2] if array is not None]
+    body = Dequantize(quantizer, jnp.dtype(dtype))
+    return dispatch.run(body, shape, arrays, encoded.tensor_scale, impl)[0]
+
+
+def round_trip(
+    x: jax.Array, quantizer: Quantizer, given: Given, dtype: Any, impl: Implementation = "auto"
+) -> jax.Array:
+    """`x` quantized and dequantized. A NaN stays a NaN, even in a format that has none."""
+    return dispatch.run(RoundTrip(quantizer, jnp.dtype(dtype)), _shape(x), [x], given, impl)[0]

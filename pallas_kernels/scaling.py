@@ -1,0 +1,172 @@
+"""Quantizers: an element format, a block, and a rule that turns an amax into a scale."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import formats
+from pallas_kernels.floats import (
+    F32_MAX,
+    INFINITY,
+    choose,
+    constant_bits,
+    divide,
+    from_bits,
+    power_of_two,
+)
+from pallas_kernels.formats import E4M3, Format
+from pallas_kernels.tile import Block, Tile
+
+
+class Scale(NamedTuple):
+    """`code = cast(x * multiplier)`, and `value(code) * inverse` approximates `x`."""
+
+    multiplier: jax.Array
+    inverse: jax.Array
+
+
+class Scaling:
+    """A scale for the whole tensor, one for each block, or both. Amaxes arrive as int32 bits."""
+
+    stored_dtype: ClassVar[Any] = jnp.float32
+    zero_kills_block: ClassVar[bool] = False
+
+    def needs_tensor_amax(self, block: Block | None) -> bool:
+        return False
+
+    def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
+        raise NotImplementedError
+
+    def of_blocks(
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+    ) -> tuple[Scale, jax.Array]:
+        """The blocks' scales, and what is stored of them."""
+        raise NotImplementedError
+
+    def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
+        """The blocks' inverse scales, from what was stored. `decode` is `Tile.decode`."""
+        return stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Supplied(Scaling):
+    """One scale that the caller supplies: delayed scaling, or 1 for a plain cast."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FullRange(Scaling):
+    """Maps the amax to the format's largest value: current scaling and block scaling."""
+
+    power_of_two: bool = False
+    amax_epsilon: float = 0.0
+
+    def needs_tensor_amax(self, block: Block | None) -> bool:
+        return block is None
+
+    def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
+        return self._scale(amax, fmt, F32_MAX)
+
+    def of_blocks(self, tile, amax, fmt, tensor, input_dtype):
+        scale = self._scale(amax, fmt, float(jnp.finfo(input_dtype).max))
+        return scale, scale.inverse
+
+    def _scale(self, amax: jax.Array, fmt: Format, on_overflow: float) -> Scale:
+        amax = jnp.maximum(amax, constant_bits(self.amax_epsilon))
+        amax = choose((amax == 0) | (amax == INFINITY), constant_bits(fmt.max), amax)
+        exponent = 127 - _shortfall(amax, fmt)
+        if self.power_of_two:
+            exponent = choose(exponent > 254, constant_bits(on_overflow) >> 23, exponent)
+            return Scale(from_bits(exponent << 23), power_of_two(254 - exponent))
+        multiplier = choose(exponent > 254, on_overflow, divide(fmt.max, from_bits(amax)))
+        return Scale(multiplier, divide(1.0, multiplier))
+
+
+@dataclasses.dataclass(frozen=True)
+class SharedExponent(Scaling):
+    """The E8M0 scale of the MX formats. Rounded up it never clips; the OCP rule rounds down."""
+
+    round_up: bool = True
+    stored_dtype = jnp.uint8
+
+    def of_blocks(self, tile, amax, fmt, tensor, input_dtype):
+        floor = (amax >> 23) - (constant_bits(fmt.max) >> 23)
+        byte = jnp.maximum((_shortfall(amax, fmt) if self.round_up else floor) + 127, 0)
+        byte = choose(amax == INFINITY, 254, byte)
+        # A block with an Inf wants 2^-127, which a CPU would flush, turning the Inf into NaN.
+        multiplier = from_bits(jnp.maximum(254 - byte, 1) << 23)
+        return Scale(multiplier, power_of_two(byte)), byte
+
+    def inverse(self, decode, stored, tensor_inverse):
+        return power_of_two(stored.astype(jnp.int32))
+
+
+@dataclasses.dataclass(frozen=True)
+class TwoLevel(Scaling):
+    """NVFP4: an E4M3 scale for each block, under one float32 scale for the tensor."""
+
+    stored_dtype = jnp.uint8
+    zero_kills_block = True
+
+    def needs_tensor_amax(self, block: Block | None) -> bool:
+        return True
+
+    def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
+        top = E4M3.max * fmt.max
+        amax = choose((amax == 0) | (amax == INFINITY), constant_bits(top), amax)
+        scale = jnp.minimum(divide(top, from_bits(amax)), F32_MAX)
+        return Scale(scale * np.float32(1 / fmt.max), divide(1.0, scale))
+
+    def of_blocks(self, tile, amax, fmt, tensor, input_dtype):
+        assert tensor is not None
+        byte = tile.encode(from_bits(amax) * tensor.multiplier, E4M3)
+        inverse = self.inverse(tile.decode, byte, tensor.inverse)
+        return Scale(jnp.minimum(divide(1.0, inverse), F32_MAX), inverse), byte.astype(jnp.int32)
+
+    def inverse(self, decode, stored, tensor_inverse):
+        assert tensor_inverse is not None
+        return decode(stored, E4M3) * tensor_inverse
+
+
+def _shortfall(amax: jax.Array, fmt: Format) -> jax.Array:
+    """ceil(log2(amax / fmt.max)). The subtraction borrows when the amax's mantissa is larger."""
+    return -((constant_bits(fmt.max) - amax) >> 23)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantizer:
+    """One way to quantize a matrix. A `block` of None is the whole tensor."""
+
+    format: formats.Format
+    block: Block | None
+    scaling: Scaling
+    stochastic: bool = False
+
+    @property
+    def needs_tensor_amax(self) -> bool:
+        return self.scaling.needs_tensor_amax(self.block)
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.block is None or self.needs_tensor_amax
+
+    @property
+    def codes_per_word(self) -> int:
+        """Four-bit codes are packed along the columns, the first in the lowest bits."""
+        return 8 if self.format.info.bits == 4 else 1
+
+    @property
+    def word_dtype(self) -> Any:
+        return jnp.uint32 if self.codes_per_word > 1 else self.format.code_dtype
+
+    @property
+    def T(self) -> "Quantizer":
+        return dataclasses.replace(self, block=self.block and self.block[::-1])
+
+    def blocks_in(self, shape: tuple[int, int, int]) -> int:
+        rows, columns = self.block or shape[1:]
+        count = math.ceil(shape[1] / rows) * math.ceil(shape[2] / columns)
+        return shape[0] * count if self.block else 1

@@ -1,0 +1,169 @@
+"""The sums, counts and extremes that statistics are made from. A new one is one entry here."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import floats
+from pallas_kernels.casting import Cast, Given, Values
+from pallas_kernels.floats import INFINITY, MAGNITUDE, bits, choose
+from pallas_kernels.scaling import Quantizer
+from pallas_kernels.tile import ELEMENT, Block, Reduction, Tile
+
+
+class Term(NamedTuple):
+    """A rule of `RULES`, applied to the input, to its blocks, or to one quantization of it."""
+
+    name: str
+    of: Quantizer | Block | None = None
+
+    @property
+    def rule(self) -> "Rule":
+        return RULES[self.name]
+
+    @property
+    def block(self) -> Block | None:
+        return self.of.block if isinstance(self.of, Quantizer) else self.of
+
+
+class Terms(Values):
+    """A tile of the input, with the unit and the centre in which its sums are kept."""
+
+    unit: jax.Array  # for each element, a power of two that keeps fourth powers in range
+    centre: jax.Array  # near the mean, so that sums of powers about it do not cancel
+
+    def __init__(self, tile: Tile, x: jax.Array, blocks: Any, given: dict[Quantizer, Given]):
+        super().__init__(tile, x, blocks)
+        self._given = given
+        self._casts: dict[Quantizer, Cast] = {}
+
+    def cast(self, quantizer: Quantizer) -> Cast:
+        if quantizer not in self._casts:
+            self._casts[quantizer] = Cast(self, quantizer, self._given[quantizer])
+        return self._casts[quantizer]
+
+    def masked(self, values: jax.Array, outside: float, block: Block = ELEMENT) -> jax.Array:
+        """Replaces what lies past the array's edges."""
+        if (inside := self.tile.inside()) is None:
+            return values
+        if block != ELEMENT:
+            inside = self.tile.fold("max", choose(inside, 1, 0), ELEMENT, block) > 0
+        return choose(inside, values, outside)
+
+    @cached_property
+    def deviation(self) -> jax.Array:
+        return self.masked(self.x * self.unit - self.centre * self.unit, 0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """Extremes are int32 keys, a boolean is counted, and other sums are float32."""
+
+    how: Reduction
+    values: Callable[[Terms, Any], jax.Array]
+    degree: int = 0  # the sum is in units of 2^(degree * exponent); 0 for counts and extremes
+    per_block: bool = False
+
+    @property
+    def is_count(self) -> bool:
+        return self.how == "sum" and not self.degree
+
+    @property
+    def identity(self) -> Any:
+        start = {"max": ~MAGNITUDE, "min": MAGNITUDE, "sum": 0}[self.how]
+        return jnp.float32.dtype.type(0) if self.degree else jnp.int32.dtype.type(start)
+
+
+def _square(values: jax.Array) -> jax.Array:
+    return values * values
+
+
+def _block_range(t: Terms, block: Block) -> jax.Array:
+    """Each block's largest over smallest magnitude, as a float with a nine-bit exponent."""
+    amax = t.amax(block)
+    top, bottom = floats.normalized(amax), floats.normalized(t.smallest(block))
+    key = ((top[0] - bottom[0] - 127) << 22) + (bits(top[1] / bottom[1]) >> 1)
+    return choose(amax == 0, 0, choose(amax == INFINITY, MAGNITUDE, key))
+
+
+def block_range_in_bits(key: Any, xp: Any) -> Any:
+    """The log2 of the ratio that the term "block_range" holds."""
+    finite = (key >> 22) + xp.log2(1 + (key & 0x3FFFFF) * 2.0**-22)
+    return xp.where(key == MAGNITUDE, math.inf, finite)
+
+
+def _unless_dead(cast: Cast, values: jax.Array, dead: bool) -> jax.Array:
+    if not cast.quantizer.scaling.zero_kills_block:
+        return values
+    stored = cast.tile.spread(cast.stored, cast.block)
+    return values | (stored == 0) if dead else values & (stored != 0)
+
+
+def _underflows(t: Terms, quantizer: Quantizer) -> jax.Array:
+    cast = t.cast(quantizer)
+    return _unless_dead(cast, cast.rounded == 0, True) & (t.magnitude_bits != 0)
+
+
+def _overflows(t: Terms, quantizer: Quantizer) -> jax.Array:
+    cast = t.cast(quantizer)
+    return _unless_dead(cast, jnp.abs(cast.scaled) > cast.format.max * (1 + 2.0**-20), False)
+
+
+def _subnormals(t: Terms, quantizer: Quantizer) -> jax.Array:
+    cast = t.cast(quantizer)
+    tiny = (cast.rounded > 0) & (cast.rounded < cast.format.smallest_normal)
+    return _unless_dead(cast, tiny, False)
+
+
+def _dead_blocks(t: Terms, quantizer: Quantizer) -> jax.Array:
+    """Blocks that held something, and whose every value comes back as zero."""
+    cast = t.cast(quantizer)
+    largest = t.tile.fold("max", bits(cast.restored), ELEMENT, cast.block)
+    return (largest == 0) & (t.amax(cast.block) != 0)
+
+
+def _scale_key(outside: int) -> Callable[[Terms, Quantizer], jax.Array]:
+    def values(t: Terms, quantizer: Quantizer) -> jax.Array:
+        cast = t.cast(quantizer)
+        key = bits(cast.scale.inverse)
+        if quantizer.scaling.stored_dtype == jnp.uint8:
+            return choose(cast.stored == 0, outside, key)  # Blocks past the edges are zero too.
+        return t.masked(key, outside, cast.block)
+
+    return values
+
+
+RULES: dict[str, Rule] = {
+    "top": Rule("max", lambda t, _: t.magnitude_bits),  # NaN wins
+    "amax": Rule("max", lambda t, _: t.amax(t.tile.own), per_block=True),  # NaN is ignored
+    "smallest": Rule(  # less one, so that a block of zeros wraps to the largest key
+        "min", lambda t, _: (t.smallest(t.tile.own) - 1) & MAGNITUDE, per_block=True
+    ),
+    "max": Rule("max", lambda t, _: t.masked(floats.ordered(bits(t.x)), ~MAGNITUDE)),
+    "min": Rule("min", lambda t, _: t.masked(floats.ordered(bits(t.x)), MAGNITUDE)),
+    "nonzero": Rule("sum", lambda t, _: t.magnitude_bits != 0),
+    "nans": Rule("sum", lambda t, _: t.magnitude_bits > INFINITY),
+    "infs": Rule("sum", lambda t, _: t.magnitude_bits == INFINITY),
+    "sum": Rule("sum", lambda t, _: t.x * t.unit, degree=1),
+    "sum_abs": Rule("sum", lambda t, _: t.magnitude * t.unit, degree=1),
+    "sum_squares": Rule("sum", lambda t, _: _square(t.x * t.unit), degree=2),
+    "moment1": Rule("sum", lambda t, _: t.deviation, degree=1),
+    "moment2": Rule("sum", lambda t, _: _square(t.deviation), degree=2),
+    "moment3": Rule("sum", lambda t, _: _square(t.deviation) * t.deviation, degree=3),
+    "moment4": Rule("sum", lambda t, _: _square(_square(t.deviation)), degree=4),
+    "block_range": Rule("max", _block_range, per_block=True),
+    "underflows": Rule("sum", _underflows),
+    "overflows": Rule("sum", _overflows),
+    "subnormals": Rule("sum", _subnormals),
+    "dead_blocks": Rule("sum", _dead_blocks, per_block=True),
+    "squared_error": Rule(
+        "sum", lambda t, q: _square((t.cast(q).restored - t.magnitude) * t.unit), degree=2
+    ),
+    "scale_min": Rule("min", _scale_key(MAGNITUDE), per_block=True),
+    "scale_max": Rule("max", _scale_key(0), per_block=True),
+}

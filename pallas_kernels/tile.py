@@ -1,0 +1,132 @@
+"""The contract between a tile body and the shells that run it.
+
+A body sees one tile of a `[batch, rows, columns]` array. Its values hold either one number for
+each element or one for each block, and it knows nothing else of their shape.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import formats
+from pallas_kernels.formats import Format
+
+Block = tuple[int, int]
+Shape = tuple[int, int, int]
+Reduction = Literal["max", "min", "sum"]
+ELEMENT: Block = (1, 1)
+COMBINE: dict[Reduction, Callable[..., jax.Array]] = {
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "sum": jnp.add,
+}
+
+
+def covering(blocks: Iterable[Block]) -> Block:
+    """The smallest block that each of these divides."""
+    rows, columns = zip(ELEMENT, *blocks, strict=True)
+    return math.lcm(*rows), math.lcm(*columns)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def blocked(shape: Shape, block: Block) -> Shape:
+    """The shape of an array with one number for each block."""
+    return shape[0], -(-shape[1] // block[0]), -(-shape[2] // block[1])
+
+
+class Tile(abc.ABC):
+    """What a shell offers a body. Past the array's edges, a tile holds zeros."""
+
+    whole: Block  # the tile as one block; a value for it is a scalar
+    own: Block  # the elements that one thread reduces without talking to another
+
+    @abc.abstractmethod
+    def fold(self, how: Reduction, values: jax.Array, start: Block, end: Block) -> jax.Array:
+        """Reduces one value for each `start` block to one for each larger `end` block."""
+
+    @abc.abstractmethod
+    def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
+        """Repeats one value for each `start` block over the smaller `end` blocks in it."""
+
+    @abc.abstractmethod
+    def position(self) -> tuple[jax.Array, jax.Array]:
+        """Each element's row, counted through the batch, and its column."""
+
+    @abc.abstractmethod
+    def inside(self) -> jax.Array | None:
+        """Which elements lie inside the array, or None if the array has no ragged edge."""
+
+    def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:
+        """The magnitude of `v`, rounded to the format."""
+        return formats.nearest(jnp.abs(v), fmt)
+
+    def encode(self, v: jax.Array, fmt: Format) -> jax.Array:
+        return formats.encode(v, fmt)
+
+    def decode(self, codes: jax.Array, fmt: Format) -> jax.Array:
+        return formats.decode(codes, fmt)
+
+
+@dataclasses.dataclass(frozen=True)
+class Body(abc.ABC):
+    """One operation. A worker calls `start` on its first tile, `step` on each, then `finish`.
+
+    Bodies are frozen and hashable, so that JAX lowers each of them once for each shape.
+    """
+
+    @property
+    def name(self) -> str:
+        return f"fp8debug_{type(self).__name__.lower()}"
+
+    @property
+    def inputs(self) -> Sequence[Block]:
+        """For each input array, the block that one of its numbers stands for."""
+        return [ELEMENT]
+
+    @property
+    def outputs(self) -> Sequence[tuple[Block, Any]]:
+        """The same for each output array, with its dtype."""
+        return []
+
+    @property
+    def totals(self) -> Sequence[Any]:
+        """The dtype of each scalar that `finish` returns."""
+        return []
+
+    @property
+    def inner_blocks(self) -> Iterable[Block]:
+        """Blocks that the body folds over, besides those of its arrays."""
+        return []
+
+    @functools.cached_property
+    def blocks(self) -> frozenset[Block]:
+        return frozenset([*self.inputs, *(block for block, _ in self.outputs), *self.inner_blocks])
+
+    def start(self, tile: Tile, arrays: Sequence[jax.Array]) -> Any:
+        return None
+
+    @abc.abstractmethod
+    def step(
+        self, tile: Tile, arrays: Sequence[jax.Array], scalars: Any, state: Any
+    ) -> tuple[Sequence[jax.Array], Any]:
+        """Returns the tile's part of each output, and the new state."""
+
+    def finish(self, tile: Tile, state: Any) -> Sequence[jax.Array]:
+        return []
+
+    def pool(self, parts: Sequence[jax.Array]) -> jax.Array | None:
+        """Merges the workers' totals into one int32 vector of length `pooled_size`."""
+        return None
+
+    @property
+    def pooled_size(self) -> int:
+        return 0
