@@ -24,6 +24,8 @@ class Record:
     constant: bool = False
     # Statistics that were asked for and cannot be had, such as the error of a stored FP8 weight.
     unavailable: tuple[str, ...] = ()
+    # Plain data that all records of one instrumented function share: its "config" and "sites".
+    context: Mapping[str, Any] | None = None
 
     @cached_property
     def stats(self) -> dict[str, Any]:
