@@ -1,5 +1,13 @@
 """Every public name. Whatever is not listed here is private."""
 
+from fp8debug.analysis.accuracy import check_accuracy
+from fp8debug.analysis.autocast import autocast
+from fp8debug.analysis.guard import NonFiniteError, guard
+from fp8debug.analysis.inputs import load_inputs, random_inputs
+from fp8debug.analysis.nonfinite import find_nonfinite
+from fp8debug.analysis.range_report import RangeWarning
+from fp8debug.analysis.ranges import check_range
+from fp8debug.analysis.trace import trace_ops
 from fp8debug.config.rules import Config, Inspect, Quantize, Watch
 from fp8debug.numerics.quantized import QuantizedArray
 from fp8debug.numerics.recipes import Recipe, Scheme, recipe
@@ -10,17 +18,27 @@ from fp8debug.runs.record import Record, merge
 __all__ = [
     "Config",
     "Inspect",
+    "NonFiniteError",
     "Quantize",
     "QuantizedArray",
+    "RangeWarning",
     "Recipe",
     "Record",
     "Scheme",
     "Statistic",
     "Watch",
+    "autocast",
+    "check_accuracy",
+    "check_range",
     "fake_quantize",
+    "find_nonfinite",
+    "guard",
     "implementation_for",
+    "load_inputs",
     "merge",
     "quantize",
+    "random_inputs",
     "recipe",
     "stats",
+    "trace_ops",
 ]

@@ -86,3 +86,37 @@ def manual_axes() -> tuple[str, ...]:
 def tracks_varying_axes() -> bool:
     """Whether the `shard_map` around the current trace has `check_vma=True`."""
     return bool(private_config._check_vma.value)
+
+
+def frames_of(eqn: Eqn) -> list[tuple[str, int, int]]:
+    """(file, line, column) of each frame outside JAX and Flax, innermost first."""
+    frames = private_source_info.user_frames(eqn.source_info.traceback)
+    return [(frame.file_name, frame.start_line, frame.start_column) for frame in frames]
+
+
+def scopes_of(eqn: Eqn) -> list[str]:
+    """The names on an equation's name stack, those of transforms such as `jvp` included."""
+    return [entry.name for entry in eqn.source_info.name_stack.stack]
+
+
+def file_of(jaxpr: Jaxpr) -> str:
+    """The file that defines the function a jaxpr was traced from, or an empty string."""
+    return jaxpr.jaxpr.debug_info.func_filename or ""
+
+
+@contextmanager
+def abstract_mesh(mesh: Any) -> Iterator[None]:
+    """Makes `mesh` current. Unlike `use_abstract_mesh`, it may step out of a `shard_map`."""
+    previous = private_config.abstract_mesh_context_manager.swap_local(mesh)
+    try:
+        yield
+    finally:
+        private_config.abstract_mesh_context_manager.set_local(previous)
+
+
+def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
+    """`bind` that finds a jit's existing executable: JAX 0.10 tells no mesh from an empty one."""
+    if jax.__version_info__ >= (0, 11) or not jax.sharding.get_abstract_mesh().empty:
+        return bind(eqn, inputs)
+    with abstract_mesh(None):
+        return bind(eqn, inputs)

@@ -1,0 +1,180 @@
+"""`guard`: stops a long run at its first bad step, with that step's inputs and the origin."""
+
+import dataclasses
+import itertools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8debug.analysis import values
+from fp8debug.analysis.inputs import save_inputs
+from fp8debug.analysis.nonfinite import Origin, first_symptom, locate, watched_outputs
+from fp8debug.analysis.replay import Subject
+from fp8debug.messages import printable
+from fp8debug.transform.program import is_array, is_nnx_object, trace
+
+
+class NonFiniteError(FloatingPointError):
+    """A guarded step gave a NaN or an Inf."""
+
+    step: int  # how many calls of the guard came before
+    origin: Origin | None  # None if the search for it failed, which the message then says
+    inputs: tuple[Any, ...]  # the call's arguments, untouched: they hold the last good state
+    path: Path | None  # where they were saved
+
+
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """The part of a call that selects a compiled function."""
+
+    tree: Any
+    leaves: tuple[Any, ...]  # None where the leaf is traced
+    objects: tuple[int, ...]  # which leaves are NNX objects
+    graph: Any
+
+
+def guard(
+    step: Callable[..., Any],
+    folder: str | os.PathLike[str] | None = "fp8debug-inputs",
+    *,
+    ignore: str | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    params_argnum: int | None = 0,
+) -> Callable[..., Any]:
+    """`step`, jitted together with a check of its outputs; a bad one raises `NonFiniteError`.
+
+    The failing call's arguments are saved under `folder`, unless that is None. They must outlive
+    the call, so **nothing is donated**, whatever `step` asks for, and NNX objects are updated
+    only after a good step. Arrays, ints and floats are traced; other leaves, and the arguments
+    named by `static_argnums` and `static_argnames`, are static. `ignore` is as in `find_nonfinite`.
+    """
+    if not callable(step):
+        raise TypeError(f"guard takes the step function, not {type(step).__name__}.")
+    if ignore is not None:
+        values.pattern("ignore", ignore)
+    if folder is not None:
+        _check_writable(folder := Path(folder).absolute())
+    numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
+    names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
+    calls = itertools.count()
+
+    def call(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, Any]:
+        objects = _nnx().merge(static.graph, state, copy=True) if static.objects else []
+        leaves = [x if x is not None else y for x, y in zip(dynamic, static.leaves, strict=True)]
+        for i, copy in zip(static.objects, objects, strict=True):
+            leaves[i] = copy
+        args, kwargs = static.tree.unflatten(leaves)
+        return step(*args, **kwargs), _nnx().state(objects) if objects else None
+
+    def watched(outputs: tuple[Any, Any]) -> dict[int, str]:
+        paths = values.leaf_paths(outputs[0], "output") + values.leaf_paths(outputs[1], "NNX state")
+        return watched_outputs(paths, ignore)
+
+    def checked(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, jax.Array]:
+        outputs = call(static, dynamic, state)
+        leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(outputs)]
+        flags = [_is_finite(leaves[i]) for i in watched(outputs) if values.is_inexact(leaves[i])]
+        return outputs, jnp.array(flags, bool).all()
+
+    compiled = jax.jit(checked, static_argnums=0)
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        static, dynamic, objects, state = _split(args, kwargs, numbers, names)
+        outputs, is_finite = compiled(static, dynamic, state)
+        if isinstance(is_finite, jax.core.Tracer):
+            raise TypeError(
+                "A guard runs on the host. Put jit, scan and grad inside it, not around."
+            )
+        number = next(calls)
+        if is_finite:
+            if objects:
+                _nnx().update(objects, outputs[1])
+            return outputs[0]
+        paths = watched(outputs)
+        symptom = first_symptom(jax.tree.leaves(outputs), paths)
+        del outputs  # The replay needs the room.
+        assert symptom is not None
+
+        def search() -> Origin:
+            def again(*inputs: Any) -> Any:
+                given = (inputs[:-1], inputs[-1]) if kwargs else (inputs, {})
+                static, dynamic, _, state = _split(*given, numbers, names)
+                return call(static, dynamic, state)
+
+            pairs = zip(dynamic, jax.tree.leaves((args, kwargs), is_nnx_object), strict=True)
+            leaves = [leaf if x is None else jnp.asarray(x) for x, leaf in pairs]
+            program = trace(again, _as_arguments(*static.tree.unflatten(leaves)))
+            return locate(Subject.of(program, params_argnum, None), paths, symptom)
+
+        raise _error(number, _as_arguments(args, kwargs), folder, search)
+
+    return guarded
+
+
+def _is_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()
+
+
+def _as_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return (*args, kwargs) if kwargs else args
+
+
+def _nnx() -> Any:
+    return sys.modules["flax.nnx"]  # Whoever holds an NNX object has imported it.
+
+
+def _split(
+    args: tuple[Any, ...], kwargs: dict[str, Any], numbers: list[int], names: list[str]
+) -> tuple[_Static, list[Any], list[Any], Any]:
+    """(what is static, the traced leaves, the NNX objects, their state)."""
+    leaves, tree = jax.tree.flatten((args, kwargs), is_nnx_object)
+    is_traced = [is_array(leaf) or type(leaf) in (int, float) for leaf in leaves]
+    if numbers or names:
+        positions, keywords = tree.unflatten(range(len(leaves)))
+        held = [positions[i] for i in numbers], [keywords.get(name) for name in names]
+        for i in jax.tree.leaves(held):
+            is_traced[i] = False
+    where = tuple(i for i, leaf in enumerate(leaves) if not is_traced[i] and is_nnx_object(leaf))
+    objects = [leaves[i] for i in where]
+    graph, state = _nnx().split(objects) if objects else (None, None)
+    fixed = tuple(None if is_traced[i] or i in where else leaf for i, leaf in enumerate(leaves))
+    dynamic = [leaf if traced else None for leaf, traced in zip(leaves, is_traced, strict=True)]
+    return _Static(tree, fixed, where, graph), dynamic, objects, state
+
+
+def _check_writable(folder: Path) -> None:
+    """Now, rather than after days of training."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ValueError(
+            f"Cannot save inputs under {folder}: {existing} is not a folder that can be written "
+            "to. Give another folder, or None."
+        )
+
+
+def _error(
+    step: int, inputs: tuple[Any, ...], folder: Path | None, search: Callable[[], Origin]
+) -> NonFiniteError:
+    """Saves first, and survives the failure of either part: the state matters most."""
+    path = origin = None
+    notes = ["The error's .inputs are that step's arguments, with the last good state."]
+    if folder is not None:
+        try:
+            path = save_inputs(inputs, folder, f"step-{step}")
+            notes.append(f"They are saved in {path}; see `fp8debug check --inputs`.")
+        except Exception as problem:
+            notes.append(f"They could not be saved: {problem}")
+    try:
+        account = str(origin := search())
+    except Exception as problem:
+        account = printable(f"The search for its origin failed: {problem!r}")
+    lines = [f"Step {step} gave a NaN or an Inf.", account, *map(printable, notes)]
+    error = NonFiniteError("\n".join(lines))
+    error.step, error.origin, error.inputs, error.path = step, origin, inputs, path
+    return error

@@ -1,0 +1,174 @@
+"""Arguments for a replay: seeded random ones, and those that the guard saved.
+
+A saved call is a safetensors file of each array's bytes, with a JSON index in its metadata. It
+holds no pickle, so the arguments' structure comes from an example of them.
+"""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug.analysis import values
+from fp8debug.transform.program import is_array
+
+FORMAT, VERSION = "fp8debug-inputs", 1
+_PLAIN = bool | int | float | str
+
+
+def random_inputs(like: Any, seed: int = 0, integers: tuple[int, int] | None = None) -> Any:
+    """A pytree as `like`, with random values for its arrays and `ShapeDtypeStruct`s.
+
+    Floats have the mean and spread of their example, and its sign if it has only one; with no
+    example they are standard normal. Integers lie between the example's least and greatest, so that
+    indices stay valid; with no example they are 0 or 1. `integers=(low, high)` overrides that, with
+    `high` left out. Other leaves are kept.
+    """
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
+    if integers is not None and integers[0] >= integers[1]:
+        raise ValueError(f"integers={integers} is empty; it is (low, high), with high left out.")
+    leaves, tree = jax.tree.flatten(like)
+    return tree.unflatten(
+        _placed(_random(leaf, np.random.default_rng([seed, i]), integers), leaf)
+        if is_array(leaf)
+        else leaf
+        for i, leaf in enumerate(leaves)
+    )
+
+
+def _random(like: Any, rng: np.random.Generator, integers: tuple[int, int] | None) -> Any:
+    shape, dtype = like.shape, like.dtype
+    if _is_key(like):
+        data = jax.eval_shape(jax.random.key_data, like)
+        bits = rng.integers(1 << 32, size=data.shape, dtype=np.uint32)
+        return jax.random.wrap_key_data(bits, dtype=dtype)
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    example = np.empty(0, dtype) if isinstance(like, jax.ShapeDtypeStruct) else np.asarray(like)
+    if dtype == np.bool_:
+        return rng.random(shape) < (example.mean() if example.size else 0.5)
+    if dtype == np.uint32 and shape == (2,):  # as `jax.random.PRNGKey` makes
+        return rng.integers(1 << 32, size=shape, dtype=np.uint32)
+    if jnp.issubdtype(dtype, jnp.integer):
+        seen = (int(example.min()), int(example.max()) + 1) if example.size else (0, 2)
+        low, high = integers or seen
+        if low < jnp.iinfo(dtype).min or high - 1 > jnp.iinfo(dtype).max:
+            raise ValueError(f"integers={integers} does not fit an argument of dtype {dtype}.")
+        return rng.integers(low, high, shape).astype(dtype)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return (rng.standard_normal(shape) + 1j * rng.standard_normal(shape)).astype(dtype)
+    return _random_floats(example.astype(np.float64), rng.standard_normal(shape), dtype)
+
+
+def _random_floats(example: np.ndarray, noise: np.ndarray, dtype: Any) -> np.ndarray:
+    example, info = example[np.isfinite(example)], jnp.finfo(dtype)
+    low, high = float(info.min), float(info.max)
+    # A constant example, such as ones or zeros, tells its sign but not its spread.
+    if example.size and example.std() > 0:
+        noise = example.mean() + example.std() * noise
+    if low > 0 or (example.size and example.min() >= 0):
+        noise = abs(noise)
+    elif example.size and example.max() <= 0:
+        noise = -abs(noise)
+    return np.asarray(np.clip(noise, low, high)).astype(dtype)
+
+
+def _is_key(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _placed(array: Any, like: Any) -> jax.Array:
+    """On the example's mesh, if it has one and the shapes allow."""
+    sharding = getattr(like, "sharding", None)
+    if isinstance(sharding, jax.NamedSharding) and np.shape(array) == like.shape:
+        return jax.device_put(array, sharding)
+    return jnp.asarray(array)
+
+
+def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) -> Path:
+    """Writes a call's arguments to a new file in `folder`, whole or not at all."""
+    from safetensors.numpy import save_file
+
+    index, tensors = [], {}
+    args = tuple(args)
+    for path, leaf in zip(values.leaf_paths(args, "args"), jax.tree.leaves(args), strict=True):
+        entry: dict[str, Any] = {"path": path}
+        if is_array(leaf):
+            if _is_key(leaf):
+                entry["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
+            array = np.asarray(leaf)
+            weak = getattr(leaf, "weak_type", False)
+            entry |= {"dtype": array.dtype.name, "shape": array.shape, "weak": weak}
+            tensors[str(len(index))] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        elif isinstance(leaf, _PLAIN):
+            entry["value"] = leaf
+        index.append(entry)
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    handle, partial = tempfile.mkstemp(".partial", f"{stem}-", folder)
+    os.close(handle)
+    try:
+        metadata = {"format": FORMAT, "version": str(VERSION), "index": json.dumps(index)}
+        save_file(tensors, partial, metadata)
+        return Path(partial).rename(Path(partial).with_suffix(".safetensors"))
+    finally:
+        Path(partial).unlink(missing_ok=True)
+
+
+def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments that the guard saved, in the structure of the example arguments `like`.
+
+    Shapes, dtypes and numbers come from the file. Leaves that it cannot hold, such as functions,
+    come from `like`.
+    """
+    from safetensors import SafetensorError, safe_open
+
+    like = tuple(like)
+    leaves, tree = jax.tree.flatten(like)
+    try:
+        with safe_open(path, "numpy") as file:
+            index = _index(path, file.metadata() or {})
+            _check_paths(path, [e["path"] for e in index], values.leaf_paths(like, "args"))
+            return tree.unflatten(
+                _array(file.get_tensor(str(i)), entry, leaf)
+                if "dtype" in entry
+                else entry.get("value", leaf)
+                for i, (entry, leaf) in enumerate(zip(index, leaves, strict=True))
+            )
+    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged, or was not saved by fd.guard: {error}") from None
+
+
+def _index(path: Any, metadata: dict[str, str]) -> list[dict[str, Any]]:
+    if metadata.get("format") != FORMAT:
+        raise ValueError(f"{path} is a safetensors file, but not one that fd.guard saved.")
+    if metadata["version"] != str(VERSION):
+        raise ValueError(
+            f"{path} has format version {metadata['version']}, and this fp8debug reads version "
+            f"{VERSION}. Use the release that saved it."
+        )
+    return json.loads(metadata["index"])
+
+
+def _check_paths(path: Any, saved: list[str], wanted: list[str]) -> None:
+    if saved != wanted:
+        lacks = [f"the file lacks {p}" for p in wanted if p not in saved]
+        lacks += [f"the example lacks {p}" for p in saved if p not in wanted]
+        raise ValueError(
+            f"{path} does not fit the example arguments: {'; '.join(lacks[:3]) or 'the order differs'}"
+            ". Give arguments with the structure of the guarded call's."
+        )
+
+
+def _array(data: np.ndarray, entry: dict[str, Any], like: Any) -> jax.Array:
+    array = data.view(jnp.dtype(entry["dtype"])).reshape(entry["shape"])
+    if "key" in entry:
+        return _placed(jax.random.wrap_key_data(array, impl=entry["key"]), like)
+    if entry["weak"] and not array.ndim:
+        return jnp.asarray(array.item())
+    return _placed(array, like)
