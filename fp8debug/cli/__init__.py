@@ -12,7 +12,10 @@ from collections.abc import Sequence
 import fp8debug
 from fp8debug.messages import printable
 
-COMMANDS: dict[str, str] = {}
+COMMANDS: dict[str, str] = {
+    "check": "Find where a function's NaN is born, and check its accuracy and range.",
+    "validate": "Check a YAML config, and say what it will do.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
