@@ -8,7 +8,10 @@ from fp8debug.analysis.nonfinite import find_nonfinite
 from fp8debug.analysis.range_report import RangeWarning
 from fp8debug.analysis.ranges import check_range
 from fp8debug.analysis.trace import trace_ops
+from fp8debug.config.dumps import load_dump
 from fp8debug.config.rules import Config, Inspect, Quantize, Watch
+from fp8debug.config.yaml_reader import load_config
+from fp8debug.config.yaml_writer import to_yaml
 from fp8debug.numerics.quantized import QuantizedArray
 from fp8debug.numerics.recipes import Recipe, Scheme, recipe
 from fp8debug.numerics.statistics import Statistic
@@ -34,11 +37,14 @@ __all__ = [
     "find_nonfinite",
     "guard",
     "implementation_for",
+    "load_config",
+    "load_dump",
     "load_inputs",
     "merge",
     "quantize",
     "random_inputs",
     "recipe",
     "stats",
+    "to_yaml",
     "trace_ops",
 ]

@@ -1,0 +1,123 @@
+"""Whole tensors in safetensors files: the hook behind `DumpTensors`, and its loader."""
+
+import dataclasses
+import inspect
+import itertools
+import json
+import os
+import pathlib
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug.messages import printable
+
+VERSION = 1
+_KEY = "fp8debug.dump"
+_ORIENTATIONS = ("rowwise", "columnwise")
+_COPY_ARRAYS = ("data", "scale_inv", "dequantized")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DumpedCopy:
+    """One quantized copy. `data` and `scale_inv` are those of a `QuantizedArray`."""
+
+    recipe: str
+    data: np.ndarray = dataclasses.field(repr=False)
+    scale_inv: np.ndarray = dataclasses.field(repr=False)
+    dequantized: np.ndarray = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dump:
+    """One tensor of one layer at one step. What was not saved is None."""
+
+    layer: str
+    tensor: str
+    step: int | None
+    high_precision: np.ndarray | None
+    rowwise: DumpedCopy | None
+    columnwise: DumpedCopy | None
+
+
+@dataclasses.dataclass(frozen=True)
+class DumpHook:
+    log_dir: str
+    high_precision: bool
+    quantized: bool
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Only what is saved, since whatever a hook names travels to the host."""
+        names = ["layer_name", "tensor_name", "iteration"] + ["tensor"] * self.high_precision
+        names += [f"{name}_quantized_tensor" for name in _ORIENTATIONS if self.quantized]
+        keyword_only = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Signature([inspect.Parameter(name, keyword_only) for name in names])
+
+    def __call__(self, *, layer_name: str, tensor_name: str, iteration: Any, **given: Any) -> None:
+        from safetensors.numpy import save
+
+        arrays = {"high_precision": given["tensor"]} if self.high_precision else {}
+        recipes = {}
+        for name in _ORIENTATIONS if self.quantized else ():
+            if (copy := given.get(f"{name}_quantized_tensor")) is not None:
+                values = copy.data, copy.scale_inv, copy.dequantize()
+                arrays |= {f"{name}.{k}": v for k, v in zip(_COPY_ARRAYS, values, strict=True)}
+                recipes[name] = repr(copy.recipe)
+        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        step = None if iteration is None else int(iteration)
+        about = {"version": VERSION, "layer": layer_name, "tensor": tensor_name, "step": step}
+        about |= {"recipes": recipes, "dtypes": {k: v.dtype.name for k, v in arrays.items()}}
+        # The library's NumPy reader has no FP8 or FP4, so those are stored as bytes.
+        stored = {k: v.view(np.uint8) if v.itemsize == 1 else v for k, v in arrays.items()}
+        folder = pathlib.Path(self.log_dir, "tensor_dumps", f"rank_{jax.process_index()}")
+        folder /= "iter_none" if step is None else f"iter_{step:06d}"
+        safe_name = re.sub(r"[^A-Za-z0-9_@#+=-]", "_", layer_name)[-200:]
+        _write_new(folder, f"{safe_name}_{tensor_name}", save(stored, {_KEY: json.dumps(about)}))
+
+
+def _write_new(folder: pathlib.Path, stem: str, content: bytes) -> None:
+    """Never overwrites: a step's later microbatches become `.1`, `.2` and so on."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for part in itertools.count():
+        path = folder / (f"{stem}.{part}.safetensors" if part else f"{stem}.safetensors")
+        try:
+            with path.open("xb") as file:
+                file.write(content)
+            return
+        except FileExistsError:
+            continue
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+
+
+def load_dump(path: str | os.PathLike[str]) -> Dump:
+    """Reads one file that `DumpTensors` wrote, as NumPy arrays in their own dtypes."""
+    from safetensors import SafetensorError, safe_open
+
+    name = printable(os.fspath(path))
+    if os.path.isdir(path):
+        raise ValueError(f"{name} is a folder. Pass one of the .safetensors files under it.")
+    try:
+        with safe_open(path, "numpy") as file:
+            about = json.loads((file.metadata() or {}).get(_KEY, "null"))
+            if about is None:
+                raise ValueError(f"{name} is a safetensors file that DumpTensors did not write.")
+            if about["version"] > VERSION:
+                raise ValueError(
+                    f"{name} has dump format {about['version']}, and this fp8debug reads up to "
+                    f"{VERSION}. Upgrade fp8debug."
+                )
+            arrays = {k: file.get_tensor(k).view(jnp.dtype(v)) for k, v in about["dtypes"].items()}
+    except SafetensorError as error:
+        raise ValueError(f"{name} is truncated, or is not a safetensors file: {error}.") from None
+    copies = {
+        orientation: DumpedCopy(recipe, *(arrays[f"{orientation}.{k}"] for k in _COPY_ARRAYS))
+        for orientation, recipe in about["recipes"].items()
+    }
+    identity = about["layer"], about["tensor"], about["step"]
+    return Dump(*identity, arrays.get("high_precision"), *map(copies.get, _ORIENTATIONS))

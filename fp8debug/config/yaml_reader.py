@@ -1,0 +1,181 @@
+"""Reads a config file: Transformer Engine's sections, and sections of fp8debug's own rules."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fp8debug.config import document, entries, user_features
+from fp8debug.config.document import Node
+from fp8debug.config.entries import SCHEDULE_KEYS, Context
+from fp8debug.config.features import FEATURES, RENAMED, read_features
+from fp8debug.config.rules import GEMMS, Config, Quantize, Rule, Watch
+from fp8debug.config.selectors import Section, read_layers, read_pattern
+from fp8debug.messages import nearest
+from fp8debug.numerics import recipes
+from fp8debug.numerics.recipes import OPERANDS, RECIPE_NAMES, TENSORS, Recipe
+from fp8debug.numerics.statistics import Statistic, parse
+
+TE_NAMESPACE, OWN_NAMESPACE = "transformer_engine", "fp8debug"
+VERSION = 1  # of what stands under the fp8debug namespace
+RULE_KEYS = {
+    Watch: ("layers", "stats", "tensors", *SCHEDULE_KEYS, "only_under"),
+    Quantize: ("layers", "recipe", "gemms", "tensors", "seed", "only_under", "keep_format"),
+}
+
+
+def load_config(
+    path: str | os.PathLike[str],
+    log_dir: str | os.PathLike[str] | None = None,
+    features: Mapping[str, Any] | None = None,
+    statistics: Iterable[Statistic] | Mapping[str, Statistic] | None = None,
+) -> Config:
+    """Reads a YAML file in Transformer Engine's format, or one that `to_yaml` wrote.
+
+    Dumps go under `log_dir`, by default the current folder. `features` maps the names of your own
+    features to functions, or to classes or objects with `inspect_tensor`. `statistics` are your
+    own `Statistic`s, which the file may then list by name.
+    """
+    context = Context(os.path.abspath(log_dir or "."), _features(features), _statistics(statistics))
+    root = document.read(path)
+    enabled = {
+        name: node
+        for name, node in root.mapping("the file's sections").items()
+        if node.required(f"The section {name!r}", "enabled", "true").flag()
+    }
+    if not enabled:
+        raise root.error("The file has no enabled section. Give one `enabled: true`.")
+    sections = {
+        name: _read_section(name, node, context)
+        for name, node in enabled.items()
+        if OWN_NAMESPACE not in node.mapping(name)
+    }
+    rivals, parts = tuple(sections.values()), []
+    for name, node in enabled.items():
+        if name in sections:
+            section = dataclasses.replace(sections[name], rivals=rivals)
+            parts += [dataclasses.replace(rule, layers=section) for rule in section.rules]
+        else:
+            parts.append(_read_own_section(node, context))
+    for warning in {str(warning): warning for warning in context.warnings}.values():
+        warnings.warn(warning, stacklevel=2)
+    return Config(*parts)
+
+
+def _features(given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"features maps names to features, as in {{'Mine': Mine}}, not {given!r}.")
+    for name in given or ():
+        if name in FEATURES or name in RENAMED:
+            raise ValueError(f"{name} is a built-in feature. Give yours another name.")
+    return {name: user_features.prepared(name, feature) for name, feature in (given or {}).items()}
+
+
+def _statistics(given: Any) -> dict[str, Statistic]:
+    given = [given] if isinstance(given, Statistic) else given or ()
+    pairs = given.items() if isinstance(given, Mapping) else [(None, stat) for stat in given]
+    named = {}
+    for name, stat in pairs:
+        if not isinstance(stat, Statistic):
+            raise TypeError(f"statistics holds fd.Statistic(name, compute) values, not {stat!r}.")
+        name = name or stat.name
+        if name in named or _is_built_in(name):
+            raise ValueError(f"There is already a statistic {name!r}. Give yours another name.")
+        named[name] = dataclasses.replace(stat, name=name)
+    return named
+
+
+def _is_built_in(name: str) -> bool:
+    try:
+        return bool(parse(name))
+    except ValueError:
+        return False
+
+
+def _read_section(name: str, node: Node, context: Context) -> Section:
+    known = [*FEATURES, *context.features]
+    features: list[tuple[str, Node]] = []
+    for key, item in node.mapping(name).items():
+        if key == TE_NAMESPACE:
+            for feature, body in ({} if item.is_null else item.mapping(key)).items():
+                if feature not in (*known, *RENAMED):
+                    raise body.error(_unknown_feature(feature, known))
+                features.append((feature, body))
+        elif key == "LogTensorStats" or key in context.features:
+            features.append((key, item))
+        elif key in FEATURES or key in RENAMED:
+            raise item.error(f"{key} belongs under `{TE_NAMESPACE}:`. Indent it there.")
+        elif key not in ("enabled", "layers"):
+            valid = ["enabled", "layers", TE_NAMESPACE, "LogTensorStats", OWN_NAMESPACE]
+            raise item.error(f"Unknown namespace or feature {key!r}. {nearest(key, valid)}")
+    layers = read_layers(node.required(f"The section {name!r}", "layers", "{layer_types: all}"))
+    # A Config without rules watches the defaults, so a section with none leaves an idle one.
+    rules = read_features(features, context) or [Rule()]
+    return Section(name, layers, node.where, source=node, rules=tuple(rules))
+
+
+def _unknown_feature(name: str, known: list[str]) -> str:
+    # A slip in an old name is far from the new one, which is still the better advice.
+    new = {old.lower(): new for old, new in RENAMED.items()}.get(name.lower())
+    advice = f"Did you mean {new!r}?" if new else nearest(name, known)
+    return (
+        f"Unknown feature {name!r}. {advice} "
+        f"If it is your own, pass features={{{name!r}: ...}} to load_config."
+    )
+
+
+def _read_own_section(node: Node, context: Context) -> Config:
+    for key, item in node.mapping("a section").items():
+        if key not in ("enabled", OWN_NAMESPACE):
+            raise item.error(
+                f"A section with `{OWN_NAMESPACE}:` takes no {key!r}: its rules name their own "
+                "layers. Put Transformer Engine's features in another section."
+            )
+    body = node.mapping("a section")[OWN_NAMESPACE]
+    version = body.required(OWN_NAMESPACE, "version", str(VERSION))
+    if version.integer() > VERSION:
+        raise version.error(
+            f"These rules have format {version.integer()}, and this fp8debug reads up to "
+            f"{VERSION}. Upgrade fp8debug."
+        )
+    keys = body.mapping(OWN_NAMESPACE, ("version", "recipe", "attention", "rules"))
+    return Config(
+        *(_read_rule(item, context) for item in (keys["rules"].items() if "rules" in keys else ())),
+        recipe=_read_recipe(keys["recipe"]) if "recipe" in keys else None,
+        attention="attention" in keys and keys["attention"].flag(),
+    )
+
+
+def _read_rule(node: Node, context: Context) -> Rule:
+    kinds = {kind.__name__: kind for kind in RULE_KEYS}
+    name = node.required("A rule", "rule", "Quantize").name("rule", kinds)
+    kind = kinds[name]
+    keys = node.mapping(name, ("rule", *RULE_KEYS[kind]))
+    if kind is Quantize:
+        node.required(name, "recipe", "mxfp8")
+    tensors = OPERANDS if kind is Quantize else TENSORS
+    readers = {
+        "layers": lambda n: read_layers(n) if isinstance(n.value, dict) else read_pattern(n),
+        "stats": lambda n: [stat for _, stat in entries.read_statistics(n, context)],
+        "recipe": _read_recipe,
+        "tensors": lambda n: [item.name("tensor", tensors) for item in n.items()],
+        "gemms": lambda n: [item.name("GEMM", GEMMS) for item in n.items()],
+        "seed": Node.integer,
+        "only_under": lambda n: n.name("recipe", RECIPE_NAMES),
+        "keep_format": Node.flag,
+    }
+    fields = {key: readers[key](item) for key, item in keys.items() if key in readers}
+    with node.blamed():
+        return kind(**fields, **entries.read_schedule(keys))
+
+
+def _read_recipe(node: Node) -> Recipe | None:
+    if not isinstance(node.value, dict):
+        return None if node.is_null else recipes.recipe(node.name("recipe", RECIPE_NAMES))
+    name = node.required("A recipe", "name", "mxfp8").name("recipe", RECIPE_NAMES)
+    options = {key: item.data() for key, item in node.value.items() if key != "name"}
+    for key, value in options.items():
+        with node.value[key].blamed():
+            recipes.recipe(name, **{key: value})
+    return recipes.recipe(name, **options)

@@ -1,0 +1,122 @@
+"""Writes a `Config` as YAML that `load_config` reads back."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+from fp8debug.config import document
+from fp8debug.config.document import Node
+from fp8debug.config.features import RENAMED
+from fp8debug.config.rules import Config, Rule
+from fp8debug.config.selectors import Layers, Section
+from fp8debug.config.yaml_reader import OWN_NAMESPACE, RULE_KEYS, TE_NAMESPACE, VERSION
+from fp8debug.numerics.recipes import Recipe, Scheme
+from fp8debug.numerics.statistics import Statistic
+
+
+def to_yaml(config: Config | Rule) -> str:
+    """The text of a config file. Sections that came from a file keep Transformer Engine's format.
+
+    That format has no word for a recipe, or for rules that overlap, so rules made in Python go
+    under the `fp8debug` namespace. A `Statistic` is written as its name. Code cannot be written.
+
+    >>> from fp8debug import Quantize
+    >>> print(to_yaml(Quantize("mxfp8", layers="^up$")), end="")
+    rules:
+      enabled: true
+      fp8debug:
+        version: 1
+        rules:
+        - rule: Quantize
+          layers: '^up$'
+          recipe: mxfp8
+    """
+    config = Config(config)
+    parts = _parts(config.rules)
+    settings = {"recipe": _plain(config.recipe), "attention": config.attention}
+    settings = {key: value for key, value in settings.items() if value}
+    if not parts or (settings and all(isinstance(part, Section) for part in parts)):
+        parts.append([])
+    taken = {part.name for part in parts if isinstance(part, Section)}
+    numbered = (f"rules_{n}" if n > 1 else "rules" for n in itertools.count(1))
+    free_names = (name for name in numbered if name not in taken)
+    sections = {}
+    for part in parts:
+        if isinstance(part, Section):
+            sections[part.name] = _source(part)
+        else:
+            body = {"version": VERSION, **settings, "rules": [_rule(rule) for rule in part]}
+            sections[next(free_names)], settings = {"enabled": True, OWN_NAMESPACE: body}, {}
+    text = document.write(Node.of(sections))
+    if len(text.encode()) > document.MAX_BYTES:
+        raise ValueError(
+            f"These {len(config.rules):,} rules pass the limit for a config file, "
+            f"{document.MAX_BYTES:,} bytes. Join rules that differ only in their layers."
+        )
+    return text
+
+
+def _parts(rules: tuple[Rule, ...]) -> list[Section | list[Rule]]:
+    """In order: the untouched sections of one file, and the runs of other rules between them.
+
+    Sections of two files may select the same layer, which in one file would be an error.
+    """
+    parts: list[Section | list[Rule]] = []
+    written: dict[str, Section] = {}
+    for section, group in itertools.groupby(rules, lambda rule: rule.layers):
+        group = list(group)
+        if (
+            isinstance(section, Section)
+            and section.name not in written
+            and next(iter(written.values()), section).rivals is section.rivals
+            and section.rules == tuple(dataclasses.replace(rule, layers=None) for rule in group)
+        ):
+            written[section.name] = section
+            parts.append(section)
+        elif active := [rule for rule in group if type(rule) is not Rule]:
+            if parts and isinstance(last := parts[-1], list):
+                last += active
+            else:
+                parts.append(active)
+    return parts
+
+
+def _source(section: Section) -> dict[str, Any]:
+    """The section as it was read, with today's names for the features that were renamed."""
+    assert section.source is not None
+    keys: dict[str, Any] = dict(section.source.mapping(section.name))
+    if TE_NAMESPACE in keys and isinstance(features := keys[TE_NAMESPACE].value, dict):
+        renamed = {old: new for old, new in RENAMED.items() if new not in features}
+        keys[TE_NAMESPACE] = {renamed.get(name, name): body for name, body in features.items()}
+    return keys
+
+
+def _rule(rule: Rule) -> dict[str, Any]:
+    if type(rule) not in RULE_KEYS:
+        raise ValueError(
+            f"YAML holds no code, so it cannot hold {rule!r}. Add that rule after loading, or "
+            "name it as a feature in the file and pass it to load_config(features=...)."
+        )
+    defaults = {field.name: field.default for field in dataclasses.fields(rule)}
+    values = {key: getattr(rule, key) for key in RULE_KEYS[type(rule)]}
+    if values["layers"] == "":
+        values["layers"] = None
+    given = {k: _plain(v) for k, v in values.items() if k == "stats" or v != defaults[k]}
+    return {"rule": type(rule).__name__, **given}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Recipe):
+        return {"name": value.name, **value.options} if value.options else value.name
+    if isinstance(value, Statistic):
+        return value.name
+    if isinstance(value, Section | Layers):
+        return (value.layers if isinstance(value, Section) else value).data()
+    if isinstance(value, Scheme) or hasattr(value, "selects"):
+        raise ValueError(
+            f"YAML holds no code, so it cannot hold a {type(value).__name__}. Use a built-in "
+            "recipe and a regular expression, or add that rule after loading."
+        )
+    return value
