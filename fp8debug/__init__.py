@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        if name == "__all__" or not name.startswith("_"):
+        # `from fp8debug import compat` asks here first, perhaps while the API is half imported.
+        if name == "__all__" or not (name.startswith("_") or name in ("compat", "messages")):
             api = importlib.import_module("fp8debug._api")
             if name == "__all__" or name in api.__all__:
                 return getattr(api, name)
