@@ -118,5 +118,5 @@ def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
     """`bind` that finds a jit's existing executable: JAX 0.10 tells no mesh from an empty one."""
     if jax.__version_info__ >= (0, 11) or not jax.sharding.get_abstract_mesh().empty:
         return bind(eqn, inputs)
-    with abstract_mesh(None):
+    with abstract_mesh(private_config.config_ext.unset):
         return bind(eqn, inputs)

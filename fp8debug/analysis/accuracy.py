@@ -166,7 +166,8 @@ class _Judge:
         for i, (path, x, y) in enumerate(zip(self.paths, tested, reference, strict=True)):
             tolerance = self.tolerance(self.graph.results[i], x := canonical(x))
             # A gradient that is zero on paper is all rounding noise, which is no finding.
-            floor = largest * min(tolerance, 0.01) if i in gradients else 0.0
+            is_noise = i in gradients and values.is_inexact(y) and _rms(y) < _noise(y) * largest
+            floor = largest if is_noise else 0.0
             outputs.append(OutputError(path, str(x.dtype), *_errors(x, y, floor), tolerance))
         if all(output.ok for output in outputs):
             return Comparison(title, tuple(outputs), None)
@@ -184,6 +185,10 @@ class _Judge:
 
 def _earliest(pairs: Sequence[_Pair]) -> Divergence | None:
     return min((x.blame for x in pairs if x.blame), key=lambda op: op.number, default=None)
+
+
+def _noise(array: Any) -> float:
+    return min(32 * float(jnp.finfo(array.dtype).eps), 0.02)
 
 
 def _exact(array: Any) -> np.ndarray:

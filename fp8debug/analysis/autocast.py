@@ -48,7 +48,7 @@ def autocast(
     dtype: DTypeLike = jnp.float16,
     keep: Keep | Sequence[Keep] | None = None,
     *,
-    margin: float = 1.05,
+    margin: float = 1.01,
     params_argnum: int | None = 0,
     params: Any = None,
 ) -> Callable[..., Any]:

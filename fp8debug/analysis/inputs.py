@@ -159,9 +159,10 @@ def _check_paths(path: Any, saved: list[str], wanted: list[str]) -> None:
     if saved != wanted:
         lacks = [f"the file lacks {p}" for p in wanted if p not in saved]
         lacks += [f"the example lacks {p}" for p in saved if p not in wanted]
+        how = "; ".join(lacks[:3]) or "their order differs"
         raise ValueError(
-            f"{path} does not fit the example arguments: {'; '.join(lacks[:3]) or 'the order differs'}"
-            ". Give arguments with the structure of the guarded call's."
+            f"{path} does not fit the example arguments: {how}. "
+            "Give arguments with the structure of the guarded call's."
         )
 
 

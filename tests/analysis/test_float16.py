@@ -1,0 +1,212 @@
+import json
+import warnings
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from examples import t5_model
+from jax import lax
+
+import fp8debug as fd
+
+f16, f32 = np.float16, np.float32
+EYE = np.eye(4, dtype=f32)
+ROW = np.array([[1, -0.5, 0.25, 0]], f32)
+PARAMS = {"up": 0.75 * EYE, "out": EYE / 1024}
+
+
+def residual(params, h):
+    return (h + h @ params["up"]) @ params["out"]
+
+
+def quietly(fn, *args, **options):
+    with warnings.catch_warnings(action="ignore", category=fd.RangeWarning):
+        return fd.check_range(fn, *args, **options)
+
+
+def dtypes(fn, *args, primitive="dot_general"):
+    return [row.dtype for row in fd.trace_ops(fn, *args) if row.primitive == primitive]
+
+
+def test_the_first_overflow_the_peak_and_the_headroom():
+    with pytest.warns(fd.RangeWarning, match="float16 overflows, first at add in layer up"):
+        found = fd.check_range(residual, PARAMS, 40000 * ROW)
+    assert (found.first.amax, found.first.overflows, found.peak) == (70000, 1, found.first)
+    assert found.layers["up"].headroom == 65504 / 70000
+    assert found.layers["out"].amax == 70000 / 1024
+    assert found.loss_scales is None
+    assert fd.check_range(residual, PARAMS, 40000 * ROW, dtype="bfloat16").first is None
+    assert quietly(residual, PARAMS, 300 * ROW, dtype=jnp.float8_e4m3fn).first.amax == 525
+
+
+def test_a_function_that_is_in_float16_already_shows_what_it_would_have_needed():
+    found = quietly(jnp.matmul, np.full((1, 64), 40, f16), np.full((64, 2), 30, f16))
+    assert (found.first.primitive, found.first.amax) == ("dot_general", 76800)
+
+
+def test_arguments_and_outputs_that_are_not_finite_are_findings():
+    assert quietly(lambda x: x / 1000, 1e5 * ROW).first.primitive == "argument"
+    with pytest.warns(fd.RangeWarning, match="output is not finite"):
+        fd.check_range(jnp.log, ROW)
+    with pytest.raises(ValueError, match="'int8' is not a float dtype"):
+        fd.check_range(jnp.log, ROW, dtype="int8")
+
+
+HARMLESS = {
+    "layer norm": lambda x: nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x),
+    "rms norm": lambda x: x / jnp.sqrt((x**2).mean() + 1e-6),
+    "vector norm": lambda x: x / jnp.linalg.norm(x),
+    "gelu": jax.nn.gelu,
+    "mean": lambda x: x - jnp.tile(x, 100).mean(),
+    "mask": lambda x: jax.nn.softmax(jnp.where(x > 0, x, jnp.finfo(f32).min)),
+    "additive mask": lambda x: jax.nn.softmax(x + (x < 0) * -1e9),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_it_does_not_cry_wolf_and_autocast_makes_that_true(name):
+    fn = lambda w, x: HARMLESS[name](x @ w) @ w
+    found = fd.check_range(fn, EYE, 1000 * ROW)
+    assert found.first is None and found.excused
+    half = fd.autocast(fn)
+    np.testing.assert_allclose(half(EYE, 1000 * ROW), fn(EYE, 1000 * ROW), rtol=2e-3, atol=1e-6)
+    assert dtypes(half, EYE, 1000 * ROW) == ["float16"] * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "primitive"),
+    [
+        (lambda x: (x * x).mean(), "mul"),
+        (lambda x: jnp.log(jnp.exp(x / 50).sum()), "exp"),
+        (lambda x: jax.nn.softmax(x * 100), "mul"),
+        (lambda x: jnp.tile(x, 100).sum(), "reduce_sum"),
+    ],
+)
+def test_lookalikes_that_do_matter_are_reported(fn, primitive):
+    assert quietly(fn, 1000 * ROW).first.primitive == primitive
+
+
+def test_the_loss_scale_window_holds_when_tried_in_float16():
+    loss = lambda w, x, scale=1.0: (x @ w).astype(f32).sum() * (1e-9 * scale)
+    found = fd.check_range(jax.grad(loss), EYE, 8 * ROW)
+    assert {op.flushed for op in found.flushes if op.primitive == "dot_general"} == {12}
+    low, high = found.loss_scales
+
+    def gradient(scale):
+        return float(jax.grad(loss)(EYE.astype(f16), 8 * ROW.astype(f16), scale)[0, 0]) / scale
+
+    assert gradient(low) == pytest.approx(8e-9, 0.02) and gradient(high) == pytest.approx(
+        8e-9, 1e-3
+    )
+    assert gradient(low / 64) != pytest.approx(8e-9, 0.02)
+    assert gradient(2 * high) == np.inf
+
+
+def test_merging_batches_equals_measuring_them_together():
+    grad = jax.grad(lambda params, h: residual(params, h).sum() * 1e-6)
+    rng = np.random.default_rng(0)
+    batches = [rng.standard_normal((n, 4), f32) * scale for n, scale in ((2, 1e-8), (3, 4e4))]
+    small, large = (quietly(grad, PARAMS, batch) for batch in batches)
+    merged, whole = small.merge(large), quietly(grad, PARAMS, np.concatenate(batches))
+    forward = lambda found: [
+        (op.number, op.amax, op.size, op.overflows, op.flushed)
+        for op in found.ops
+        if op.primitive == "add"
+    ]
+    assert small.first is None and forward(merged) == forward(whole) and merged.batches == 2
+    assert merged.first.number == whole.first.number
+    with pytest.raises(ValueError, match="reports of different functions"):
+        small.merge(quietly(residual, PARAMS, ROW))
+
+
+def test_autocast_keeps_what_the_report_or_a_name_says():
+    args = PARAMS, 40000 * ROW
+    assert not np.isfinite(fd.autocast(residual)(*args)).all()
+    found = quietly(residual, PARAMS, np.repeat(40000 * ROW, 3, 0))
+    half = fd.autocast(residual, keep=found)
+    assert jax.jit(half)(*args).dtype == f32
+    np.testing.assert_allclose(jax.jit(half)(*args), residual(*args), rtol=1e-3)
+    assert dtypes(half, *args) == ["float16", "float32"]  # The second one's operand is too large.
+    assert dtypes(fd.autocast(residual, keep="^up"), *args) == ["float32", "float16"]
+    assert dtypes(fd.autocast(residual, keep=["add"]), *args, primitive="add") == ["float32"]
+    assert dtypes(fd.autocast(residual, jnp.bfloat16), *args) == ["bfloat16"] * 2
+
+
+def test_autocast_refuses_what_it_cannot_honour():
+    with pytest.raises(ValueError, match="Did you mean 'out'"):
+        fd.autocast(residual, keep="outt")(PARAMS, ROW)
+    with pytest.raises(ValueError, match="measured on another function"):
+        fd.autocast(residual, keep=quietly(jnp.matmul, ROW, EYE))(PARAMS, ROW)
+    with pytest.raises(ValueError, match=r"use fd\.Quantize"):
+        fd.autocast(residual, jnp.float8_e4m3fn)
+    with pytest.raises(TypeError, match="keep takes reports"):
+        fd.autocast(residual, keep=3)
+
+
+def sharded(w, x):
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    specs = (jax.P("d"), jax.P(None, "d"))
+    shard = lambda w, x: lax.psum(x @ w, "d")
+    return jax.shard_map(shard, mesh=mesh, in_specs=specs, out_specs=jax.P())(w, x)
+
+
+CONTAINED = {
+    "scan": lambda w, x: lax.scan(lambda x, _: (x @ w, None), x, length=2)[0],
+    "cond": lambda w, x: lax.cond(x.sum() > 0, lambda: x @ w, lambda: x),
+    "remat": jax.checkpoint(lambda w, x: jax.nn.relu(x @ w)),
+    "shard_map": sharded,
+}
+
+
+@pytest.mark.parametrize("name", CONTAINED)
+def test_autocast_reaches_into_containers_and_can_be_differentiated(name):
+    fn, w = CONTAINED[name], EYE / 3 + 0.1
+    assert set(dtypes(fd.autocast(fn), w, ROW)) == {"float16"}
+    gradient = lambda fn: jax.jit(jax.grad(lambda w: fn(w, ROW).sum()))(w)
+    np.testing.assert_allclose(gradient(fd.autocast(fn)), gradient(fn), rtol=3e-3)
+
+
+def test_autocast_reaches_into_while_loops():
+    fn = lambda w, x: lax.while_loop(lambda x: x.max() < 7, lambda x: x @ w, x)
+    assert dtypes(fd.autocast(fn), 2 * EYE, ROW) == ["float16"] * 3
+
+
+def test_autocast_keeps_custom_derivatives_and_says_what_it_left():
+    product = jax.custom_vjp(lambda w, x: x @ w)
+    product.defvjp(lambda w, x: (x @ w, None), lambda _, g: (jnp.full((4, 4), 7.0), g))
+    with pytest.warns(UserWarning, match="inside a function with a custom derivative"):
+        assert (jax.grad(lambda w: fd.autocast(product)(w, ROW).sum())(EYE) == 7).all()
+
+
+def test_autocast_leaves_an_optimizer_its_precision():
+    step = lambda w, x: w - 1e-4 * jax.grad(lambda w: (x @ w).sum())(w)
+    np.testing.assert_allclose(fd.autocast(step)(EYE, ROW), step(EYE, ROW), atol=1e-7)
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small"])
+def test_the_t5_encoders(name):
+    known = json.loads(Path(t5_model.__file__).with_name("real_models.json").read_text())["t5"][
+        name
+    ]
+    (encode, params), ids = t5_model.load(name), np.array([known["ids"]])
+    found = quietly(encode, params, ids)
+    origin = fd.find_nonfinite(jax.jit(encode), jax.tree.map(lambda x: x.astype(f16), params), ids)
+    for op, wanted in ((found.peak, known["peak"]), (found.first, known["first_over_65504"])):
+        assert (op is None) == (wanted is None)
+        if op:
+            assert (op.primitive, op.layer + "/kernel") == (
+                wanted["primitive"],
+                wanted["last_kernel"],
+            )
+            assert op.amax == pytest.approx(wanted["amax"], 1e-3)
+    if found.first:
+        assert (origin.primitive, origin.layer, origin.count) == ("add", found.first.layer, 12)
+    else:
+        assert origin is None
+    half, exact = fd.autocast(encode, keep=found), encode(params, ids)
+    assert abs(jax.jit(half)(params, ids) - exact).max() < 0.01 * abs(exact).max()
+    assert dtypes(half, params, ids).count("float32") == bool(known["first_matmul_over_65504"])

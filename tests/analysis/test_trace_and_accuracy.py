@@ -1,0 +1,140 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import fp8debug as fd
+
+f16, f32 = np.float16, np.float32
+PARAMS = {
+    "stack": np.stack([np.eye(2, dtype=f32) * k for k in (2, 3)]),
+    "out": np.ones((2, 1), f32),
+}
+X = np.array([[1, -1]], f32)
+
+
+def model(params, x):
+    x, _ = lax.scan(lambda x, w: (x @ w, None), x, params["stack"])
+    return jnp.log(x) @ params["out"]
+
+
+def test_each_operation_has_a_row():
+    rows = fd.trace_ops(jax.jit(model), PARAMS, X)
+    assert [(r.number, r.primitive, r.layer, r.iteration, r.max, r.nans) for r in rows] == [
+        (0, "dot_general", "stack@0", 0, 2, 0),
+        (1, "dot_general", "stack@1", 1, 6, 0),
+        (2, "log", "stack@1", None, pytest.approx(np.log(6)), 1),
+        (3, "dot_general", "out", None, None, 1),
+    ]
+    assert (rows[1].shape, rows[1].dtype, rows[1].min, rows[1].infs) == ((1, 2), "float32", -6, 0)
+    assert rows[fd.find_nonfinite(model, PARAMS, X).number].primitive == "log"
+    assert str(rows).splitlines()[2].split()[:3] == ["1", "dot_general", "stack@1"]
+
+
+def test_filters_keep_the_numbers():
+    numbers = lambda **options: [r.number for r in fd.trace_ops(model, PARAMS, X, **options)]
+    assert numbers(ops=range(1, 3)) == numbers(layers="@1") == [1, 2]
+    assert numbers(ops=[3, 0], layers="stack") == [0]
+    with pytest.raises(ValueError, match="the call runs 4 operations"):
+        numbers(ops=range(10, 20))
+    with pytest.raises(ValueError, match="Did you mean 'out'"):
+        numbers(layers="outt")
+    with pytest.raises(ValueError, match="not a regular expression"):
+        numbers(layers="(")
+
+
+def test_the_matmuls_of_a_backward_pass_belong_to_their_sites():
+    params = {name: np.ones((2, 2), f32) for name in "abc"}
+
+    def loss(params, x):
+        for name in "abbc":
+            x = x @ params[name]
+        return x.sum()
+
+    rows = [r for r in fd.trace_ops(jax.grad(loss), params, X) if r.primitive == "dot_general"]
+    assert [r.layer for r in rows] == ["a", "b", "b#1", "c", "c", "c", "b#1", "b#1", "b", "b", "a"]
+    assert [r.direction for r in rows] == ["forward"] * 4 + ["backward"] * 7
+
+
+def test_keys_integers_and_inner_refs_are_traced_too():
+    def fn(key):
+        ref = jax.new_ref(jnp.arange(3))
+        ref[0] = 7
+        return ref[...], jax.random.split(key)
+
+    rows = {row.primitive: row for row in fd.trace_ops(fn, jax.random.key(0))}
+    assert (rows["get"].min, rows["get"].max, rows["random_split"].max) == (1, 7, None)
+    assert fd.check_accuracy(fn, jax.random.key(0)).ok
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
+def test_a_sound_gradient_is_accurate_in_any_dtype(dtype):
+    def loss(params, ids):
+        # The shift's gradient is zero on paper, and rounding noise in fact.
+        logits = params["table"][ids] @ params["head"] + params["shift"]
+        return -jax.nn.log_softmax(logits.astype(f32))[:, 0].mean()
+
+    shapes = {"table": (5, 4), "head": (4, 3), "shift": ()}
+    params = fd.random_inputs({k: jax.ShapeDtypeStruct(s, dtype) for k, s in shapes.items()})
+    found = fd.check_accuracy(jax.grad(loss), params, np.array([0, 2, 2], np.int32))
+    assert found.ok and found.precision.first is None, found
+    head = found.precision.outputs[0]
+    assert 0 < head.error < 20 * jnp.finfo(dtype).eps
+    assert head.tolerance == pytest.approx(float(jnp.finfo(dtype).eps) ** 0.5)
+
+
+def test_cancellation_is_blamed_on_the_subtraction_whose_error_lasts():
+    def fn(x):
+        lost = (x * x).mean() - x.mean() ** 2
+        return x.mean() + 0 * lost, jnp.sqrt(lax.map(jnp.square, x).mean() - x.mean() ** 2 + 1)
+
+    x = np.array([10000, 10001, 10003], f32)
+    found = fd.check_accuracy(fn, x).precision
+    assert [output.ok for output in found.outputs] == [True, False]
+    subtractions = [row.number for row in fd.trace_ops(fn, x) if row.primitive == "sub"]
+    assert found.first.number == subtractions[1]
+    exact = np.sqrt(x.astype(float).var() + 1)
+    assert found.outputs[1].error == pytest.approx(
+        abs(float(fn(jnp.asarray(x))[1]) - exact) / exact, 1e-3
+    )
+    assert fd.check_accuracy(fn, x, tolerance=100).ok
+
+
+def test_an_overflow_is_an_infinite_error():
+    found = fd.check_accuracy(lambda x: jnp.sqrt(x * x), np.array([300], f16))
+    assert (found.precision.first.primitive, found.precision.first.error) == ("mul", np.inf)
+    assert "Own precision against float32: 1 of 1 outputs differ" in str(found)
+
+
+@pytest.mark.parametrize("tap_bytes", [1 << 20, 4])
+def test_what_the_compiler_changes_is_located(monkeypatch, tap_bytes):
+    monkeypatch.setattr("fp8debug.analysis.accuracy._TAP_BYTES", tap_bytes)
+    # XLA folds the two constants, so the compiled function does not round x away.
+    fn = lambda x: lax.cond(x > 0, lambda x: jnp.sin((x + 1e8) - 1e8), jnp.cos, x)
+    found = fd.check_accuracy(fn, f32(1)).compiled
+    assert found.first.primitive == "sub" and not found.ok
+
+
+def test_random_inputs_are_seeded_and_valid():
+    like = {
+        "ids": np.array([[3, 9]] * 50, np.int32),
+        "mask": jax.ShapeDtypeStruct((100,), bool),
+        "key": jax.eval_shape(jax.random.key, 0),
+        "old key": jax.random.PRNGKey(0),
+        "fp8": jax.ShapeDtypeStruct((100,), jnp.float8_e4m3fn),
+        "variance": np.ones(100, f32),
+        "weight": np.linspace(-1e-3, 1e-3, 1000, dtype=f32),
+        "train": True,
+    }
+    made, again, other = (fd.random_inputs(like, seed) for seed in (1, 1, 2))
+    assert made.pop("train") is True
+    for name, array in made.items():
+        assert (array.shape, array.dtype) == (like[name].shape, like[name].dtype)
+        assert (array == again[name]).all() and not (array == other[name]).all()
+    assert set(np.unique(made["ids"])) == set(range(3, 10))
+    assert 30 < made["mask"].sum() < 70 and made["variance"].min() >= 0
+    assert np.std(np.asarray(made["weight"])) == pytest.approx(like["weight"].std(), 0.1)
+    assert set(np.unique(fd.random_inputs(like["ids"], integers=(0, 3)))) == {0, 1, 2}
+    with pytest.raises(ValueError, match="does not fit an argument of dtype int8"):
+        fd.random_inputs(np.zeros(1, np.int8), integers=(0, 300))
