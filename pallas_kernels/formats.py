@@ -108,6 +108,8 @@ def encode(v: jax.Array, fmt: Format) -> jax.Array:
     """The int32 code of the value nearest to each float32."""
     if not fmt.saturates:
         return lax.bitcast_convert_type(v.astype(fmt.dtype), jnp.uint16).astype(jnp.int32)
+    if fmt.info.nexp == 2:
+        return _encode_few_binades(v, fmt)
     clipped = _clip(jnp.abs(v), fmt)
     anchor = _anchor(clipped, fmt)
     above = _binade(clipped, fmt) - constant_bits(fmt.smallest_normal)
@@ -116,6 +118,18 @@ def encode(v: jax.Array, fmt: Format) -> jax.Array:
     if not fmt.has_negative_zero:
         signed = choose(code == 0, code, signed)
     return choose(v != v, fmt.code_of(math.nan if fmt.has_nan else fmt.max), signed)
+
+
+def _encode_few_binades(v: jax.Array, fmt: Format) -> jax.Array:
+    """The same in half the instructions, for FP4 and E2M3, which have three binades and no NaN.
+
+    The code rises linearly within each binade, ever less steeply, so it is the least of three
+    lines. Adding 2^23 rounds each to a whole number, which then stands in the low bits.
+    """
+    steps, zero = 2**fmt.info.nmant, constant_bits(2.0**23)
+    lines = [bits(jnp.abs(v) * (steps / 2**k) + (2.0**23 + k * steps)) for k in range(3)]
+    code = functools.reduce(jnp.minimum, lines, zero + fmt.code_of(fmt.max)) - zero
+    return choose(bits(v) <= constant_bits(-math.inf), code + fmt.sign_bit, code)
 
 
 def decode(code: jax.Array, fmt: Format) -> jax.Array:

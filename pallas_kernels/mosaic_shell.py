@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import compat
+from pallas_kernels.floats import choose
 from pallas_kernels.formats import E4M3, E5M2, Format
 from pallas_kernels.mosaic_layout import Axis, Layout, Owner, choose_layout
 from pallas_kernels.tile import ELEMENT, Block, Body, Reduction, Shape, Tile, blocked, round_up
@@ -80,6 +81,10 @@ class MosaicTile(Tile):
             axes.remove(axis)
         return values
 
+    def count(self, mask: jax.Array, start: Block, end: Block) -> jax.Array:
+        # Float additions run at twice the rate of integer ones, and these sums are small.
+        return self.fold("sum", choose(mask, 1.0, 0.0), start, end).astype(jnp.int32)
+
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
         if start == end:
             return values
@@ -121,8 +126,9 @@ class MosaicTile(Tile):
     def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:
         if fmt not in _HARDWARE_FORMATS:
             return super().nearest(v, fmt)
-        narrow = self._narrow(jnp.abs(v), fmt)
-        return (lax.optimization_barrier(narrow) if self.interpret else narrow).astype(jnp.float32)
+        narrow = self._narrow(v, fmt)
+        narrow = lax.optimization_barrier(narrow) if self.interpret else narrow
+        return jnp.abs(narrow.astype(jnp.float32))
 
     def encode(self, v: jax.Array, fmt: Format) -> jax.Array:
         if fmt not in _HARDWARE_FORMATS:

@@ -6,6 +6,7 @@ A count is two words, so it cannot wrap.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -107,12 +108,11 @@ class Summarize(Body):
         for term in self.terms:
             rule, total = term.rule, old[term]
             values = rule.values(t, term.of)
-            if rule.is_count:
-                values = choose(values, 1, 0)
             if rule.degree:
                 total = _shrink(total, old[EXPONENT], new[EXPONENT], rule.degree)
             start = (term.block or tile.own) if rule.per_block else ELEMENT
-            folded = tile.fold(rule.how, values, start, self._kept_for(tile, term))
+            fold = tile.count if rule.is_count else functools.partial(tile.fold, rule.how)
+            folded = fold(values, start, self._kept_for(tile, term))
             new[term] = COMBINE[rule.how](total, folded)
         return [], list(new.values())
 

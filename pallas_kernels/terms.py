@@ -106,7 +106,8 @@ def _unless_dead(cast: Cast, values: jax.Array, dead: bool) -> jax.Array:
 
 def _underflows(t: Terms, quantizer: Quantizer) -> jax.Array:
     cast = t.cast(quantizer)
-    return _unless_dead(cast, cast.rounded == 0, True) & (t.magnitude_bits != 0)
+    vanishes = jnp.abs(cast.to_round) <= float(cast.format.info.smallest_subnormal) / 2
+    return _unless_dead(cast, vanishes, True) & (t.magnitude_bits != 0)
 
 
 def _overflows(t: Terms, quantizer: Quantizer) -> jax.Array:

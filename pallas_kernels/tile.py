@@ -65,6 +65,9 @@ class Tile(abc.ABC):
     def inside(self) -> jax.Array | None:
         """Which elements lie inside the array, or None if the array has no ragged edge."""
 
+    def count(self, mask: jax.Array, start: Block, end: Block) -> jax.Array:
+        return self.fold("sum", mask.astype(jnp.int32), start, end)
+
     def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:
         """The magnitude of `v`, rounded to the format."""
         return formats.nearest(jnp.abs(v), fmt)

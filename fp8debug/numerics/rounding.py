@@ -107,4 +107,4 @@ def round_trip(
 
     rotation = rotation_block(method.columnwise) if method.rotated else ELEMENT
     block = covering([quantizer.block or ELEMENT, rotation])
-    return shards.OnShards(local, view, block, elementwise=True)(x, settings)
+    return shards.OnShards(local, view, block, elementwise=True, impl=impl)(x, settings)

@@ -17,6 +17,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 
 from fp8debug import compat
 from fp8debug.numerics.view import View
+from pallas_kernels.dispatch import Implementation
 from pallas_kernels.tile import Block
 
 Axes = tuple[str, ...]
@@ -65,6 +66,7 @@ class OnShards:
     view: View
     block: Block
     elementwise: bool = False
+    impl: Implementation = "auto"
 
     def __call__(self, x: jax.Array, settings: jax.Array) -> jax.Array:
         x, settings = lax.stop_gradient((x, settings))
@@ -78,7 +80,8 @@ class OnShards:
     def _automatic(self, x: jax.Array, settings: jax.Array) -> jax.Array:
         if compat.manual_axes():
             return self._manual(x, settings)
-        if jax.device_count() == 1 and jax.typeof(x).sharding.mesh.size <= 1:
+        one_device = jax.device_count() == 1 and jax.typeof(x).sharding.mesh.size <= 1
+        if one_device or self.impl == "interpret":  # The interpreter's callbacks cannot be split.
             return self._on_shard(x, settings, ())
         partitioned = custom_partitioning(lambda x, settings: self._on_shard(x, settings, ()))
         factors = " ".join(f"x{axis}" for axis in range(x.ndim))

@@ -169,7 +169,8 @@ class Survey:
             return body.merge(shards.stack_shards(summary, axes)) if axes else summary
 
         turned = rounding.rotation_block(rotation.columnwise) if rotation else ELEMENT
-        return shards.OnShards(local, view, covering([*body.blocks, turned]))(x, settings)
+        block = covering([*body.blocks, turned])
+        return shards.OnShards(local, view, block, impl=self.impl)(x, settings)
 
     def read(self, summary: Any, xp: Any = np) -> dict[str, Partial]:
         if not math.prod(self.shape):
