@@ -8,6 +8,7 @@ from fp8debug.analysis.nonfinite import find_nonfinite
 from fp8debug.analysis.range_report import RangeWarning
 from fp8debug.analysis.ranges import check_range
 from fp8debug.analysis.trace import trace_ops
+from fp8debug.analysis.weights import cast_weights
 from fp8debug.config.dumps import load_dump
 from fp8debug.config.rules import Config, Inspect, Quantize, Watch
 from fp8debug.config.yaml_reader import load_config
@@ -17,6 +18,8 @@ from fp8debug.numerics.recipes import Recipe, Scheme, recipe
 from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.tensors import fake_quantize, implementation_for, quantize, stats
 from fp8debug.runs.record import Record, merge
+from fp8debug.transform.api import collect, init_scaling, instrument, sites, value_and_grad
+from fp8debug.transform.snapshot import Snapshot
 
 __all__ = [
     "Config",
@@ -28,15 +31,20 @@ __all__ = [
     "Recipe",
     "Record",
     "Scheme",
+    "Snapshot",
     "Statistic",
     "Watch",
     "autocast",
+    "cast_weights",
     "check_accuracy",
     "check_range",
+    "collect",
     "fake_quantize",
     "find_nonfinite",
     "guard",
     "implementation_for",
+    "init_scaling",
+    "instrument",
     "load_config",
     "load_dump",
     "load_inputs",
@@ -44,7 +52,9 @@ __all__ = [
     "quantize",
     "random_inputs",
     "recipe",
+    "sites",
     "stats",
     "to_yaml",
     "trace_ops",
+    "value_and_grad",
 ]

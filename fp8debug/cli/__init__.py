@@ -15,6 +15,7 @@ from fp8debug.messages import printable
 COMMANDS: dict[str, str] = {
     "check": "Find where a function's NaN is born, and check its accuracy and range.",
     "validate": "Check a YAML config, and say what it will do.",
+    "scan": "Audit a checkpoint's weights, with no model code.",
 }
 
 
