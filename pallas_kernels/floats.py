@@ -88,11 +88,11 @@ def ordered(x_bits: jax.Array) -> jax.Array:
 def uniform(row: jax.Array, column: jax.Array, seed: jax.Array) -> jax.Array:
     """A number in [0, 1) that is a hash of the position, so that tiling cannot change it."""
     word = lambda value: np.uint32(value).view(np.int32)
-    state = _mix(row * word(0x9E3779B1) + seed) + column * word(0x85EBCA77)
-    return (_mix(state) & 0xFFFFFF).astype(jnp.float32) * 2.0**-24
+    state = mix(row * word(0x9E3779B1) + seed) + column * word(0x85EBCA77)
+    return (mix(state) & 0xFFFFFF).astype(jnp.float32) * 2.0**-24
 
 
-def _mix(state: jax.Array) -> jax.Array:
+def mix(state: jax.Array) -> jax.Array:
     for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
         state = (state ^ ((state >> shift) & (2 ** (32 - shift) - 1))) * factor
     return state ^ ((state >> 15) & 0x1FFFF)

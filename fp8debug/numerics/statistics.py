@@ -137,6 +137,9 @@ OF_QUANTIZATION: dict[str, Definition] = {
         lambda t: Partial("decibels", (_norm(t, "sum_squares"), _norm(t, "squared_error"))),
     ),
 }
+_UNLISTED = {
+    "finite_amax": Definition(("amax",), lambda t: Partial("max", (t.as_float(t.key("amax")),)))
+}
 # Needs a matmul's three operands at once, so only `Watch` offers it, on the gradient.
 HARM = "harm"
 
@@ -153,11 +156,11 @@ class Request:
 
     @property
     def needs_recipe(self) -> bool:
-        return self.base not in OF_VALUES
+        return self.base in (*OF_QUANTIZATION, HARM)
 
     @property
     def definition(self) -> Definition:
-        return OF_VALUES.get(self.base) or OF_QUANTIZATION[self.base]
+        return (OF_VALUES | OF_QUANTIZATION | _UNLISTED)[self.base]
 
 
 _QUANTIZED = re.compile(

@@ -11,6 +11,7 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.numerics.rounding import INPUT_DTYPES
 from fp8debug.transform import origins, walker
 from fp8debug.transform.matmuls import MATMULS
 from fp8debug.transform.origins import Origin, Weight
@@ -100,8 +101,8 @@ class _Scope:
     def into(self, *steps: int) -> "_Scope":
         return dataclasses.replace(self, path=self.path + steps)
 
-    def looping(self, length: int, mesh_axes: tuple[str, ...] = ()) -> "_Scope":
-        return dataclasses.replace(self, loops=(*self.loops, Loop(self.path, length, mesh_axes)))
+    def looping(self, length: int, *mesh: Any) -> "_Scope":
+        return dataclasses.replace(self, loops=(*self.loops, Loop(self.path, length, *mesh)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,8 +180,9 @@ class _Finder:
             dataclasses.replace(origin, varies=origin.varies | split(spec))
             for origin, spec in zip(inputs, eqn.params["in_specs"], strict=True)
         ]
-        shards = math.prod(eqn.params["mesh"].shape[axis] for axis in axes)
-        outputs = self.body(walker.bodies(eqn)[0], inputs, scope.looping(shards, axes).into(0))
+        sizes = tuple(eqn.params["mesh"].shape[axis] for axis in axes)
+        inside = scope.looping(math.prod(sizes), axes, sizes).into(0)
+        outputs = self.body(walker.bodies(eqn)[0], inputs, inside)
         return [dataclasses.replace(o, varies=o.varies - frozenset(axes)) for o in outputs]
 
     def matmul(self, eqn: Eqn, inputs: list[Origin], scope: _Scope) -> Origin:
@@ -198,6 +200,8 @@ class _Finder:
             reason = reason or _CLOSED_OVER
         if MATMULS[eqn.primitive.name](eqn, side) is None:
             reason = reason or f"this form of {eqn.primitive.name} has no weight in the usual place"
+        if odd := [a.aval.dtype for a in eqn.invars[:2] if not _is_measurable(a.aval.dtype)]:
+            reason = reason or f"its operands are {odd[0]}, and statistics stop at float32"
         self.found[scope.path] = Matmul(
             scope.path, eqn, (left, right), scope.loops, side, reason, weight
         )
@@ -209,6 +213,10 @@ class _Finder:
             matmul = self.found[path]
             split = axes & matmul.operands[0].varies & matmul.operands[1].varies
             self.found[path] = dataclasses.replace(matmul, summed_over=matmul.summed_over | split)
+
+
+def _is_measurable(dtype: Any) -> bool:
+    return dtype in INPUT_DTYPES or origins.is_narrow(dtype)
 
 
 def _widen(old: Origin, new: Origin) -> Origin:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import overload
 
 import jax
@@ -24,6 +24,7 @@ class Loop:
     path: Path
     length: int
     mesh_axes: tuple[str, ...] = ()  # empty for a scan
+    mesh_sizes: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Matmul:
     use: int = 0  # how many earlier sites have this weight
     is_attention: bool = False
     summed_over: frozenset[str] = frozenset()  # mesh axes that split the contraction
+
+    # The formats to which the program itself casts the operands.
+    audited: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def views(self) -> Views:

@@ -1,0 +1,17 @@
+"""Timing that the benchmarks share: peers take turns, so that drift hits them alike."""
+
+import statistics
+import time
+
+import jax
+
+
+def race(runs, rounds=9):
+    """The median seconds of each callable in `{name: callable}`, after one call to warm it up."""
+    times = {name: [] for name in runs}
+    for _ in range(rounds + 1):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run())
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
