@@ -17,30 +17,42 @@ from fp8debug.numerics.quantized import QuantizedArray
 from fp8debug.numerics.recipes import Recipe, Scheme, recipe
 from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.tensors import fake_quantize, implementation_for, quantize, stats
+from fp8debug.runs.diff import diff_runs
+from fp8debug.runs.reader import load_run
 from fp8debug.runs.record import Record, merge
+from fp8debug.runs.report import write_report
+from fp8debug.runs.sinks import MetricWriter, Tee, TELogWriter, TensorBoardWriter, flatten
+from fp8debug.runs.writer import RunWriter
 from fp8debug.transform.api import collect, init_scaling, instrument, sites, value_and_grad
 from fp8debug.transform.snapshot import Snapshot
 
 __all__ = [
     "Config",
     "Inspect",
+    "MetricWriter",
     "NonFiniteError",
     "Quantize",
     "QuantizedArray",
     "RangeWarning",
     "Recipe",
     "Record",
+    "RunWriter",
     "Scheme",
     "Snapshot",
     "Statistic",
+    "TELogWriter",
+    "Tee",
+    "TensorBoardWriter",
     "Watch",
     "autocast",
     "cast_weights",
     "check_accuracy",
     "check_range",
     "collect",
+    "diff_runs",
     "fake_quantize",
     "find_nonfinite",
+    "flatten",
     "guard",
     "implementation_for",
     "init_scaling",
@@ -48,6 +60,7 @@ __all__ = [
     "load_config",
     "load_dump",
     "load_inputs",
+    "load_run",
     "merge",
     "quantize",
     "random_inputs",
@@ -57,4 +70,5 @@ __all__ = [
     "to_yaml",
     "trace_ops",
     "value_and_grad",
+    "write_report",
 ]

@@ -14,6 +14,8 @@ from fp8debug.messages import printable
 
 COMMANDS: dict[str, str] = {
     "check": "Find where a function's NaN is born, and check its accuracy and range.",
+    "report": "Explain a stored run: its findings, and one HTML page.",
+    "diff": "Say at which step and layer two stored runs part.",
     "validate": "Check a YAML config, and say what it will do.",
     "scan": "Audit a checkpoint's weights, with no model code.",
 }

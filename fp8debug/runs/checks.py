@@ -1,0 +1,272 @@
+"""The checks that turn one tensor's numbers into a symptom in words. A new one is one entry."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from fp8debug.runs import limits, remedies
+from fp8debug.runs.limits import Use
+from fp8debug.runs.run import Column
+from fp8debug.runs.timeline import Series, Timeline, Track
+from pallas_kernels.formats import FORMATS
+
+
+@dataclasses.dataclass(frozen=True)
+class Symptom:
+    kind: str
+    series: Series
+    row: int  # the record in which it first shows
+    size: float  # how far past the limit, to rank the symptoms of one kind
+    title: str
+    detail: str
+    remedy: str
+    stat: str  # the statistic that shows it best
+    figure: str  # a few words, for when it is listed under another
+    limit: float | None = None
+    use: Use | None = None
+
+
+def number(value: float) -> str:
+    """Three significant digits, without an exponent where a reader would not use one."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+class Checks:
+    def __init__(self, timeline: Timeline):
+        self.timeline, self.track, self.when = timeline, timeline.track, timeline.when
+        self._requests = functools.cache(functools.partial(limits.requests, timeline))
+        self.warmed_up: list[Series] = []  # those whose first step was excused
+
+    def of(self, series: Series) -> Iterator[Symptom]:
+        checks: list[Callable[[Series], Iterator[Symptom]]]
+        checks = [self._growth, self._clipping, self._underflow, self._vanishing]
+        found = [symptom for check in checks for symptom in check(series)]
+        yield from found or self._noise(series)
+
+    def _at(self, stat: str, rows: Any) -> Any:
+        return self.timeline.column(stat).values[rows]
+
+    def _quantized(self, series: Series, base: str) -> Iterator[tuple[str, Use, Track]]:
+        """Each statistic of this base that the series has, with the recipe in use first."""
+        found = [(r.name, limits.use_of(series, r.prefix)) for r in self._requests(base)]
+        for name, use in sorted(found, key=lambda pair: not pair[1].is_real):
+            if len((track := self.track(series, name)).rows):
+                yield name, use, track
+
+    def _lasting(self, series: Series, use: Use, track: Track, bad: Any, grave: Any) -> Any:
+        """`bad`, or nowhere if it is a blip: it must be grave once, or be seen three times."""
+        is_first = self.timeline.step(self.timeline.moment[track.rows[0]]) == 0
+        if use.may_lag and is_first and len(bad) > 1 and not bad[1]:
+            self.warmed_up += [series] if bad[0] else []  # A delayed scale starts at 1.
+            bad = np.append(False, bad[1:])
+        return bad & ((bad & grave).any() or bad.sum() >= min(3, len(bad)))
+
+    def _span(self, track: Track, bad: np.ndarray) -> str:
+        first, last = (self.when(row) for row in track.rows[bad][[0, -1]])
+        if first == last:
+            return f"at {first}"
+        if bad[bad.argmax() :].all():
+            return f"ever since {first}"
+        return f"at {bad.sum():,} of {len(bad):,} logged steps, from {first} to {last}"
+
+    def _clipping(self, series: Series) -> Iterator[Symptom]:
+        for stat, use, track in self._quantized(series, "overflows%"):
+            share, limit = track.values, use.overflow_limit
+            sqnr = self._at(stat.replace("overflows%", "sqnr_db"), track.rows)
+            # A delayed scale clips a little whenever the amax sets a record. Ask what it cost.
+            grave = (share > 0) & ((sqnr < 10) | (share > 10 * limit))
+            bad = grave | ((share > limit) & ~(sqnr > use.ordinary_sqnr - 9))
+            if not (bad := self._lasting(series, use, track, bad, grave)).any():
+                continue
+            first, worst = bad.argmax(), np.where(bad, share, -1).argmax()
+            verb = "overflow to Inf" if not limit else "are clipped"
+            verb = verb if use.is_real else f"would {verb.replace('are', 'be')}"
+            detail = f"Up to {number(share[worst])}% of its values {verb} under {use}"
+            detail += f", {self._span(track, bad)}."
+            if limit and np.isfinite(sqnr[worst]) and use.format:
+                detail += (
+                    f" That leaves a signal-to-noise ratio of {sqnr[worst]:.1f} dB, where "
+                    f"{use.ordinary_sqnr:.0f} is ordinary."
+                )
+            before, after = self._at("cur_amax", track.rows[[max(first - 1, 0), first]])
+            if use.may_lag and after > 1.2 * before:
+                detail += f" Its amax rose from {number(before)} to {number(after)}"
+                detail += ", and the scale was still made for the old one."
+            kind, title = ("overflow", "Values beyond the format's range")
+            if use.may_lag:
+                kind, title = "stale_scale", "A stale scale clips values"
+            figure = f"{number(share[worst])}% overflow"
+            yield Symptom(
+                *(kind, series, track.rows[first], share[worst] / max(limit, 1), title, detail),
+                *(remedies.for_clipping(series, use), stat, figure, limit, use),
+            )
+            return
+
+    def _underflow(self, series: Series) -> Iterator[Symptom]:
+        tracks = list(self._quantized(series, "underflows%"))
+        for stat, use, track in tracks:
+            share, limit = track.values, use.underflow_limit
+            # A few elements of a small tensor are chance, whatever their percentage.
+            bad = (share > limit) & (share * self.timeline.counts[track.rows] > 250)
+            if not (bad := self._lasting(series, use, track, bad, share > 2 * limit)).any():
+                continue
+            worst = np.where(bad, share, -1).argmax()
+            row = track.rows[worst]
+            detail = (
+                f"Up to {number(share[worst])}% of its values "
+                f"{'are' if use.is_real else 'would be'} rounded to zero under {use}, "
+                f"{self._span(track, bad)}. Under {limit:g}% is ordinary there."
+            )
+            better = [
+                (float(self._at(name, row)), other)
+                for name, other, _ in tracks
+                if other.recipe != use.recipe
+                and self._at(name, row) <= min(other.underflow_limit, share[worst] / 2)
+            ]
+            kind, title = "underflow", f"{series.tensor.capitalize()}s underflow"
+            remedy = remedies.for_underflow(
+                series, use, min(better, key=lambda b: b[0], default=None)
+            )
+            if use.may_lag and (slack := self._slack(series, use, row)):
+                kind, title = "stale_scale", "A stale scale flushes values to zero"
+                detail, remedy = f"{detail} {slack}", remedies.for_slack(use)
+            elif self._at("top_channel_ratio", row) > 100:
+                detail += f" {self._channel(row)}, and sets the scale."
+            figure = f"{number(share[worst])}% underflow"
+            yield Symptom(
+                *(kind, series, track.rows[bad.argmax()], share[worst] / limit, title, detail),
+                *(remedy, stat, figure, limit, use),
+            )
+            return
+
+    def _slack(self, series: Series, use: Use, row: int) -> str:
+        """A sentence, if the scale is known to be made for far larger values than these."""
+        amax, (rows, earlier) = self._at("cur_amax", row), self.track(series, "cur_amax")
+        made_for = self._at("scale_inv_max", row) * FORMATS[use.format].max
+        if made_for > 64 * amax:
+            return f"The scale is made for an amax of {number(made_for)}, not {number(amax)}."
+        earlier = earlier[rows < row]
+        if np.isnan(made_for) and len(earlier) and earlier.max() > 64 * amax:
+            return (
+                f"Its amax is {number(amax)}, but the scale can still remember the "
+                f"{number(earlier.max())} of {self.when(rows[earlier.argmax()])}."
+            )
+        return ""
+
+    def _channel(self, row: int) -> str:
+        channel, ratio = self._at("top_channel", row), self._at("top_channel_ratio", row)
+        name = "One channel" if np.isnan(channel) else f"Channel {channel:.0f}"
+        if not np.isfinite(ratio):
+            return f"{name} holds the largest values"
+        return f"{name} is {number(float(ratio))} times the median channel"
+
+    @functools.cached_property
+    def _amax(self) -> tuple[str, Column]:
+        name = "cur_amax" if "cur_amax" in self.timeline.stats else "max"
+        return name, self.timeline.column(name)
+
+    @functools.cached_property
+    def _crest(self) -> np.ndarray:
+        """The amax over the root mean square. An SQNR's partial holds the norm, for free."""
+        norm = self.timeline.column("l2_norm").values
+        for request in self._requests("sqnr_db"):
+            if not request.columnwise:
+                norm = np.where(np.isnan(norm), self.timeline.column(request.name, 0).values, norm)
+        with np.errstate(all="ignore"):
+            rms = norm / np.sqrt(self.timeline.counts)
+            return self._amax[1].values / np.where(np.isnan(rms), self._at("std", slice(None)), rms)
+
+    def _growth(self, series: Series) -> Iterator[Symptom]:
+        stat, column = self._amax
+        rows, amax = self.track(series, column)
+        if len(rows) < 2:
+            return
+        # Medians, so that neither a spike nor a start from zero passes for growth.
+        early = slice(max(len(rows) // 4, 1))
+        steady = _median_of_three(amax)
+        peak, start = steady.argmax(), np.median(amax[early])
+        if not start > 0 or peak < early.stop or (growth := steady[peak] / start) < 4:
+            return
+
+        def rise(values: np.ndarray) -> tuple[float, float]:
+            with np.errstate(all="ignore"):
+                now = _median_of_three(values[rows])[peak]
+                return now, now / np.median(values[rows][early])
+
+        crest, crest_rise = rise(self._crest)
+        ratio, ratio_rise = rise(self.timeline.column("top_channel_ratio").values)
+        kurtosis, kurtosis_rise = rise(self.timeline.column("kurtosis").values)
+        # Gradients get spikier as a model learns, since fewer examples are still wrong.
+        is_forward = series.turn[0] < 2
+        sign = ""
+        if is_forward and 10 <= ratio < math.inf and ratio_rise >= 4:
+            sign = f"{self._channel(rows[peak])}."
+        elif is_forward and growth >= 8 and not ratio < 10:
+            if crest_rise >= 2:
+                sign = f"The largest value is now {number(crest)} times the root mean square"
+                sign += f", up from {number(crest / crest_rise)}."
+            elif kurtosis_rise >= 4:
+                sign = f"Its kurtosis rose from {number(kurtosis / kurtosis_rise)}"
+                sign += f" to {number(kurtosis)}."
+        if not sign and growth < 100:
+            return
+        quiet = np.flatnonzero(steady[:peak] <= 2 * start)
+        onset = rows[quiet[-1] + 1 if len(quiet) else 0]
+        detail = (
+            f"Its amax has grown {number(growth)}-fold, from {number(start)} to "
+            f"{number(steady[peak])}, and had doubled by {self.when(onset)}. {sign}"
+        ).strip()
+        kind, title, remedy = "growth", "Values keep growing", remedies.FOR_GROWTH
+        if sign:
+            is_named = "top_channel" in self.timeline.stats
+            kind, title = "outlier", "An outlier channel grows" if ratio >= 10 else "Outliers grow"
+            remedy = remedies.for_outliers(series, limits.use_of(series, None), is_named)
+        figure = f"amax up {number(growth)}-fold"
+        yield Symptom(kind, series, onset, growth, title, detail, remedy, stat, figure)
+
+    def _vanishing(self, series: Series) -> Iterator[Symptom]:
+        """A gradient that the model's own dtype has flushed shows no underflow: it is just zero."""
+        rows, amax = self.track(series, "cur_amax")
+        if series.tensor != "gradient" or len(rows) < 4 or amax[-3:].any() or not amax.any():
+            return
+        last = np.flatnonzero(amax)[-1]
+        if 2 * np.count_nonzero(amax) <= last:
+            return  # It is usually zero, as that of a rarely chosen expert is.
+        detail = (
+            f"It has been all zeros since {self.when(rows[last + 1])}. Just before, its amax "
+            f"was {number(amax[last])}."
+        )
+        yield Symptom(
+            *("vanished", series, rows[last + 1], len(rows) - last, "Gradients have vanished"),
+            *(detail, remedies.FOR_VANISHING, "cur_amax", "all zeros"),
+        )
+
+    def _noise(self, series: Series) -> Iterator[Symptom]:
+        for stat, use, track in self._quantized(series, "sqnr_db"):
+            limit = use.ordinary_sqnr - 12
+            bad = self._lasting(series, use, track, track.values < limit, np.False_)
+            if bad.any():
+                worst = track.values[bad].min()
+                detail = (
+                    f"Its signal-to-noise ratio {'falls' if use.is_real else 'would fall'} to "
+                    f"{worst:.1f} dB under {use}, {self._span(track, bad)}. About "
+                    f"{use.ordinary_sqnr:.0f} dB is ordinary there."
+                )
+                yield Symptom(
+                    *("noise", series, track.rows[bad.argmax()], limit - worst),
+                    *("Rounding error is large", detail, remedies.for_noise(series), stat),
+                    *(f"{worst:.1f} dB", limit, use),
+                )
+                return
+
+
+def _median_of_three(values: np.ndarray) -> np.ndarray:
+    """Of each value and its neighbours. A series too short for that is left as it is."""
+    if len(values) < 4:
+        return values
+    middle = np.median([values[:-2], values[1:-1], values[2:]], axis=0)
+    return np.concatenate([middle[:1], middle, middle[-1:]])

@@ -1,0 +1,125 @@
+"""How a record becomes plain data, and back. docs/run-format.md describes the result.
+
+What many records share (the statistics' names and kinds, the recipe) is a `Layout`. A record is
+then a flat list of numbers, which is what lets a million of them load in seconds.
+"""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fp8debug.numerics.partials import Partial
+from fp8debug.runs.record import Record
+
+FORMAT = "fp8debug-run"
+VERSION = 1
+NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+
+class Field(NamedTuple):
+    """One statistic, and how many of a record's numbers and arrays are its partial."""
+
+    name: str
+    kind: str
+    numbers: int
+    arrays: int
+
+
+class Layout(NamedTuple):
+    fields: tuple[Field, ...]
+    recipe: str
+    quantized: bool
+    constant: bool
+    unavailable: tuple[str, ...]
+    context: int | None  # an index into the contexts of the file, or of the run
+
+    def spans(self) -> dict[str, tuple[Field, int, int]]:
+        """For each statistic: its field, and where its numbers and its arrays start."""
+        spans, numbers, arrays = {}, 0, 0
+        for field in self.fields:
+            spans[field.name] = field, numbers, arrays
+            numbers, arrays = numbers + field.numbers, arrays + field.arrays
+        return spans
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return sum(f.numbers for f in self.fields), sum(f.arrays for f in self.fields)
+
+
+def take_apart(record: Record, context: int | None) -> tuple[Layout, list[float], list[str]]:
+    fields, numbers, arrays = [], [], []
+    packed: dict[bytes, str] = {}  # The channel statistics all hold the same array.
+    for name, (kind, values) in record.partials.items():
+        if len(values) and getattr(values[0], "ndim", 0):
+            fields.append(Field(name, kind, 0, len(values)))
+            for value in values:
+                raw = np.asarray(value, np.float64).tobytes()
+                arrays.append(packed.get(raw) or packed.setdefault(raw, _pack(np.frombuffer(raw))))
+        else:
+            fields.append(Field(name, kind, len(values), 0))
+            numbers += map(float, values)
+    flags = bool(record.quantized), bool(record.constant)
+    layout = Layout(tuple(fields), record.recipe, *flags, tuple(record.unavailable), context)
+    return layout, numbers, arrays
+
+
+def partials_of(
+    layout: Layout, numbers: Sequence[float], arrays: Sequence[str]
+) -> dict[str, Partial]:
+    return {
+        name: Partial(
+            field.kind,
+            (
+                *map(np.float64, numbers[number : number + field.numbers]),
+                *map(unpack, arrays[array : array + field.arrays]),
+            ),
+        )
+        for name, (field, number, array) in layout.spans().items()
+    }
+
+
+def _pack(array: np.ndarray) -> str:
+    with np.errstate(over="ignore"):
+        narrow = array.astype("<f4")
+    stored = narrow if np.array_equal(narrow, array, equal_nan=True) else array.astype("<f8")
+    return f"f{stored.itemsize}:{base64.b64encode(zlib.compress(stored.tobytes(), 1)).decode()}"
+
+
+def unpack(text: str) -> np.ndarray:
+    dtype = {"f4:": "<f4", "f8:": "<f8"}[text[:3]]
+    return np.frombuffer(zlib.decompress(base64.b64decode(text[3:])), dtype).astype(np.float64)
+
+
+def spelt(number: float) -> float | int | str:
+    """A number as strict JSON can hold it, and no longer than it need be."""
+    if math.isfinite(number):
+        is_whole = number.is_integer() and 0 < abs(number) < 2**53
+        return int(number) if is_whole else number
+    return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
+
+
+class Contexts:
+    """Numbers the distinct contexts, without reading a shared one again for every record."""
+
+    def __init__(self) -> None:
+        self.values: list[Mapping[str, Any]] = []
+        self._by_text: dict[str, int] = {}
+        self._recent: dict[int, tuple[Any, int]] = {}  # Holds each object, so its id stays its own.
+
+    def index(self, context: Mapping[str, Any] | None) -> int | None:
+        if context is None:
+            return None
+        if id(context) not in self._recent:
+            text = json.dumps(dict(context), default=str)
+            if text not in self._by_text:
+                self._by_text[text] = len(self.values)
+                self.values.append(json.loads(text, parse_constant=str))
+            if len(self._recent) >= 16:
+                self._recent.clear()
+            self._recent[id(context)] = context, self._by_text[text]
+        return self._recent[id(context)][1]

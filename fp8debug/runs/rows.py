@@ -1,0 +1,172 @@
+"""Records as columns of numbers, about 150 bytes each, and their merging in bulk."""
+
+import array
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fp8debug.numerics.partials import KINDS
+from fp8debug.runs import encoding
+from fp8debug.runs.encoding import Layout
+from fp8debug.runs.record import Record, join
+
+NO_STEP = 2**63 - 1  # sorts last
+# The kinds whose merge takes whole columns. Any other is merged a record at a time.
+_ELEMENTWISE = {
+    "empty",
+    "max",
+    "min",
+    "sum",
+    "norm",
+    "mean",
+    "ratio",
+    "percent",
+    "range",
+    "decibels",
+}
+ROW = np.dtype(
+    [(name, np.int64) for name in ("step", "place", "layout", "count", "start", "arrays")]
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """`index` has a `ROW` for each record, which points into the other fields."""
+
+    index: np.ndarray
+    places: Sequence[tuple[str, str]]  # (layer, tensor), in the order first seen
+    layouts: Sequence[Layout]
+    contexts: Sequence[Mapping[str, Any]]
+    numbers: Any  # all records' numbers, end to end
+    arrays: Sequence[Sequence[str]]
+
+    def record(self, row: int) -> Record:
+        step, place, layout, count, start, arrays = self.index[row].item()
+        layout = self.layouts[layout]
+        numbers = self.numbers[start : start + layout.sizes[0]]
+        return Record(
+            None if step == NO_STEP else step,
+            *self.places[place],
+            partials=encoding.partials_of(layout, numbers, self.arrays[arrays]),
+            count=count,
+            recipe=layout.recipe,
+            quantized=layout.quantized,
+            constant=layout.constant,
+            unavailable=layout.unavailable,
+            context=None if layout.context is None else self.contexts[layout.context],
+        )
+
+
+class Builder:
+    """Gathers the parts of records, and then merges them."""
+
+    def __init__(self) -> None:
+        self.contexts = encoding.Contexts()
+        self._index = array.array("q")
+        self._numbers = array.array("d")
+        self._places: dict[tuple[str, str], int] = {}
+        self._layouts: dict[Layout, int] = {}
+        self._arrays: list[Sequence[str]] = [()]
+
+    def __len__(self) -> int:
+        return len(self._index) // len(ROW.names or ())
+
+    def layout(self, layout: Layout) -> int:
+        return self._layouts.setdefault(layout, len(self._layouts))
+
+    def add(
+        self,
+        step: int | None,
+        place: tuple[str, str],
+        layout: int,
+        count: int,
+        numbers: list[float],
+        arrays: Sequence[str],
+    ) -> None:
+        start = len(self._numbers)
+        self._numbers.fromlist(numbers)
+        if arrays:
+            self._arrays.append(arrays)
+        where = self._places.setdefault(place, len(self._places))
+        step = NO_STEP if step is None else step
+        last = len(self._arrays) - 1 if arrays else 0
+        self._index.fromlist([step, where, layout, count, start, last])
+
+    def extend(self, records: Iterable[Record]) -> None:
+        for record in records:
+            layout, *values = encoding.take_apart(record, self.contexts.index(record.context))
+            place = record.layer, record.tensor
+            self.add(record.step, place, self.layout(layout), int(record.count), *values)
+
+    def _rows(self) -> Rows:
+        index = np.frombuffer(self._index, ROW).copy()
+        places, layouts = list(self._places), list(self._layouts)
+        return Rows(index, places, layouts, self.contexts.values, self._numbers, self._arrays)
+
+    def keys(self) -> np.ndarray:
+        """A small integer for each part, the same for all parts of one record."""
+        index = np.frombuffer(self._index, ROW)
+        keys = np.unique(index["step"], return_inverse=True)[1] * len(self._places) + index["place"]
+        keys = np.where(index["step"] == NO_STEP, -1 - np.arange(len(index)), keys)
+        return np.unique(keys, return_inverse=True)[1]
+
+    def merged(self, keep: np.ndarray | None = None) -> Rows:
+        """What `record.merge` gives for the parts to `keep`, in step order. Ends the building."""
+        rows, keys = self._rows(), self.keys()
+        parts = np.arange(len(keys)) if keep is None else np.flatnonzero(keep)
+        parts = parts[np.argsort(keys[parts], kind="stable")]
+        starts = np.flatnonzero(np.diff(keys[parts], prepend=-1))
+        sizes = np.diff(starts, append=len(parts))
+        heads, arrival = parts[starts], parts[starts]
+
+        # The rare records that need `join` are made anew, while the columns can still grow.
+        is_plain = np.array([_is_elementwise(layout) for layout in rows.layouts], bool)
+        layouts = rows.index["layout"][parts]
+        odd = (layouts != np.repeat(layouts[starts], sizes)) | ~is_plain[layouts]
+        slow = (np.diff(np.append(0, odd.cumsum())[np.append(starts, len(parts))]) > 0) & (
+            sizes > 1
+        )
+        for i in np.flatnonzero(slow):
+            record = rows.record(heads[i])
+            for part in parts[starts[i] + 1 : starts[i] + sizes[i]]:
+                record = join(record, rows.record(part))
+            heads[i] = len(self)
+            self.extend([record])
+
+        rows = dataclasses.replace(self._rows(), numbers=np.frombuffer(self._numbers))
+        waiting = np.flatnonzero(~slow)
+        for nth in range(1, sizes.max(initial=0)):
+            waiting = waiting[sizes[waiting] > nth]
+            _absorb(rows, heads[waiting], parts[starts[waiting] + nth])
+        index = rows.index[heads]
+        return dataclasses.replace(rows, index=index[np.lexsort((arrival, index["step"]))])
+
+
+def _is_elementwise(layout: Layout) -> bool:
+    return all(field.kind in _ELEMENTWISE for field in layout.fields)
+
+
+def _absorb(rows: Rows, heads: np.ndarray, parts: np.ndarray) -> None:
+    """Merges each part into its head, in place. The two have one layout."""
+    index, numbers = rows.index, rows.numbers
+    for layout, which in groups(index["layout"][heads]):
+        if rows.layouts[layout].constant:
+            continue
+        pair = heads[which], parts[which]
+        index["count"][pair[0]] += index["count"][pair[1]]
+        a, b = (index["start"][side] for side in pair)
+        for field, first, _ in rows.layouts[layout].spans().values():
+            slots = range(first, first + field.numbers)
+            with np.errstate(all="ignore"):
+                joined = KINDS[field.kind].merge(*([numbers[s + i] for i in slots] for s in (a, b)))
+            for i, column in zip(slots, joined, strict=True):
+                numbers[a + i] = column
+
+
+def groups(labels: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
+    """Each distinct label, and its positions in increasing order."""
+    order = np.argsort(labels, kind="stable")
+    distinct, starts = np.unique(labels[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
