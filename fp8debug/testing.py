@@ -1,0 +1,276 @@
+"""Assertions about numerics. They need no pytest; the `fp8_stats` fixture is a `Recorder`.
+
+A check that fails raises `AssertionError`. One that has nothing to check raises `ValueError`.
+"""
+
+import json
+import math
+import numbers
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import fp8debug as fd
+from fp8debug.messages import check_name, nearest, printable
+from fp8debug.runs.record import Record
+
+__all__ = [
+    "Recorder",
+    "assert_finite",
+    "assert_fits",
+    "assert_jit_agrees",
+    "assert_no_drift",
+    "assert_within",
+]
+
+_FORMAT, _VERSION = "fp8debug-baseline", 1
+_SHOWN = 20
+_UPDATE = "run pytest with --fp8debug-update, or pass update=True"
+
+Tolerance = float | Mapping[str, float]
+
+
+def assert_finite(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
+    """No output of `fn(*args)` holds a NaN or an Inf. `options` go to `fd.find_nonfinite`."""
+    __tracebackhide__ = True
+    if origin := fd.find_nonfinite(fn, *args, **options):
+        raise AssertionError(str(origin))
+
+
+def assert_fits(
+    fn: Callable[..., Any], *args: Any, dtype: Any = "float16", headroom: float = 1, **options: Any
+) -> None:
+    """Every value that matters would fit `dtype`, even were it `headroom` times larger."""
+    __tracebackhide__ = True
+    if not headroom >= 1:
+        raise ValueError(f"headroom is a factor of at least 1, not {headroom!r}.")
+    with warnings.catch_warnings(action="ignore", category=fd.RangeWarning):
+        found = fd.check_range(fn, *args, dtype=dtype, **options)
+    if found.first or found.nonfinite:
+        raise AssertionError(str(found))
+    if headroom > 1 and (peak := found.peak) and peak.amax > found.limit / headroom:
+        raise AssertionError(
+            f"{peak.amax:.6g} at {peak.place} is above {found.limit / headroom:.6g}, the bound "
+            f"for {found.dtype} with a headroom of {headroom:g}."
+        )
+
+
+def assert_jit_agrees(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
+    """`fn(*args)` is the same compiled as eager. `options` go to `fd.check_accuracy`."""
+    __tracebackhide__ = True
+    if not (comparison := fd.check_accuracy(fn, *args, **options).compiled).ok:
+        raise AssertionError(str(comparison))
+
+
+def assert_within(
+    records: Iterable[Record],
+    *,
+    at_most: Mapping[str, float] | None = None,
+    at_least: Mapping[str, float] | None = None,
+    layers: str = "",
+    tensors: str | Sequence[str] | None = None,
+) -> None:
+    """Each statistic named is within its bound, in every record that has it. NaN never is.
+
+    `layers` is a regular expression, and `tensors` are names; both narrow the records.
+    """
+    __tracebackhide__ = True
+    chosen = _narrowed(_merged(records), layers, tensors)
+    bounds = [(name, bound, "most") for name, bound in (at_most or {}).items()]
+    bounds += [(name, bound, "least") for name, bound in (at_least or {}).items()]
+    if not bounds:
+        raise ValueError("Give a bound, as in at_most={'underflows%': 1.0}.")
+    faults = []
+    for name, bound, side in bounds:
+        if not isinstance(bound, numbers.Real) or math.isnan(bound):
+            raise ValueError(f"The bound of {name!r} must be one number, not {bound!r}.")
+        check_name("statistic", name, (n for r in chosen for n in (*r.stats, *r.unavailable)))
+        wanted = f"must be at {side} {bound:.6g}"
+        for record in chosen:
+            if name in record.unavailable:
+                faults.append((math.inf, f"{_place(record)}: {name} is unavailable, but {wanted}"))
+            elif name in record.stats:
+                value = float((np.max if side == "most" else np.min)(record.stats[name]))
+                if not (value <= bound if side == "most" else value >= bound):
+                    message = f"{_place(record)}: {name} is {value:.7g}, but {wanted}"
+                    faults.append((_excess(abs(value - float(bound)), abs(float(bound))), message))
+    _fail(faults, "Statistics are out of bounds")
+
+
+def assert_no_drift(
+    records: Iterable[Record],
+    path: str | os.PathLike[str],
+    *,
+    rtol: Tolerance = 0.01,
+    atol: Tolerance = 0.0,
+    update: bool = False,
+) -> None:
+    """The records are those of the baseline at `path`, within `atol + rtol * abs(baseline)`.
+
+    A tolerance is one number, or a number for each statistic named. With `update`, the baseline is
+    written instead. A record or a statistic that is on one side only is a failure.
+    """
+    __tracebackhide__ = True
+    found, path = _by_place(_merged(records)), Path(path)
+    names = {name for stats in found.values() for name in stats}
+    rtols, atols = _per_statistic(rtol, names, 0.01), _per_statistic(atol, names, 0.0)
+    if update:
+        return _write_baseline(found, path)
+    if not path.exists():
+        raise AssertionError(f"There is no baseline at {path}. To store one, {_UPDATE}.")
+    stored = _read_baseline(path)
+    faults = []
+    for place in stored | found:
+        old, new = stored.get(place, {}), found.get(place, {})
+        for side, lacks in ("the baseline", new.keys() - old), ("this run", old.keys() - new):
+            if lacks:
+                faults.append((math.inf, f"{place}: {side} lacks {', '.join(sorted(lacks))}"))
+        for name in (name for name in old if name in new):
+            if drift := _drift(old[name], new[name], rtols[name], atols[name]):
+                faults.append((drift[0], f"{place}: {name}{drift[1]}"))
+    _fail(faults, f"Statistics drifted from {path}", f"If that is intended, {_UPDATE}.")
+
+
+class Recorder:
+    """A sink that keeps its records, with the assertions about them."""
+
+    def __init__(self, baseline: str | os.PathLike[str] | None = None, update: bool = False):
+        self._records: list[Record] = []
+        self._baseline, self._update = baseline, update
+
+    def __call__(self, records: Iterable[Record]) -> None:
+        self._records.extend(records)
+
+    def instrument(self, fn: Callable[..., Any], config: Any = None, **options: Any) -> Any:
+        """`fd.instrument`, with this recorder as its sink."""
+        return fd.instrument(fn, config, sink=self, **options)
+
+    @property
+    def records(self) -> list[Record]:
+        """All so far, merged, once the callbacks under way have arrived."""
+        jax.effects_barrier()
+        return fd.merge(self._records)
+
+    def assert_within(self, **options: Any) -> None:
+        __tracebackhide__ = True
+        assert_within(self.records, **options)
+
+    def assert_no_drift(self, **options: Any) -> None:
+        __tracebackhide__ = True
+        if self._baseline is None:
+            raise ValueError("This recorder has no baseline. Make it with Recorder(path).")
+        assert_no_drift(self.records, self._baseline, **{"update": self._update, **options})
+
+
+def _merged(records: Iterable[Record]) -> list[Record]:
+    jax.effects_barrier()  # `records` may be a list that a sink is still filling
+    if not isinstance(records, Iterable):
+        raise TypeError(f"Expected records, such as snapshot.records(), not {type(records)}.")
+    if merged := fd.merge(records):
+        return merged
+    raise ValueError(
+        "There are no records to check. Call the instrumented function on a step that it logs."
+    )
+
+
+def _narrowed(records: list[Record], layers: str, tensors: Any) -> list[Record]:
+    rule = fd.Watch(layers=layers)
+    bare = lambda name: re.sub(r"(@[\d.]+)?(#\d+)?$", "", name)
+    chosen = [record for record in records if rule.selects([bare(record.layer), record.layer])]
+    if not chosen:
+        offer = nearest(layers, (record.layer for record in records))
+        raise ValueError(f"layers={layers!r} matches no record. {offer}")
+    tensors = [tensors] if isinstance(tensors, str) else tensors
+    for tensor in tensors or ():
+        check_name("recorded tensor", tensor, (record.tensor for record in chosen))
+    return [record for record in chosen if tensors is None or record.tensor in tensors]
+
+
+def _place(record: Record) -> str:
+    step = "no step" if record.step is None else f"step {record.step}"
+    return f"layer {record.layer!r}, {record.tensor}, {step}"
+
+
+def _excess(distance: float, scale: float) -> float:
+    """How bad a fault is, to put the worst first."""
+    return distance / scale if scale and math.isfinite(distance / scale) else math.inf
+
+
+def _fail(faults: list[tuple[float, str]], title: str, *advice: str) -> None:
+    __tracebackhide__ = True
+    if faults:
+        worst = sorted(faults, key=lambda fault: -fault[0])[:_SHOWN]
+        lines = [f"{title} ({len(faults)}, worst first):", *(f"  {text}" for _, text in worst)]
+        lines += [f"  ... and {len(faults) - _SHOWN} more"] * (len(faults) > _SHOWN)
+        raise AssertionError("\n".join(map(printable, [*lines, *advice])))
+
+
+def _per_statistic(given: Tolerance, names: set[str], default: float) -> dict[str, float]:
+    values = dict(given) if isinstance(given, Mapping) else dict.fromkeys(names, given)
+    for name, value in values.items():
+        check_name("statistic", name, names)
+        if not isinstance(value, numbers.Real) or not float(value) >= 0:
+            raise ValueError(f"A tolerance is a number, 0 or more, not {value!r}.")
+    return dict.fromkeys(names, default) | values
+
+
+def _by_place(records: list[Record]) -> dict[str, dict[str, np.ndarray]]:
+    """Calls without a step are told apart by their order."""
+    found, calls = {}, dict[str, int]()
+    for record in records:
+        place = _place(record)
+        calls[place] = calls.get(place, 0) + 1
+        place += f" (call {calls[place]})" if calls[place] > 1 else ""
+        found[place] = {name: np.asarray(value, float) for name, value in record.stats.items()}
+    return found
+
+
+def _drift(old: np.ndarray, new: np.ndarray, rtol: float, atol: float) -> tuple[float, str] | None:
+    if old.shape != new.shape:
+        return math.inf, f" has shape {new.shape}, but the baseline has {old.shape}"
+    drifted = ~np.isclose(new, old, rtol, atol, equal_nan=True)
+    if not drifted.any():
+        return None
+    index = int(np.argmax(drifted))
+    was, now = old.item(index), new.item(index)
+    allowed = f" +- {atol + rtol * abs(was):.3g}" if math.isfinite(was) else ""
+    element = f"[{index}]" if old.ndim else ""
+    message = f"{element} is {now:.7g}, but the baseline is {was:.7g}{allowed}"
+    return _excess(abs(now - was), abs(was)), message
+
+
+def _write_baseline(found: Mapping[str, Mapping[str, np.ndarray]], path: Path) -> None:
+    """Strict JSON, a statistic a line, so that an update reads well as a diff."""
+    spelt = lambda x: list(map(spelt, x)) if x.ndim else float(x) if np.isfinite(x) else str(x)
+    records = {place: {k: spelt(v) for k, v in stats.items()} for place, stats in found.items()}
+    document = {"format": _FORMAT, "version": _VERSION, "records": records}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    unfinished.write_text(json.dumps(document, indent=1, sort_keys=True, allow_nan=False) + "\n")
+    unfinished.replace(path)
+
+
+def _read_baseline(path: Path) -> dict[str, dict[str, np.ndarray]]:
+    try:
+        document = json.loads(path.read_bytes())
+        if document["format"] != _FORMAT:
+            raise ValueError(f"its format is {document['format']!r}")
+        if document["version"] <= _VERSION:
+            return {
+                place: {name: np.asarray(value, float) for name, value in stats.items()}
+                for place, stats in document["records"].items()
+            }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{path} is damaged, or is no baseline ({error}). To replace it, {_UPDATE}."
+        ) from None
+    raise ValueError(
+        f"{path} has baseline format {document['version']}, and this fp8debug reads up to "
+        f"{_VERSION}. Upgrade fp8debug."
+    )
