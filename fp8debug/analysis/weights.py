@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from fp8debug.analysis.range_report import RangeWarning
 from fp8debug.analysis.ranges import float_dtype
 from fp8debug.messages import printable
 from fp8debug.numerics.quantized import QuantizedArray
+
+_PIECE = 2**16
 
 
 class Damage(NamedTuple):
@@ -52,12 +55,12 @@ def cast_weights(params: Any, dtype: DTypeLike) -> Any:
         is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
         if not is_array or not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        if isinstance(leaf, jax.core.Tracer):
+        if isinstance(leaf, Tracer):
             raise TypeError(
                 "cast_weights reads the weights' values in order to warn. Call it outside jit "
                 "and grad; inside, use .astype."
             )
-        result, damage = convert(leaf, dtype)
+        result, damage = _cast(leaf, dtype)
         if any(damage.severity):
             path = path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path  # NNX
             name = jax.tree_util.keystr(path, simple=True, separator="/") or "the array"
@@ -81,7 +84,14 @@ def weight_dtype(dtype: Any) -> np.dtype:
     return dtype
 
 
-def convert(x: Any, dtype: np.dtype) -> tuple[Any, Damage]:
+def damage_of(x: np.ndarray, dtype: np.dtype) -> Damage:
+    """A piece at a time, so that it takes next to no memory."""
+    pieces = np.array_split(x.ravel("K"), x.size // _PIECE + 1)
+    amaxes, *counts = zip(*(_cast(piece, dtype)[1] for piece in pieces), strict=True)
+    return Damage(max(amaxes), *map(sum, counts))
+
+
+def _cast(x: Any, dtype: np.dtype) -> tuple[Any, Damage]:
     """A JAX array is converted where it lies, and a NumPy array by NumPy."""
     run = _on_device if isinstance(x, jax.Array) else functools.partial(_convert, np)
     with np.errstate(all="ignore"):

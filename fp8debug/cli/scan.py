@@ -80,26 +80,21 @@ def _audit(name: str, x: Any, dtype: Any, recipes: Sequence[str], layout: str) -
     import jax.numpy as jnp
     import numpy as np
 
-    from fp8debug.analysis.weights import convert
+    from fp8debug.analysis.weights import damage_of
 
     if isinstance(x, str) or not jnp.issubdtype(x.dtype, jnp.floating):
         return {"name": name, "dtype": x if isinstance(x, str) else str(x.dtype)}
     row = {"name": name, "dtype": str(x.dtype), "shape": list(x.shape)}
-    stored_narrow = x.dtype.itemsize == 1
-    if layout == "in-out" or (layout == "auto" and re.search(r"kernel([./]value)?$", name)):
-        x = np.swapaxes(x, -1, -2) if x.ndim > 1 else x
-    # JAX would round float64 before anything was counted.
-    x = x if x.dtype == np.float64 else jnp.asarray(x.astype(np.float32) if stored_narrow else x)
-    damage = convert(x, dtype)[1]
+    damage = damage_of(x, dtype)
     is_finding = damage.nonfinite or damage.saturated or damage.flushed > _FLUSH_FINDING * x.size
     row |= damage._asdict() | {"finding": str(damage) if is_finding else None, "recipes": {}}
+    fits_float32 = not damage.nonfinite and damage.amax <= np.finfo(np.float32).max.item()
     # The error of what is stored in FP8 was made before it was saved, and cannot be seen here.
-    is_measurable = not (
-        stored_narrow or damage.nonfinite or damage.amax > np.finfo("f").max.item()
-    )
-    if x.ndim > 1 and x.size and is_measurable and recipes:
-        names = [f"{recipe}_{stat}" for recipe in recipes for stat in _STATS]
-        found = fd.stats(jnp.asarray(x, "f" if x.itemsize == 8 else None), names, tensor="weight")
+    if x.ndim > 1 and x.size and x.itemsize > 1 and fits_float32 and recipes:
+        if layout == "in-out" or (layout == "auto" and re.search(r"kernel([./]value)?$", name)):
+            x = np.swapaxes(x, -1, -2)
+        x = jnp.asarray(x, np.float32 if x.itemsize == 8 else None)
+        found = fd.stats(x, [f"{r}_{stat}" for r in recipes for stat in _STATS], tensor="weight")
         strict = lambda value: value if math.isfinite(value) else str(value)  # as JSON must be
         for recipe in recipes:
             row["recipes"][recipe] = {s: strict(float(found[f"{recipe}_{s}"])) for s in _STATS}

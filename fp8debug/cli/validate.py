@@ -80,8 +80,12 @@ def _effect(rule: Any) -> str:
             return f"leave {operands} unquantized{condition}"
         return f"quantize {operands} with {_recipe(rule.recipe)}{condition}"
     if isinstance(rule, Watch):
-        stats = (s if isinstance(s, Statistic) else parse(s, rule.tensors[0]) for s in rule.stats)
-        action = f"log {', '.join(stat.name for stat in stats)} of the {tensors}"
+        by_names: dict[str, list[str]] = {}  # a blockwise range's name depends on the tensor
+        for tensor in rule.tensors:
+            stats = (s if isinstance(s, Statistic) else parse(s, tensor) for s in rule.stats)
+            by_names.setdefault(", ".join(stat.name for stat in stats), []).append(tensor)
+        logged = (f"{names} of the {', '.join(of)}" for names, of in by_names.items())
+        action = f"log {' and '.join(logged)}"
     elif isinstance(hook := rule.hook, DumpHook):
         saved = ["high-precision"] * hook.high_precision + ["quantized"] * hook.quantized
         action = f"dump the {' and '.join(saved)} {tensors}"

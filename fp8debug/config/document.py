@@ -204,6 +204,8 @@ def _syntax_error(fault: Any, text: str, file: str) -> YamlError:
     for character, name in _LOOKALIKES.items():
         if character in line:
             hint = f"This line has {name}, and YAML needs plain spaces."
+    if line.lstrip().startswith("```"):
+        hint = "Delete Markdown's code fences."
     start = fault.context_mark
     inside = f" ({fault.context} from line {start.line + 1})" if start and fault.context else ""
     problem = printable(f"{fault.problem}{inside}")

@@ -59,6 +59,7 @@ REFUSED = {
     ":4: The alias \\*fc1 .* put quotes": TEXT.replace("[fc1]", "*fc1"),
     "Not valid YAML.*from line 4": TEXT.replace("[fc1]", "[fc1"),
     "does not allow the character 0x01": TEXT + "\x01",
+    ":1: .*code fences": f"```yaml\n{TEXT}```\n",
     "found a list": "- 1\n",
     "limit for a config, 1,048,576 bytes": TEXT + "#" * 2**20,
     "limit of 200,000 values": LAUGHS,
