@@ -138,6 +138,7 @@ def memory(batch: int, rounds: int) -> None:
 def peers(batch: int, rounds: int) -> None:
     """The answers of jax_debug_nans and checkify on the cases of the tests."""
     from jax.experimental import checkify
+
     from tests.analysis.test_nonfinite import CASES
 
     for name, (fn, args, _) in list(CASES.items())[:12]:

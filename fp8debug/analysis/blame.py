@@ -49,12 +49,20 @@ class Birth:
         """Whether it is taken as deliberate: to blame only if nothing else is."""
         return self.rank >= _MASK
 
+    def is_rivalled_by(self, other: "Birth") -> bool:
+        return self.rank < other.rank < _MASK and self.key[:2] != other.key[:2]
+
 
 @dataclasses.dataclass(frozen=True)
 class Tainted:
     array: Any
     births: tuple[Birth, ...] = ()  # of its bad elements, by rank; none when it is finite
     ranks: Any = None  # with several births: that of each element
+
+    @functools.cached_property
+    def is_spoilt(self) -> bool:
+        """Whether every element is bad."""
+        return bool(self.births) and values.none_finite(self.array)
 
     def elements(self, birth: Birth) -> Any:
         return values.nonfinite(self.array) if self.ranks is None else self.ranks == birth.rank
@@ -148,21 +156,21 @@ class Blame(Observer[Tainted]):
     ) -> Tainted:
         """Shares out the bad elements of one result among older births and new ones."""
         name, suspects = step.node.name, _births(inputs)
-        bad = values.nonfinite(array)
-        if len(suspects) == 1 and self.only_passes_on(name, suspects[0], inputs, array, bad):
-            return Tainted(array, suspects)
+        passed = Tainted(array, suspects)
+        if len(suspects) == 1 and self.only_passes_on(name, inputs, passed):
+            return passed
         shares: list[tuple[Birth, Any]] = []
-        left = bad
+        left = values.nonfinite(array)
         if suspects:
-            inherited, unblamed = ~values.nans(probe(None)), ~values.nonfinite(probe(None))
+            is_innocent = values.all_finite(probe(None))
             operands = [x.array for x in inputs]
             for birth in suspects:
                 if not left.any():
                     break
-                if len(suspects) == 1 and bool((unblamed | ~bad).all()):
+                if len(suspects) == 1 and is_innocent:
                     share = left
                 else:
-                    share = left & inherited & values.nans(probe(birth))
+                    share = left & values.nans(probe(birth)) & ~values.nans(probe(None))
                 if birth.is_mask and not _is_bad_argument(birth, name, array):
                     share = share & ~values.nans(array)  # A NaN made from masks is new.
                 elif birth.is_mask:
@@ -172,7 +180,7 @@ class Blame(Observer[Tainted]):
                     account = self.describe(step, key, operands, array, share)
                     birth = self.birth(key, account, False, is_mask=True)
                 if share.any():
-                    birth.met_another |= sum(not other.is_mask for other in suspects) > 1
+                    birth.met_another |= any(map(birth.is_rivalled_by, suspects))
                     shares.append((birth, share))
                     left = left & ~share
         for is_nan in (True, False) if left.any() else ():
@@ -186,17 +194,14 @@ class Blame(Observer[Tainted]):
             shares.append((self.birth(key, account, is_nan), share))
         return _tainted(array, shares)
 
-    def only_passes_on(
-        self, name: str, birth: Birth, inputs: list[Tainted], array: Any, bad: Any
-    ) -> bool:
-        """The common cases, which need no second run."""
-        if birth is self.unplaced:
-            kept = lambda: values.nans(array).any() == values.nans(inputs[0].array).any()
-            return name in _SPREADS and kept()
+    def only_passes_on(self, name: str, inputs: list[Tainted], output: Tainted) -> bool:
+        """The common cases with one suspect, which need no second run."""
+        if (birth := output.births[0]) is self.unplaced:
+            has_nan = lambda value: bool(values.nans(value.array).any())
+            return name in _SPREADS and has_nan(output) == has_nan(inputs[0])
         if name in _MOVES:
             return True
-        spoilt = lambda x: x.births and values.nonfinite(x.array).all()
-        return not birth.is_mask and bool(bad.all()) and any(map(spoilt, inputs))
+        return not birth.is_mask and any(x.is_spoilt for x in inputs) and output.is_spoilt
 
     def promoted(self, mask: Birth) -> Birth:
         """An argument's -Inf, once it is used as no mask would be."""

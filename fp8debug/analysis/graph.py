@@ -25,6 +25,7 @@ _JAX = tuple(
     for folder in ("numpy", "nn", "scipy", "random")
 )
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FLAX = f"{os.sep}flax{os.sep}nnx{os.sep}"  # JAX leaves out the frames of Linen by itself.
 _INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 # Their derivatives reuse their own results.
 _OWN_RESIDUAL = {
@@ -68,7 +69,7 @@ class Node:
         for eqn in (*self.callers, self.eqn):
             own = compat.frames_of(eqn)
             ours = [i for i, frame in enumerate(own) if frame[0].startswith(_PACKAGE)]
-            own = own[: min(ours, default=len(own))]
+            own = [frame for frame in own[: min(ours, default=None)] if _FLAX not in frame[0]]
             frames = own + [frame for frame in frames if frame not in own]
             # JAX traces its own jitted functions once, so their frames are their first caller's.
             if eqn.primitive.name == "jit" and compat.file_of(walker.bodies(eqn)[0]).startswith(
@@ -77,13 +78,15 @@ class Node:
                 break
         return tuple(frames)
 
-    @property
+    @functools.cached_property
     def stack(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(f"{file}:{line}" for file, line, _ in self.frames))
+        """`file:line` of the innermost frame, then of those outside installed libraries."""
+        places = list(dict.fromkeys(f"{file}:{line}" for file, line, _ in self.frames))
+        return (*places[:1], *(place for place in places[1:] if not place.startswith(_INSTALLED)))
 
     @property
     def source(self) -> str:
-        """`file:line`, in the user's own code rather than in a library's where there is one."""
+        """The user's own line, where there is one, rather than a library's."""
         own = [place for place in self.stack if not place.startswith(_INSTALLED)]
         return next(iter(own or self.stack), "")
 
@@ -199,6 +202,12 @@ class Graph:
             originals = set(map(self._signature, forward))
             forward |= {path for path in again if self._signature(path) in originals}
         return frozenset(self.nodes.keys() - forward)
+
+    @functools.cached_property
+    def live(self) -> frozenset[Path]:
+        """The operations that an output depends on, or a loss that `grad` has dropped."""
+        forward = (p for p, n in self.nodes.items() if p not in self.backward and n.is_under("jvp"))
+        return frozenset(self.upstream([*self.sinks, *filter(self._is_scalar, forward)]))
 
     def _is_scalar(self, path: Path) -> bool:
         return any(getattr(v.aval, "shape", None) == () for v in self.nodes[path].eqn.outvars)

@@ -47,7 +47,7 @@ def guard(
     static_argnames: str | Sequence[str] = (),
     params_argnum: int | None = 0,
 ) -> Callable[..., Any]:
-    """`step`, jitted together with a check of its outputs; a bad one raises `NonFiniteError`.
+    """`step`, jitted and followed by a check of its outputs; a bad one raises `NonFiniteError`.
 
     The failing call's arguments are saved under `folder`, unless that is None. They must outlive
     the call, so **nothing is donated**, whatever `step` asks for, and NNX objects are updated
@@ -76,30 +76,30 @@ def guard(
         paths = values.leaf_paths(outputs[0], "output") + values.leaf_paths(outputs[1], "NNX state")
         return watched_outputs(paths, ignore)
 
-    def checked(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, jax.Array]:
-        outputs = call(static, dynamic, state)
-        leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(outputs)]
-        flags = [_is_finite(leaves[i]) for i in watched(outputs) if values.is_inexact(leaves[i])]
-        return outputs, jnp.array(flags, bool).all()
+    # The check is compiled apart, so that XLA cannot skip a narrow output's rounding for it.
+    @jax.jit
+    def screen(outputs: tuple[Any, Any]) -> jax.Array:
+        leaves = jax.tree.leaves(outputs)
+        flags = [_has_finite_sum(leaves[i]) for i in watched(outputs)]
+        return jnp.array(flags, bool).all()
 
-    compiled = jax.jit(checked, static_argnums=0)
+    compiled = jax.jit(call, static_argnums=0)
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         static, dynamic, objects, state = _split(args, kwargs, numbers, names)
-        outputs, is_finite = compiled(static, dynamic, state)
-        if isinstance(is_finite, jax.core.Tracer):
+        outputs = compiled(static, dynamic, state)
+        if isinstance(is_clean := screen(outputs), jax.core.Tracer):
             raise TypeError(
                 "A guard runs on the host. Put jit, scan and grad inside it, not around."
             )
         number = next(calls)
-        if is_finite:
+        paths = {} if is_clean else watched(outputs)
+        symptom = first_symptom(jax.tree.leaves(outputs), paths) if paths else None
+        if symptom is None:
             if objects:
                 _nnx().update(objects, outputs[1])
             return outputs[0]
-        paths = watched(outputs)
-        symptom = first_symptom(jax.tree.leaves(outputs), paths)
         del outputs  # The replay needs the room.
-        assert symptom is not None
 
         def search() -> Origin:
             def again(*inputs: Any) -> Any:
@@ -117,8 +117,11 @@ def guard(
     return guarded
 
 
-def _is_finite(array: jax.Array) -> jax.Array:
-    return jnp.isfinite(array).all()
+def _has_finite_sum(array: jax.Array) -> jax.Array | bool:
+    """A sum shows any bad element, and is far faster than a test of each. It may also overflow."""
+    if not values.is_inexact(array):
+        return True
+    return jnp.isfinite(array.sum(dtype=jnp.float32 if array.dtype.itemsize < 4 else None))
 
 
 def _as_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -31,6 +31,7 @@ class OpRange(Operation):
     overflows: int  # elements beyond the dtype's largest
     flushed: int  # nonzero elements that would round to zero
     excuse: str | None  # why its range does not matter, provided that it stays in float32
+    is_gradient: bool  # so a loss scale multiplies it
     key: tuple[Tag, tuple[int, ...], int] = dataclasses.field(repr=False)  # loop indices, operand
     # Of a gradient: (e, how many elements have a magnitude in [2**e, 2**(e+1))).
     binades: tuple[tuple[int, int], ...] = dataclasses.field(repr=False)
@@ -78,9 +79,9 @@ class RangeReport:
 
     @property
     def flushes(self) -> tuple[OpRange, ...]:
-        """Operations with values that would flush to zero, the largest share first."""
+        """Operations with values that would flush to zero, those with the most first."""
         found = (op for op in self._mattering if op.flushed)
-        return tuple(sorted(found, key=lambda op: -op.flushed / op.size))
+        return tuple(sorted(found, key=lambda op: -op.flushed))
 
     @property
     def layers(self) -> Mapping[str | None, LayerRange]:
@@ -103,12 +104,13 @@ class RangeReport:
         1% of its summed magnitude. If the least is the greater, no scale does both. None when the
         function has no backward pass, or its gradients are all zero.
         """
-        gradients = [op for op in self._mattering if op.binades]
+        gradients = [op for op in self._mattering if op.is_gradient and op.amax]
         if not gradients:
             return None
         amax = max(op.amax for op in gradients)
         high = 2.0 ** math.floor(math.log2(self.limit / amax))
-        return max(_least_scale(op.binades, jnp.finfo(self.dtype)) for op in gradients), high
+        lows = (_least_scale(op.binades, jnp.finfo(self.dtype)) for op in gradients if op.binades)
+        return max(lows, default=high), high
 
     def merge(self, *others: "RangeReport") -> "RangeReport":
         """The report of all these batches together."""
@@ -138,8 +140,7 @@ class RangeReport:
                 f"first {excused[0].place} ({excused[0].excuse})"
             )
         for op in self.flushes[:1]:
-            share = f"{100 * op.flushed / op.size:.3g}%"
-            lines.append(f"Most flushed to zero: {share} at {op.place}")
+            lines.append(f"Most flushed to zero: {op.flushed} of {op.size} elements at {op.place}")
         if scales := self.loss_scales:
             low, high = (f"2^{math.log2(scale):.0f}" for scale in scales)
             lines.append(

@@ -15,7 +15,6 @@ from fp8debug.analysis.range_report import OpRange, RangeReport, RangeWarning
 from fp8debug.analysis.replay import Observer, Step, Subject, replay
 from fp8debug.transform.matmuls import MATMULS
 from fp8debug.transform.program import trace
-from fp8debug.transform.walker import Path
 
 _CHOSEN = "the function chose float32 for it"
 
@@ -64,9 +63,8 @@ class _Meter(Observer[Any]):
     def __init__(self, graph: Graph, dtype: np.dtype) -> None:
         self.graph, self.info = graph, jnp.finfo(dtype)
         self.roles, self.tags = roles.roles(graph), roles.tags(graph)
-        self.used = graph.upstream(graph.sinks) | graph.containers.keys()
-        # `grad` drops the loss, yet the forward pass up to it is the user's.
-        self.used |= graph.upstream(p for p in graph.nodes if _is_loss(graph, p))
+        # Some sums of gradients are zero but for rounding, so their underflow means nothing.
+        self.summed = roles.summed(graph) & graph.transposed
         products = [node.eqn for node in graph.nodes.values() if node.name in MATMULS]
         sizes = {atom.aval.dtype.itemsize for eqn in products for atom in eqn.invars[:2]}  # pyright: ignore
         self.is_mixed = bool(sizes) and max(sizes) <= 2
@@ -74,7 +72,7 @@ class _Meter(Observer[Any]):
 
     def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
         outputs = step.run(inputs)
-        if step.path not in self.used:
+        if step.path in self.graph.nodes and step.path not in self.graph.live:
             return outputs
         for i, (array, sources) in enumerate(zip(inputs, step.node.operands, strict=True)):
             if values.is_float(array) and sources and all(source[0] < 0 for source in sources):
@@ -95,7 +93,8 @@ class _Meter(Observer[Any]):
         excuse = self.roles.get(step.path)
         if self.is_mixed and own.itemsize > 2:
             excuse = _CHOSEN
-        is_gradient = operand < 0 and self.is_gradient(step)
+        is_recomputed = step.node.is_under("rematted_computation")
+        is_gradient = operand < 0 and step.node.is_transposed and not is_recomputed
         amax = positive = 0.0
         size = overflows = flushed = 0
         binades = collections.Counter[int]()
@@ -110,27 +109,17 @@ class _Meter(Observer[Any]):
                 overflows += int(xp.count_nonzero(magnitude > min(limit, most)))
                 positive = max(positive, float(array.max(initial=0)))
             flushed += int(xp.count_nonzero(magnitude <= flush) - xp.count_nonzero(magnitude == 0))
-            if is_gradient:
+            if is_gradient and step.path not in self.summed:
                 binades.update(_binades(magnitude, xp))
         # A mask may be as negative as it likes, but a score must not be too large.
         if excuse == roles.EXPONENT and positive > limit:
             excuse, amax = None, positive
         number, _, *place = step.fields()
         key = self.tags[step.path], step.iterations, operand
-        measured = amax, size, overflows, flushed, excuse, key, tuple(sorted(binades.items()))
-        self.rows.append(OpRange(number, primitive, *place, *measured))  # pyright: ignore
-
-    def is_gradient(self, step: Step) -> bool:
-        """Whether a loss scale multiplies it. Sums are left out: some are zero but for rounding."""
-        node = step.node
-        is_recomputed = node.is_under("rematted_computation")
-        return node.is_transposed and not is_recomputed and node.name != "reduce_sum"
-
-
-def _is_loss(graph: Graph, path: Path) -> bool:
-    node = graph.nodes[path]
-    is_scalar = all(getattr(var.aval, "shape", None) == () for var in node.eqn.outvars)
-    return is_scalar and path not in graph.backward and node.is_under("jvp")
+        measured = amax, size, overflows, flushed, excuse, is_gradient, key
+        self.rows.append(
+            OpRange(number, primitive, *place, *measured, tuple(sorted(binades.items())))
+        )  # pyright: ignore
 
 
 def _binades(magnitude: Any, xp: Any) -> dict[int, int]:

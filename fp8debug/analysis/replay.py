@@ -120,8 +120,20 @@ def replay(subject: Subject, observer: Observer[T], inputs: Sequence[Any] | None
     """Runs the program under `observer`, and returns its outputs."""
     arrays = subject.program.inputs if inputs is None else inputs
     values = [_Value(observer.argument(i, canonical(array))) for i, array in enumerate(arrays)]
-    outputs = _Interpreter(subject, observer).body(subject.program.jaxpr, values, _Scope())
+    with _explicit_mesh(arrays):
+        outputs = _Interpreter(subject, observer).body(subject.program.jaxpr, values, _Scope())
     return [output.item for output in outputs]
+
+
+def _explicit_mesh(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """A jit takes its devices from its arguments, but a lone operation may have none to ask."""
+    concrete = (
+        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    )
+    meshes = (getattr(array.sharding, "mesh", None) for array in concrete)
+    mesh = next((mesh for mesh in meshes if mesh and mesh.explicit_axes), None)
+    is_needed = mesh and jax.sharding.get_abstract_mesh().empty
+    return jax.set_mesh(mesh) if is_needed else contextlib.nullcontext()
 
 
 def canonical(value: Any) -> Any:

@@ -46,7 +46,7 @@ def roles(graph: Graph) -> dict[Path, str]:
 
 
 def _users(graph: Graph, path: Path) -> list[Path]:
-    return [user for user in graph.users[path] if user not in graph.backward]
+    return [user for user in graph.users[path] & graph.live if user not in graph.backward]
 
 
 def _feeding_only(graph: Graph, ends: Collection[str], through: Collection[str]) -> set[Path]:
@@ -67,7 +67,7 @@ def _statistics(graph: Graph) -> set[Path]:
     sums = [path for path in rooted if name(path) in _SUMS]
     found = graph.downstream(sums, rooted.__contains__)
     casts = graph.upstream(sums, lambda p: p in rooted and name(p) in _SHAPING | _SUMS)
-    terms = {source for path in casts for source in graph.nodes[path].sources} & rooted
+    terms = {source for path in casts | found for source in graph.nodes[path].sources} & rooted
     found |= casts | {path for path in terms if name(path) in ("mul", "square", "integer_pow")}
 
     def divides_by_constant(path: Path) -> bool:
@@ -79,6 +79,13 @@ def _statistics(graph: Graph) -> set[Path]:
         if all(u in chain or divides_by_constant(u) for p in chain for u in _users(graph, p)):
             found |= chain
     return found
+
+
+def summed(graph: Graph) -> set[Path]:
+    """Sums, and what only reshapes or negates them."""
+    name = lambda path: graph.nodes[path].name
+    sums = [path for path in graph.nodes if name(path) == "reduce_sum"]
+    return graph.downstream(sums, lambda path: name(path) in _SHAPING | {"reduce_sum", "neg"})
 
 
 def tags(graph: Graph) -> dict[Path, Tag]:

@@ -51,17 +51,24 @@ def widened(array: Any) -> tuple[Any, Any]:
 
 
 def all_finite(array: Any) -> bool:
-    if not is_inexact(array):
-        return True
+    return not is_inexact(array) or _everywhere(array, finite=True)
+
+
+def none_finite(array: Any) -> bool:
+    return _everywhere(array, finite=False)
+
+
+def _everywhere(array: Any, finite: bool) -> bool:
     array, xp = local(array)
     if xp is jnp:
-        return bool(_all_finite(array))
-    # Slabs keep the temporary mask in the cache.
+        return bool(_on_device(array, finite))
+    # Slabs keep the temporary mask in the cache, and allow an early answer.
     flat, slab = array.reshape(-1), 1 << 18
-    return all(np.isfinite(flat[i : i + slab]).all() for i in range(0, flat.size, slab))
+    masks = (np.isfinite(flat[i : i + slab]) for i in range(0, flat.size, slab))
+    return all(mask.all() if finite else not mask.any() for mask in masks)
 
 
-_all_finite = jax.jit(lambda array: jnp.isfinite(array).all())
+_on_device = jax.jit(lambda array, finite: (jnp.isfinite(array) == finite).all())
 
 
 def nonfinite(array: Any) -> Any:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from examples import t5_model
 from jax import lax
 
 import fp8debug as fd
+from examples import t5_model
 
 f16, f32 = np.float16, np.float32
 EYE = np.eye(4, dtype=f32)
@@ -57,6 +57,7 @@ def test_arguments_and_outputs_that_are_not_finite_are_findings():
 
 HARMLESS = {
     "layer norm": lambda x: nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x),
+    "layer norm of a shifted row": lambda x: HARMLESS["layer norm"](x + 1000),
     "rms norm": lambda x: x / jnp.sqrt((x**2).mean() + 1e-6),
     "vector norm": lambda x: x / jnp.linalg.norm(x),
     "gelu": jax.nn.gelu,
@@ -74,6 +75,15 @@ def test_it_does_not_cry_wolf_and_autocast_makes_that_true(name):
     half = fd.autocast(fn)
     np.testing.assert_allclose(half(EYE, 1000 * ROW), fn(EYE, 1000 * ROW), rtol=2e-3, atol=1e-6)
     assert dtypes(half, EYE, 1000 * ROW) == ["float16"] * 2
+
+
+def test_the_excuses_hold_under_differentiation():
+    def loss(w, x):
+        x = HARMLESS["layer norm"](x @ w)
+        return (HARMLESS["mask"](x @ w) * ROW).sum()
+
+    found = fd.check_range(jax.grad(loss), EYE, 1000 * ROW)
+    assert {op.primitive for op in found.excused} >= {"square", "select_n"}
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,11 @@ def test_one_bad_element_is_enough_and_large_values_are_not(dtype):
             guarded(np.where(np.arange(5000) == 4321, np.array(bad, dtype), x))
 
 
+def test_an_overflow_in_the_last_cast_is_seen():
+    with pytest.raises(fd.NonFiniteError, match="overflow in a cast"):
+        fd.guard(lambda x: (2 * x).astype(jnp.float16), None)(np.full(3, 4e4, np.float32))
+
+
 def test_an_output_that_is_infinite_on_purpose_can_be_ignored():
     assert fd.guard(lambda x: {"best": jnp.inf, "x": x}, None, ignore="best")(1.0)["x"] == 1
 

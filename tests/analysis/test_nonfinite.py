@@ -228,6 +228,12 @@ def test_it_looks_inside_shard_map(check_vma, explicit):
     assert (origin.primitive, origin.shard, origin.iteration) == ("sqrt", (2,), 1)
 
 
+def test_explicitly_sharded_arguments_need_no_mesh_context():
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(A([1, 2, -3, 4]), jax.NamedSharding(mesh, jax.P("d")))
+    assert find_nonfinite(jax.jit(lambda x: jnp.log(x + jnp.ones_like(x))), x).index == (2,)
+
+
 def test_a_branch_that_only_some_shards_take_is_named_as_a_whole():
     mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
     shard = lambda x: lax.cond(x[0] < 1, jnp.log, jnp.abs, x)

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from examples.gpt2_model import GPT2, next_token_loss
 
 import fp8debug as fd
+from examples.gpt2_model import GPT2, next_token_loss
 
 MODEL = GPT2(layers=2, width=8, heads=2, vocabulary=16, positions=4)
 WIDTHS = {"attn/c_attn": 24, "attn/c_proj": 8, "mlp/c_fc": 32, "mlp/c_proj": 8}

@@ -95,9 +95,8 @@ def test_cancellation_is_blamed_on_the_subtraction_whose_error_lasts():
     subtractions = [row.number for row in fd.trace_ops(fn, x) if row.primitive == "sub"]
     assert found.first.number == subtractions[1]
     exact = np.sqrt(x.astype(float).var() + 1)
-    assert found.outputs[1].error == pytest.approx(
-        abs(float(fn(jnp.asarray(x))[1]) - exact) / exact, 1e-3
-    )
+    own = fd.trace_ops(fn, x)[-1].max
+    assert found.outputs[1].error == pytest.approx(abs(own - exact) / exact, 1e-3)
     assert fd.check_accuracy(fn, x, tolerance=100).ok
 
 
