@@ -18,7 +18,7 @@ from typing import Any
 from fp8debug.messages import check_name, printable
 
 MAX_BYTES = 2**20
-MAX_VALUES = 200_000  # with every alias expanded
+MAX_VALUES = 50_000  # with every alias expanded
 MAX_DEPTH = 32
 
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
@@ -312,8 +312,15 @@ def write(root: Node) -> str:
                 yield from walk(item)
             yield events.MappingEndEvent()
 
+    body = list(walk(root))
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.width = MAX_BYTES
     start = events.StreamStartEvent(), events.DocumentStartEvent()
-    yaml.emit([*start, *walk(root), events.DocumentEndEvent(), events.StreamEndEvent()], text)
+    yaml.emit([*start, *body, events.DocumentEndEvent(), events.StreamEndEvent()], text)
+    count = sum(isinstance(event, events.NodeEvent) for event in body)
+    if count > MAX_VALUES or len(text.getvalue().encode()) > MAX_BYTES:
+        raise ValueError(
+            f"This passes the limit for a config file, {MAX_VALUES:,} values and {MAX_BYTES:,} "
+            "bytes, so it could not be read back. Join rules that differ only in their layers."
+        )
     return text.getvalue()

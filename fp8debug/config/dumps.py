@@ -7,6 +7,7 @@ import json
 import os
 import pathlib
 import re
+import warnings
 from typing import Any
 
 import jax
@@ -14,21 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.messages import printable
+from fp8debug.numerics.host_copy import HostCopy
 
 VERSION = 1
 _KEY = "fp8debug.dump"
 _ORIENTATIONS = ("rowwise", "columnwise")
 _COPY_ARRAYS = ("data", "scale_inv", "dequantized")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class DumpedCopy:
-    """One quantized copy. `data` and `scale_inv` are those of a `QuantizedArray`."""
-
-    recipe: str
-    data: np.ndarray = dataclasses.field(repr=False)
-    scale_inv: np.ndarray = dataclasses.field(repr=False)
-    dequantized: np.ndarray = dataclasses.field(repr=False)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,8 +31,8 @@ class Dump:
     tensor: str
     step: int | None
     high_precision: np.ndarray | None
-    rowwise: DumpedCopy | None
-    columnwise: DumpedCopy | None
+    rowwise: HostCopy | None
+    columnwise: HostCopy | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +68,12 @@ class DumpHook:
         folder = pathlib.Path(self.log_dir, "tensor_dumps", f"rank_{jax.process_index()}")
         folder /= "iter_none" if step is None else f"iter_{step:06d}"
         safe_name = re.sub(r"[^A-Za-z0-9_@#+=-]", "_", layer_name)[-200:]
-        _write_new(folder, f"{safe_name}_{tensor_name}", save(stored, {_KEY: json.dumps(about)}))
+        content = save(stored, {_KEY: json.dumps(about)})
+        try:
+            _write_new(folder, f"{safe_name}_{tensor_name}", content)
+        except OSError as error:  # A full disk must not cost the step's statistics as well.
+            lost = f"The dump of {layer_name!r}, {tensor_name}, step {step} was lost: {error}"
+            warnings.warn(lost, stacklevel=1)
 
 
 def _write_new(folder: pathlib.Path, stem: str, content: bytes) -> None:
@@ -115,9 +112,9 @@ def load_dump(path: str | os.PathLike[str]) -> Dump:
             arrays = {k: file.get_tensor(k).view(jnp.dtype(v)) for k, v in about["dtypes"].items()}
     except SafetensorError as error:
         raise ValueError(f"{name} is truncated, or is not a safetensors file: {error}.") from None
-    copies = {
-        orientation: DumpedCopy(recipe, *(arrays[f"{orientation}.{k}"] for k in _COPY_ARRAYS))
-        for orientation, recipe in about["recipes"].items()
-    }
+    copies = {}
+    for orientation, recipe in about["recipes"].items():
+        data, scale_inv, values = (arrays[f"{orientation}.{k}"] for k in _COPY_ARRAYS)
+        copies[orientation] = HostCopy(data, scale_inv, values, data.dtype, recipe)
     identity = about["layer"], about["tensor"], about["step"]
     return Dump(*identity, arrays.get("high_precision"), *map(copies.get, _ORIENTATIONS))

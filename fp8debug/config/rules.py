@@ -159,7 +159,8 @@ class Inspect(_Scheduled):
     combine, for all of them or by name, as for `Statistic`.
 
     With `on_host`, the hook is instead plain Python. It runs when the records are read, is given
-    concrete arrays, and may write files. Whole tensors then travel to the host.
+    NumPy arrays, and may write files. Whole tensors then travel to the host. It must not compute
+    with JAX: inside `instrument`'s callback, that hangs a program on several devices.
     """
 
     hook: Callable[..., Mapping[str, Any] | None]

@@ -47,13 +47,7 @@ def to_yaml(config: Config | Rule) -> str:
         else:
             body = {"version": VERSION, **settings, "rules": [_rule(rule) for rule in part]}
             sections[next(free_names)], settings = {"enabled": True, OWN_NAMESPACE: body}, {}
-    text = document.write(Node.of(sections))
-    if len(text.encode()) > document.MAX_BYTES:
-        raise ValueError(
-            f"These {len(config.rules):,} rules pass the limit for a config file, "
-            f"{document.MAX_BYTES:,} bytes. Join rules that differ only in their layers."
-        )
-    return text
+    return document.write(Node.of(sections))
 
 
 def _parts(rules: tuple[Rule, ...]) -> list[Section | list[Rule]]:

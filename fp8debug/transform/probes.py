@@ -17,6 +17,7 @@ from fp8debug.config.rules import HOOK_KEYWORDS
 from fp8debug.config.schedule import Schedule
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes, rounding
+from fp8debug.numerics.host_copy import HostCopy
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.quantized import quantized
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
@@ -235,7 +236,8 @@ class TracedHook(_Hook):
 
 class HostHook(_Hook):
     def payload(self, whole, settings, step):
-        return self.arrays(whole, settings)
+        arrays = self.arrays(whole, settings).items()
+        return {k: v if k == "tensor" or v is None else HostCopy.of(v) for k, v in arrays}
 
     def read(self, vector, layer, step):
         return self.partials(self.call(self.received(vector), layer, step))

@@ -14,6 +14,7 @@ import fp8debug as fd
 RNG = np.random.default_rng(0)
 W, X, DY = (np.float32(RNG.normal(size=shape)) for shape in [(32, 16), (16, 32), (16, 16)])
 PARAMS = {"h_1": {"fc1": W}}
+FP6 = fd.recipe("mxfp8", format="e2m3")
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 
@@ -145,11 +146,11 @@ def test_the_older_postquantize_hook_still_runs(load_features):
     assert stats(config) == {"weight": want}
 
 
-@pytest.mark.parametrize(("recipe", "dtype"), [("mxfp8", "float32"), ("nvfp4", "bfloat16")])
+@pytest.mark.parametrize(("recipe", "dtype"), [(FP6, "float32"), ("nvfp4", "bfloat16")])
 def test_dumps_reload_and_lose_no_microbatch(load_features, tmp_path, recipe, dtype):
     keys = "tensors: activation, high_precision_tensor: true, quantized_tensor: true, freq: 7"
     file = load_features(feature("DumpTensors", keys), log_dir=tmp_path / "logs")
-    fn = jax.jit(fd.instrument(loss, fd.Config(fd.Quantize(recipe), file), sink=len))
+    fn = jax.jit(fd.instrument(loss, fd.Config(file, recipe=recipe), sink=len))
     batches = [X.astype(dtype), (2 * X).astype(dtype)]
     for step in (6, 7):
         for x in batches:
@@ -165,7 +166,29 @@ def test_dumps_reload_and_lose_no_microbatch(load_features, tmp_path, recipe, dt
             copy, want = getattr(dump, orientation), fd.quantize(x, recipe, orientation)
             np.testing.assert_array_equal(copy.data, np.asarray(want.data), strict=True)
             np.testing.assert_array_equal(copy.scale_inv, want.scale_inv)
-            np.testing.assert_array_equal(copy.dequantized, np.asarray(want))
+            np.testing.assert_array_equal(copy.dequantize(), np.asarray(want))
+
+
+def test_dumping_starts_no_computation_inside_the_callback(load_features, tmp_path):
+    """That would hang a program on several devices. Any would move its operands to a device."""
+    keys = "tensors: weight, quantized_tensor: true"
+    config = load_features(feature("DumpTensors", keys), log_dir=tmp_path)
+    _, snapshot = jax.jit(fd.collect(loss, config))(PARAMS, X)
+    with jax.transfer_guard_host_to_device("disallow"):
+        snapshot.records()
+    (dump,) = map(fd.load_dump, tmp_path.rglob("*.safetensors"))
+    np.testing.assert_allclose(dump.rowwise.dequantize(), rounded(W, E4M3), rtol=1e-6)
+    assert dump.rowwise.data.dtype == E4M3 and dump.high_precision is None
+
+
+def test_a_dump_that_cannot_be_written_costs_no_statistics(load_features, tmp_path):
+    config = load_features(
+        feature("DumpTensors", "tensors: weight, high_precision_tensor: true"),
+        feature("LogTensorStats", "tensors: weight, stats: max"),
+        log_dir=tmp_path / "debug.yaml",
+    )
+    with pytest.warns(UserWarning, match="dump of 'h_1/fc1', weight, step 0 was lost"):
+        assert stats(config) == {"weight": {"max": W.max()}}
 
 
 def test_each_pass_of_a_scan_is_dumped(load_features, tmp_path):

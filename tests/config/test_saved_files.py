@@ -62,7 +62,7 @@ REFUSED = {
     ":1: .*code fences": f"```yaml\n{TEXT}```\n",
     "found a list": "- 1\n",
     "limit for a config, 1,048,576 bytes": TEXT + "#" * 2**20,
-    "limit of 200,000 values": LAUGHS,
+    "limit of 50,000 values": LAUGHS,
     ":1: .*limit of 32 levels": "a: " + "[" * 10_000,
     ":33: .*limit of 32 levels": CHAIN,
     "no complete anchor": "a: &a [*a]\n",

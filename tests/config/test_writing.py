@@ -83,6 +83,11 @@ def test_code_is_refused():
             fd.to_yaml(rule)
 
 
+def test_what_could_not_be_read_back_is_refused():
+    with pytest.raises(ValueError, match="limit for a config file"):
+        fd.to_yaml(fd.Quantize(None, layers="x" * 2**20))
+
+
 def test_a_newer_format_is_refused(load):
     with pytest.raises(ValueError, match=r"yaml:4: These rules have format 2.*Upgrade"):
         load(fd.to_yaml(fd.Watch()).replace("version: 1", "version: 2"))
