@@ -153,7 +153,7 @@ def _histogram(timeline: Timeline, series: Series, rows: np.ndarray) -> dict[str
 
 
 class Spread(NamedTuple):
-    """A statistic over layers, each taken at its median over steps."""
+    """A statistic's median over layers and steps, its worst value, and the layer that had that."""
 
     typical: float
     worst: float
@@ -170,23 +170,24 @@ class Contender(NamedTuple):
 
 def recipes(timeline: Timeline) -> dict[str, Any]:
     """One row for each recipe on each kind of tensor."""
-    found: dict[tuple[limits.Use, bool], dict[str, dict[str, float]]] = {}
+    found: dict[tuple[limits.Use, bool], dict[str, dict[str, Spread]]] = {}
     for base in _COMPARED:
         for request in limits.requests(timeline, base):
             for series in timeline.series:
                 if len(values := timeline.track(series, request.name).values):
                     key = limits.use_of(series, request.prefix), request.columnwise
                     layers = found.setdefault(key, {}).setdefault(base, {})
-                    layers[series.layer] = _middle(values)
+                    worst = values.min() if is_worse_low(base) else values.max()
+                    layers[series.layer] = Spread(_middle(values), float(worst), series.layer)
 
-    def spread(base: str, layers: dict[str, float]) -> Spread:
-        layer = (min if is_worse_low(base) else max)(layers, key=layers.__getitem__)
-        return Spread(_middle(np.array(list(layers.values()))), layers[layer], layer)
+    def spread(base: str, layers: dict[str, Spread]) -> Spread:
+        worst = (min if is_worse_low(base) else max)(layers.values(), key=lambda s: s.worst)
+        return worst._replace(typical=_middle(np.array([s.typical for s in layers.values()])))
 
     rows = [
         Contender(
             *(use, columnwise, max(map(len, stats.values()))),
-            sum(share > use.underflow_limit for share in stats.get("underflows%", {}).values()),
+            sum(s.worst > use.underflow_limit for s in stats.get("underflows%", {}).values()),
             {base: spread(base, layers) for base, layers in stats.items()},
         )
         for (use, columnwise), stats in found.items()

@@ -40,6 +40,7 @@ class Checks:
         self.timeline, self.track, self.when = timeline, timeline.track, timeline.when
         self._requests = functools.cache(functools.partial(limits.requests, timeline))
         self.warmed_up: list[Series] = []  # those whose first step was excused
+        self.blips: dict[Series, int] = {}  # those briefly past a limit, and in which record
 
     def of(self, series: Series) -> Iterator[Symptom]:
         checks: list[Callable[[Series], Iterator[Symptom]]]
@@ -57,13 +58,21 @@ class Checks:
             if len((track := self.track(series, name)).rows):
                 yield name, use, track
 
+    def _judged(self, series: Series, base: str) -> list[tuple[str, Use, Track]]:
+        """Where a tensor's own recipe was measured, the faults of other recipes are no news."""
+        found = list(self._quantized(series, base))
+        return [each for each in found if each[1].is_real] or found
+
     def _lasting(self, series: Series, use: Use, track: Track, bad: Any, grave: Any) -> Any:
         """`bad`, or nowhere if it is a blip: it must be grave once, or be seen three times."""
         is_first = self.timeline.step(self.timeline.moment[track.rows[0]]) == 0
         if use.may_lag and is_first and len(bad) > 1 and not bad[1]:
             self.warmed_up += [series] if bad[0] else []  # A delayed scale starts at 1.
             bad = np.append(False, bad[1:])
-        return bad & ((bad & grave).any() or bad.sum() >= min(3, len(bad)))
+        if not bad.any() or (bad & grave).any() or bad.sum() >= min(3, len(bad)):
+            return bad
+        self.blips.setdefault(series, track.rows[bad.argmax()])
+        return np.zeros_like(bad)
 
     def _span(self, track: Track, bad: np.ndarray) -> str:
         first, last = (self.when(row) for row in track.rows[bad][[0, -1]])
@@ -74,12 +83,13 @@ class Checks:
         return f"at {bad.sum():,} of {len(bad):,} logged steps, from {first} to {last}"
 
     def _clipping(self, series: Series) -> Iterator[Symptom]:
-        for stat, use, track in self._quantized(series, "overflows%"):
+        for stat, use, track in self._judged(series, "overflows%"):
             share, limit = track.values, use.overflow_limit
             sqnr = self._at(stat.replace("overflows%", "sqnr_db"), track.rows)
             # A delayed scale clips a little whenever the amax sets a record. Ask what it cost.
-            grave = (share > 0) & ((sqnr < 10) | (share > 10 * limit))
-            bad = grave | ((share > limit) & ~(sqnr > use.ordinary_sqnr - 9))
+            grave = (share > 0) & ((sqnr < 3) | (share > 10 * limit))
+            costly = (share > limit) & ~(sqnr > use.ordinary_sqnr - 9)
+            bad = grave | costly | ((share > 0) & (sqnr < 10))
             if not (bad := self._lasting(series, use, track, bad, grave)).any():
                 continue
             first, worst = bad.argmax(), np.where(bad, share, -1).argmax()
@@ -108,8 +118,10 @@ class Checks:
 
     def _underflow(self, series: Series) -> Iterator[Symptom]:
         tracks = list(self._quantized(series, "underflows%"))
-        for stat, use, track in tracks:
+        is_last = series.tensor == "gradient" and 0 < series.depth == len(self.timeline.layers) - 1
+        for stat, use, track in self._judged(series, "underflows%"):
             share, limit = track.values, use.underflow_limit
+            limit = limits.LOGITS_IN_4_BITS if is_last and use.bits == 4 else limit
             # A few elements of a small tensor are chance, whatever their percentage.
             bad = (share > limit) & (share * self.timeline.counts[track.rows] > 250)
             if not (bad := self._lasting(series, use, track, bad, share > 2 * limit)).any():
@@ -136,6 +148,8 @@ class Checks:
                 detail, remedy = f"{detail} {slack}", remedies.for_slack(use)
             elif self._at("top_channel_ratio", row) > 100:
                 detail += f" {self._channel(row)}, and sets the scale."
+            elif is_last:
+                detail += " This is the last layer, where a softmax makes most gradients tiny."
             figure = f"{number(share[worst])}% underflow"
             yield Symptom(
                 *(kind, series, track.rows[bad.argmax()], share[worst] / limit, title, detail),
@@ -183,50 +197,59 @@ class Checks:
     def _growth(self, series: Series) -> Iterator[Symptom]:
         stat, column = self._amax
         rows, amax = self.track(series, column)
-        if len(rows) < 2:
+        if len(rows) < 2 or amax.max() < 4 * amax.min():
             return
-        # Medians, so that neither a spike nor a start from zero passes for growth.
-        early = slice(max(len(rows) // 4, 1))
-        steady = _median_of_three(amax)
-        peak, start = steady.argmax(), np.median(amax[early])
-        if not start > 0 or peak < early.stop or (growth := steady[peak] / start) < 4:
+        steady = _median_of_three(amax)  # A spike is not growth.
+        peak, quarter = steady.argmax(), max(len(rows) // 4, 1)
+        found = []
+        # Healthy activations grow tenfold from their initialization, so more is asked from there.
+        for early, enough in ((quarter, 4), (1, 20)):
+            start = np.median(amax[:early])
+            if start > 0 and peak >= early and (growth := steady[peak] / start) >= enough:
+                sign = self._outlier_sign(series, rows, early, peak, growth)
+                found += [(sign, start)] if sign or (growth >= 100 and early == quarter) else []
+        if not found:
             return
-
-        def rise(values: np.ndarray) -> tuple[float, float]:
-            with np.errstate(all="ignore"):
-                now = _median_of_three(values[rows])[peak]
-                return now, now / np.median(values[rows][early])
-
-        crest, crest_rise = rise(self._crest)
-        ratio, ratio_rise = rise(self.timeline.column("top_channel_ratio").values)
-        kurtosis, kurtosis_rise = rise(self.timeline.column("kurtosis").values)
-        # Gradients get spikier as a model learns, since fewer examples are still wrong.
-        is_forward = series.turn[0] < 2
-        sign = ""
-        if is_forward and 10 <= ratio < math.inf and ratio_rise >= 4:
-            sign = f"{self._channel(rows[peak])}."
-        elif is_forward and growth >= 8 and not ratio < 10:
-            if crest_rise >= 2:
-                sign = f"The largest value is now {number(crest)} times the root mean square"
-                sign += f", up from {number(crest / crest_rise)}."
-            elif kurtosis_rise >= 4:
-                sign = f"Its kurtosis rose from {number(kurtosis / kurtosis_rise)}"
-                sign += f" to {number(kurtosis)}."
-        if not sign and growth < 100:
-            return
-        quiet = np.flatnonzero(steady[:peak] <= 2 * start)
-        onset = rows[quiet[-1] + 1 if len(quiet) else 0]
+        sign, start = max(found, key=lambda each: bool(each[0]))
+        growth, quiet = steady[peak] / start, np.flatnonzero(steady[:peak] <= 2 * start)
+        onset = rows[quiet[-1] + 1 if len(quiet) else 1]
         detail = (
             f"Its amax has grown {number(growth)}-fold, from {number(start)} to "
             f"{number(steady[peak])}, and had doubled by {self.when(onset)}. {sign}"
         ).strip()
         kind, title, remedy = "growth", "Values keep growing", remedies.FOR_GROWTH
         if sign:
-            is_named = "top_channel" in self.timeline.stats
-            kind, title = "outlier", "An outlier channel grows" if ratio >= 10 else "Outliers grow"
+            is_channel = self._at("top_channel_ratio", rows[peak]) >= 10
+            kind, title = "outlier", "An outlier channel grows" if is_channel else "Outliers grow"
+            is_named = self.timeline.column("top_channel").logged[rows[peak]]
             remedy = remedies.for_outliers(series, limits.use_of(series, None), is_named)
         figure = f"amax up {number(growth)}-fold"
         yield Symptom(kind, series, onset, growth, title, detail, remedy, stat, figure)
+
+    def _outlier_sign(
+        self, series: Series, rows: np.ndarray, early: int, peak: Any, growth: float
+    ) -> str:
+        """A sentence, if a few values have grown and the rest have not."""
+        if series.turn[0] == 2:  # Gradients get spikier as fewer examples are still wrong.
+            return ""
+
+        def rise(values: np.ndarray) -> tuple[float, float]:
+            return np.median(values[rows[:early]]), _median_of_three(values[rows])[peak]
+
+        before, now = rise(self.timeline.column("top_channel_ratio").values)
+        if max(10, 4 * before) <= now < math.inf and not np.isnan(before):
+            return f"{self._channel(rows[peak])}."
+        if growth < 8 or now < 10:
+            return ""
+        before, now = rise(self._crest)
+        if now >= 2 * before:
+            return (
+                f"The largest value is now {number(now)} times the root mean square, up from "
+                f"{number(before)}."
+            )
+        before, now = rise(self.timeline.column("kurtosis").values)
+        is_spikier = now >= 4 * before > 0
+        return f"Its kurtosis rose from {number(before)} to {number(now)}." if is_spikier else ""
 
     def _vanishing(self, series: Series) -> Iterator[Symptom]:
         """A gradient that the model's own dtype has flushed shows no underflow: it is just zero."""
@@ -246,7 +269,7 @@ class Checks:
         )
 
     def _noise(self, series: Series) -> Iterator[Symptom]:
-        for stat, use, track in self._quantized(series, "sqnr_db"):
+        for stat, use, track in self._judged(series, "sqnr_db"):
             limit = use.ordinary_sqnr - 12
             bad = self._lasting(series, use, track, track.values < limit, np.False_)
             if bad.any():

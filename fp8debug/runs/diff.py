@@ -116,16 +116,17 @@ def _distance(
     a, b = both
     if a.stats[name] and b.stats[name]:
         x, y = runs.column(a.run, name), runs.column(b.run, name)
-        distance = _relative(x.values[left], y.values[right])
+        # Between 0% and 0.01% lies one value in 10,000, and not everything.
+        distance = _relative(x.values[left], y.values[right], least=100 if "%" in name else 0)
         return np.where(x.logged[left] & y.logged[right], distance, -1)
     pairs = zip(runs.arrays(a.run, name, left), runs.arrays(b.run, name, right), strict=True)
     return np.array([-1 if x is None or y is None else _of_arrays(x, y) for x, y in pairs], float)
 
 
-def _relative(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _relative(x: np.ndarray, y: np.ndarray, least: float = 0) -> np.ndarray:
     with np.errstate(all="ignore"):
         distance = np.nan_to_num(
-            abs(x - y) / np.maximum(abs(x), abs(y)), nan=math.inf, posinf=math.inf
+            abs(x - y) / np.maximum(abs(x), abs(y)).clip(least), nan=math.inf, posinf=math.inf
         )
     return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, distance)
 

@@ -22,12 +22,19 @@ NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 class Field(NamedTuple):
-    """One statistic, and how many of a record's numbers and arrays are its partial."""
+    """One statistic, and how many of a record's numbers and arrays are its partial.
+
+    Where arrays finish as one number, as `top_channel` does, that is stored too: it is slow to get.
+    """
 
     name: str
     kind: str
     numbers: int
     arrays: int
+
+    @property
+    def is_number(self) -> bool:
+        return bool(self.numbers or not self.arrays)
 
 
 class Layout(NamedTuple):
@@ -56,7 +63,10 @@ def take_apart(record: Record, context: int | None) -> tuple[Layout, list[float]
     packed: dict[bytes, str] = {}  # The channel statistics all hold the same array.
     for name, (kind, values) in record.partials.items():
         if len(values) and getattr(values[0], "ndim", 0):
-            fields.append(Field(name, kind, 0, len(values)))
+            finished = Partial(kind, values).value()
+            finished = [finished] if isinstance(finished, float) else []
+            fields.append(Field(name, kind, len(finished), len(values)))
+            numbers += finished
             for value in values:
                 raw = np.asarray(value, np.float64).tobytes()
                 arrays.append(packed.get(raw) or packed.setdefault(raw, _pack(np.frombuffer(raw))))
@@ -74,10 +84,8 @@ def partials_of(
     return {
         name: Partial(
             field.kind,
-            (
-                *map(np.float64, numbers[number : number + field.numbers]),
-                *map(unpack, arrays[array : array + field.arrays]),
-            ),
+            tuple(map(unpack, arrays[array : array + field.arrays]))
+            or tuple(map(np.float64, numbers[number : number + field.numbers])),
         )
         for name, (field, number, array) in layout.spans().items()
     }

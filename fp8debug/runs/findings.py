@@ -29,7 +29,7 @@ class Place(NamedTuple):
     figure: str
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Finding:
     """One fault, at the tensor that shows it first or worst. `others` show it too."""
 
@@ -46,9 +46,12 @@ class Finding:
     limit: float | None
     others: tuple[Place, ...]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         what_if = " (what-if)" if self.is_what_if else ""
-        lines = [f"{self.title}{what_if}: {self.layer} {self.tensor}, {self.since}", self.detail]
+        lines = [
+            f"{self.title}{what_if}: {self.layer} {self.tensor}, from {self.since}",
+            self.detail,
+        ]
         if self.others:
             named = ", ".join(f"{place.layer} {place.tensor}" for place in self.others[:3])
             more = f" and {len(self.others) - 3:,} more" if len(self.others) > 3 else ""
@@ -91,7 +94,8 @@ def find(timeline: Timeline) -> Findings:
     alike: dict[tuple[str, bool], list[Symptom]] = {}
     for series in timeline.series:
         for symptom in checks.of(series):
-            alike.setdefault((symptom.title, _is_what_if(symptom)), []).append(symptom)
+            name = symptom.kind if symptom.kind == "outlier" else symptom.title
+            alike.setdefault((name, _is_what_if(symptom)), []).append(symptom)
     for symptoms in alike.values():
         symptoms.sort(key=lambda s: (_onset(timeline, s), -s.size))
 
@@ -158,7 +162,7 @@ def harm_ranking(timeline: Timeline) -> dict[str, list[tuple[str, float]]]:
     ranking = {}
     for request in limits.requests(timeline, HARM):
         tracks = ((s.layer, timeline.track(s, request.name).values) for s in timeline.series)
-        scores = [(layer, float(values.mean())) for layer, values in tracks if len(values)]
+        scores = [(layer, sum(x.tolist()) / len(x)) for layer, x in tracks if len(x)]
         ranking[request.name] = sorted(scores, key=lambda score: -score[1])
     return {name: scores for name, scores in ranking.items() if scores}
 
@@ -197,6 +201,13 @@ def _notes(timeline: Timeline, checks: Checks) -> list[str]:
         notes.append(
             f"At step 0 a delayed scale is still 1, and {len(warmed_up):,} of the tensors did not "
             "fit it. They fit at the next logged step, so this is no finding."
+        )
+    if checks.blips:
+        series, row = min(checks.blips.items(), key=lambda blip: blip[1])
+        notes.append(
+            f"{len(checks.blips):,} of the tensors passed a limit mildly and at one or two steps, "
+            f"which is no finding. The first is {series.layer} {series.tensor} at "
+            f"{timeline.when(row)}."
         )
     layouts = rows_of(timeline.run).layouts
     if unavailable := dict.fromkeys(name for layout in layouts for name in layout.unavailable):

@@ -12,6 +12,8 @@ from pallas_kernels.formats import FORMATS
 _UNDERFLOW = {"e2m1": (30, 40), "e2m3": (15, 25), "e3m2": (5, 10), "fp16": (5, 10), "bf16": (1, 1)}
 _UNDERFLOW_FP8 = {"per tensor": (5, 20), "per block": (3, 5)}
 _UNDERFLOW_UNKNOWN = (50, 50)
+# A softmax's gradient has one large value a row, and in 4 bits a healthy one loses three quarters.
+LOGITS_IN_4_BITS = 90
 _BLOCKED = ("mxfp8", "fp8_block_scaling", "nvfp4")
 _OWN_FORMAT = {"mxfp8": "e4m3", "fp8_block_scaling": "e4m3", "nvfp4": "e2m1"}
 

@@ -151,8 +151,8 @@ class _Reader:
             )
         if line.get("version") != encoding.VERSION:
             raise ValueError(
-                f"{self.path}, line 1: the run has format version {line.get('version')!r}, and this "
-                f"fp8debug reads version {encoding.VERSION}. For a newer format, upgrade fp8debug."
+                f"{self.path}, line 1: the run has format version {line.get('version')!r}, and "
+                f"this fp8debug reads version {encoding.VERSION}. For a newer one, upgrade."
             )
 
     def _begin_stretch(self) -> None:
@@ -228,7 +228,9 @@ def _field(entry: list[Any]) -> Field:
         raise ValueError(f"unknown kind {field.kind!r}, perhaps of a newer fp8debug")
     if not 0 <= min(field[2:]) <= max(field[2:]) <= 16:
         raise ValueError(f"{field.name} has an impossible size")
-    Partial(field.kind, (1.0,) * field.numbers + (np.ones(4),) * field.arrays).value()
+    value = Partial(field.kind, (np.ones(4),) * field.arrays or (1.0,) * field.numbers).value()
+    if field.arrays and field.numbers != (np.ndim(value) == 0):
+        raise ValueError(f"{field.name} has an impossible size")
     return field
 
 

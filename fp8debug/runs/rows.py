@@ -14,18 +14,7 @@ from fp8debug.runs.record import Record, join
 
 NO_STEP = 2**63 - 1  # sorts last
 # The kinds whose merge takes whole columns. Any other is merged a record at a time.
-_ELEMENTWISE = {
-    "empty",
-    "max",
-    "min",
-    "sum",
-    "norm",
-    "mean",
-    "ratio",
-    "percent",
-    "range",
-    "decibels",
-}
+_ELEMENTWISE = {"max", "min", "sum", "norm", "mean", "ratio", "percent", "range", "decibels"}
 ROW = np.dtype(
     [(name, np.int64) for name in ("step", "place", "layout", "count", "start", "arrays")]
 )
@@ -121,8 +110,8 @@ class Builder:
         sizes = np.diff(starts, append=len(parts))
         heads, arrival = parts[starts], parts[starts]
 
-        # The rare records that need `join` are made anew, while the columns can still grow.
-        is_plain = np.array([_is_elementwise(layout) for layout in rows.layouts], bool)
+        # Arrays and mixed layouts need `join`. Those are made anew while the columns can grow.
+        is_plain = np.array([not layout.sizes[1] for layout in rows.layouts], bool)
         layouts = rows.index["layout"][parts]
         odd = (layouts != np.repeat(layouts[starts], sizes)) | ~is_plain[layouts]
         slow = (np.diff(np.append(0, odd.cumsum())[np.append(starts, len(parts))]) > 0) & (
@@ -144,10 +133,6 @@ class Builder:
         return dataclasses.replace(rows, index=index[np.lexsort((arrival, index["step"]))])
 
 
-def _is_elementwise(layout: Layout) -> bool:
-    return all(field.kind in _ELEMENTWISE for field in layout.fields)
-
-
 def _absorb(rows: Rows, heads: np.ndarray, parts: np.ndarray) -> None:
     """Merges each part into its head, in place. The two have one layout."""
     index, numbers = rows.index, rows.numbers
@@ -159,8 +144,11 @@ def _absorb(rows: Rows, heads: np.ndarray, parts: np.ndarray) -> None:
         a, b = (index["start"][side] for side in pair)
         for field, first, _ in rows.layouts[layout].spans().values():
             slots = range(first, first + field.numbers)
+            merge = KINDS[field.kind].merge
+            x, y = (numbers[side + np.array(slots, int)[:, None]] for side in (a, b))
             with np.errstate(all="ignore"):
-                joined = KINDS[field.kind].merge(*([numbers[s + i] for i in slots] for s in (a, b)))
+                is_fast = field.kind in _ELEMENTWISE
+                joined = merge(x, y) if is_fast else np.transpose(list(map(merge, x.T, y.T)))
             for i, column in zip(slots, joined, strict=True):
                 numbers[a + i] = column
 

@@ -146,15 +146,8 @@ def stats(run: Run) -> dict[str, bool]:
     found: dict[str, bool] = {}
     for layout, _ in run._by_layout:
         for field in layout.fields:
-            found[field.name] = found.get(field.name, True) and _is_number(field)
+            found[field.name] = found.get(field.name, True) and field.is_number
     return found
-
-
-@functools.cache
-def _is_number(field: encoding.Field) -> bool:
-    return not field.arrays or not np.ndim(
-        Partial(field.kind, (np.ones(4),) * field.arrays).value()
-    )
 
 
 def column(run: Run, name: str, part: int | None = None) -> Column:
@@ -162,16 +155,15 @@ def column(run: Run, name: str, part: int | None = None) -> Column:
     values, logged = np.full(len(run), np.nan), np.zeros(len(run), bool)
     for layout, rows in run._by_layout:
         field, first, _ = layout.spans().get(name, (None, 0, 0))
-        if field is None or not _is_number(field) or (part is not None and part >= field.numbers):
+        if field is None or not field.is_number or (part is not None and part >= field.numbers):
             continue
         starts = run._rows.index["start"][rows] + first
         numbers = [run._rows.numbers[starts + i] for i in range(field.numbers)]
-        if field.arrays:
-            values[rows] = list(arrays(run, name, rows))
+        if field.arrays or part is not None:
+            values[rows] = numbers[part or 0]
         else:
             with np.errstate(all="ignore"):
-                finish = KINDS[field.kind].finish
-                values[rows] = finish(np, *numbers) if part is None else numbers[part]
+                values[rows] = KINDS[field.kind].finish(np, *numbers)
         logged[rows] = True
     return Column(values, logged)
 

@@ -19,6 +19,14 @@ const series = data.series.map(([layer, tensor, recipe], id) => ({ id, layer, te
 const matches = (input, text) => input.value.toLowerCase().split(/\s+/).every((word) => text.toLowerCase().includes(word));
 const heading = (s) => [html("b", { class: "name" }, s.layer), ` ${s.tensor}`];
 const span = ([from, to]) => (from === to ? from : `${from} to ${to}`);
+const flagged = new Set(data.findings.map((finding) => finding.series));
+const byName = new Intl.Collator("en", { numeric: true }).compare;
+const byValue = (isWorseLow) => {
+  const key = (x) => (Number.isNaN(x) ? (isWorseLow ? -Infinity : Infinity) : x); // NaN is the worst of all.
+  return (a, b) => (key(a) > key(b)) - (key(a) < key(b));
+};
+const sorted = (rows, of, compare, sign) => // What was not logged comes last.
+  rows.map((s) => [of(s), s]).sort(([a], [b]) => (a === null) - (b === null) || sign * compare(a, b)).map(([, s]) => s);
 const options = (select, names, chosen) => {
   select.replaceChildren(...names.map((name) => new Option(name, name)));
   if (names.includes(chosen)) select.value = chosen;
@@ -32,17 +40,23 @@ function drawFindings() {
 }
 
 function drawDetail(s) {
-  const charts = [...stats.values()].filter((stat) => stat.last(s.id) !== null).map((stat) =>
+  const logged = [...stats.values()].filter((stat) => stat.last(s.id) !== null);
+  const zero = logged.filter((stat) => !stat.low && stat.track(s.id).every((x) => x === 0 || x === null));
+  const charts = logged.filter((stat) => !zero.includes(stat)).map((stat) =>
     html("figure", {}, lineChart(stat.name, stat.track(s.id), data.columns, { width: 250, height: 92 })));
   $("#detail").replaceChildren(
-    html("h4", {}, heading(s), html("span", { class: "muted" }, ` ${s.recipe}`)), html("div", { class: "small" }, charts));
+    html("h4", {}, heading(s), html("span", { class: "muted" }, ` ${s.recipe}`,
+      zero.length > 0 && ` · never above 0: ${zero.map((stat) => stat.name).join(", ")}`)),
+    html("div", { class: "small" }, charts));
 }
 
 function drawMap() {
   const stat = stats.get($("#map-stat").value), canvas = $("#heat canvas"), tip = $("#tip");
   const having = series.filter((s) => stat.last(s.id) !== null);
   options($("#map-tensor"), [...new Set(having.map((s) => s.tensor))], $("#map-tensor").value);
-  const rows = having.filter((s) => s.tensor === $("#map-tensor").value && matches($("#map-filter"), s.layer));
+  const matching = having.filter((s) => s.tensor === $("#map-tensor").value && matches($("#map-filter"), s.layer));
+  const isRanked = $("#map-order").value === "worst";
+  const rows = isRanked ? sorted(matching, (s) => stat.worst(s.id), byValue(stat.low), stat.low ? 1 : -1).slice(0, 25) : matching;
   const tracks = rows.map((s) => stat.track(s.id)), scale = scaleOf(tracks.flat(), stat.name);
   // Each layer keeps a whole pixel or more, so that no bad one can fall between two.
   const rowHeight = Math.min(Math.max(Math.floor(560 / rows.length), 1), 22), every = Math.ceil(14 / rowHeight);
@@ -55,8 +69,10 @@ function drawMap() {
   }));
   canvas.getContext("2d").putImageData(image, 0, 0);
   $("#heat-plot").style.height = `${Math.max(rows.length * rowHeight, 22)}px`;
-  $("#heat-layers").replaceChildren(...rows.filter((_, r) => r % every === 0).map((s) => html("div",
-    { title: s.layer, style: `height: ${every * rowHeight}px; line-height: ${Math.max(rowHeight, 12)}px` }, s.layer)));
+  // Where rows share a label, it is that of the one with a finding.
+  const named = rows.flatMap((s, r) => (r % every ? [] : [rows.slice(r, r + every).find((each) => flagged.has(each.id)) ?? s]));
+  $("#heat-layers").replaceChildren(...named.map((s) => html("div",
+    { title: s.layer, class: flagged.has(s.id) ? "bad" : "", style: `height: ${every * rowHeight}px; line-height: ${every * rowHeight}px` }, s.layer)));
   const stride = Math.ceil(COLUMNS / Math.min(8, canvas.clientWidth / 90 || 8));
   $("#heat-steps").replaceChildren(...data.columns.flatMap(([from], c) =>
     c % stride || c > 0.93 * COLUMNS ? [] : [html("span", { style: `left: ${(100 * c) / COLUMNS}%` }, from)]));
@@ -67,7 +83,8 @@ function drawMap() {
     html("span", {}, format(stat.low ? scale.low : scale.high) + (scale.isLog ? " (log)" : "")),
     html("i", { style: `background: rgb(${NOT_FINITE})` }), html("span", {}, "NaN or Inf"));
   $("#heat-caption").textContent = [
-    rows.length ? `${rows.length} ${rows.length > 1 ? "layers" : "layer"}, in forward order.` : "No layer matches.",
+    rows.length ? `${rows.length} ${rows.length > 1 ? "layers" : "layer"}${isRanked ? ` of ${matching.length}, worst first` : ""}.` : "No layer matches.",
+    every > 1 && `One in ${every} is named.`,
     data.columns[0][0] !== data.columns[0][1] && `A cell is the ${stat.low ? "lowest" : "highest"} value of its steps.`,
     tracks.some((track) => track.includes(null)) && "Hatched cells were not logged.",
     "Click a row to chart its statistics below.",
@@ -107,11 +124,8 @@ function drawTable() {
   ];
   let rows = series.filter((s) => matches($("#table-filter"), `${s.layer} ${s.tensor} ${s.recipe}`));
   if (table.by !== null) {
-    const { of, isText, low } = columns[table.by], byName = new Intl.Collator("en", { numeric: true }).compare;
-    const key = (x) => (Number.isNaN(x) ? (low ? -Infinity : Infinity) : x); // NaN is the worst of all.
-    const compare = isText ? byName : (a, b) => (key(a) > key(b)) - (key(a) < key(b));
-    rows = rows.map((s) => [of(s), s])
-      .sort(([a], [b]) => (a === null) - (b === null) || table.sign * compare(a, b)).map(([, s]) => s);
+    const { of, isText, low } = columns[table.by];
+    rows = sorted(rows, of, isText ? byName : byValue(low), table.sign);
   }
   $("#tensors thead").replaceChildren(html("tr", {}, columns.map(({ name, isText, low }, i) => {
     const sort = table.by !== i ? "none" : table.sign > 0 ? "ascending" : "descending";
@@ -149,7 +163,7 @@ $("#map").hidden = !stats.size;
 if (stats.size) {
   options($("#map-stat"), [...stats.keys()], lead ? lead.stat : "cur_amax");
   options($("#map-tensor"), [first.tensor], first.tensor);
-  onInput(["#map-stat", "#map-tensor", "#map-filter"], drawMap);
+  onInput(["#map-stat", "#map-tensor", "#map-order", "#map-filter"], drawMap);
   drawDetail(first);
 }
 if (data.histograms.length) onInput(["#histogram-filter"], drawHistograms);
