@@ -50,7 +50,9 @@ def with_leaf(tree, name: str, value: float):
     return jax.tree.map_with_path(fill, tree)
 
 
-def compare(rounds: int, calls: dict[str, Callable[[], object]], pairs: dict[str, str]) -> None:
+def compare(
+    rounds: int, calls: dict[str, Callable[[], object]], pairs: list[tuple[str, str]]
+) -> None:
     wall, cpu = ({name: [] for name in calls} for _ in range(2))
     for round_ in range(rounds + 1):
         for name in list(calls)[:: 1 if round_ % 2 else -1]:
@@ -59,7 +61,7 @@ def compare(rounds: int, calls: dict[str, Callable[[], object]], pairs: dict[str
             if round_:
                 wall[name].append(time.perf_counter() - started[0])
                 cpu[name].append(time.process_time() - started[1])
-    for name, peer in pairs.items():
+    for name, peer in pairs:
         ratios = [np.divide(clock[name], clock[peer]) for clock in (wall, cpu)]
         print(
             f"{name} / {peer} ({statistics.median(wall[peer]):.2f} s): "
@@ -91,8 +93,8 @@ def find(batch: int, rounds: int) -> None:
         "the same, no loss": lambda: search(bare, loud, moments, ids, primitive="dot_general"),
         "fault in Adam": lambda: search(step, params, negative, ids, primitive="sqrt"),
     }
-    faults = dict.fromkeys(list(calls)[3:], "step with jit disabled")
-    compare(rounds, calls, {"clean": "jitted step"} | faults)
+    faults = [(name, "step with jit disabled") for name in list(calls)[3:]]
+    compare(rounds, calls, [("clean", "jitted step"), *faults])
 
 
 def guard(batch: int, rounds: int) -> None:
@@ -110,8 +112,7 @@ def guard(batch: int, rounds: int) -> None:
         "guard": advance(fd.guard(jax.jit(train_step), None)),
         "donating step": advance(jax.jit(train_step, donate_argnums=(0, 1))),
     }
-    calls["guard again"] = calls["guard"]
-    compare(rounds, calls, {"guard": "jitted step", "guard again": "donating step"})
+    compare(rounds, calls, [("guard", "jitted step"), ("guard", "donating step")])
 
 
 def memory(batch: int, rounds: int) -> None:

@@ -105,25 +105,24 @@ def file_of(jaxpr: Jaxpr) -> str:
     return jaxpr.jaxpr.debug_info.func_filename or ""
 
 
-@contextmanager
-def abstract_mesh(mesh: Any) -> Iterator[None]:
-    """Makes `mesh` current. Unlike `use_abstract_mesh`, it may step out of a `shard_map`."""
-    previous = private_config.abstract_mesh_context_manager.swap_local(mesh)
-    try:
-        yield
-    finally:
-        private_config.abstract_mesh_context_manager.set_local(previous)
-
-
 def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
     """`bind` that finds a jit's existing executable: JAX 0.10 tells no mesh from an empty one."""
     if jax.__version_info__ >= (0, 11) or not jax.sharding.get_abstract_mesh().empty:
         return bind(eqn, inputs)
-    with abstract_mesh(private_config.config_ext.unset):
+    setting = private_config.abstract_mesh_context_manager
+    previous = setting.swap_local(private_config.config_ext.unset)
+    try:
         return bind(eqn, inputs)
+    finally:
+        setting.set_local(previous)
 
 
 def pull_back(pullback: Any, cotangents: Sequence[Any]) -> Any:
     """Calls a `jax.vjp` pullback, keeping symbolic zeros symbolic: 0 * Inf would make a NaN."""
     is_zero = lambda c: isinstance(c, jax.custom_derivatives.SymbolicZero)
     return pullback([private_ad_util.Zero(c.aval) if is_zero(c) else c for c in cotangents])
+
+
+def floats_of(tree: Any) -> list[Any]:
+    """The leaves of a tree of cotangents, without those of integers, which no jaxpr can return."""
+    return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype != jax.dtypes.float0]

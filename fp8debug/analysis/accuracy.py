@@ -135,12 +135,7 @@ class _Judge:
     def __init__(self, subject: Subject, tolerance: float | None) -> None:
         self.graph, self.fixed = subject.graph, tolerance
         self.paths = values.output_paths(subject.program)
-        floats = {
-            path: {
-                a.aval.dtype for a in (*n.eqn.invars, *n.eqn.outvars) if values.is_inexact(a.aval)
-            }  # pyright: ignore
-            for path, n in self.graph.nodes.items()
-        }
+        floats = {path: node.floats for path, node in self.graph.nodes.items()}
         dtypes = sorted(
             set().union(*floats.values()), key=lambda dtype: float(jnp.finfo(dtype).eps)
         )

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from fp8debug import compat
@@ -137,7 +138,7 @@ class _Caster:
 
     def constant(self, value: Any) -> _Value:
         array = value if isinstance(value, jax.Array | jax.Ref) else jnp.asarray(value)
-        if isinstance(value, jax.core.Tracer) or not values.is_float(array):
+        if isinstance(value, Tracer) or not values.is_float(array):
             return _Value(array)
         info, sizes = jnp.finfo(self.narrow), abs(np.asarray(value, float))
         amax = sizes[np.isfinite(sizes)].max(initial=0)
@@ -161,8 +162,7 @@ class _Caster:
         """The dtype to compute in, or None for that of the trace; and whether the result adapts."""
         name = eqn.primitive.name
         floats = [x for x in inputs if values.is_float(x.array)]
-        atoms = [a.aval for a in (*eqn.invars, *eqn.outvars) if values.is_float(a.aval)]
-        sizes = {aval.dtype.itemsize for aval in atoms}  # pyright: ignore
+        sizes = {dtype.itemsize for dtype in self.graph.nodes[path].floats}
         adapts = all(x.adapts for x in floats)
         is_kept = path in self.kept or site in self.kept_sites
         if not floats or not sizes <= {2, 4} or path in self.untouched:  # FP8 and float64 are meant
@@ -175,10 +175,11 @@ class _Caster:
         if adapts:
             return None, True
         if name == "convert_element_type":
-            result = eqn.outvars[0].aval
-            is_half = values.is_float(result) and result.dtype.itemsize == 2  # pyright: ignore
-            if is_half or eqn.invars[0].aval.dtype != result.dtype:  # pyright: ignore
-                return self.narrow if is_half else None, False
+            target = jnp.dtype(eqn.params["new_dtype"])
+            if jnp.issubdtype(target, jnp.floating) and target.itemsize == 2:
+                return self.narrow, False
+            if sizes != {4} or target != _FLOAT32:  # more than a change of weak type
+                return None, False
         elif name not in _FOLLOWS:
             return _FLOAT32, False
         is_narrow = all(x.adapts or x.array.dtype == self.narrow for x in floats)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.analysis.values import is_inexact
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.transform import walker
 from fp8debug.transform.walker import Path
@@ -58,6 +59,12 @@ class Node:
     @functools.cached_property
     def is_transposed(self) -> bool:
         return any(map(compat.is_transposed, (*self.callers, self.eqn)))
+
+    @property
+    def floats(self) -> set[np.dtype]:
+        """The inexact dtypes among its operands and results."""
+        avals: list[Any] = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
+        return {aval.dtype for aval in avals if is_inexact(aval)}
 
     def is_under(self, scope: str) -> bool:
         return any(scope in compat.scopes_of(eqn) for eqn in (*self.callers, self.eqn))

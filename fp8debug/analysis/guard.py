@@ -1,22 +1,26 @@
 """`guard`: stops a long run at its first bad step, with that step's inputs and the origin."""
 
 import dataclasses
+import functools
 import itertools
 import os
+import pathlib
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 
 from fp8debug.analysis import values
+from fp8debug.analysis.graph import Graph
 from fp8debug.analysis.inputs import save_inputs
 from fp8debug.analysis.nonfinite import Origin, first_symptom, locate, watched_outputs
 from fp8debug.analysis.replay import Subject
 from fp8debug.messages import printable
 from fp8debug.transform.program import is_array, is_nnx_object, trace
+from fp8debug.transform.walker import Path
 
 
 class NonFiniteError(FloatingPointError):
@@ -25,7 +29,7 @@ class NonFiniteError(FloatingPointError):
     step: int  # how many calls of the guard came before
     origin: Origin | None  # None if the search for it failed, which the message then says
     inputs: tuple[Any, ...]  # the call's arguments, untouched: they hold the last good state
-    path: Path | None  # where they were saved
+    path: pathlib.Path | None  # where they were saved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,12 @@ class _Static:
     leaves: tuple[Any, ...]  # None where the leaf is traced
     objects: tuple[int, ...]  # which leaves are NNX objects
     graph: Any
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Screened:
+    outputs: tuple[int, ...]
 
 
 def guard(
@@ -59,7 +69,7 @@ def guard(
     if ignore is not None:
         values.pattern("ignore", ignore)
     if folder is not None:
-        _check_writable(folder := Path(folder).absolute())
+        _check_writable(folder := pathlib.Path(folder).absolute())
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
     calls = itertools.count()
@@ -76,19 +86,16 @@ def guard(
         paths = values.leaf_paths(outputs[0], "output") + values.leaf_paths(outputs[1], "NNX state")
         return watched_outputs(paths, ignore)
 
-    # The check is compiled apart, so that XLA cannot skip a narrow output's rounding for it.
-    @jax.jit
-    def screen(outputs: tuple[Any, Any]) -> jax.Array:
-        leaves = jax.tree.leaves(outputs)
-        flags = [_has_finite_sum(leaves[i]) for i in watched(outputs)]
-        return jnp.array(flags, bool).all()
-
-    compiled = jax.jit(call, static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, _Screened]:
+        traced = jax.jit(functools.partial(call, static))
+        outputs, graph = traced(dynamic, state), Graph(traced.trace(dynamic, state).jaxpr)
+        return outputs, _Screened(_enough(graph, watched(outputs)))
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         static, dynamic, objects, state = _split(args, kwargs, numbers, names)
-        outputs = compiled(static, dynamic, state)
-        if isinstance(is_clean := screen(outputs), jax.core.Tracer):
+        outputs, screened = compiled(static, dynamic, state)
+        if isinstance(is_clean := _screen(outputs, screened), Tracer):
             raise TypeError(
                 "A guard runs on the host. Put jit, scan and grad inside it, not around."
             )
@@ -115,6 +122,39 @@ def guard(
         raise _error(number, _as_arguments(args, kwargs), folder, search)
 
     return guarded
+
+
+def _enough(graph: Graph, watched: Collection[int]) -> tuple[int, ...]:
+    """The outputs to read. One whose every bad element spoils another, as Adam's first moment
+    spoils the parameters, need not be."""
+    made_by = {i: whole[0] for i in watched if (whole := graph.whole_results[i])}
+    ends, passed_on = set(made_by.values()), set()
+    for path in reversed(graph.nodes):
+        heirs = (user for user in graph.users[path] if user in ends or user in passed_on)
+        if any(_inherits(graph, heir, path) for heir in heirs):
+            passed_on.add(path)
+    return tuple(i for i in watched if made_by.get(i) not in passed_on)
+
+
+def _inherits(graph: Graph, user: Path, source: Path) -> bool:
+    """Whether `user` always runs, and is bad wherever `source` is."""
+    node, results = graph.nodes[user], graph.nodes[source].eqn.outvars
+    operands = node.operands[:1] if node.name == "div" else node.operands
+    aval: Any = results[0].aval
+    return (
+        node.name in ("add", "sub", "mul", "div", "neg")
+        and {source} in operands
+        and all(caller.primitive.name == "jit" for caller in node.callers)
+        and (len(results), aval.dtype) == (1, jnp.float32)
+        and aval.ndim > 0
+    )
+
+
+# Compiled apart from the step, so that XLA cannot skip a narrow output's rounding for it.
+@jax.jit
+def _screen(outputs: Any, screened: _Screened) -> jax.Array:
+    leaves = jax.tree.leaves(outputs)
+    return jnp.array([_has_finite_sum(leaves[i]) for i in screened.outputs], bool).all()
 
 
 def _has_finite_sum(array: jax.Array) -> jax.Array | bool:
@@ -151,7 +191,7 @@ def _split(
     return _Static(tree, fixed, where, graph), dynamic, objects, state
 
 
-def _check_writable(folder: Path) -> None:
+def _check_writable(folder: pathlib.Path) -> None:
     """Now, rather than after days of training."""
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
@@ -162,7 +202,7 @@ def _check_writable(folder: Path) -> None:
 
 
 def _error(
-    step: int, inputs: tuple[Any, ...], folder: Path | None, search: Callable[[], Origin]
+    step: int, inputs: tuple[Any, ...], folder: pathlib.Path | None, search: Callable[[], Origin]
 ) -> NonFiniteError:
     """Saves first, and survives the failure of either part: the state matters most."""
     path = origin = None

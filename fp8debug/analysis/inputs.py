@@ -169,7 +169,7 @@ def _check_paths(path: Any, saved: list[str], wanted: list[str]) -> None:
 def _array(data: np.ndarray, entry: dict[str, Any], like: Any) -> jax.Array:
     array = data.view(jnp.dtype(entry["dtype"])).reshape(entry["shape"])
     if "key" in entry:
-        return _placed(jax.random.wrap_key_data(array, impl=entry["key"]), like)
+        return _placed(jax.random.wrap_key_data(jnp.asarray(array), impl=entry["key"]), like)
     if entry["weak"] and not array.ndim:
         return jnp.asarray(array.item())
     return _placed(array, like)

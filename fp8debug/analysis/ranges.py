@@ -1,6 +1,7 @@
 """`check_range`: would each value of a call, forward and backward, fit a narrower dtype?"""
 
 import collections
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -114,12 +115,10 @@ class _Meter(Observer[Any]):
         # A mask may be as negative as it likes, but a score must not be too large.
         if excuse == roles.EXPONENT and positive > limit:
             excuse, amax = None, positive
-        number, _, *place = step.fields()
         key = self.tags[step.path], step.iterations, operand
-        measured = amax, size, overflows, flushed, excuse, is_gradient, key
-        self.rows.append(
-            OpRange(number, primitive, *place, *measured, tuple(sorted(binades.items())))
-        )  # pyright: ignore
+        measured = amax, size, overflows, flushed, excuse, is_gradient
+        row = OpRange(*step.fields(), *measured, key, tuple(sorted(binades.items())))
+        self.rows.append(dataclasses.replace(row, primitive=primitive))
 
 
 def _binades(magnitude: Any, xp: Any) -> dict[int, int]:

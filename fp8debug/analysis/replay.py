@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 
 from fp8debug import compat
 from fp8debug.analysis import retype, shards
@@ -127,9 +128,7 @@ def replay(subject: Subject, observer: Observer[T], inputs: Sequence[Any] | None
 
 def _explicit_mesh(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     """A jit takes its devices from its arguments, but a lone operation may have none to ask."""
-    concrete = (
-        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    )
+    concrete = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, Tracer))
     meshes = (getattr(array.sharding, "mesh", None) for array in concrete)
     mesh = next((mesh for mesh in meshes if mesh and mesh.explicit_axes), None)
     is_needed = mesh and jax.sharding.get_abstract_mesh().empty
@@ -162,7 +161,7 @@ class _Scope:
         return dataclasses.replace(self, loops=(*self.loops, (self.path, iteration)))
 
     def outside(self) -> contextlib.AbstractContextManager[None]:
-        return compat.abstract_mesh(self.mesh) if self.maps else contextlib.nullcontext()
+        return jax.sharding.use_abstract_mesh(self.mesh) if self.maps else contextlib.nullcontext()
 
 
 class _Interpreter:
@@ -274,7 +273,7 @@ def _row(array: Any, index: int, axis: int) -> jax.Array:
 
 def _stack(axis: int, *rows: Any) -> jax.Array:
     """In groups, because XLA is slow to compile an operation with thousands of operands."""
-    rows = tuple(jnp.expand_dims(row, axis) for row in rows)
-    while len(rows) > 1:
-        rows = tuple(lax.concatenate(rows[i : i + 16], axis) for i in range(0, len(rows), 16))
-    return rows[0]
+    parts = [jnp.expand_dims(row, axis) for row in rows]
+    while len(parts) > 1:
+        parts = [lax.concatenate(parts[i : i + 16], axis) for i in range(0, len(parts), 16)]
+    return parts[0]

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
+from jax.ref import AbstractRef
 
 from fp8debug.messages import nearest
 from fp8debug.transform.program import Input, Program
@@ -26,7 +28,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def _has_kind(value: Any, kind: Any) -> bool:
-    is_ref = isinstance(value, jax.Ref | jax.ref.AbstractRef)
+    is_ref = isinstance(value, jax.Ref | AbstractRef)
     return not is_ref and hasattr(value, "dtype") and jnp.issubdtype(value.dtype, kind)
 
 
@@ -130,7 +132,7 @@ def check_concrete(program: Program, caller: str) -> None:
             raise TypeError(
                 f"{caller} needs values, not ShapeDtypeStructs; fd.random_inputs makes some."
             )
-        if isinstance(value, jax.core.Tracer):
+        if isinstance(value, Tracer):
             raise TypeError(
                 f"{caller} needs concrete values. Call it outside jit, grad and vmap, and give it "
                 "the transformed function."

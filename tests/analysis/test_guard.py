@@ -73,6 +73,22 @@ def test_one_bad_element_is_enough_and_large_values_are_not(dtype):
             guarded(np.where(np.arange(5000) == 4321, np.array(bad, dtype), x))
 
 
+@pytest.mark.parametrize(
+    "absorb",
+    [
+        lambda y: 1 / y,
+        lambda y: jnp.exp(-y) + 1,
+        lambda y: (y * 2)[:1],
+        lambda y: jax.lax.cond(y[0] < 0, lambda: y + 1, lambda: jnp.ones(2)),
+        lambda y: y + 1,
+    ],
+)
+def test_an_output_is_checked_whether_or_not_it_spoils_another(absorb):
+    guarded = fd.guard(lambda x: (absorb(y := x * x), y), None)
+    with pytest.raises(fd.NonFiniteError, match="made by mul"):
+        guarded(np.array([1, 1e30], np.float32))
+
+
 def test_an_overflow_in_the_last_cast_is_seen():
     with pytest.raises(fd.NonFiniteError, match="overflow in a cast"):
         fd.guard(lambda x: (2 * x).astype(jnp.float16), None)(np.full(3, 4e4, np.float32))

@@ -243,13 +243,14 @@ def test_a_branch_that_only_some_shards_take_is_named_as_a_whole():
 
 
 def test_a_failure_of_the_compiled_function_alone_is_called_that():
-    # XLA folds the constants first, and 1e30 * 1e30 overflows.
-    fn = lambda x: x * 1e30 * 1e30
-    x = A([1e-30])
-    assert np.isfinite(fn(jnp.asarray(x))).all()
-    origin = find_nonfinite(jax.jit(fn), x)
+    # x * x rounds up to y, but a fused multiply-add does not round it.
+    fn, x = jax.jit(lambda x, y: jnp.sqrt(x * x - y)), A([0.1] * 3)
+    assert float(x[0]) ** 2 < float((x * x)[0])
+    if np.isfinite(fn(x, x * x)).all():
+        pytest.skip("this backend does not fuse a multiply and an add")
+    origin = find_nonfinite(fn, x, x * x)
     assert (origin.kind, origin.primitive) == ("compiled", None)
-    assert "The compiled function gives Inf, but its replay does not" in str(origin)
+    assert "The compiled function gives NaN, but its replay does not" in str(origin)
 
 
 def test_arguments_are_neither_donated_nor_updated():

@@ -97,7 +97,7 @@ def test_cancellation_is_blamed_on_the_subtraction_whose_error_lasts():
     exact = np.sqrt(x.astype(float).var() + 1)
     own = fd.trace_ops(fn, x)[-1].max
     assert found.outputs[1].error == pytest.approx(abs(own - exact) / exact, 1e-3)
-    assert fd.check_accuracy(fn, x, tolerance=100).ok
+    assert fd.check_accuracy(fn, x, tolerance=100).precision.ok
 
 
 def test_an_overflow_is_an_infinite_error():
@@ -109,9 +109,12 @@ def test_an_overflow_is_an_infinite_error():
 @pytest.mark.parametrize("tap_bytes", [1 << 20, 4])
 def test_what_the_compiler_changes_is_located(monkeypatch, tap_bytes):
     monkeypatch.setattr("fp8debug.analysis.accuracy._TAP_BYTES", tap_bytes)
-    # XLA folds the two constants, so the compiled function does not round x away.
-    fn = lambda x: lax.cond(x > 0, lambda x: jnp.sin((x + 1e8) - 1e8), jnp.cos, x)
-    found = fd.check_accuracy(fn, f32(1)).compiled
+    # A fused multiply-add does not round the product, so the difference is not zero.
+    fn = lambda x, y: lax.cond(x[0] > 0, lambda: jnp.sin(x * x - y), lambda: x)
+    x = np.full(3, 0.1, f32)
+    if not jax.jit(fn)(x, x * x).any():
+        pytest.skip("this backend does not fuse a multiply and an add")
+    found = fd.check_accuracy(fn, x, x * x).compiled
     assert found.first.primitive == "sub" and not found.ok
 
 
