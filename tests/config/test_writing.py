@@ -83,9 +83,10 @@ def test_code_is_refused():
             fd.to_yaml(rule)
 
 
-def test_what_could_not_be_read_back_is_refused():
+def test_what_could_not_be_read_back_is_refused(monkeypatch):
+    monkeypatch.setattr("fp8debug.config.document.MAX_VALUES", 20)
     with pytest.raises(ValueError, match="limit for a config file"):
-        fd.to_yaml(fd.Quantize(None, layers="x" * 2**20))
+        fd.to_yaml(fd.Config(*[fd.Quantize(None)] * 3))
 
 
 def test_a_newer_format_is_refused(load):
