@@ -109,7 +109,8 @@ def _severity(row: Row) -> tuple[Any, ...]:
 def _report(rows: Sequence[Row], dtype: str, recipes: Sequence[str], limit: int) -> str:
     findings = [printable(f"  {row['name']}: {row['finding']}") for row in rows if row["finding"]]
     peak = max(rows, key=lambda row: row["amax"])
-    verdict = f"{len(findings)} do not fit {dtype}:" if findings else f"All fit {dtype}."
+    verdict = f"Not fit for {dtype} ({len(findings)}):" if findings else f"All fit {dtype}."
+    tensors = f"{len(rows):,} float tensor{'s' * (len(rows) > 1)}"
     cells = [
         (
             *(row["name"], f"{row['dtype']}{row['shape']}", row["amax"], row["flushed"]),
@@ -118,7 +119,7 @@ def _report(rows: Sequence[Row], dtype: str, recipes: Sequence[str], limit: int)
         for row in rows[:limit]
     ]
     lines = [
-        f"{len(rows):,} float tensors, {sum(row['size'] for row in rows):,} values. {verdict}",
+        f"{tensors}, {sum(row['size'] for row in rows):,} values. {verdict}",
         *findings,
         printable(f"Largest finite magnitude: {peak['amax']:.6g}, in {peak['name']}"),
         "",

@@ -99,7 +99,7 @@ def test_the_error_of_a_recipe_follows_the_contracted_axis(scan, tmp_path):
 def test_the_report_names_findings_as_text(scan, tmp_path):
     tensors = TENSORS | {"\x1b[2J": np.array([[448]], ml_dtypes.float8_e4m3fn)}
     said = scan(one_file(tmp_path, tensors), "--recipes", "mxfp8")
-    assert "3 do not fit float16" in said and "big: 1 of 3 saturate (up to 100000)" in said
+    assert "Not fit for float16 (3)" in said and "big: 1 of 3 saturate (up to 100000)" in said
     assert "\\x1b[2J" in said and "float8_e4m3fn[1, 1]" in said
     assert "Not scanned: 1 of type I64 (first: ids)" in said
 

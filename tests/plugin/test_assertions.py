@@ -43,10 +43,10 @@ def test_fits():
 
 
 def test_jit_agrees():
-    fn = lambda x: (x + 1e8) - 1e8  # XLA folds the constants, and eager rounding loses x
-    testing.assert_jit_agrees(fn, 0 * X)
+    fn = lambda x: x * x - (1 + 2**-11)  # compiled, this is one fused multiply-add
+    testing.assert_jit_agrees(fn, X)
     with fails("1 of 1 outputs differ"):
-        testing.assert_jit_agrees(fn, X)
+        testing.assert_jit_agrees(fn, (1 + 2**-12) * X)
 
 
 def test_a_bound_names_layer_tensor_step_value_and_bound_worst_first():
