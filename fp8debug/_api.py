@@ -5,8 +5,11 @@ from fp8debug.analysis.autocast import autocast
 from fp8debug.analysis.guard import NonFiniteError, guard
 from fp8debug.analysis.inputs import load_inputs, random_inputs
 from fp8debug.analysis.nonfinite import find_nonfinite
+from fp8debug.analysis.plan.api import plan
+from fp8debug.analysis.plan.result import load_plan
 from fp8debug.analysis.range_report import RangeWarning
 from fp8debug.analysis.ranges import check_range
+from fp8debug.analysis.sensitivity.api import sensitivity
 from fp8debug.analysis.trace import trace_ops
 from fp8debug.analysis.weights import cast_weights
 from fp8debug.config.dumps import load_dump
@@ -60,11 +63,14 @@ __all__ = [
     "load_config",
     "load_dump",
     "load_inputs",
+    "load_plan",
     "load_run",
     "merge",
+    "plan",
     "quantize",
     "random_inputs",
     "recipe",
+    "sensitivity",
     "sites",
     "stats",
     "to_yaml",

@@ -1,0 +1,1 @@
+"""A recipe for each layer, chosen to fit a budget and then measured."""

@@ -1,0 +1,1 @@
+"""Which layers a recipe harms, by how much, and why."""

@@ -1,0 +1,88 @@
+"""What `sensitivity` returns, and how it prints."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+from fp8debug.analysis.sensitivity.causes import Cause
+from fp8debug.messages import check_name, printable, table
+from fp8debug.numerics.recipes import AnyRecipe
+
+SHOWN = 10  # layers in each printed table
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientHarm:
+    """What quantizing a layer's two backward GEMMs does to their results.
+
+    An error is `|quantized - exact| / |exact|`. A bias is its part along the exact gradient, which
+    no averaging removes: at -0.05 the gradient is 5% too short.
+    """
+
+    dgrad_error: float
+    dgrad_bias: float
+    wgrad_error: float
+    wgrad_bias: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sensitivity:
+    """The harm of quantizing each layer alone. Each mapping is by recipe, then by layer."""
+
+    metric: str  # what a score is
+    scores: Mapping[str, Mapping[str, float]]  # of the forward GEMM; larger is worse
+    causes: Mapping[str, Mapping[str, Cause]]  # empty with `exact=True`
+    gradients: Mapping[str, Mapping[str, GradientHarm]]  # empty without `training=True`
+    definitions: Mapping[str, AnyRecipe]  # what each recipe's name stands for
+
+    def ranking(self, recipe: str) -> list[str]:
+        """The layers, the most harmed first."""
+        check_name("recipe", recipe, self.scores)
+        return sorted(self.scores[recipe], key=lambda layer: -self.scores[recipe][layer])
+
+    def report(self, top: int | None = None) -> str:
+        """The `top` layers of each recipe, or all of them, as text."""
+        parts = []
+        for recipe in self.scores:
+            parts.append(self._forward(recipe, top))
+            if self.gradients:
+                parts.append(self._backward(recipe, top))
+        return "\n\n".join(parts + self._remedies(top))
+
+    def __repr__(self) -> str:
+        return self.report(SHOWN)
+
+    def _forward(self, recipe: str, top: int | None) -> str:
+        scores, ranking = self.scores[recipe], self.ranking(recipe)
+        total = sum(max(score, 0) for score in scores.values())
+        share = lambda score: f"{max(score, 0) / total:.1%}" if 0 < total < math.inf else ""
+        header, rows = ["layer", "score", "share"], []
+        for layer in ranking[:top]:
+            rows.append([layer, f"{scores[layer]:.3g}", share(scores[layer])])
+            if self.causes:
+                cause = self.causes[recipe][layer]
+                parts = (f"{part:.0%}" for part in (cause.weight, cause.activation))
+                rows[-1] += [*parts, cause.pattern]
+        header += ["weight", "activation", "pattern"] if self.causes else []
+        lines = [printable(f"{recipe}: {self.metric}"), table(header, rows)]
+        if hidden := ranking[len(rows) :]:
+            lines.append(f"and {len(hidden)} more; .report() lists them all")
+        if unscored := [layer for layer in hidden if self._pattern(recipe, layer) == "no gradient"]:
+            lines.append(printable(f"no gradient reaches {', '.join(unscored)}"))
+        return "\n".join(lines)
+
+    def _backward(self, recipe: str, top: int | None) -> str:
+        harms = self.gradients[recipe]
+        worst = sorted(harms, key=lambda k: -max(harms[k].dgrad_error, harms[k].wgrad_error))
+        specs = (".2%", "+.2%") * 2
+        rows = [(k, *map(format, dataclasses.astuple(harms[k]), specs)) for k in worst[:top]]
+        header = ("layer", "dgrad error", "dgrad bias", "wgrad error", "wgrad bias")
+        return f"{printable(recipe)}: the backward GEMMs\n{table(header, rows)}"
+
+    def _pattern(self, recipe: str, layer: str) -> str | None:
+        return self.causes[recipe][layer].pattern if self.causes else None
+
+    def _remedies(self, top: int | None) -> list[str]:
+        shown = (causes[k] for r, causes in self.causes.items() for k in self.ranking(r)[:top])
+        lines = dict.fromkeys(f"{cause.pattern}: {cause.remedy}" for cause in shown)
+        return ["\n".join(lines)] if lines else []
