@@ -63,7 +63,7 @@ def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, Any], list[s
         series = next((s for moments, s in times if moment in moments), None)
         column = int(moment) // width
         return {
-            "series": index.get(series),
+            "series": series and index[series],
             "stat": finding.stat,
             "limit": finding.limit,
             "column": column,

@@ -69,7 +69,13 @@ class Checks:
         if use.may_lag and is_first and len(bad) > 1 and not bad[1]:
             self.warmed_up += [series] if bad[0] else []  # A delayed scale starts at 1.
             bad = np.append(False, bad[1:])
-        if not bad.any() or (bad & grave).any() or bad.sum() >= min(3, len(bad)):
+        if not bad.any():
+            return bad
+        if (firm := bad & (grave | (np.convolve(bad, [1, 1, 1])[2:] == 3))).any():
+            # Blips long before the fault must not date it.
+            start = np.flatnonzero(np.append(True, ~bad[: firm.argmax()]))[-1]
+            return bad if bad[:start].sum() >= 3 else bad & (np.arange(len(bad)) >= start)
+        if bad.sum() >= min(3, len(bad)):
             return bad
         self.blips.setdefault(series, track.rows[bad.argmax()])
         return np.zeros_like(bad)
@@ -169,6 +175,9 @@ class Checks:
                 f"Its amax is {number(amax)}, but the scale can still remember the "
                 f"{number(earlier.max())} of {self.when(rows[earlier.argmax()])}."
             )
+        # A scale that fits always keeps the largest values, and with them the SQNR.
+        if (sqnr := self._at("sqnr_db", row)) < use.ordinary_sqnr - 9:
+            return f"Even its largest values suffer ({sqnr:.1f} dB), so the scale does not fit."
         return ""
 
     def _channel(self, row: int) -> str:
@@ -221,19 +230,17 @@ class Checks:
         if sign:
             is_channel = self._at("top_channel_ratio", rows[peak]) >= 10
             kind, title = "outlier", "An outlier channel grows" if is_channel else "Outliers grow"
-            is_named = self.timeline.column("top_channel").logged[rows[peak]]
+            is_named = self._at("top_channel", rows[peak]) >= 0
             remedy = remedies.for_outliers(series, limits.use_of(series, None), is_named)
         figure = f"amax up {number(growth)}-fold"
         yield Symptom(kind, series, onset, growth, title, detail, remedy, stat, figure)
 
-    def _outlier_sign(
-        self, series: Series, rows: np.ndarray, early: int, peak: Any, growth: float
-    ) -> str:
+    def _outlier_sign(self, series: Series, rows: Any, early: int, peak: Any, growth: float) -> str:
         """A sentence, if a few values have grown and the rest have not."""
         if series.turn[0] == 2:  # Gradients get spikier as fewer examples are still wrong.
             return ""
 
-        def rise(values: np.ndarray) -> tuple[float, float]:
+        def rise(values: np.ndarray) -> tuple[Any, Any]:
             return np.median(values[rows[:early]]), _median_of_three(values[rows])[peak]
 
         before, now = rise(self.timeline.column("top_channel_ratio").values)

@@ -81,7 +81,7 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
         turn[series.rows] = rank
     order = np.lexsort((turn[left], both[0].moment[left]))
     levels = [rtol, *(level for level in (1e-3, 0.01, 0.1, 0.5, 2) if level > rtol)]
-    firsts = [order[over.argmax()] for level in levels if (over := apart[order] > level).any()]
+    firsts = [int(order[over.argmax()]) for level in levels if (over := apart[order] > level).any()]
 
     def difference(pair: int) -> Difference:
         x, y, name = both[0].run[left[pair]], both[1].run[right[pair]], names[blamed[pair]]

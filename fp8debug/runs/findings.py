@@ -96,16 +96,23 @@ def find(timeline: Timeline) -> Findings:
         for symptom in checks.of(series):
             name = symptom.kind if symptom.kind == "outlier" else symptom.title
             alike.setdefault((name, _is_what_if(symptom)), []).append(symptom)
-    for symptoms in alike.values():
-        symptoms.sort(key=lambda s: (_onset(timeline, s), -s.size))
 
     def rank(symptoms: list[Symptom]) -> tuple[object, ...]:
         lead = symptoms[0]
-        # A what-if yields to what really happens, but mere growth is the vaguer news.
         tier = _TIERS[lead.kind] + (0.5 if _is_what_if(lead) else 0)
-        return tier, _onset(timeline, lead), lead.kind == "outlier", -lead.size
+        onset = timeline.moment[lead.row] if int(tier) == 1 else 0
+        # A delayed scale always trails an outlier that grows, and then clips a little.
+        is_echo = all("overflows%" in s.stat and s.size < 10 for s in symptoms)
+        return (
+            tier,
+            is_echo and lead.kind == "stale_scale",
+            onset,
+            lead.kind == "outlier",
+            -lead.size,
+        )
 
-    ranked = sorted(filter(None, [_nonfinite(timeline), *alike.values()]), key=rank)
+    faults = [_source_first(timeline, symptoms) for symptoms in alike.values()]
+    ranked = sorted(filter(None, [_nonfinite(timeline), *faults]), key=rank)
     found = tuple(_finding(timeline, symptoms) for symptoms in ranked)
     return Findings(found, (*timeline.run.notes, *_notes(timeline, checks)))
 
@@ -114,12 +121,17 @@ def _is_what_if(symptom: Symptom) -> bool:
     return symptom.use is not None and not symptom.use.is_real
 
 
-def _onset(timeline: Timeline, symptom: Symptom) -> tuple[object, ...]:
-    """Faults that spread are told from where they began. The rest, from where they are worst."""
-    if symptom.kind in ("underflow", "noise"):
-        return ()
-    moment = timeline.moment[symptom.row]
-    return (moment,) if symptom.kind in ("outlier", "growth") else (moment, symptom.series.turn)
+def _source_first(timeline: Timeline, symptoms: list[Symptom]) -> list[Symptom]:
+    """A fault that spreads is told from where it began, and any other from where it is worst."""
+    symptoms = sorted(symptoms, key=lambda s: -s.size)
+    kind, worst = symptoms[0].kind, symptoms[0].size
+    if kind in ("underflow", "noise"):
+        return symptoms
+    if kind in ("outlier", "growth"):
+        # A slow rise has no sharp onset, and its echoes downstream are about as large as it is.
+        source = min((s for s in symptoms if s.size >= worst / 10), key=lambda s: s.series.turn)
+        return sorted(symptoms, key=lambda s: s is not source)
+    return sorted(symptoms, key=lambda s: (timeline.moment[s.row], s.series.turn))
 
 
 def _nonfinite(timeline: Timeline) -> list[Symptom]:

@@ -11,8 +11,8 @@ FOR_GROWTH = (
     "compare the two with `fp8debug diff`."
 )
 FOR_VANISHING = (
-    "If the backward pass is in float16, raise the loss scale. Otherwise look for dead or "
-    "saturated units between this layer and the loss."
+    "If the backward pass is in float16, raise the loss scale. Otherwise look between this layer "
+    "and the loss for a gradient that underflows, or for dead or saturated units."
 )
 
 
@@ -59,8 +59,9 @@ def for_slack(use: Use) -> str:
     if use.recipe == "program":
         return "Check that the model updates its scale at every step, and shorten its amax history."
     return (
-        "Let the scale forget sooner with `fd.recipe('fp8_delayed_scaling', amax_history_len=16)`, "
-        "or use `fp8_current_scaling`. Check too that `snapshot.scaling` reaches the next step."
+        "Check that each step's `snapshot.scaling` is passed to the next. If it is, let the scale "
+        "forget sooner with `fd.recipe('fp8_delayed_scaling', amax_history_len=16)`, or use "
+        "`fp8_current_scaling`."
     )
 
 

@@ -24,7 +24,7 @@ ROW = np.dtype(
 class Rows:
     """`index` has a `ROW` for each record, which points into the other fields."""
 
-    index: np.ndarray
+    index: Any
     places: Sequence[tuple[str, str]]  # (layer, tensor), in the order first seen
     layouts: Sequence[Layout]
     contexts: Sequence[Mapping[str, Any]]
@@ -38,7 +38,7 @@ class Rows:
         return Record(
             None if step == NO_STEP else step,
             *self.places[place],
-            partials=encoding.partials_of(layout, numbers, self.arrays[arrays]),
+            partials=encoding.partials_of(layout, numbers, self.arrays[int(arrays)]),
             count=count,
             recipe=layout.recipe,
             quantized=layout.quantized,
@@ -85,9 +85,11 @@ class Builder:
 
     def extend(self, records: Iterable[Record]) -> None:
         for record in records:
-            layout, *values = encoding.take_apart(record, self.contexts.index(record.context))
+            layout, numbers, arrays = encoding.take_apart(
+                record, self.contexts.index(record.context)
+            )
             place = record.layer, record.tensor
-            self.add(record.step, place, self.layout(layout), int(record.count), *values)
+            self.add(record.step, place, self.layout(layout), int(record.count), numbers, arrays)
 
     def _rows(self) -> Rows:
         index = np.frombuffer(self._index, ROW).copy()

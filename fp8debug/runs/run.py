@@ -57,7 +57,7 @@ class Run(Sequence[Record]):
         steps = steps[steps != NO_STEP]
         span = f", steps {steps[0]} to {steps[-1]}" if len(steps) else ""
         layers = len({layer for layer, _ in self._rows.places})
-        title = f"Run of {len(self):,} records: {layers:,} layers{span}"
+        title = f"Run of {len(self):,} records: {layers:,} layer{'s' * (layers != 1)}{span}"
         kinds = [
             (name, "number" if is_number else "array") for name, is_number in stats(self).items()
         ]
@@ -185,7 +185,7 @@ def arrays(run: Run, name: str, rows: Iterable[int]) -> Iterator[Any]:
         if field is None or not field.arrays:
             yield None
         else:
-            packed = run._rows.arrays[packed][first : first + field.arrays]
+            packed = run._rows.arrays[int(packed)][first : first + field.arrays]
             yield Partial(field.kind, tuple(map(encoding.unpack, packed))).value()
 
 

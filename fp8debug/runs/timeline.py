@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,8 +36,8 @@ class Series:
 class Track(NamedTuple):
     """A statistic of a series: the records that have it, and its values there."""
 
-    rows: np.ndarray
-    values: np.ndarray
+    rows: Any  # Both are NumPy arrays, whose stubs take every element for another array.
+    values: Any
 
 
 class Timeline:
@@ -51,7 +51,7 @@ class Timeline:
         step, place = rows.index["step"], rows.index["place"]
         stepped = np.searchsorted(step, NO_STEP)
         self.steps, moments = np.unique(step[:stepped], return_inverse=True)
-        self.moment = np.concatenate([moments, np.zeros(len(step) - stepped, int)])
+        self.moment: Any = np.concatenate([moments, np.zeros(len(step) - stepped, int)])
         for _, calls in groups(place[stepped:]):
             self.moment[stepped + calls] = len(self.steps) + np.arange(len(calls))
         self.moments = int(self.moment.max(initial=-1)) + 1
@@ -117,7 +117,7 @@ def _in_forward_order(run: Run, seen: Sequence[str]) -> list[str]:
     return [layer for layer in dict.fromkeys([*map(str, listed), *seen]) if layer in known]
 
 
-def _interleaved(stacks: Sequence[Sequence[str]]) -> Iterable[str]:
+def _interleaved(stacks: Sequence[Sequence[Any]]) -> Iterable[str]:
     """Neighbouring sites of one scan take turns: up@0, down@0, up@1, down@1."""
     for _, together in itertools.groupby(stacks, len):
         yield from itertools.chain.from_iterable(zip(*together, strict=True))

@@ -32,6 +32,7 @@ def test_healthy_training_has_no_findings(seed):
         ("outlier", "outlier", "fc2", "activation", range(15, 22)),  # It takes a while to double.
         ("underflow", "underflow", "head", "gradient", [15]),
         ("jump", "stale_scale", "fc2", "activation", [15]),
+        ("unpassed", "stale_scale", "head", "gradient", [0, 15]),
         ("nan", "nonfinite", "fc2", "activation", [15]),
     ],
 )
@@ -93,6 +94,31 @@ def test_a_blip_and_a_delayed_scales_first_step_are_notes():
     assert not found
     assert "delayed scale is still 1" in str(found) and "b activation at step 1" in found.notes[-1]
     assert summary(findings(course("underflows%", [99] * 4, **STALE)))[0][-1] == 0
+
+
+def test_an_early_blip_does_not_date_a_later_fault():
+    assert findings(course("underflows%", [0, 4, 0, 0, 4, 9, 9]))[0].step == 4
+
+
+def test_an_outlier_is_told_from_its_source_and_not_from_an_echo():
+    def layer(name, gains):
+        stats = [{"cur_amax": gain, "top_channel_ratio": 2 * gain} for gain in gains]
+        return [stated(step, each, name) for step, each in enumerate(stats)]
+
+    [found] = findings(
+        layer("mild", [1, 1, 3, 4, 5, 6, 6, 6]),
+        layer("source", [1, 1, 1, 1, 5, 50, 500, 500]),
+        layer("echo", [1, 1, 1, 3, 9, 90, 900, 900]),
+    )
+    assert [found.layer, *(place.layer for place in found.others)] == ["source", "echo", "mild"]
+
+
+@pytest.mark.parametrize(("clipped", "first"), [(2, "outlier"), (30, "stale_scale")])
+def test_a_little_clipping_yields_to_the_outlier_that_explains_it(clipped, first):
+    gains = [1, 1, 1, 3, 9, 27, 81, 81]
+    rising = [stated(i, {"cur_amax": x, "top_channel_ratio": x}) for i, x in enumerate(gains)]
+    clipping = course("overflows%", [0, 0] + [clipped] * 6, layer="b", **STALE)
+    assert findings(rising, clipping)[0].kind == first
 
 
 def test_a_scale_that_remembers_a_spike_is_stale():

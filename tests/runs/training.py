@@ -52,13 +52,13 @@ def train(config, fault=None, *, steps=40, at=15, seed=0, depth=2):
                 gain *= 30
             elif fault == "nan":
                 gain[3] = np.nan
-            elif fault == "spike" and step == at:
-                weights *= 1e9
+            elif fault == "unpassed":  # The scale stays 1, which these gradients do not fit.
+                weights *= 1e-3
         batch = x, y, gain, weights
         if step == 0 and "delayed" in repr(config):
             scaling = fd.init_scaling(loss_fn, config, params, *batch)
         params, state, snapshot = compiled(config)(params, state, scaling, step, *batch)
-        if not (fault == "frozen" and step > 0):
+        if fault != "unpassed":
             scaling = snapshot.scaling
         records += snapshot.records()
     return records

@@ -69,7 +69,7 @@ function lineChart(name, values, columns, { limit = null, column = null, width =
     columns.length > 1 && label(width, height - 2, "end", columns.at(-1)[1]));
   const remarks = [
     scale.isLog && "log scale",
-    points.some(([, value]) => isBroken(value, name)) && "shaded where NaN or Inf",
+    points.some(([, value]) => isBroken(value, name)) && "shaded: not finite",
     points.some(([, value]) => value === Infinity && !isBroken(value, name)) && "a gap is no error",
   ];
   return [html("figcaption", {}, html("b", {}, name), remarks.filter(Boolean).map((remark) => ` · ${remark}`)), chart];
