@@ -15,12 +15,26 @@ from jax.experimental.mosaic.gpu import profiler
 
 import fp8debug as fd
 from fp8debug.messages import table
+from pallas_kernels import dispatch
+from pallas_kernels.tile import ELEMENT, Body
 
 SHAPE = (8192, 8192)
 RECIPES = ["fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8", "nvfp4"]
 TWO_PASSES = ("fp8_current_scaling", "nvfp4")
 MANY = ["cur_amax", "mean", "std", "max_blockwise_dynamic_range_block_size_32_dims_1"]
 MANY += [f"{r}_{stat}" for r in (*TWO_PASSES, "mxfp8") for stat in ("underflows%", "mse")]
+
+
+class Copy(Body):
+    outputs = ((ELEMENT, jnp.bfloat16),)
+
+    def step(self, tile, arrays, scalars, state):
+        return arrays, state
+
+
+def mosaic_copy(x):
+    """XLA's own elementwise kernels can be slower than this, and would flatter the others."""
+    return dispatch.run(Copy(), (1, *SHAPE), [x[None]], None, "mosaic")
 
 
 def microseconds(fn, argument):
@@ -69,7 +83,7 @@ def main():
     if fd.implementation_for("mxfp8") != "mosaic":
         sys.exit("This benchmark needs an NVIDIA GPU, Hopper or newer, and the cuda extra.")
     x = jax.random.normal(jax.random.key(0), SHAPE, jnp.bfloat16)
-    copy = 2 * x.nbytes / microseconds(jnp.negative, x)
+    copy = 2 * x.nbytes / min(microseconds(fn, x) for fn in (jnp.negative, mosaic_copy))
     rows = []
     for name, moved, fn, argument in cases(x):
         ours, xla = (

@@ -43,6 +43,13 @@ def kernel(body: Callable[..., None], out_type: Sequence[Any], ctas: int, interp
     )
 
 
+def interpreter_found_a_race() -> bool:
+    """Before JAX 0.12 the interpreter only prints a race."""
+    from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import get_races
+
+    return get_races().races_found
+
+
 def run_eagerly(primitive: core.Primitive) -> None:
     private_dispatch.simple_impl(primitive)
 

@@ -17,8 +17,7 @@ from pallas_kernels.tile import Block, Shape, covering, round_up
 Owner = Literal["register", "vector", "lane", "warp"]
 BLOCK_SIDES = (1, 8, 16, 32, 64, 128)
 LANES, WARPS = 32, 4
-RUN_BYTES = 64
-COLUMN_ROWS = 4
+COLUMN_ROWS = 8  # that one thread holds where blocks run down the columns
 
 
 class Axis(NamedTuple):
@@ -46,19 +45,20 @@ def supports(blocks: Collection[Block]) -> bool:
     return all(side in BLOCK_SIDES for block in blocks for side in block)
 
 
-def choose_layout(blocks: Collection[Block], shape: Shape, itemsize: int) -> Layout:
+def choose_layout(blocks: Collection[Block], shape: Shape, run: int) -> Layout:
+    """`run` is how many neighbours a thread holds where all blocks lie along the rows."""
     height, width = covering(blocks)
     if height == 1:
-        own = (1, RUN_BYTES // itemsize)
+        own = (1, run)
         area = own[1] * LANES * WARPS
         # Threads follow one another through memory. Of the widths that pad least, take the widest.
-        widths = [w for w in (2**n for n in range(12, 3, -1)) if max(width, own[1]) <= w <= area]
+        widths = [w for w in (2**n for n in range(11, 2, -1)) if max(width, own[1]) <= w <= area]
         columns = min(widths, key=lambda w: round_up(shape[1], area // w) * round_up(shape[2], w))
         lane_columns = min(columns // own[1], LANES)
         warp_columns = columns // own[1] // lane_columns
     else:
         # A column block stays inside one warp, whose lanes still read whole 32-byte sectors.
-        rows = max(COLUMN_ROWS, height // 16)
+        rows = min(COLUMN_ROWS, height // 2)
         lane_columns, warp_columns = LANES // (height // rows), WARPS
         own = (rows, max(8, width // (lane_columns * WARPS)))
     vector = min(16, own[1], *(block[1] for block in blocks if block[1] > 1))

@@ -1,12 +1,11 @@
 """Runs a tile body as a Mosaic GPU kernel, for NVIDIA GPUs from Hopper on.
 
-Each CTA walks a span of tiles, loading the next while it works on the current one, and writes
-its totals to a slot of its own. There are no atomics, so results repeat exactly.
+Each CTA walks a span of tiles, and writes its totals to a slot of its own.
+There are no atomics, so results repeat exactly.
 """
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -19,14 +18,20 @@ from pallas_kernels import compat
 from pallas_kernels.floats import choose
 from pallas_kernels.formats import E4M3, E5M2, Format
 from pallas_kernels.mosaic_layout import Axis, Layout, Owner, choose_layout
-from pallas_kernels.tile import ELEMENT, Block, Body, Reduction, Shape, Tile, blocked, round_up
+from pallas_kernels.tile import (
+    ELEMENT,
+    Block,
+    Body,
+    Reduction,
+    Shape,
+    Tile,
+    blocked,
+    round_up,
+)
 
 _REDUCE = {"max": lax.reduce_max, "min": lax.reduce_min, "sum": lax.reduce_sum}
 _HARDWARE_FORMATS = (E4M3, E5M2)
-CTAS = 1024
-MAX_STEPS = 64
-STORE_STEPS = 1
-PREFETCH = True
+CTAS = 4096  # enough waves that the last one's idle multiprocessors do not matter
 
 
 @functools.cache
@@ -81,9 +86,10 @@ class MosaicTile(Tile):
             axes.remove(axis)
         return values
 
-    def count(self, mask: jax.Array, start: Block, end: Block) -> jax.Array:
-        # Float additions run at twice the rate of integer ones, and these sums are small.
-        return self.fold("sum", choose(mask, 1.0, 0.0), start, end).astype(jnp.int32)
+    def fold_together(self, folds, start, end, grain=None):
+        # Float additions run at twice the rate of integer ones, and a thread's counts are small.
+        count = lambda mask: self.fold("sum", choose(mask, 1.0, 0.0), start, end).astype(jnp.int32)
+        return [count(v) if v.dtype == bool else self.fold(how, v, start, end) for how, v in folds]
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
         if start == end:
@@ -141,17 +147,29 @@ class MosaicTile(Tile):
         return lax.bitcast_convert_type(codes, fmt.dtype).astype(jnp.float32)
 
 
+def _tuning(body: Body) -> tuple[int, int]:
+    """How many neighbouring elements a thread holds, and the most tiles that a CTA visits.
+
+    Measured on Hopper. A thread that stores more than 16 adjacent bytes nearly halves the
+    bandwidth, and loading a tile ahead costs more in registers than it hides.
+    """
+    if body.totals:
+        return 16, 64
+    block, dtype = body.outputs[0]
+    itemsize = jnp.dtype(dtype).itemsize if block == ELEMENT else 1
+    return 16 // itemsize, 4 if itemsize == 1 else 1
+
+
 def run(
     body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, interpret: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Returns the body's outputs, and each of its totals for every CTA."""
-    dtypes = [x.dtype for x in arrays[:1]] + [dtype for _, dtype in body.outputs[:1]]
-    itemsize = 4 if jnp.float32 in dtypes else 2
-    layout = choose_layout(body.blocks, shape, itemsize)
+    run_length, most_steps = _tuning(body)
+    layout = choose_layout(body.blocks, shape, run_length)
     padded = (shape[0], round_up(shape[1], layout.whole[0]), round_up(shape[2], layout.whole[1]))
     _, down, across = blocked(padded, layout.whole)
     tiles = shape[0] * down * across
-    steps = min(-(-tiles // CTAS), MAX_STEPS if body.totals else STORE_STEPS)
+    steps = min(-(-tiles // CTAS), most_steps)
     ctas = -(-tiles // steps)
     numbers, tree = jax.tree.flatten(scalars)
 
@@ -175,25 +193,15 @@ def run(
         def load(index: jax.Array) -> list[jax.Array]:
             return list(map(tile_at(index).load, input_refs, body.inputs))
 
-        def work(index: jax.Array, inputs: list[jax.Array], state: Any) -> Any:
+        def step(index: jax.Array, state: Any) -> Any:
             tile = tile_at(index)
-            parts, state = body.step(tile, inputs, given, state)
+            parts, state = body.step(tile, load(index), given, state)
             for ref, part, (block, dtype) in zip(output_refs, parts, body.outputs, strict=True):
                 tile.store(ref, part.astype(dtype), block)
             return state
 
-        def step(index: jax.Array, carry: tuple[list[jax.Array], Any]):
-            ahead = load(jnp.minimum(index + 1, end - 1))
-            return ahead, work(index, *carry)
-
-        inputs = load(first)
-        state = body.start(tile_at(first), inputs)
-        if steps == 1:
-            state = work(first, inputs, state)
-        elif PREFETCH and math.prod(layout.own) * itemsize <= 128:
-            _, state = lax.fori_loop(first, end, step, (inputs, state))
-        else:
-            state = lax.fori_loop(first, end, lambda i, state: work(i, load(i), state), state)
+        state = body.start(tile_at(first), lambda: load(first))
+        state = step(first, state) if steps == 1 else lax.fori_loop(first, end, step, state)
         for ref, total in zip(total_refs, body.finish(tile_at(first), state), strict=True):
             ref[cta] = total
 

@@ -5,8 +5,8 @@ overflow nor vanish. Moments are taken about a centre near the mean, so they do 
 A count is two words, so it cannot wrap.
 """
 
+import collections
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -80,10 +80,10 @@ class Summarize(Body):
             return covering([field.block, tile.own])
         return tile.whole if field == CENTRE else tile.own
 
-    def start(self, tile, arrays):
+    def start(self, tile, load):
         state = {field: jnp.asarray(value) for field, value in self._identity.items()}
         if CENTRE in state:
-            values = Values(tile, arrays[0], self.blocks)
+            values = Values(tile, load()[0], self.blocks)
             state[EXPONENT] = exponent = _exponent(values.amax(tile.whole))
             scaled = values.x * tile.spread(_unit(exponent), tile.whole)
             mean = tile.fold("sum", scaled, ELEMENT, tile.whole) / self._size(tile, tile.whole)
@@ -105,15 +105,17 @@ class Summarize(Body):
         if CENTRE in old:
             t.centre = tile.spread(old[CENTRE], tile.whole)
             new[WEIGHT] = old[WEIGHT] + self._size(tile, tile.own)
+        groups = collections.defaultdict(list)
         for term in self.terms:
-            rule, total = term.rule, old[term]
-            values = rule.values(t, term.of)
-            if rule.degree:
-                total = _shrink(total, old[EXPONENT], new[EXPONENT], rule.degree)
-            start = (term.block or tile.own) if rule.per_block else ELEMENT
-            fold = tile.count if rule.is_count else functools.partial(tile.fold, rule.how)
-            folded = fold(values, start, self._kept_for(tile, term))
-            new[term] = COMBINE[rule.how](total, folded)
+            start = (term.block or tile.own) if term.rule.per_block else ELEMENT
+            groups[start, self._kept_for(tile, term), term.block].append(term)
+        for blocks, terms in groups.items():
+            folds = [(term.rule.how, term.rule.values(t, term.of)) for term in terms]
+            for term, folded in zip(terms, tile.fold_together(folds, *blocks), strict=True):
+                total = old[term]
+                if term.rule.degree:
+                    total = _shrink(total, old[EXPONENT], new[EXPONENT], term.rule.degree)
+                new[term] = COMBINE[term.rule.how](total, folded)
         return [], list(new.values())
 
     def finish(self, tile, state):

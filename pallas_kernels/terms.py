@@ -13,7 +13,7 @@ from pallas_kernels import floats
 from pallas_kernels.casting import Cast, Given, Values
 from pallas_kernels.floats import INFINITY, MAGNITUDE, bits, choose
 from pallas_kernels.scaling import Quantizer
-from pallas_kernels.tile import ELEMENT, Block, Reduction, Tile
+from pallas_kernels.tile import ELEMENT, Block, Reduction, Tile, identity
 
 
 class Term(NamedTuple):
@@ -75,8 +75,7 @@ class Rule:
 
     @property
     def identity(self) -> Any:
-        start = {"max": ~MAGNITUDE, "min": MAGNITUDE, "sum": 0}[self.how]
-        return jnp.float32.dtype.type(0) if self.degree else jnp.int32.dtype.type(start)
+        return identity(self.how, jnp.float32 if self.degree else jnp.int32)
 
 
 def _square(values: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import formats
 from pallas_kernels.formats import Format
@@ -20,12 +21,18 @@ from pallas_kernels.formats import Format
 Block = tuple[int, int]
 Shape = tuple[int, int, int]
 Reduction = Literal["max", "min", "sum"]
+Fold = tuple[Reduction, jax.Array]
 ELEMENT: Block = (1, 1)
 COMBINE: dict[Reduction, Callable[..., jax.Array]] = {
     "max": jnp.maximum,
     "min": jnp.minimum,
     "sum": jnp.add,
 }
+
+
+def identity(how: Reduction, dtype: Any) -> Any:
+    """Extremes are always taken on int32 keys."""
+    return np.dtype(dtype).type({"max": -(2**31), "min": 2**31 - 1, "sum": 0}[how])
 
 
 def covering(blocks: Iterable[Block]) -> Block:
@@ -54,6 +61,15 @@ class Tile(abc.ABC):
         """Reduces one value for each `start` block to one for each larger `end` block."""
 
     @abc.abstractmethod
+    def fold_together(
+        self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
+    ) -> list[jax.Array]:
+        """Several folds at once. A sum of booleans is an int32 count.
+
+        `grain` is a hint: the values were computed with something spread over these blocks.
+        """
+
+    @abc.abstractmethod
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
         """Repeats one value for each `start` block over the smaller `end` blocks in it."""
 
@@ -64,9 +80,6 @@ class Tile(abc.ABC):
     @abc.abstractmethod
     def inside(self) -> jax.Array | None:
         """Which elements lie inside the array, or None if the array has no ragged edge."""
-
-    def count(self, mask: jax.Array, start: Block, end: Block) -> jax.Array:
-        return self.fold("sum", mask.astype(jnp.int32), start, end)
 
     def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:
         """The magnitude of `v`, rounded to the format."""
@@ -114,7 +127,7 @@ class Body(abc.ABC):
     def blocks(self) -> frozenset[Block]:
         return frozenset([*self.inputs, *(block for block, _ in self.outputs), *self.inner_blocks])
 
-    def start(self, tile: Tile, arrays: Sequence[jax.Array]) -> Any:
+    def start(self, tile: Tile, load: Callable[[], Sequence[jax.Array]]) -> Any:
         return None
 
     @abc.abstractmethod

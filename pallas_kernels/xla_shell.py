@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.floats import bits
 from pallas_kernels.tile import (
+    COMBINE,
     ELEMENT,
     Block,
     Body,
@@ -22,12 +24,32 @@ from pallas_kernels.tile import (
     Tile,
     blocked,
     covering,
+    identity,
     round_up,
 )
 
-CPU_TILE = 2**17
+CPU_TILE = 2**18
 ACCELERATOR_TILE = 2**30
-_REDUCE = {"max": lax.reduce_max, "min": lax.reduce_min, "sum": lax.reduce_sum}
+
+
+def _reduce(
+    hows: list[Reduction], arrays: list[jax.Array], shape: Shape, axes: tuple[int, ...]
+) -> list[jax.Array]:
+    """One variadic reduction, which XLA:CPU fuses with its inputs into a single vectorized loop.
+
+    It would write out the input of a lone reduction of more than 32 numbers, so that gets a twin.
+    """
+    length = math.prod(shape[axis] for axis in axes)
+    if length == 1:
+        return arrays
+    if len(arrays) == 1 and length > 32:
+        return [jnp.minimum(*_reduce(hows * 2, arrays * 2, shape, axes))]
+    kept = [axis for axis, size in enumerate(shape) if size > 1]
+    arrays = [array.reshape([shape[axis] for axis in kept]) for array in arrays]
+    axes = tuple(i for i, axis in enumerate(kept) if axis in axes)
+    starts = [identity(how, array.dtype) for how, array in zip(hows, arrays, strict=True)]
+    combine = lambda a, b: [COMBINE[how](p, q) for how, p, q in zip(hows, a, b, strict=True)]
+    return lax.reduce(arrays, starts, combine, axes)
 
 
 @dataclasses.dataclass
@@ -48,9 +70,26 @@ class XlaTile(Tile):
         return values.reshape(() if block == self.whole else self._count(block))
 
     def fold(self, how: Reduction, values: jax.Array, start: Block, end: Block) -> jax.Array:
+        return self.fold_together([(how, values)], start, end)[0]
+
+    def fold_together(self, folds, start, end, grain=None):
+        hows = [how for how, _ in folds]
+        arrays = [v.astype(jnp.int32) if v.dtype == bool else v for _, v in folds]
+        if start == end:
+            return arrays
         rows, columns = self._count(end)
-        grouped = values.reshape(rows, end[0] // start[0], columns, end[1] // start[1])
-        return self._shaped(_REDUCE[how](grouped, (1, 3)), end)
+        height, width = end[0] // start[0], end[1] // start[1]
+        # The innermost loop stays within one block, where its scale is constant.
+        inner = grain[1] if grain and grain[1] > 1 and start == ELEMENT else width
+        lines, sums = rows * height * columns, sum(a.dtype == jnp.float32 for a in arrays)
+        if inner == width and width % 64 == 0 and (sums > 1 or sums == len(arrays)):
+            # LLVM vectorizes along a reduction only with one float sum, but across 8 with any.
+            for _ in range(2):
+                inner = width = width // 8
+                arrays = _reduce(hows, arrays, (lines, 8, width), (1,))
+        arrays = _reduce(hows, arrays, (lines, width // inner, inner), (1, 2))
+        arrays = _reduce(hows, arrays, (rows, height, columns), (1,))
+        return [self._shaped(array, end) for array in arrays]
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
         rows, columns = self._count(start)
@@ -117,21 +156,23 @@ def run(
             tile._shaped(_window(x, corner(block), blocked(size, block)), block)
             for x, block in zip(arrays, body.inputs, strict=True)
         ]
-        parts, state = body.step(tile, inputs, scalars, body.start(tile, inputs))
+        parts, state = body.step(tile, inputs, scalars, body.start(tile, lambda: inputs))
         outputs = [
             lax.dynamic_update_slice(
                 output, part.astype(dtype).reshape(blocked(size, block)), corner(block)
             )
             for output, part, (block, dtype) in zip(outputs, parts, body.outputs, strict=True)
         ]
-        return outputs, list(body.finish(tile, state))
+        totals = [bits(total) for total in body.finish(tile, state)]
+        return outputs, jnp.stack(totals) if totals else None
 
     padded = (grid[0] * size[0], grid[1] * size[1], grid[2] * size[2])
     outputs = [lax.empty(blocked(padded, block), dtype) for block, dtype in body.outputs]
     if math.prod(grid) == 1:
         outputs, totals = visit(outputs, jnp.int32(0))
-        totals = [total[None] for total in totals]
+        totals = None if totals is None else totals[None]
     else:
         outputs, totals = lax.scan(visit, outputs, jnp.arange(math.prod(grid), dtype=jnp.int32))
+    totals = [totals[:, i].view(dtype) for i, dtype in enumerate(body.totals)]
     cut = lambda output, block: lax.slice(output, (0, 0, 0), blocked(shape, block))
     return [cut(o, block) for o, (block, _) in zip(outputs, body.outputs, strict=True)], totals

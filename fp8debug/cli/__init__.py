@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import fp8debug
 from fp8debug.messages import printable
 
-COMMANDS: dict[str, str] = {
+COMMANDS = {
+    "demo": "train a small transformer, and show what FP8 would do to it",
     "check": "Find where a function's NaN is born, and check its accuracy and range.",
     "report": "Explain a stored run: its findings, and one HTML page.",
     "diff": "Say at which step and layer two stored runs part.",

@@ -221,7 +221,7 @@ def sites(
     """
     rules = as_config(config)
     program, *where = _traced(fn, args, kwargs, params_argnum, params)
-    matmuls = finder.find_matmuls(program, *where, rules.attention)
+    matmuls = finder.find_matmuls(program, *where, rules.attention, audit=True)
     if config is not None:
         treat(matmuls, rules, functools.partial(warnings.warn, stacklevel=2))
     return describe(matmuls)

@@ -13,6 +13,7 @@ from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.numerics.rounding import INPUT_DTYPES
 from fp8debug.transform import origins, walker
+from fp8debug.transform.audit import Auditor
 from fp8debug.transform.matmuls import MATMULS
 from fp8debug.transform.origins import Origin, Weight
 from fp8debug.transform.program import Input, Program, is_array, is_nnx_object
@@ -29,9 +30,16 @@ _WEIGHTS_ONLY = "it multiplies two values that are made from parameters alone"
 
 
 def find_matmuls(
-    program: Program, params_argnum: int | None = 0, params: Any = None, attention: bool = False
+    program: Program,
+    params_argnum: int | None = 0,
+    params: Any = None,
+    attention: bool = False,
+    audit: bool = False,
 ) -> list[Matmul]:
-    """Every matmul of the program in trace order, named where a weight reaches it."""
+    """Every matmul of the program in trace order, named where a weight reaches it.
+
+    With `audit`, those that the program quantizes itself are sites too. Otherwise they are skipped.
+    """
     arguments = program.layout[0]
     weights: dict[int, Weight] = {}
     if params is None and params_argnum is not None:
@@ -56,7 +64,21 @@ def find_matmuls(
     ]
     finder = _Finder(by_identity)
     finder.body(program.jaxpr, inputs, _Scope())
-    return _named(list(finder.found.values()), attention)
+    matmuls = list(finder.found.values())
+    if finder.narrow_values:
+        auditor = Auditor(program.jaxpr, list(finder.found))
+        matmuls = [_audited(matmul, auditor, audit) for matmul in matmuls]
+    return _named(matmuls, attention)
+
+
+def _audited(matmul: Matmul, auditor: Auditor, wanted: bool) -> Matmul:
+    if matmul.why_skipped not in ("", walker.IN_CUSTOM_RULE):
+        return matmul
+    if not (audit := auditor.audit(matmul.path, matmul.side)):
+        return matmul
+    if not wanted:
+        return dataclasses.replace(matmul, why_skipped="the model quantizes it itself")
+    return dataclasses.replace(matmul, audit=audit, why_skipped="")
 
 
 def _named_leaves(tree: Any) -> list[tuple[Any, str, bool]]:
@@ -109,6 +131,7 @@ class _Scope:
 class _Finder:
     closed_over: Mapping[int, Weight]
     found: dict[Path, Matmul] = dataclasses.field(default_factory=dict)
+    narrow_values: list[Path] = dataclasses.field(default_factory=list)
 
     def body(self, jaxpr: Jaxpr, inputs: Sequence[Origin], scope: _Scope) -> list[Origin]:
         visit = lambda index, eqn, inputs: self.equation(eqn, inputs, scope.into(index))
@@ -127,10 +150,12 @@ class _Finder:
                 "The function holds a call_hi_primitive, which hides its matmuls. "
                 "If jax_remat3 or jax_custom_vjp3 is on, turn it off."
             )
+        if any(origins.is_narrow(getattr(atom.aval, "dtype", bool)) for atom in eqn.invars):
+            self.narrow_values.append(scope.path)
         if compat.is_transposed(eqn):
             scope = scope.skipping(BACKWARD)
         if name in MATMULS:
-            return [self.matmul(eqn, inputs, scope)]
+            return [self.matmul(eqn, inputs, scope)] * len(eqn.outvars)
         if name in origins.SUMS_SHARDS:
             self.note_sum(inputs, origins.mesh_axes(eqn))
         if name in walker.CONTAINERS:
@@ -199,7 +224,7 @@ class _Finder:
         if not weight and (left.closed_over or right.closed_over):
             reason = reason or _CLOSED_OVER
         if MATMULS[eqn.primitive.name](eqn, side) is None:
-            reason = reason or f"this form of {eqn.primitive.name} has no weight in the usual place"
+            reason = reason or f"this form of {eqn.primitive.name} cannot be watched"
         if odd := [a.aval.dtype for a in eqn.invars[:2] if not _is_measurable(a.aval.dtype)]:
             reason = reason or f"its operands are {odd[0]}, and statistics stop at float32"
         self.found[scope.path] = Matmul(

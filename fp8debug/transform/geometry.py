@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from fp8debug.numerics import shards
-from fp8debug.numerics.rounding import INPUT_DTYPES
 from fp8debug.numerics.view import View
 from fp8debug.transform.sites import Matmul
 from pallas_kernels.tile import Shape
@@ -32,7 +31,7 @@ class Tensor:
 
     def completed(self, x: jax.Array) -> jax.Array:
         """This shard's part of the logical tensor, in a dtype that the kernels take."""
-        x = x if x.dtype in INPUT_DTYPES else x.astype(jnp.float32)
+        x = x.astype(self.type.dtype)
         return lax.psum(x.astype(jnp.float32), self.addends).astype(x.dtype) if self.addends else x
 
     def gathered(self, x: jax.Array) -> jax.Array:
@@ -52,8 +51,7 @@ class Tensor:
                 shape[axes[0]] *= whole // part
             elif whole != part:
                 leading.insert(0, whole)
-        dtype = self.type.dtype if self.type.dtype in INPUT_DTYPES else jnp.float32
-        return jax.ShapeDtypeStruct((*leading, *shape), dtype)
+        return jax.ShapeDtypeStruct((*leading, *shape), self.type.dtype)
 
 
 def tensors_of(matmul: Matmul) -> dict[str, Tensor]:
@@ -68,7 +66,7 @@ def tensors_of(matmul: Matmul) -> dict[str, Tensor]:
 
     def tensor(atom: Any, view: View, rows: Any, columns: Any, addends: Any = ()) -> Tensor:
         view = dataclasses.replace(view, batch_mesh=batch, row_mesh=rows, column_mesh=columns)
-        shape, dtype = atom.aval.shape, atom.aval.dtype
+        shape, dtype = atom.aval.shape, jnp.float32 if matmul.audit else atom.aval.dtype
         whole = shards.logical_shape(view, shape, sizes)
         return Tensor(jax.ShapeDtypeStruct(shape, dtype), view, whole, addends)
 
@@ -76,6 +74,8 @@ def tensors_of(matmul: Matmul) -> dict[str, Tensor]:
     activation = eqn.invars[1 - matmul.side], views.activation, m, k
     weight = eqn.invars[matmul.side], views.weight, n, k
     output = eqn.outvars[0], views.output, m, n
+    if matmul.audit and (result := matmul.audit.eqn.outvars[0]).aval.shape != output[0].aval.shape:
+        output = result, View.of(result.aval.ndim), m, n  # The product is a sum over tiles.
     return {
         "activation": tensor(*activation),
         "weight": tensor(*weight),

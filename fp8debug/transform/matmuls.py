@@ -57,4 +57,9 @@ MATMULS: dict[str, Callable[[Eqn, int], Views | None]] = {
     "dot_general": _dot,
     "ragged_dot_general": _ragged_dot,
     "conv_general_dilated": _convolution,
+    "scaled_dot": _dot,
+    # cuDNN's fused operations, whose operands cannot be seen as they are multiplied.
+    "scaled_matmul_wrapper": lambda eqn, weight: None,
+    "dot_product_attention_fwd_wrapper": lambda eqn, weight: None,
+    "dot_product_attention_fp8_fwd_wrapper": lambda eqn, weight: None,
 }

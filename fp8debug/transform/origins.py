@@ -96,7 +96,10 @@ def follow(eqn: Eqn, inputs: Sequence[Origin]) -> list[Origin]:
         output = origin
         if origin.weight and (position := _position_in_stack(eqn, i)) is not None:
             output = sliced(origin, position)
-        if origin.data and math.prod(getattr(var.aval, "shape", ())) == 1:
+        size = math.prod(getattr(var.aval, "shape", ()))
+        if output.weight and size == 1:  # A scale made from a long history must not name a site.
+            output = dataclasses.replace(output, weight=dataclasses.replace(output.weight, size=1))
+        if origin.data and size == 1:
             output = dataclasses.replace(output, data=1)
         elif origin.data and not origin.weight and name not in _SPREADS:
             grew = name in ("concatenate", "stack", "random_bits") or origin.data == 2

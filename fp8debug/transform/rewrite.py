@@ -14,6 +14,7 @@ from jax import lax
 from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.transform import walker
+from fp8debug.transform.dataflow import Values
 from fp8debug.transform.walker import Path
 
 # (the site's path, its inputs, its lane) -> (its outputs, a lane of the same types)
@@ -21,13 +22,24 @@ OnSite = Callable[[Path, list[Any], Any], tuple[list[Any], Any]]
 
 
 def evaluate(
-    jaxpr: Jaxpr, inputs: Sequence[Any], lanes: Mapping[Path, Any], on_site: OnSite, at: Path = ()
+    jaxpr: Jaxpr,
+    inputs: Sequence[Any],
+    lanes: Mapping[Path, Any],
+    on_site: OnSite,
+    known: Values | None = None,
+    at: Path = (),
 ) -> tuple[list[Any], dict[Path, Any]]:
-    """Runs the jaxpr, calling `on_site` for each equation that has a lane."""
+    """Runs the jaxpr, calling `on_site` for each equation that has a lane.
+
+    `known`, if given, collects the inputs of every equation, for a site to look back on.
+    """
     lanes, holders = dict(lanes), {path[len(at)] for path in lanes if path[: len(at)] == at}
 
     def visit(index: int, eqn: Eqn, inputs: list[Any]) -> list[Any]:
         here = (*at, index)
+        if known is not None:
+            atoms = zip(eqn.invars, inputs, strict=True)
+            known.update({(at, a): x for a, x in atoms if not isinstance(a, compat.Literal)})
         if index not in holders:
             return compat.bind(eqn, inputs)
         if here in lanes:
@@ -35,7 +47,7 @@ def evaluate(
             return outputs
 
         def run(body: int, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
-            return evaluate(walker.bodies(eqn)[body], inputs, lanes, on_site, (*here, body))
+            return evaluate(walker.bodies(eqn)[body], inputs, lanes, on_site, known, (*here, body))
 
         rebuild = walker.CONTAINERS[eqn.primitive.name].rebuild
         assert rebuild is not None

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import overload
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from fp8debug import compat
 from fp8debug.compat import Eqn
 from fp8debug.messages import printable, table
+from fp8debug.transform.audit import Audit
 from fp8debug.transform.matmuls import MATMULS, Views
 from fp8debug.transform.origins import Origin, Weight
 from fp8debug.transform.walker import Path
@@ -41,9 +42,12 @@ class Matmul:
     use: int = 0  # how many earlier sites have this weight
     is_attention: bool = False
     summed_over: frozenset[str] = frozenset()  # mesh axes that split the contraction
+    audit: Audit | None = None  # if the program quantizes it itself
 
-    # The formats to which the program itself casts the operands.
-    audited: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    @property
+    def tap_path(self) -> Path:
+        """The equation to tap: the product, or the call with a custom derivative that holds it."""
+        return self.audit.path if self.audit else self.path
 
     @property
     def views(self) -> Views:

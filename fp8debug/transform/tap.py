@@ -19,7 +19,10 @@ from fp8debug import compat
 from fp8debug.config.schedule import Schedule
 from fp8debug.numerics import rounding
 from fp8debug.numerics.recipes import OPERANDS
+from fp8debug.numerics.survey import Outcome
 from fp8debug.transform import emulate
+from fp8debug.transform.audit import Audit, BackwardCast
+from fp8debug.transform.dataflow import Values
 from fp8debug.transform.geometry import COTANGENT, FORWARD
 from fp8debug.transform.probes import Probe, Seen
 from fp8debug.transform.rewrite import varying
@@ -50,11 +53,23 @@ def from_slot(slot: jax.Array) -> jax.Array:
     return (high << 16) | low
 
 
-def run_site(site: Treated, step: Any, gates: Gates, inputs: list[Any], lane: Lane):
-    branches = [functools.partial(_run, site, t, step, gates) for t in site.treatments]
-    if len(branches) == 1:
-        return branches[0](inputs, lane)
-    return lax.switch(lane.choice, branches, inputs, lane)
+def run_site(
+    site: Treated, step: Any, gates: Gates, known: Values | None, inputs: list[Any], lane: Lane
+) -> tuple[list[Any], Lane]:
+    def run(treatment: Treatment, inputs: list[Any], lane: Lane) -> tuple[list[Any], Lane]:
+        taps = _Taps(site, treatment, step, gates, lane)
+        audit = site.matmul.audit
+        y, words = (
+            _audited(taps, audit, inputs, dict(known or {})) if audit else _plain(taps, inputs)
+        )
+        return [y], dataclasses.replace(lane, words=lane.words | words)
+
+    branches = [functools.partial(run, treatment) for treatment in site.treatments]
+    return (
+        lax.switch(lane.choice, branches, inputs, lane)
+        if branches[1:]
+        else branches[0](inputs, lane)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,9 +80,12 @@ class _Probing:
     gates: tuple[bool | None, ...]
     width: int
     multiply: Any
+    backward_cast: BackwardCast | None
 
     def words(self, x: jax.Array, seen: Seen, traced_gates: Any) -> jax.Array:
         x, seen = lax.stop_gradient((x, seen))
+        if self.backward_cast:
+            seen = dataclasses.replace(seen, outcome=self.backward_cast.outcome(seen.operands, x))
         parts = []
         for probe, known, traced in zip(self.probes, self.gates, traced_gates, strict=True):
 
@@ -94,51 +112,84 @@ _tap.defvjp(
 )
 
 
-def _run(
-    site: Treated, treatment: Treatment, step: Any, gates: Gates, inputs: list[Any], lane: Lane
-):
-    matmul = site.matmul
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Taps:
+    """The probes of one layer, for one call."""
 
-    def multiply(x: jax.Array, w: jax.Array, *others: Any) -> jax.Array:
+    site: Treated
+    treatment: Treatment
+    step: Any
+    gates: Gates
+    lane: Lane
+
+    def multiply(self, x: jax.Array, w: jax.Array, *others: Any) -> jax.Array:
+        matmul = self.site.matmul
         return compat.bind(matmul.eqn, [*((x, w) if matmul.side else (w, x)), *others])[0]
 
-    x, w, others = inputs[1 - matmul.side], inputs[matmul.side], tuple(inputs[2:])
-    seed = _seed(treatment.seed, lane.position, step)
-    settings = {name: rounding.settings(lane.scales.get(name), seed) for name in OPERANDS}
+    @functools.cached_property
+    def settings(self) -> dict[str, jax.Array]:
+        seed = _seed(self.treatment.seed, self.lane.position, self.step)
+        return {name: rounding.settings(self.lane.scales.get(name), seed) for name in OPERANDS}
 
-    def probing(tensor: str) -> tuple[_Probing, Seen, list[Any]]:
-        probes = treatment.probes_of(tensor)
-        on = [gates[probe.schedule] if probe.logs else True for probe in probes]
+    def _probing(self, tensor: str, cast: Any = None) -> tuple[_Probing, list[Any]]:
+        probes = self.treatment.probes_of(tensor)
+        on = [self.gates[probe.schedule] if probe.logs else True for probe in probes]
         known = tuple(gate if isinstance(gate, bool) else None for gate in on)
-        operands = (x, w, *others) if any(probe.needs_operands for probe in probes) else ()
-        return (
-            _Probing(tuple(probes), known, site.width(tensor), multiply),
-            Seen(step, settings, lax.stop_gradient(operands)),
-            [gate if k is None else None for gate, k in zip(on, known, strict=True)],
-        )
+        probing = _Probing(tuple(probes), known, self.site.width(tensor), self.multiply, cast)
+        return probing, [None if isinstance(gate, bool) else gate for gate in on]
 
-    def tapped(tensor: str, value: jax.Array) -> jax.Array:
+    def words(self, tensor: str, value: jax.Array, outcome: Outcome | None = None) -> jax.Array:
+        probing, gates = self._probing(tensor)
+        return probing.words(value, Seen(self.step, self.settings, (), outcome), gates)
+
+    def tapped(self, tensor: str, value: Any, operands: Any = (), cast: Any = None) -> jax.Array:
+        """`value` as it is, with the probes of its cotangent in its derivative."""
         cotangent = COTANGENT[tensor]
-        if cotangent not in lane.slots or not jnp.issubdtype(value.dtype, jnp.floating):
+        if cotangent not in self.lane.slots or not jnp.issubdtype(value.dtype, jnp.floating):
             return value
-        probes, seen, traced = probing(cotangent)
-        if all(gate is False for gate in probes.gates):
+        probing, gates = self._probing(cotangent, cast)
+        if all(gate is False for gate in probing.gates):
             return value
-        return _tap(probes, value, lane.slots[cotangent], seen, traced)
+        if not (cast or any(probe.needs_operands for probe in probing.probes)):
+            operands = ()
+        seen = Seen(self.step, self.settings, lax.stop_gradient(tuple(operands)))
+        return _tap(probing, value, self.lane.slots[cotangent], seen, gates)
 
-    operands = tapped("activation", x), tapped("weight", w)
-    if treatment.methods:
+
+def _plain(taps: _Taps, inputs: list[Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
+    matmul, methods = taps.site.matmul, dict(taps.treatment.methods)
+    x, w, others = inputs[1 - matmul.side], inputs[matmul.side], tuple(inputs[2:])
+    operands = taps.tapped("activation", x), taps.tapped("weight", w)
+    if methods:
         is_dot = matmul.eqn.primitive.name == "dot_general"
-        emulation = emulate.Emulation(multiply, dict(treatment.methods), site.tensors, is_dot)
-        y = emulate.product(emulation, *operands, others, settings)
+        emulation = emulate.Emulation(taps.multiply, methods, taps.site.tensors, is_dot)
+        y = emulate.product(emulation, *operands, others, taps.settings)
     else:
-        y = multiply(*operands, *others)
-    words = {}
-    for tensor, value in zip(FORWARD, (x, w, y), strict=True):
-        if tensor in lane.words:
-            probes, seen, traced = probing(tensor)
-            words[tensor] = probes.words(value, seen, traced)
-    return [tapped("output", y)], dataclasses.replace(lane, words=words)
+        y = taps.multiply(*operands, *others)
+    values = dict(zip(FORWARD, (x, w, y), strict=True))
+    words = {tensor: taps.words(tensor, values[tensor]) for tensor in taps.lane.words}
+    return taps.tapped("output", y, (x, w, *others)), words
+
+
+def _audited(taps: _Taps, audit: Audit, inputs: list[Any], known: Values):
+    """The program's own equation runs untouched, and its casts are looked up beside it."""
+    tapped = list(inputs)
+    for tensor, position in audit.originals.items():
+        tapped[position] = taps.tapped(tensor, tapped[position])
+    (y,) = compat.bind(audit.eqn, tapped)
+    seen = {tensor: audit.seen(tensor, known) for tensor in ("activation", "weight")}
+    if (
+        "output" in taps.lane.words
+        and "output" not in audit.unavailable
+        and audit.others is not None
+    ):
+        restored = [outcome.restored if outcome else x for x, outcome in seen.values()]
+        wide = [x.astype(jnp.float32) for x in restored]
+        others = [node.value(known) for node in audit.others]
+        seen["output"] = taps.multiply(*wide, *others), None
+    seen.setdefault("output", (y, None))
+    words = {tensor: taps.words(tensor, *seen[tensor]) for tensor in taps.lane.words}
+    return taps.tapped("output", y, inputs, audit.gradient), words
 
 
 def _seed(seed: int, position: Any, step: Any) -> Any:

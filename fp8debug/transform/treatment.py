@@ -101,6 +101,7 @@ class _Layer:
         self.used: dict[tuple[str, str], AnyRecipe | None] = {}
         self.delayed: dict[str, Recipe] = {}
         self.unavailable: dict[str, list[str]] = collections.defaultdict(list)
+        self.audited = matmul.audit.formats if matmul.audit else {}
         self.seed = 0
         self.trained_with: set[str] = set()
         for rule in rules:
@@ -113,7 +114,7 @@ class _Layer:
                 f"{rule} applies only under {rule.only_under}, which {self.name!r} does not use. "
                 f"Put fd.Quantize({rule.only_under!r}) before it."
             )
-        if rule.recipe and self.matmul.audited:
+        if rule.recipe and self.matmul.audit:
             raise ValueError(
                 f"{self.name!r} is already quantized by the model. Leave it out of Quantize's layers."
             )
@@ -158,8 +159,8 @@ class _Layer:
         fixed = not (self.matmul.is_attention or (weight and weight.selected))
         facts: dict[str, Any] = {"constant": tensor == "weight" and fixed}
         facts["unavailable"] = tuple(dict.fromkeys(self.unavailable[tensor]))
-        if tensor in self.matmul.audited:
-            facts |= {"recipe": f"{PROGRAM}:{self.matmul.audited[tensor]}", "quantized": True}
+        if tensor in self.audited:
+            facts |= {"recipe": f"{PROGRAM}:{self.audited[tensor]}", "quantized": True}
         elif tensor in OPERANDS:
             own, facts["quantized"] = self.own(tensor)
             element = f":{own.formats[OPERANDS.index(tensor)]}" if isinstance(own, Recipe) else ""
@@ -173,6 +174,10 @@ class _Layer:
             if isinstance(rule, Watch) and tensor in rule.tensors and self._applies(rule):
                 parse = lambda s: s if isinstance(s, Statistic) else statistics.parse(s, tensor)
                 asked[rule.schedule] |= dict.fromkeys(map(parse, rule.stats))
+            elif isinstance(rule, Inspect) and tensor in rule.tensors and not self._exists(tensor):
+                self.warn(
+                    f"Inspect skips the {tensor} of {self.name!r}: the model scales it itself."
+                )
             elif isinstance(rule, Inspect) and tensor in rule.tensors:
                 own = self.own(tensor)[0] if tensor in OPERANDS else None
                 self._needs_scale(tensor, own)
@@ -191,7 +196,7 @@ class _Layer:
             probes += [
                 TracedHook(tensor, where, schedule, _AsHook(s), s.merge, None, self.name)
                 for s in stats
-                if isinstance(s, Statistic)
+                if isinstance(s, Statistic) and self._exists(tensor)
             ]
         return probes
 
@@ -204,21 +209,33 @@ class _Layer:
         return True
 
     def _fits(self, request: Request, tensor: str) -> bool:
+        if request.needs_recipe and tensor not in (
+            ["gradient"] if request.base == HARM else OPERANDS
+        ):
+            return False
+        if not (available := self._is_available(request, tensor)):
+            self.unavailable[tensor].append(request.name)
+        return available
+
+    def _is_available(self, request: Request, tensor: str) -> bool:
+        stored = self.matmul.weight and self.matmul.weight.stored_narrow
+        if not self._exists(tensor):
+            return False
+        if request.base == HARM:
+            return not (stored or self.matmul.audit)
         if not request.needs_recipe:
             return True
-        if tensor not in (("gradient",) if request.base == HARM else OPERANDS):
-            return False
-        stored = self.matmul.weight and self.matmul.weight.stored_narrow
-        lost = stored and (tensor == "weight" or request.base == HARM)
-        foreign = tensor in self.matmul.audited and not request.prefix and not can_audit(request)
-        if lost or foreign:
-            self.unavailable[tensor].append(request.name)
-        return not (lost or foreign)
+        if tensor in self.audited and not request.prefix:
+            return can_audit(request)
+        return not (stored and tensor == "weight")
+
+    def _exists(self, tensor: str) -> bool:
+        return not (self.matmul.audit and tensor in self.matmul.audit.unavailable)
 
     def _method(self, request: Request, tensor: str) -> Method | str | None:
         if not request.needs_recipe:
             return None
-        if tensor in self.matmul.audited and not request.prefix:
+        if tensor in self.audited and not request.prefix:
             return PROGRAM
         own, in_use = self.own(tensor, request.columnwise)
         if request.prefix in (None, own.name):

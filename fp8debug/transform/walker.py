@@ -132,7 +132,7 @@ def shard_axes(eqn: Eqn) -> tuple[str, ...]:
     return tuple(a for a in eqn.params["mesh"].axis_names if a in eqn.params["newly_manual_axes"])
 
 
-_CUSTOM = "it is inside a function with a custom derivative, which must not be inlined"
+IN_CUSTOM_RULE = "it is inside a function with a custom derivative, which must not be inlined"
 CONTAINERS: dict[str, Container] = {
     "jit": Container(("jaxpr",), _rebuild_jit),
     "closed_call": Container(("call_jaxpr",), _rebuild_call),
@@ -144,6 +144,6 @@ CONTAINERS: dict[str, Container] = {
         ("cond_jaxpr", "body_jaxpr"),
         why_not="it is inside a while loop, whose length is unknown; use lax.scan",
     ),
-    "custom_jvp_call": Container(("call_jaxpr",), why_not=_CUSTOM),
-    "custom_vjp_call": Container(("call_jaxpr",), why_not=_CUSTOM),
+    "custom_jvp_call": Container(("call_jaxpr",), why_not=IN_CUSTOM_RULE),
+    "custom_vjp_call": Container(("call_jaxpr",), why_not=IN_CUSTOM_RULE),
 }

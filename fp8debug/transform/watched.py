@@ -66,7 +66,7 @@ class Watched:
 
     @classmethod
     def of(cls, program: Program, config: Config, argnum: int, params: Any, warn: Warn):
-        matmuls = finder.find_matmuls(program, argnum, params, config.attention)
+        matmuls = finder.find_matmuls(program, argnum, params, config.attention, audit=True)
         check_sites(matmuls, warn)
         watched = cls(program, matmuls, config, treat(matmuls, config, warn))
         for entry in watched.layout.entries:
@@ -109,7 +109,7 @@ class Watched:
         """The program's outputs and its forward words. With no slots there are no backward taps."""
         words = self._zeros(FORWARD, jnp.int32)
         lanes = {
-            site.matmul.path: Lane(
+            site.matmul.tap_path: Lane(
                 words[i],
                 slots[i] if slots else {},
                 scaling.in_use(site, state, step),
@@ -120,12 +120,13 @@ class Watched:
             if any(t.methods or t.delayed for t in site.treatments)
             or any(gate is not False for gate in gates.values())
         }
-        by_path = {site.matmul.path: site for site in self.sites}
+        by_path = {site.matmul.tap_path: site for site in self.sites}
         step = None if step is None else jnp.asarray(step, jnp.int32)
-        on_site = lambda path, *rest: tap.run_site(by_path[path], step, gates, *rest)
+        known = {} if any(site.matmul.audit for site in self.sites) else None
+        on_site = lambda path, *rest: tap.run_site(by_path[path], step, gates, known, *rest)
         held = len(self.program.jaxpr.consts)
         jaxpr = compat.closed(self.program.jaxpr, list(inputs[:held]))
-        outputs, lanes = rewrite.evaluate(jaxpr, inputs[held:], lanes, on_site)
+        outputs, lanes = rewrite.evaluate(jaxpr, inputs[held:], lanes, on_site, known)
         paths = zip(by_path, words, strict=True)
         return outputs, [lanes[path].words if path in lanes else blank for path, blank in paths]
 

@@ -1,7 +1,7 @@
 """Compiles for a GPU that is only described, and reads the machine code.
 
 The compiler keeps its first architecture for the life of a process, so each one gets its own:
-python tests/kernels/offline.py 90 prints the cost of every kernel as JSON.
+python tests/kernels/offline.py costs 90 prints the cost of every kernel as JSON.
 """
 
 import functools
@@ -22,6 +22,7 @@ from jax.experimental import topologies
 import fp8debug as fd
 
 BIG = jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)
+REPLICATED = jax.P()
 RECIPES = ["fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8", "nvfp4"]
 # Minimum, maximum, compare, select, logic, permute, shift, packing cast and integer add.
 HALF_RATE = r"[FHV]?I?(ADD)?MNMX|[FHI]SETP|F?SEL|P?LOP3|PRMT|SHF$|F2FP|IADD|VIADD|LEA"
@@ -43,7 +44,7 @@ def gpus(arch, count=1):
     ).devices
 
 
-def compile_for(devices, fn, arguments, specs=jax.P()):
+def compile_for(devices, fn, arguments, specs=REPLICATED):
     mesh = jax.sharding.Mesh(devices, "gpu")
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
     with jax.default_device(devices[0]):
@@ -56,31 +57,31 @@ def tool(name, *arguments):
     return done.stdout + done.stderr
 
 
-def cost(ptx, threads_elements):
+def cost(ptx, opcode):
     target, cubin = re.search(r"\.target (\w+)", ptx.read_text())[1], ptx.with_suffix(".cubin")
     log = tool("ptxas", "-v", f"-arch={target}", ptx, "-o", cubin)
     sass = tool("nvdisasm", "-c", cubin)
     loops = re.findall(r"^(\.L_x_\d+):(?=(.*BRA[^\n]*`\(\1\)))", sass, re.M | re.S)
     main = max((code for _, code in loops if re.search(r"LDG?\.E", code)), key=len, default=sass)
     ops = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?(?!NOP)([A-Z]\w*)", main)
-    elements = threads_elements(main)
+    elements = bfloat16s_moved(opcode, main)
     return {
         "target": target,
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
         "spills": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
-        "wide_loads": bool(re.search(r"\bLDG?\.E\S*\.(128|256)", main)),
-        "instructions": len(ops) / elements,
-        "half_rate": sum(bool(re.match(HALF_RATE, op)) for op in ops) / elements,
+        "wide": elements > 0,
+        "instructions": len(ops) / max(elements, 1),
+        "half_rate": sum(bool(re.match(HALF_RATE, op)) for op in ops) / max(elements, 1),
     }
 
 
 def bfloat16s_moved(opcode, code):
-    """How many bfloat16 elements a thread moves with its vector loads or stores."""
+    """How many bfloat16 elements a thread moves in accesses of 16 bytes or more."""
     return sum(int(bits) for bits in re.findall(rf"\b{opcode}G?\.E\S*\.(128|256)", code)) / 16
 
 
 def kernels():
-    """(name, function, its argument, the opcode that moves the bfloat16 side, bytes per element)."""
+    """(name, function, argument, the opcode that moves the bfloat16 side, bytes per element)."""
     variants = [(name, name, {"scale": 2.0} if "delayed" in name else {}) for name in RECIPES]
     variants += [
         ("mxfp8 e5m2", fd.recipe("mxfp8", format="e5m2"), {}),
@@ -112,12 +113,44 @@ def costs(arch, only=""):
                 compile_for(gpus(arch), fn, [argument])
             # The smaller of two kernels only finds the amax.
             ptx = max(pathlib.Path(folder).glob("*.ptx"), key=lambda path: path.stat().st_size)
-            found[name] = cost(ptx, functools.partial(bfloat16s_moved, opcode))
+            found[name] = cost(ptx, opcode)
         # An H100 issues 10 instructions for each byte that it moves, 5 of them at half rate.
         used = max(found[name]["instructions"] / 10, found[name]["half_rate"] / 5)
         found[name]["budget"] = used / moved
     return found
 
 
+class Float8(fd.Scheme):
+    def quantize(self, x):
+        return x.astype(jnp.float8_e4m3fn), jnp.ones((1, 1))
+
+
+def programs(arch):
+    """Facts about whole programs, from their optimized HLO."""
+    mse = lambda **options: compile_for(
+        gpus(arch), lambda x: fd.stats(x, ["mse"], **options), [BIG]
+    ).as_text()
+    step = fd.value_and_grad(lambda w, x: (x @ w).sum(), fd.Watch(["mse", "mxfp8_mse"]))
+    specs = jax.P(None, "gpu"), jax.P("gpu")
+    texts = [
+        compile_for(
+            gpus(arch, 2),
+            lambda w, x: fd.stats(w, ["mse"]) | fd.stats(x, ["mxfp8_mse"]),
+            [BIG, BIG],
+            specs,
+        ),
+        compile_for(gpus(arch, 2), lambda w, x: step(w, x)[1], [BIG, BIG], (jax.P(), specs[1])),
+    ]
+    sharded = "".join(compiled.as_text() for compiled in texts)
+    # Rounding adds and subtracts an anchor, made by adding 20 to the exponent.
+    return {
+        "rounding survives in the XLA shell": f"constant({20 << 23})" in mse(implementation="xla"),
+        "rounding survives in a scheme": "f8e4m3fn" in mse(recipe=Float8()),
+        "kernels in a sharded step": sharded.count('custom_call_target="mosaic_gpu'),
+        "all-gathers in a sharded step": sharded.count("all-gather"),
+    }
+
+
 if __name__ == "__main__":
-    print(json.dumps(costs(int(sys.argv[1]), *sys.argv[2:])))
+    what = {"costs": costs, "programs": programs}[sys.argv[1]]
+    print(json.dumps(what(int(sys.argv[2]), *sys.argv[3:])))

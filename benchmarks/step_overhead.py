@@ -1,0 +1,127 @@
+"""What watching costs a training step: python benchmarks/step_overhead.py [cost|growth|host]
+
+cost: distilgpt2's shapes with random weights, batch 8x64, beside the plain jitted step.
+growth: tracing and compiling 6 and 60 layers. host: memory over 10,000 logged steps.
+"""
+
+import functools
+import pathlib
+import resource
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import optax
+from timing import race
+
+import fp8debug as fd
+from fp8debug.messages import table
+
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
+import gpt2_model
+
+STATS = ["cur_amax", "max_blockwise_dynamic_range", "mxfp8_underflows%", "mxfp8_mse"]
+CONFIG = fd.Watch(STATS, freq=100)
+OPTIMIZER = optax.adam(1e-4)
+
+
+def steps(model):
+    """Three jitted train steps of (state, ids, step) that differ only in how they are watched."""
+    loss = lambda variables, ids: gpt2_model.next_token_loss(model.apply(variables, ids), ids)
+    instrumented = fd.instrument(loss, CONFIG, sink=lambda records: None)
+    gradients = {
+        "plain": lambda *args, step: (jax.value_and_grad(loss)(*args), None),
+        "value_and_grad": fd.value_and_grad(loss, CONFIG),
+        "instrument": lambda *args, step: (
+            jax.value_and_grad(instrumented)(*args, step=step),
+            None,
+        ),
+    }
+
+    def train(gradient, state, ids, step):
+        (value, grads), snapshot = gradient(state[0], ids, step=step)
+        updates, moments = OPTIMIZER.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), moments), value, snapshot
+
+    return {
+        name: jax.jit(functools.partial(train, g), donate_argnums=0)
+        for name, g in gradients.items()
+    }
+
+
+def prepare(model, batch):
+    ids = jax.random.randint(jax.random.key(0), batch, 0, model.vocabulary)
+    variables = jax.jit(model.init)(jax.random.key(1), ids)
+    return (variables, OPTIMIZER.init(variables)), ids
+
+
+def timed_compile(step, *args):
+    start = time.perf_counter()
+    lowered = step.lower(*args)
+    traced = time.perf_counter()
+    return lowered.compile(), traced - start, time.perf_counter() - traced
+
+
+def peak_bytes(compiled):
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes
+
+
+def cost():
+    model = gpt2_model.GPT2()
+    state, ids = prepare(model, (8, 64))
+    built = {name: timed_compile(step, state, ids, 0) for name, step in steps(model).items()}
+
+    def run(name, step):
+        nonlocal state
+        state, value, snapshot = built[name][0](state, ids, step)
+        jax.effects_barrier()
+        return state, value, snapshot and snapshot.records()
+
+    runs = [("plain", 1), *((name, step) for name in list(built)[1:] for step in (1, 0))]
+    rounds = 9 if jax.default_backend() == "cpu" else 100
+    times = race({key: functools.partial(run, *key) for key in runs}, rounds)
+    plain, seconds = built.pop("plain"), times["plain", 1]
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    print(
+        f"plain: {1000 * seconds:.1f} ms a step, {sum(plain[1:]):.1f} s to compile, {peak_bytes(plain[0]) / 1e9:.2f} GB"
+    )
+    ratios = lambda name, compiled, *compile_times: (
+        times[name, 1] / seconds,
+        times[name, 0] / seconds,
+        sum(compile_times) / sum(plain[1:]),
+        peak_bytes(compiled) / peak_bytes(plain[0]),
+    )
+    rows = [(name, *(f"{r:.2f}x" for r in ratios(name, *parts))) for name, parts in built.items()]
+    print(table(("over plain", "not logged", "logged", "compile", "peak memory"), rows))
+
+
+def small(layers):
+    return gpt2_model.GPT2(layers=layers, width=64, heads=2, vocabulary=256, positions=32)
+
+
+def growth():
+    rows = []
+    for layers in (6, 60):
+        shapes = jax.eval_shape(lambda layers=layers: prepare(small(layers), (2, 32)))
+        for name, step in list(steps(small(layers)).items())[:2]:
+            jax.clear_caches()
+            rows.append((name, layers, *timed_compile(step, *shapes, 0)[1:]))
+    print(table(("step", "layers", "trace and lower, s", "compile, s"), rows))
+
+
+def host():
+    model = small(1)
+    (state, ids), step = prepare(model, (2, 8)), steps(model)["instrument"]
+    for i in range(1, 10_001):
+        state, _, _ = jax.block_until_ready(step(state, ids, jnp.int32(100 * i)))
+        if i in (1000, 10_000):
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print(f"peak host memory after {i} logged steps: {peak:.0f} MiB")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["cost", "growth", "host"]:
+        {"cost": cost, "growth": growth, "host": host}[name]()

@@ -1,0 +1,58 @@
+"""`fp8debug demo`: trains a small transformer, and shows what FP8 would do to it."""
+
+import argparse
+from pathlib import Path
+
+from fp8debug.messages import printable, table
+
+RECIPES = {"fp8_current_scaling": "per-tensor FP8", "mxfp8": "MXFP8"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--steps", type=int, default=200, help="how long to train (default: 200)")
+    parser.add_argument(
+        "-o",
+        "--output",
+        default="fp8debug-demo.html",
+        help="the report to write (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.progress import track
+
+    from fp8debug.cli import demo_model
+    from fp8debug.runs.report import check_destination, write_report
+
+    if arguments.steps < 10:
+        raise ValueError(f"--steps must be at least 10, not {arguments.steps}.")
+    check_destination(Path(arguments.output))
+    print(
+        "Training a two-block transformer. One channel of block_1's MLP slowly becomes an outlier."
+    )
+    records, losses = [], []
+    steps = demo_model.train(arguments.steps, records.extend)
+    losses += track(
+        steps, "Compiling and training", arguments.steps + 1, console=Console(stderr=True)
+    )
+    print(f"Loss: {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end.\n")
+
+    last = max(record.step for record in records)
+    inputs = {r.layer: r.stats for r in records if (r.step, r.tensor) == (last, "activation")}
+    lost = lambda layer: [inputs[layer][f"{recipe}_underflows%"] for recipe in RECIPES]
+    header = (f"matmul input at step {last}", "amax", *(f"% lost, {n}" for n in RECIPES.values()))
+    rows = [
+        (name, stats["cur_amax"], *(f"{p:.2f}" for p in lost(name)))
+        for name, stats in inputs.items()
+    ]
+    print(table(header, rows))
+    worst = max(inputs, key=lost)
+    print(
+        f"\nChannel {inputs[worst]['top_channel']:.0f} sets the scale of {worst}. With one scale for "
+        f"the tensor, {lost(worst)[0]:.0f}% of its\nvalues round to zero. MXFP8, with a scale for "
+        f"every 32 values, loses {lost(worst)[1]:.0f}%."
+    )
+    findings = write_report(records, arguments.output)
+    print(f"\n{findings}\n\nWrote {printable(arguments.output)}")
+    return 0

@@ -1,0 +1,53 @@
+"""Casts against gfloat, and division that stays exact when the hardware's is not."""
+
+import gfloat
+import gfloat.formats
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+from golden import assert_same_floats
+
+from pallas_kernels import floats, formats
+from pallas_kernels.formats import FORMATS
+
+EVERY_BFLOAT16 = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
+ORACLES = {
+    **{
+        name: getattr(gfloat.formats, f"format_info_ocp_{name}")
+        for name in ("e4m3", "e5m2", "e2m1", "e2m3", "e3m2")
+    },
+    "fp16": gfloat.formats.format_info_binary16,
+    "bf16": gfloat.formats.format_info_bfloat16,
+}
+
+
+def fnuz(name, precision, bias):
+    return gfloat.FormatInfo(
+        name, 8, precision, bias=bias, is_signed=True, domain=gfloat.Domain.Finite, has_nz=False,
+        num_high_nans=0, has_subnormals=True, is_twos_complement=False,
+    )  # fmt: skip
+
+
+ORACLES |= {"e4m3fnuz": fnuz("e4m3fnuz", 4, 8), "e5m2fnuz": fnuz("e5m2fnuz", 3, 16)}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_bfloat16_value_casts_as_in_gfloat(name):
+    fmt, x = FORMATS[name], EVERY_BFLOAT16[~np.isnan(EVERY_BFLOAT16)]
+    want = gfloat.round_ndarray(ORACLES[name], x.astype(np.float64), sat=fmt.saturates)
+    codes = jax.jit(formats.encode, static_argnums=1)(x, fmt)
+    assert_same_floats(jax.jit(formats.decode, static_argnums=1)(codes, fmt), want)
+    assert_same_floats(jax.jit(formats.nearest, static_argnums=1)(np.abs(x), fmt), np.abs(want))
+
+
+@pytest.mark.parametrize("ulps", [-8, 0, 8])
+def test_division_is_exact_even_from_an_approximate_reciprocal(ulps, monkeypatch):
+    monkeypatch.setattr(
+        floats, "_reciprocal", lambda x: floats.from_bits(floats.bits(1 / x) + ulps)
+    )
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(70 << 23, 180 << 23, 2**18, np.int32).view(np.float32) for _ in "ab")
+    b[:4096], a[4096:8192] = a[:4096], np.nextafter(b[4096:8192], 0)
+    assert_same_floats(jax.jit(lambda a, b: floats.divide(a, b))(a, b), a / b)
+    assert_same_floats(jax.jit(lambda b: floats.divide(448.0, b))(b), np.float32(448) / b)

@@ -1,0 +1,136 @@
+"""The Mosaic shell: against the XLA shell on many tiles, lowered for CUDA, and compiled offline."""
+
+import functools
+import json
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from golden import assert_same_floats
+from kernels import offline
+from reference import normal
+
+import fp8debug as fd
+from pallas_kernels import compat, mosaic_shell
+
+ON_GPU = fd.implementation_for("mxfp8") == "mosaic"
+PLAIN = ["min", "max", "mean", "std", "kurtosis", "l2_norm", "dynamic_range", "inf_count"]
+QUANTIZED = ["underflows%", "overflows%", "dead_blocks%", "scale_inv_min", "mse"]
+
+
+def everything(x, recipe, implementation):
+    options = {"recipe": recipe, "implementation": implementation}
+    q = fd.quantize(x, orientation="both", **options)
+    arrays = q.data, q.scale_inv, q.dequantize(), q.T.data, fd.fake_quantize(x, **options)
+    return arrays, fd.stats(x, [*PLAIN, "max_blockwise_dynamic_range", *QUANTIZED], **options)
+
+
+def compare(shape, dtype, recipe, implementation):
+    rng = np.random.default_rng(0)
+    x = (
+        normal(0, *shape) * np.exp2(rng.integers(-12, 4, shape)) * (rng.random(shape) > 0.1)
+    ).astype(dtype)
+    run = jax.jit(everything, static_argnums=(1, 2))
+    arrays, stats = run(x, recipe, implementation)
+    with jax.default_device(jax.devices("cpu")[0]):
+        want_arrays, want_stats = run(x, recipe, "xla")
+    for got, want in zip(arrays, want_arrays, strict=True):
+        assert_same_floats(got, want)
+    for name, want in want_stats.items():
+        np.testing.assert_allclose(
+            stats[name], want, rtol=2e-5, atol=1e-7 * (name == "mean"), err_msg=name
+        )
+
+
+NVFP4 = fd.recipe("nvfp4", random_hadamard_transform=False)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype"), [("mxfp8", jnp.bfloat16), (NVFP4, jnp.float32)], ids=str
+)
+def test_several_ctas_of_several_tiles_in_the_interpreter(recipe, dtype, monkeypatch):
+    monkeypatch.setattr(mosaic_shell, "CTAS", 2)
+    with jax.default_device(jax.devices("cpu")[0]):
+        compare((90, 200), dtype, recipe, "interpret")
+    assert not compat.interpreter_found_a_race()
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+@pytest.mark.parametrize(
+    "recipe", ["fp8_current_scaling", "fp8_block_scaling", "mxfp8", NVFP4], ids=str
+)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((4096, 8192), jnp.bfloat16), ((3001, 4099), jnp.float32), ((999, 72), jnp.float16)],
+)
+def test_large_tensors_on_a_gpu_equal_the_cpu(shape, dtype, recipe, implementation):
+    compare(shape, dtype, recipe, implementation)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
+def test_more_than_two_to_the_31_elements_on_a_gpu():
+    x = jnp.full((2**18 + 32, 8192), 2.0**-20, jnp.bfloat16).at[-1, -1].set(448)
+    _, snapshot = jax.jit(
+        fd.collect(jnp.matmul, fd.Watch(["underflows%", "max"], tensors="activation"), 1)
+    )(x, x[0])
+    (record,) = snapshot.records()
+    assert record.partials["underflows%"].values == (x.size - 1, x.size)
+    assert record.stats["max"] == 448
+
+
+def cuda_kernels(fn, x):
+    text = jax.jit(fn).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    return text.count("custom_call @mosaic_gpu")
+
+
+@pytest.mark.parametrize("kernel", offline.kernels(), ids=lambda kernel: kernel[0])
+def test_it_lowers_for_cuda(kernel):
+    name, fn, argument, *_ = kernel
+    needs_amax = ("current" in name or "nvfp4" in name) and not name.startswith("dequantize")
+    assert cuda_kernels(fn, argument) == 1 + needs_amax
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_any_number_of_statistics_and_block_recipes_take_one_pass(dtype):
+    names = [*PLAIN, "max_blockwise_dynamic_range", "mxfp8_mse_columnwise", "fp8_block_scaling_mse"]
+    x = jax.ShapeDtypeStruct((3, 500, 1000), dtype)
+    assert cuda_kernels(lambda x: fd.stats(x, names), x) == 1
+    assert cuda_kernels(lambda x: fd.stats(x, [*names, "mse", "nvfp4_mse"]), x) == 2
+
+
+def test_a_block_that_mosaic_cannot_hold_goes_to_the_xla_shell():
+    quantize = functools.partial(fd.quantize, recipe=fd.recipe("mxfp8", block=(1, 24)))
+    assert cuda_kernels(quantize, offline.BIG) == 0
+    with pytest.raises(ValueError, match="blocks with sides in"):
+        quantize(jnp.ones(8), implementation="mosaic")
+
+
+def in_its_own_process(*arguments):
+    command = [sys.executable, pathlib.Path(offline.__file__), *arguments]
+    done = subprocess.run(
+        command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, text=True, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.offline_gpu
+@pytest.mark.parametrize("arch", [90, 100])
+def test_machine_code_has_wide_accesses_no_spills_and_fits_the_budgets(arch):
+    for name, cost in in_its_own_process("costs", str(arch)).items():
+        assert (cost["target"], cost["spills"], cost["wide"]) == (f"sm_{arch}a", 0, True), name
+        if arch == 90 and "nvfp4" not in name:
+            assert cost["budget"] < (1 if name.startswith("statistics") else 0.7), name
+
+
+@pytest.mark.offline_gpu
+def test_what_the_gpu_compiler_does_to_round_trips_and_to_shards():
+    found = in_its_own_process("programs", "90")
+    assert found["rounding survives in the XLA shell"] and found["rounding survives in a scheme"]
+    assert found["kernels in a sharded step"] > 0 and found["all-gathers in a sharded step"] == 0

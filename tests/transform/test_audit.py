@@ -1,0 +1,112 @@
+"""Models that quantize themselves: the records describe the casts that they really make."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import E5M2, TENSORS, cast, current, normal
+
+import fp8debug as fd
+
+X = jnp.ones((4, 16))
+STATS = ["cur_amax", "underflows%", "overflows%", "mse", "scale_inv_max"]
+OPS = [nn.Fp8DirectDotGeneralOp, nn.fp8_ops.Fp8DotGeneralOp]
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def flax_layer(op=nn.Fp8DirectDotGeneralOp):
+    layer = nn.Dense(8, use_bias=False, dot_general_cls=op)
+    return layer, layer.init(jax.random.key(0), X)
+
+
+def by_tensor(snapshot):
+    return {record.tensor: record for record in snapshot.records()}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_flax_loses_its_first_gradient_and_not_its_second(op):
+    layer, variables = flax_layer(op)
+    loss = lambda v: 1e-6 * layer.apply(v, X).sum()
+    step = jax.jit(fd.value_and_grad(loss, fd.Watch(STATS)))
+    (_, grads), snapshot = step(variables, step=0)
+    jax.tree.map(np.testing.assert_array_equal, grads, jax.grad(loss)(variables))
+    gradient = by_tensor(snapshot)["gradient"]
+    assert (gradient.recipe, gradient.quantized, gradient.layer) == ("program:e5m2", True, "kernel")
+    assert gradient.stats["underflows%"] == 100
+    assert gradient.stats["cur_amax"] == np.float32(1e-6)
+    state = "_overwrite_with_gradient"
+    _, snapshot = step({**variables, state: grads[state]}, step=1)
+    assert by_tensor(snapshot)["gradient"].stats["underflows%"] == 0
+    assert by_tensor(snapshot)["gradient"].stats["scale_inv_max"] == pytest.approx(1e-6 / 57344)
+
+
+def test_a_flax_layer_used_twice_is_measured_and_not_read_from_its_state():
+    layer, variables = flax_layer()
+    loss = lambda v: layer.apply(v, 3 * X).sum() + layer.apply(v, 5 * X).sum()
+    _, snapshot = fd.value_and_grad(loss, fd.Watch(["cur_amax"], tensors="activation"))(variables)
+    assert [record.stats["cur_amax"] for record in snapshot.records()] == [3, 5]
+
+
+def test_all_six_tensors_of_a_flax_layer_have_their_true_scale():
+    layer, variables = flax_layer()
+    x, dy, w = normal(0, 4, 16, scale=300), normal(1, 4, 8), np.array(variables["params"]["kernel"])
+    (state,) = variables["_overwrite_with_gradient"].values()
+    state["input_amax_history"] = state["input_amax_history"].at[0].set(224)  # so its scale is 1/2
+    loss = lambda v: (layer.apply(v, x) * dy).sum()
+    (_, grads), snapshot = fd.value_and_grad(loss, fd.Watch(STATS, tensors=TENSORS))(variables)
+    found = {tensor: record.stats for tensor, record in by_tensor(snapshot).items()}
+    restored = cast(2 * x, jnp.float8_e4m3fn) / 2
+    assert found["activation"]["overflows%"] == 100 * np.mean(np.abs(x) > 224) > 0
+    assert found["activation"]["mse"] == pytest.approx(np.mean((restored - x) ** 2), rel=1e-5)
+    assert found["gradient"]["mse"] == pytest.approx(np.mean((cast(dy, E5M2) - dy) ** 2), rel=1e-5)
+    dgrad = jax.grad(lambda x: (layer.apply(variables, x) * dy).sum())(x)
+    tensors = (x, w, layer.apply(variables, x), dy, dgrad, grads["params"]["kernel"])
+    for name, tensor in zip(TENSORS, tensors, strict=True):
+        assert found[name]["cur_amax"] == pytest.approx(np.abs(tensor).max(), rel=1e-5), name
+    with pytest.raises(ValueError, match="already quantized by the model"):
+        fd.collect(loss, fd.Quantize("mxfp8"))(variables)
+
+
+def with_qwix(provider, x, **rule):
+    qwix = pytest.importorskip("qwix")
+    kind = qwix.QtRule if provider == "QtProvider" else qwix.QuantizationRule
+    layer = nn.Dense(16, use_bias=False)
+    model = qwix.quantize_model(layer, getattr(qwix, provider)([kind(**rule)]))
+    return model, model.init(jax.random.key(0), x)
+
+
+def test_qwix_nvfp4_loses_a_small_tensor_that_two_level_nvfp4_keeps():
+    x = jnp.asarray(1e-3 * np.random.default_rng(0).standard_normal((8, 64)), jnp.float32)
+    model, variables = with_qwix(
+        "QtProvider", x, weight_qtype="nvfp4", act_qtype="nvfp4", tile_size=16
+    )
+    config = fd.Watch(["underflows%", "nvfp4_underflows%"], tensors="activation")
+    out, snapshot = fd.collect(model.apply, config)(variables, x)
+    assert not out.any()
+    (record,) = snapshot.records()
+    assert record.recipe == "program:e2m1"
+    assert record.stats == {"underflows%": 100, "nvfp4_underflows%": 100 * 27 / 512}
+
+
+def test_qwix_training_is_audited_forward_and_backward():
+    x, dy, fp8 = normal(0, 8, 32), normal(1, 8, 16), jnp.float8_e4m3fn
+    rule = {"weight_qtype": fp8, "act_qtype": fp8, "bwd_qtype": jnp.float8_e5m2}
+    model, variables = with_qwix("QtProvider", x, **rule, disable_channelwise_axes=True)
+    loss = lambda v: (model.apply(v, x) * dy).sum()
+    (_, grads), snapshot = fd.value_and_grad(loss, fd.Watch(["mse"]))(variables)
+    jax.tree.map(np.testing.assert_array_equal, grads, jax.grad(loss)(variables))
+    found = by_tensor(snapshot)
+    for name, tensor, dtype in (("activation", x, fp8), ("gradient", dy, E5M2)):
+        want = np.mean((current(tensor, dtype) - tensor) ** 2)
+        assert found[name].stats["mse"] == pytest.approx(want, rel=1e-3), name
+
+
+def test_weights_that_qwix_stores_quantized_report_no_error():
+    x = normal(0, 8, 32)
+    model, variables = with_qwix("PtqProvider", x, weight_qtype="int8", act_qtype="int8")
+    with pytest.warns(UserWarning, match="unavailable"):
+        found = by_tensor(fd.collect(model.apply, fd.Watch(["mse"]))(variables, x)[1])
+    assert (found["weight"].stats, found["weight"].unavailable) == ({}, ("mse",))
+    assert found["activation"].recipe == "program:int8"
+    assert 0 < found["activation"].stats["mse"] < (np.abs(x).max() / 127) ** 2

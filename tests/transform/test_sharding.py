@@ -1,0 +1,196 @@
+"""On four devices, every record equals that of the unsharded model."""
+
+import functools
+import json
+import re
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+from reference import TENSORS, normal
+
+import fp8debug as fd
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+STATS = ["l1_norm", "std", "max_blockwise_dynamic_range", "mse", "mxfp8_mse_columnwise"]
+CONFIG = fd.Config(
+    fd.Watch(["l1_norm"], tensors=TENSORS),
+    fd.Watch(STATS, tensors=["weight", "gradient"], layers="up"),
+    fd.Watch(
+        ["top_channel", "exponent_histogram", "mxfp8_mse"], tensors="activation", layers="down"
+    ),
+)
+# (weights, batch): data parallel, tensor parallel, both, and fully sharded.
+LAYOUTS = {
+    "data": ({"up": P(), "down": P()}, P(("d", "m"))),
+    "tensor": ({"up": P(None, "m"), "down": P("m", None)}, P("d")),
+    "fully": ({"up": P(("d", "m")), "down": P(("d", "m"))}, P(("d", "m"))),
+}
+
+
+def mesh(kind=AxisType.Auto):
+    return jax.make_mesh((2, 2), ("d", "m"), axis_types=(kind, kind))
+
+
+def data(aligned):
+    """Small whole numbers, so that every sum is exact in any order."""
+    rows, width = (128, 128) if aligned else (40, 24)
+    whole = lambda seed, *shape: np.round(normal(seed, *shape, scale=1.5))
+    return {"up": whole(0, width, width), "down": whole(1, width, width)}, whole(2, rows, width)
+
+
+def loss(p, x):
+    return jnp.abs(jax.nn.relu(x @ p["up"]) @ p["down"]).sum()
+
+
+def per_shard(layout):
+    def local(p, x):
+        if layout == "fully":
+            p = jax.tree.map(lambda w: lax.all_gather(w, ("d", "m"), tiled=True), p)
+        y = jax.nn.relu(x @ p["up"]) @ p["down"]
+        y = lax.psum(y, "m") if layout == "tensor" else y
+        return lax.psum(jnp.abs(y).sum(), "d" if layout == "tensor" else ("d", "m"))
+
+    return local
+
+
+@functools.cache
+def unsharded(aligned):
+    return jax.jit(fd.value_and_grad(loss, CONFIG))(*data(aligned), step=0)[1].records()
+
+
+def assert_whole(records, aligned):
+    want = unsharded(aligned)
+    assert [(r.layer, r.tensor, r.count) for r in records] == [
+        (r.layer, r.tensor, r.count) for r in want
+    ]
+    for got, expected in zip(records, want, strict=True):
+        for name, value in expected.stats.items():
+            np.testing.assert_allclose(got.stats[name], value, 1e-5, err_msg=f"{got} {name}")
+
+
+def placed(aligned, layout, kind=AxisType.Auto):
+    return jax.device_put(
+        data(aligned),
+        jax.tree.map(lambda spec: jax.NamedSharding(mesh(kind), spec), LAYOUTS[layout]),
+    )
+
+
+def gathered_elements(compiled):
+    shapes = re.findall(r"= \w+\[([\d,]*)\]\S* all-gather(?:-start)?\(", compiled.as_text())
+    return sum(np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes)
+
+
+@pytest.mark.parametrize(
+    ("layout", "aligned"), [("data", True), ("tensor", True), ("tensor", False), ("fully", False)]
+)
+def test_automatic_shardings(layout, aligned):
+    args = placed(aligned, layout)
+    compiled = jax.jit(fd.value_and_grad(loss, CONFIG)).lower(*args, step=0).compile()
+    assert_whole(compiled(*args, step=0)[1].records(), aligned)
+    if aligned:  # Only the channels' amaxes, one number for each, may be gathered.
+        assert gathered_elements(compiled) <= 128
+
+
+def test_explicit_shardings():
+    def annotated(p, x):
+        return jnp.abs(jnp.dot(jax.nn.relu(x @ p["up"]), p["down"], out_sharding=P("d"))).sum()
+
+    args, rows = placed(False, "tensor", AxisType.Explicit), []
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        jax.jit(jax.grad(fd.instrument(annotated, CONFIG, rows.extend)))(*args, step=0)
+        jax.effects_barrier()
+    assert_whole(rows, False)
+
+
+@pytest.mark.parametrize(
+    ("layout", "aligned", "check_vma"),
+    [
+        ("data", True, True),
+        ("tensor", False, True),
+        ("fully", False, True),
+        ("tensor", True, False),
+    ],
+)
+def test_shard_map_inside_the_function(layout, aligned, check_vma):
+    options = {
+        "mesh": mesh(),
+        "in_specs": LAYOUTS[layout],
+        "out_specs": P(),
+        "check_vma": check_vma,
+    }
+    step, args = (
+        fd.value_and_grad(jax.shard_map(per_shard(layout), **options), CONFIG),
+        placed(aligned, layout),
+    )
+    compiled = jax.jit(step).lower(*args, step=0).compile()
+    assert_whole(compiled(*args, step=0)[1].records(), aligned)
+    if aligned:
+        assert gathered_elements(compiled) == 0
+
+
+@pytest.mark.parametrize("way", ["callback", "values"])
+def test_shard_map_around_the_function(way):
+    calls, local = [], per_shard("tensor")
+
+    def step(p, x, i):
+        if way == "values":
+            return fd.value_and_grad(local, CONFIG)(p, x, step=i)[1]
+        jax.grad(fd.instrument(local, CONFIG, calls.append))(p, x, step=i)
+
+    sharded = jax.shard_map(step, mesh=mesh(), in_specs=(*LAYOUTS["tensor"], P()), out_specs=P())
+    snapshot = jax.jit(sharded)(*data(False), 0)
+    jax.effects_barrier()
+    (records,) = [snapshot.records()] if snapshot else calls
+    assert_whole(records, False)
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_an_emulated_recipe_does_not_depend_on_the_sharding(manual):
+    config = fd.Quantize(fd.recipe("nvfp4", stochastic_rounding=False), layers="up")
+    fn = jax.shard_map(per_shard("tensor"), mesh=mesh(), in_specs=LAYOUTS["tensor"], out_specs=P())
+    got, _ = jax.jit(fd.value_and_grad(fn if manual else loss, config))(*placed(True, "tensor"))
+    want, _ = jax.jit(fd.value_and_grad(loss, config))(*data(True))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-2), got, want)
+
+
+WORKER = """
+import json, sys, jax, jax.numpy as jnp, numpy as np
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]))
+import fp8debug as fd
+mesh = jax.sharding.Mesh(jax.devices(), "d")
+x = np.arange(64 * 32, dtype="float32").reshape(64, 32)
+x = jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, jax.P("d")), x.__getitem__)
+loss, config, rows = lambda w, x: (x @ w).sum(), fd.Watch(["l1_norm"]), []
+w = np.ones((32, 8), "float32")
+jax.block_until_ready(jax.jit(jax.grad(fd.instrument(loss, config, rows.extend)))(w, x, step=0))
+jax.effects_barrier()
+rows += jax.jit(fd.value_and_grad(loss, config))(w, x, step=1)[1].records()
+print(json.dumps([(r.step, r.tensor, r.stats["l1_norm"]) for r in rows]))
+"""
+
+
+def test_two_processes_give_each_record_once(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-c", WORKER, address]
+    workers = [
+        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"
+    ]
+    try:
+        printed = [worker.communicate(timeout=240)[0].splitlines()[-1] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    norms = {"activation": 2047 * 2048 / 2, "weight": 256, "gradient": 512}
+    found = [tuple(row) for line in printed for row in json.loads(line)]
+    assert found == [(step, *item) for step in (0, 1) for item in norms.items()]
