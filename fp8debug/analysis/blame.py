@@ -30,6 +30,8 @@ _MOVES = {
     *("concatenate", "stack", "pad", "select_n", "dynamic_update_slice", "rev", "stop_gradient"),
     *("neg", "abs", "max", "min", "reduce_max", "reduce_min", "copy", "pvary", "name"),
 }
+# On a CPU these may drop a NaN, so it cannot trace what they depend on.
+_PICKS = {"max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "pmax", "pmin"}
 # What is done to a mask on its way to a softmax.
 _MASKING = _MOVES | {"add", "sub", "mul", "div", "convert_element_type", "sharding_constraint"}
 
@@ -70,10 +72,15 @@ class Tainted:
     def with_bad_as(self, fill: Any) -> Any:
         return _fill(self.array, values.nonfinite(self.array), fill) if self.births else self.array
 
-    def tracing(self, birth: Birth) -> Any:
-        """NaN where `birth` made it bad, and finite elsewhere."""
+    def tracing(self, birth: Birth | None, as_nan: bool) -> Any:
+        """Bad where `birth` made it so, and finite elsewhere."""
         healed = self.with_bad_as(1)
-        return _fill(healed, self.elements(birth), np.nan) if birth in self.births else healed
+        if birth is None or birth not in self.births:
+            return healed
+        elements = self.elements(birth)
+        return (
+            _fill(healed, elements, np.nan) if as_nan else jnp.where(elements, self.array, healed)
+        )
 
 
 # (step or None, key, operands, the result, its new bad elements) -> an account of a birth
@@ -131,7 +138,8 @@ class Blame(Observer[Tainted]):
         return Tainted(array, tuple(b for b in births if (ranks == b.rank).any()), ranks)
 
     def apply(self, step: Step, inputs: list[Tainted]) -> list[Tainted]:
-        run = functools.cache(lambda birth: step.run([x.tracing(birth) for x in inputs]))
+        as_nan = step.node.name not in _PICKS
+        run = functools.cache(lambda birth: step.run([x.tracing(birth, as_nan) for x in inputs]))
         outputs = []
         for i, array in enumerate(step.run([x.array for x in inputs])):
             output = Tainted(array)
@@ -169,6 +177,8 @@ class Blame(Observer[Tainted]):
                     break
                 if len(suspects) == 1 and is_innocent:
                     share = left
+                elif name in _PICKS:  # They make nothing, so the last suspect takes what is left.
+                    share = left if birth is suspects[-1] else left & values.nonfinite(probe(birth))
                 else:
                     share = left & values.nans(probe(birth)) & ~values.nans(probe(None))
                 if birth.is_mask and not _is_bad_argument(birth, name, array):

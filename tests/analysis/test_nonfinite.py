@@ -188,6 +188,15 @@ def test_the_origin_is_the_earliest_bad_value_that_reaches_an_output(name):
         assert {field: getattr(origin, field) for field in expected} == expected, origin
 
 
+def test_a_maximum_is_never_an_origin():
+    # At this size the CPU's reduce_max drops NaNs.
+    def fn(scores):
+        masked = jnp.where(jnp.tri(128, dtype=bool), scores * scores, -inf)
+        return masked.max(-1) + 1
+
+    assert find_nonfinite(fn, np.full((2, 128, 128), 1e30, f32)).primitive == "mul"
+
+
 def test_the_answer_reads_well_and_points_at_the_line_of_this_call():
     jax.jit(grad(lambda x: jnp.linalg.norm(x)))(A([1, 1]))  # JAX now remembers this line
     line = inspect.currentframe().f_lineno + 1
