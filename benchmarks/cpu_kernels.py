@@ -53,17 +53,14 @@ def statistics(x):
     for name, value in obvious(x).items():
         np.testing.assert_allclose(ours(x)[name], value, rtol=0.02, atol=1e-6, err_msg=name)
     times = race({"ours": lambda: ours(x), "obvious": lambda: obvious(x)}, rounds=5)
-    print(
-        f"Ten statistics: {1000 * times['ours']:.0f} ms, {times['obvious'] / times['ours']:.1f}x faster than plain jnp"
-    )
-    print(
-        f"  temporaries: {temporaries(ours, x) / x.nbytes:.3f}x the input; plain jnp {temporaries(obvious, x) / x.nbytes:.1f}x"
-    )
+    speedup = times["obvious"] / times["ours"]
+    print(f"Ten statistics: {1000 * times['ours']:.0f} ms, {speedup:.1f}x faster than plain jnp")
+    used, plain = (temporaries(fn, x) / x.nbytes for fn in (ours, obvious))
+    print(f"  temporaries: {used:.3f}x the input; plain jnp {plain:.1f}x")
     large = normal(10 * len(x))
-    times = race({"small": lambda: ours(x), "large": lambda: ours(large)}, rounds=3)
-    print(
-        f"  ten times the elements: {times['large'] / times['small']:.1f}x the time, {temporaries(ours, large) / temporaries(ours, x):.1f}x the temporaries"
-    )
+    times = race({"small": lambda: ours(x), "large": lambda: ours(large)}, rounds=5)
+    longer, more = times["large"] / times["small"], temporaries(ours, large) / temporaries(ours, x)
+    print(f"  ten times the elements: {longer:.1f}x the time, {more:.1f}x the temporaries")
 
 
 def qwix_peers(x):

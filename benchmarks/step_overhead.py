@@ -85,8 +85,9 @@ def cost():
     times = race({key: functools.partial(run, *key) for key in runs}, rounds)
     plain, seconds = built.pop("plain"), times["plain", 1]
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    compiling, gigabytes = sum(plain[1:]), peak_bytes(plain[0]) / 1e9
     print(
-        f"plain: {1000 * seconds:.1f} ms a step, {sum(plain[1:]):.1f} s to compile, {peak_bytes(plain[0]) / 1e9:.2f} GB"
+        f"plain: {1000 * seconds:.1f} ms a step, {compiling:.1f} s to compile, {gigabytes:.2f} GB"
     )
     ratios = lambda name, compiled, *compile_times: (
         times[name, 1] / seconds,

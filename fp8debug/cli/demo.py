@@ -49,9 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(table(header, rows))
     worst = max(inputs, key=lost)
     print(
-        f"\nChannel {inputs[worst]['top_channel']:.0f} sets the scale of {worst}. With one scale for "
-        f"the tensor, {lost(worst)[0]:.0f}% of its\nvalues round to zero. MXFP8, with a scale for "
-        f"every 32 values, loses {lost(worst)[1]:.0f}%."
+        f"\nChannel {inputs[worst]['top_channel']:.0f} sets the scale of {worst}. With one "
+        f"scale for the tensor,\n{lost(worst)[0]:.0f}% of its values round to zero. MXFP8, with a "
+        f"scale for every 32 values, loses {lost(worst)[1]:.0f}%."
     )
     findings = write_report(records, arguments.output)
     print(f"\n{findings}\n\nWrote {printable(arguments.output)}")

@@ -18,7 +18,7 @@ from pallas_kernels.summary import WORD
 from pallas_kernels.terms import Term
 from pallas_kernels.tile import ELEMENT, Shape
 
-# Bin 0 counts zeros, 1 subnormals, 256 Inf and NaN, and any other i those in [2^(i-128), 2^(i-127)).
+# Bin 0 counts zeros, 1 subnormals, 256 Inf and NaN, and i those in [2^(i-128), 2^(i-127)).
 BINS = 257
 _LANES = 256  # copies of the histogram, so that neighbours do not contend for one counter
 

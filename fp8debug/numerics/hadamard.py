@@ -1,5 +1,7 @@
 """NVFP4's random Hadamard transform, which spreads an outlier over the 16 values around it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +13,14 @@ _PARITY = np.bitwise_count(np.bitwise_and.outer(np.arange(GROUP), np.arange(GROU
 _MATRIX = (_SIGNS[:, None] * np.where(_PARITY, -0.25, 0.25)).astype(np.float32)
 
 
+# Under `jit`, the matrix is a constant of these functions: `custom_partitioning` allows none.
+@functools.partial(jax.jit, static_argnames="columnwise")
 def rotate(x: jax.Array, columnwise: bool) -> jax.Array:
     """Rotates `[batch, rows, columns]` in the blocks' direction, padding it to whole groups."""
     return _multiply(x.astype(jnp.float32), _MATRIX, 1 if columnwise else 2).astype(x.dtype)
 
 
+@functools.partial(jax.jit, static_argnames="columnwise")
 def unrotate(y: jax.Array, columnwise: bool) -> jax.Array:
     return _multiply(y, _MATRIX.T, 1 if columnwise else 2)
 

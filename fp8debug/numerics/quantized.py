@@ -1,7 +1,6 @@
 """`QuantizedArray`: codes and scales that present themselves as the array they approximate."""
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.numerics.storage import Copy
 from pallas_kernels.dispatch import Implementation
 
-_static = functools.partial(dataclasses.field, metadata={"static": True})
+_STATIC = {"static": True}
 
 
 def _forward(op: Callable[..., Any], reflected: bool = False) -> Callable[..., jax.Array]:
@@ -37,9 +36,9 @@ class QuantizedArray:
 
     _rowwise: Copy | None
     _columnwise: Copy | None
-    recipe: AnyRecipe = _static()
-    dtype: np.dtype = _static()
-    _implementation: Implementation = _static(default="auto")
+    recipe: AnyRecipe = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+    _implementation: Implementation = dataclasses.field(default="auto", metadata=_STATIC)
 
     @property
     def _copy(self) -> Copy:

@@ -49,7 +49,7 @@ class Scheme(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """One copy of one tensor: its quantizer, with the block stated for rowwise, and its direction."""
+    """One copy of one tensor: its quantizer (whose block is for rowwise) and its direction."""
 
     quantizer: Quantizer | Scheme
     columnwise: bool = False

@@ -1,4 +1,4 @@
-"""Takes a tensor to a recipe's precision and back: the part of quantization that all callers share."""
+"""Takes a tensor to a recipe's precision and back: what all callers of the kernels share."""
 
 import functools
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ INPUT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
 def settings(scale: Any = None, seed: Any = None) -> jax.Array:
-    """The delayed scale and the seed of stochastic rounding, as the one vector that kernels take."""
+    """The delayed scale and the seed of stochastic rounding, as one int32 vector."""
     scale = jnp.asarray(1 if scale is None else scale, jnp.float32).reshape(())
     return jnp.stack([floats.bits(scale), jnp.asarray(0 if seed is None else seed, jnp.int32)])
 

@@ -81,7 +81,7 @@ def _rotate(matrix: jax.Array, columnwise: bool) -> jax.Array:
 def check_rotatable(rows: int) -> None:
     if rows % hadamard.GROUP:
         raise ValueError(
-            f"NVFP4 rotates its columnwise copy in groups of {hadamard.GROUP} rows, and this tensor "
+            f"NVFP4 rotates its columnwise copy in groups of {hadamard.GROUP} rows, and this "
             f"has {rows}. Pad it, or use fd.recipe('nvfp4', random_hadamard_transform=False)."
         )
 

@@ -56,8 +56,8 @@ def check(sites: Sequence[Treated], scaling: Any) -> None:
     wanted = jax.eval_shape(lambda: initial(sites))
     if wanted and scaling is None:
         raise ValueError(
-            "Delayed scaling carries state from step to step. Call fd.init_scaling(loss_fn, config, "
-            "*args), pass the result to fd.value_and_grad(loss_fn, config)(*args, scaling=...), "
+            "Delayed scaling carries state from step to step. Call fd.init_scaling(fn, config, "
+            "*args), pass the result to fd.value_and_grad(fn, config)(*args, scaling=...), "
             "and pass snapshot.scaling to the next step. fd.instrument and fd.collect cannot."
         )
     if scaling is not None and shapes(wanted) != shapes(scaling):
@@ -87,7 +87,7 @@ def _scale(state: Mapping[str, jax.Array], step: Any) -> jax.Array:
 def updated(
     sites: Sequence[Treated], scaling: Scaling, words: Sequence[Mapping[str, jax.Array]], step: Any
 ) -> Scaling:
-    """The state after a call. A tensor's first two words say if its amax was seen, and what it is."""
+    """The state after a call. A tensor's first two words are a flag and its amax."""
 
     def after(site: Treated, tensor: str, recipe: Recipe, found: jax.Array) -> dict[str, jax.Array]:
         state = scaling[site.matmul.layer()][tensor]

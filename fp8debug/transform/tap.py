@@ -195,5 +195,5 @@ def _audited(taps: _Taps, audit: Audit, inputs: list[Any], known: Values):
 def _seed(seed: int, position: Any, step: Any) -> Any:
     if position is None:
         return None
-    base = floats.mix(position + np.uint32(seed * 0x9E3779B1 % 2**32).view(np.int32))
+    base = floats.mix(jnp.asarray(position) + np.uint32(seed * 0x9E3779B1 % 2**32).view(np.int32))
     return base if step is None else floats.mix(base + step)

@@ -116,7 +116,7 @@ class _Layer:
             )
         if rule.recipe and self.matmul.audit:
             raise ValueError(
-                f"{self.name!r} is already quantized by the model. Leave it out of Quantize's layers."
+                f"{self.name!r} is already quantized by the model. Narrow Quantize's layers."
             )
         for gemm, tensor in ((g, t) for g in rule.gemms for t in rule.tensors if t in GEMMS[g]):
             recipe, earlier = rule.recipe, self.own(tensor)[0]
@@ -128,7 +128,7 @@ class _Layer:
             self.trained_with.add(rule.recipe.name)
 
     def own(self, tensor: str, columnwise: bool = False) -> tuple[AnyRecipe, bool]:
-        """The recipe of one copy, or else of the other, or else the config's; and if it is in use."""
+        """This copy's recipe, else the other copy's, else the config's; and if it is in use."""
         gemms = sorted(
             (g for g in GEMMS if tensor in GEMMS[g]), key=lambda g: GEMMS[g][tensor] != columnwise
         )
@@ -202,9 +202,7 @@ class _Layer:
 
     def _applies(self, rule: Watch) -> bool:
         if rule.only_under and rule.only_under not in self.trained_with:
-            self.warn(
-                f"{self.name!r} is not quantized with {rule.only_under}, so {list(rule.stats)} skip it."
-            )
+            self.warn(f"{list(rule.stats)} skip {self.name!r}: it does not use {rule.only_under}.")
             return False
         return True
 

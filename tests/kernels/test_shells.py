@@ -18,6 +18,7 @@ from reference import normal
 import fp8debug as fd
 from pallas_kernels import compat, mosaic_shell
 
+pytestmark = pytest.mark.jax_internals
 ON_GPU = fd.implementation_for("mxfp8") == "mosaic"
 PLAIN = ["min", "max", "mean", "std", "kurtosis", "l2_norm", "dynamic_range", "inf_count"]
 QUANTIZED = ["underflows%", "overflows%", "dead_blocks%", "scale_inv_min", "mse"]

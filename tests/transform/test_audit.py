@@ -12,7 +12,7 @@ import fp8debug as fd
 X = jnp.ones((4, 16))
 STATS = ["cur_amax", "underflows%", "overflows%", "mse", "scale_inv_max"]
 OPS = [nn.Fp8DirectDotGeneralOp, nn.fp8_ops.Fp8DotGeneralOp]
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.jax_internals, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
 def flax_layer(op=nn.Fp8DirectDotGeneralOp):

@@ -13,6 +13,7 @@ from reference import TENSORS, assert_records, normal, tanh_net
 
 import fp8debug as fd
 
+pytestmark = pytest.mark.jax_internals
 W, X = normal(0, 3, 8, 8, scale=0.4), normal(1, 4, 8, scale=0.4)
 CONFIG = fd.Watch(["cur_amax", "l1_norm"], tensors=TENSORS, freq=2)
 layer = lambda h, w: jnp.tanh(h @ w)

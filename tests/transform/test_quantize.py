@@ -23,13 +23,16 @@ def block_scaled(x, rows=1):
     return cast(x * scale, jnp.float8_e4m3fn) / scale
 
 
+e5m2 = lambda x: current(x, E5M2)
 rotated = lambda x: nvfp4(hadamard(x))
-# Each takes an operand whose last axis is contracted: X, W and dY rowwise, then X and dY columnwise.
+# For operands whose last axis is contracted: X, W and dY rowwise, then X and dY columnwise.
 BY_HAND = {
     "fp8_current_scaling": (
         current,
         current,
-        *[lambda g: current(g, E5M2), current, lambda g: current(g, E5M2)],
+        e5m2,
+        current,
+        e5m2,
     ),
     "mxfp8": (mxfp8,) * 5,
     "fp8_block_scaling": (block_scaled, lambda w: block_scaled(w, 128), *[block_scaled] * 3),

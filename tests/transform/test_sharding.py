@@ -17,7 +17,10 @@ from reference import TENSORS, normal
 
 import fp8debug as fd
 
-pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+pytestmark = [
+    pytest.mark.jax_internals,
+    pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices"),
+]
 STATS = ["l1_norm", "std", "max_blockwise_dynamic_range", "mse", "mxfp8_mse_columnwise"]
 CONFIG = fd.Config(
     fd.Watch(["l1_norm"], tensors=TENSORS),
@@ -94,8 +97,8 @@ def test_automatic_shardings(layout, aligned):
     args = placed(aligned, layout)
     compiled = jax.jit(fd.value_and_grad(loss, CONFIG)).lower(*args, step=0).compile()
     assert_whole(compiled(*args, step=0)[1].records(), aligned)
-    if aligned:  # Only the channels' amaxes, one number for each, may be gathered.
-        assert gathered_elements(compiled) <= 128
+    if aligned:  # Summaries may be gathered; all together they are less than one tensor's shard.
+        assert gathered_elements(compiled) < 128 * 128 / 4
 
 
 def test_explicit_shardings():

@@ -1,5 +1,6 @@
 """Which matmuls are sites, what they are called, and what happens to the others."""
 
+import re
 import warnings
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ from reference import mxfp8, normal
 
 import fp8debug as fd
 
+pytestmark = pytest.mark.jax_internals
 X, W = jnp.asarray(normal(0, 4, 8)), jnp.asarray(normal(1, 8, 8))
 STACK = jnp.asarray(normal(2, 3, 8, 8))
 names = lambda sites: [layer for site in sites for layer in site.layers]
@@ -250,8 +252,8 @@ def test_an_empty_batch_adds_nothing():
 
 def test_a_train_step_lowered_for_cuda_holds_our_kernels_and_one_callback():
     watched = fd.instrument(lambda w, x: (x @ w).sum(), fd.Watch(["mxfp8_mse"], freq=2))
-    traced = jax.jit(jax.grad(watched)).trace(W, X, step=0)
-    assert str(traced.jaxpr).count("debug_callback") == 1
+    lowered = jax.jit(jax.grad(watched)).lower(W, X, step=0)
+    assert len(re.findall(r"custom_call @\w+_callback", lowered.as_text())) == 1
     step = jax.jit(fd.value_and_grad(lambda w, x: (x @ w).sum(), fd.Watch(["mxfp8_mse"], freq=2)))
     text = step.trace(W, X, step=0).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 2  # The activation and gradient share a shape.
