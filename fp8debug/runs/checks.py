@@ -209,7 +209,9 @@ class Checks:
         if len(rows) < 2 or amax.max() < 4 * amax.min():
             return
         steady = _median_of_three(amax)  # A spike is not growth.
-        peak, quarter = steady.argmax(), max(len(rows) // 4, 1)
+        # Of the steps that share the highest median, the one that has that value or more.
+        peak = np.where(steady == steady.max(), amax, -math.inf).argmax()
+        quarter = max(len(rows) // 4, 1)
         found = []
         # Healthy activations grow tenfold from their initialization, so more is asked from there.
         for early, enough in ((quarter, 4), (1, 20)):
@@ -220,11 +222,11 @@ class Checks:
         if not found:
             return
         sign, start = max(found, key=lambda each: bool(each[0]))
-        growth, quiet = steady[peak] / start, np.flatnonzero(steady[:peak] <= 2 * start)
+        growth, quiet = amax[peak] / start, np.flatnonzero(steady[:peak] <= 2 * start)
         onset = rows[quiet[-1] + 1 if len(quiet) else 1]
         detail = (
-            f"Its amax has grown {number(growth)}-fold, from {number(start)} to "
-            f"{number(steady[peak])}, and had doubled by {self.when(onset)}. {sign}"
+            f"Its amax had doubled by {self.when(onset)}, and by {self.when(rows[peak])} had grown "
+            f"{number(growth)}-fold, from {number(start)} to {number(amax[peak])}. {sign}"
         ).strip()
         kind, title, remedy = "growth", "Values keep growing", remedies.FOR_GROWTH
         if sign:
