@@ -18,9 +18,8 @@ Literal = core.Literal
 
 def closed(jaxpr: Any, consts: Sequence[Any] | None = None) -> Jaxpr:
     """`jaxpr` with constants attached. In JAX 0.10 some containers hold an open one."""
-    if consts is None:
-        consts = getattr(jaxpr, "consts", [])
-    return core.ClosedJaxpr(getattr(jaxpr, "jaxpr", jaxpr), consts)
+    held: Any = getattr(jaxpr, "consts", []) if consts is None else consts
+    return core.ClosedJaxpr(getattr(jaxpr, "jaxpr", jaxpr), held)
 
 
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:

@@ -12,7 +12,7 @@ import numpy as np
 from pallas_kernels import floats, formats
 from pallas_kernels.floats import MAGNITUDE, bits, choose
 from pallas_kernels.scaling import Quantizer, Scale
-from pallas_kernels.tile import ELEMENT, Block, Body, Reduction, Tile, covering
+from pallas_kernels.tile import ELEMENT, Arrays, Block, Body, Reduction, Tile, covering
 
 # Added to twice a float's bits, these drop its sign and wrap one end of its range around.
 _NAN_LOWEST = np.uint32(0x80FFFFFF).view(np.int32)
@@ -121,7 +121,7 @@ class Quantize(Body):
     def outputs(self) -> Sequence[tuple[Block, Any]]:
         return [array for quantizer in self.quantizers for array in _arrays_of(quantizer)]
 
-    def step(self, tile, arrays, scalars, state):
+    def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
         values = Values(tile, arrays[0], [q.block for q in self.quantizers if q.block])
         outputs = []
         for quantizer, given in zip(self.quantizers, scalars, strict=True):
@@ -146,7 +146,7 @@ class Dequantize(Body):
     def outputs(self) -> Sequence[tuple[Block, Any]]:
         return [(ELEMENT, self.dtype)]
 
-    def step(self, tile, arrays, scalars, state):
+    def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
         quantizer, codes, inverse = self.quantizer, arrays[0], scalars
         if quantizer.codes_per_word > 1:
             codes = (tile.spread(codes.astype(jnp.int32), (1, 8)) >> _nibble_shift(tile)) & 15
@@ -171,7 +171,7 @@ class RoundTrip(Body):
     def inner_blocks(self) -> Iterable[Block]:
         return [self.quantizer.block or ELEMENT]
 
-    def step(self, tile, arrays, scalars, state):
+    def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
         cast = Cast(Values(tile, arrays[0], self.blocks), self.quantizer, scalars)
         restored = formats.with_sign(cast.restored, cast.values.x)
         if not cast.format.has_negative_zero:

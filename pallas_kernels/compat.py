@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax._src import config as private_config
 from jax._src import dispatch as private_dispatch
 from jax.extend import core

@@ -25,8 +25,8 @@ class Format:
     name: str
     dtype: Any = dataclasses.field(repr=False)
 
-    @functools.cached_property
-    def info(self) -> ml_dtypes.finfo:
+    @property
+    def info(self) -> Any:
         return ml_dtypes.finfo(self.dtype)
 
     @property

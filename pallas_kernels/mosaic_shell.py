@@ -22,6 +22,7 @@ from pallas_kernels.tile import (
     ELEMENT,
     Block,
     Body,
+    Fold,
     Reduction,
     Shape,
     Tile,
@@ -86,7 +87,9 @@ class MosaicTile(Tile):
             axes.remove(axis)
         return values
 
-    def fold_together(self, folds, start, end, grain=None):
+    def fold_together(
+        self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
+    ) -> list[jax.Array]:
         # Float additions run at twice the rate of integer ones, and a thread's counts are small.
         count = lambda mask: self.fold("sum", choose(mask, 1.0, 0.0), start, end).astype(jnp.int32)
         return [count(v) if v.dtype == bool else self.fold(how, v, start, end) for how, v in folds]

@@ -70,7 +70,9 @@ class FullRange(Scaling):
     def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
         return self._scale(amax, fmt, F32_MAX)
 
-    def of_blocks(self, tile, amax, fmt, tensor, input_dtype):
+    def of_blocks(
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+    ) -> tuple[Scale, jax.Array]:
         scale = self._scale(amax, fmt, float(jnp.finfo(input_dtype).max))
         return scale, scale.inverse
 
@@ -92,7 +94,9 @@ class SharedExponent(Scaling):
     round_up: bool = True
     stored_dtype = jnp.uint8
 
-    def of_blocks(self, tile, amax, fmt, tensor, input_dtype):
+    def of_blocks(
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+    ) -> tuple[Scale, jax.Array]:
         floor = (amax >> 23) - (constant_bits(fmt.max) >> 23)
         byte = jnp.maximum((_shortfall(amax, fmt) if self.round_up else floor) + 127, 0)
         byte = choose(amax == INFINITY, 254, byte)
@@ -100,7 +104,7 @@ class SharedExponent(Scaling):
         multiplier = from_bits(jnp.maximum(254 - byte, 1) << 23)
         return Scale(multiplier, power_of_two(byte)), byte
 
-    def inverse(self, decode, stored, tensor_inverse):
+    def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
         return power_of_two(stored.astype(jnp.int32))
 
 
@@ -120,13 +124,15 @@ class TwoLevel(Scaling):
         scale = jnp.minimum(divide(top, from_bits(amax)), F32_MAX)
         return Scale(scale * np.float32(1 / fmt.max), divide(1.0, scale))
 
-    def of_blocks(self, tile, amax, fmt, tensor, input_dtype):
+    def of_blocks(
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+    ) -> tuple[Scale, jax.Array]:
         assert tensor is not None
         byte = tile.encode(from_bits(amax) * tensor.multiplier, E4M3)
         inverse = self.inverse(tile.decode, byte, tensor.inverse)
         return Scale(jnp.minimum(divide(1.0, inverse), F32_MAX), inverse), byte.astype(jnp.int32)
 
-    def inverse(self, decode, stored, tensor_inverse):
+    def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
         assert tensor_inverse is not None
         return decode(stored, E4M3) * tensor_inverse
 

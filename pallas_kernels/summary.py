@@ -8,7 +8,7 @@ A count is two words, so it cannot wrap.
 import collections
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,7 @@ from pallas_kernels.casting import Values
 from pallas_kernels.floats import bits, choose, from_bits
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.terms import Term, Terms
-from pallas_kernels.tile import COMBINE, ELEMENT, Block, Body, Tile, covering
+from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Body, Tile, covering
 
 # Kept beside the terms: the biased exponent of the unit, the centre, and its weight in a merge.
 EXPONENT, CENTRE, WEIGHT = "exponent", "centre", "weight"
@@ -80,7 +80,7 @@ class Summarize(Body):
             return covering([field.block, tile.own])
         return tile.whole if field == CENTRE else tile.own
 
-    def start(self, tile, load):
+    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Any:
         state = {field: jnp.asarray(value) for field, value in self._identity.items()}
         if CENTRE in state:
             values = Values(tile, load()[0], self.blocks)
@@ -95,7 +95,7 @@ class Summarize(Body):
             return np.float32(math.prod(block))
         return tile.fold("sum", choose(inside, 1.0, 0.0), ELEMENT, block)
 
-    def step(self, tile, arrays, scalars, state):
+    def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
         old = dict(zip(self._identity, state, strict=True))
         new = dict(old)
         t = Terms(tile, arrays[0], self.blocks, dict(zip(self.quantizers, scalars, strict=True)))
@@ -118,7 +118,7 @@ class Summarize(Body):
                 new[term] = COMBINE[term.rule.how](total, folded)
         return [], list(new.values())
 
-    def finish(self, tile, state):
+    def finish(self, tile: Tile, state: Any) -> Arrays:
         totals = dict(zip(self._identity, state, strict=True))
         if EXPONENT in totals:
             own = totals[EXPONENT]
@@ -144,7 +144,7 @@ class Summarize(Body):
     def pooled_size(self) -> int:
         return len(self._pooled)
 
-    def pool(self, parts):
+    def pool(self, parts: Arrays) -> jax.Array:
         return self._reduce([*parts, *[jnp.zeros(parts[0].shape, jnp.int32)] * self._counts])
 
     @property

@@ -21,6 +21,7 @@ from pallas_kernels.formats import Format
 Block = tuple[int, int]
 Shape = tuple[int, int, int]
 Reduction = Literal["max", "min", "sum"]
+Arrays = Sequence[jax.Array]
 Fold = tuple[Reduction, jax.Array]
 ELEMENT: Block = (1, 1)
 COMBINE: dict[Reduction, Callable[..., jax.Array]] = {
@@ -127,19 +128,17 @@ class Body(abc.ABC):
     def blocks(self) -> frozenset[Block]:
         return frozenset([*self.inputs, *(block for block, _ in self.outputs), *self.inner_blocks])
 
-    def start(self, tile: Tile, load: Callable[[], Sequence[jax.Array]]) -> Any:
+    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Any:
         return None
 
     @abc.abstractmethod
-    def step(
-        self, tile: Tile, arrays: Sequence[jax.Array], scalars: Any, state: Any
-    ) -> tuple[Sequence[jax.Array], Any]:
+    def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
         """Returns the tile's part of each output, and the new state."""
 
-    def finish(self, tile: Tile, state: Any) -> Sequence[jax.Array]:
+    def finish(self, tile: Tile, state: Any) -> Arrays:
         return []
 
-    def pool(self, parts: Sequence[jax.Array]) -> jax.Array | None:
+    def pool(self, parts: Arrays) -> jax.Array | None:
         """Merges the workers' totals into one int32 vector of length `pooled_size`."""
         return None
 

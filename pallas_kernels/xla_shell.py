@@ -19,6 +19,7 @@ from pallas_kernels.tile import (
     ELEMENT,
     Block,
     Body,
+    Fold,
     Reduction,
     Shape,
     Tile,
@@ -72,8 +73,10 @@ class XlaTile(Tile):
     def fold(self, how: Reduction, values: jax.Array, start: Block, end: Block) -> jax.Array:
         return self.fold_together([(how, values)], start, end)[0]
 
-    def fold_together(self, folds, start, end, grain=None):
-        hows = [how for how, _ in folds]
+    def fold_together(
+        self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
+    ) -> list[jax.Array]:
+        hows: list[Reduction] = [how for how, _ in folds]
         arrays = [v.astype(jnp.int32) if v.dtype == bool else v for _, v in folds]
         if start == end:
             return arrays
@@ -164,13 +167,13 @@ def run(
             for output, part, (block, dtype) in zip(outputs, parts, body.outputs, strict=True)
         ]
         totals = [bits(total) for total in body.finish(tile, state)]
-        return outputs, jnp.stack(totals) if totals else None
+        return outputs, jnp.stack(totals) if totals else jnp.zeros(0, jnp.int32)
 
     padded = (grid[0] * size[0], grid[1] * size[1], grid[2] * size[2])
-    outputs = [lax.empty(blocked(padded, block), dtype) for block, dtype in body.outputs]
+    outputs = [jnp.zeros(blocked(padded, block), dtype) for block, dtype in body.outputs]
     if math.prod(grid) == 1:
         outputs, totals = visit(outputs, jnp.int32(0))
-        totals = None if totals is None else totals[None]
+        totals = totals[None]
     else:
         outputs, totals = lax.scan(visit, outputs, jnp.arange(math.prod(grid), dtype=jnp.int32))
     totals = [totals[:, i].view(dtype) for i, dtype in enumerate(body.totals)]

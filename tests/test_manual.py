@@ -56,6 +56,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_version_is_the_packages_and_needs_no_jax(tmp_path):
-    code = "import sys, fp8debug.cli\ntry: fp8debug.cli.main(['--version'])\nfinally: print('jax' in sys.modules)"
+    code = "import sys, fp8debug.cli\ntry: fp8debug.cli.main(['--version'])\n"
+    code += "finally: print('jax' in sys.modules)"
     (version,) = re.findall(r'^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.M)
     assert run(tmp_path, "-c", code).split() == ["fp8debug", version, "False"]

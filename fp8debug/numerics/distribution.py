@@ -71,8 +71,7 @@ class Channels:
     def measure(self, x: jax.Array) -> jax.Array:
         view = self.view
         amax = _magnitudes(x).transpose(view.order).max(range(len(view.batch + view.rows)))
-        if (sharding := jax.typeof(amax).sharding).mesh.explicit_axes:
-            amax = jax.sharding.reshard(amax, sharding.update(spec=jax.P()))
+        amax = shards.replicated(amax)
         if others := view.batch_mesh + view.row_mesh:
             amax = lax.pmax(amax, others)
         if view.column_mesh:

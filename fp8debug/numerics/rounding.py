@@ -89,7 +89,7 @@ def round_trip(
     if x.size == 0:
         return x
     if isinstance(method.quantizer, Scheme):
-        whole = shards.gather(view.matrices(lax.stop_gradient(x)), view)
+        whole = shards.gather(view.matrices(shards.replicated(lax.stop_gradient(x))), view)
         restored = from_scheme(*by_scheme(whole, method), method).astype(x.dtype)
         return view.restore(shards.own_part(restored, view, view.shape(x.shape)), x.shape)
     if view.is_stored_transposed:  # Turning the blocks is free; turning the tensor is not.

@@ -31,6 +31,12 @@ def stack_shards(vector: jax.Array, axes: Axes) -> jax.Array:
     return lax.psum(jnp.where(rows == lax.axis_index(axes), vector[None], 0), axes)
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    """`x` on every device, if its type says that it is sharded."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
 def logical_shape(view: View, shape: Sequence[int], sizes: dict[str, int]) -> tuple[int, int, int]:
     """The `[batch, rows, columns]` of the whole tensor, of which `shape` is one shard's."""
     shards = lambda axes: math.prod(sizes[axis] for axis in axes)
@@ -74,7 +80,8 @@ class OnShards:
         if sharding.mesh.explicit_axes:
             result = sharding if self.elementwise else sharding.update(spec=jax.P())
             with jax.sharding.use_abstract_mesh(sharding.mesh):
-                return jax.sharding.auto_axes(self._automatic, out_sharding=result)(x, settings)
+                automatic: Any = jax.sharding.auto_axes(self._automatic, out_sharding=result)
+                return automatic(x, settings)
         return self._automatic(x, settings)
 
     def _automatic(self, x: jax.Array, settings: jax.Array) -> jax.Array:

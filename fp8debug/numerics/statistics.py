@@ -201,7 +201,7 @@ def _blockwise_request(block_size: int, dims: int, max_over_orientations: bool) 
         )
     suffix = "_max_over_orientations" if max_over_orientations else ""
     block = (block_size if dims == 2 else 1, block_size)
-    blocks = tuple(dict.fromkeys([block, block[::-1]] if max_over_orientations else [block]))
+    blocks: Any = tuple(dict.fromkeys([block, block[::-1]] if max_over_orientations else [block]))
     return Request(
         f"{BLOCKWISE}_block_size_{block_size}_dims_{dims}{suffix}", BLOCKWISE, blocks=blocks
     )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp8debug.numerics import hadamard, rounding
+from fp8debug.numerics import hadamard, rounding, shards
 from fp8debug.numerics.recipes import Method, Scheme
 from fp8debug.numerics.view import View
 from pallas_kernels import formats, operations
@@ -56,7 +56,7 @@ def encode(
     x: jax.Array, scale: Any, key: Any, methods: tuple[Method | None, ...], impl: Implementation
 ) -> list[Copy | None]:
     """A copy for each method that is not None. Copies of the same values share one pass."""
-    matrix = View.of(x.ndim).matrices(lax.stop_gradient(x))
+    matrix = View.of(x.ndim).matrices(shards.replicated(lax.stop_gradient(x)))
     settings = rounding.settings(scale, None if key is None else rounding.seed_of(key))
     wanted = [method for method in methods if method]
     done: dict[Method, Encoded] = {}
@@ -131,7 +131,7 @@ def decode(copy: Copy, dtype: Any, impl: Implementation) -> jax.Array:
     elif shape[0] == 1:
         restored = run(flat._replace(tensor_scale=flat.tensor_scale[0]), shape)
     else:
-        one = lambda e: Encoded(*jax.tree.map(lambda a: a[None], e[:2]), e.tensor_scale)
+        one = lambda e: jax.tree.map(lambda a: a[None] if a.ndim else a, e)
         restored = jax.vmap(lambda e: run(one(e), (1, *shape[1:]))[0])(flat)
     if method.rotated:
         restored = hadamard.unrotate(restored, method.columnwise)

@@ -150,7 +150,7 @@ class Survey:
         return jnp.concatenate(parts)
 
     def _by_scheme(self, x: jax.Array, method: Method) -> tuple[jax.Array, View, Outcome]:
-        whole = shards.gather(self.view.matrices(x), self.view)
+        whole = shards.gather(self.view.matrices(shards.replicated(x)), self.view)
         data, scale_inv = rounding.by_scheme(whole, method)
         outcome = Outcome(rounding.from_scheme(data, scale_inv, method), scale_inv)
         return whole, View.of(3, batch=[0]), outcome

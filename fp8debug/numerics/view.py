@@ -24,7 +24,9 @@ class View:
     column_mesh: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, ndim: int, columns: Sequence[int] | None = None, batch: Sequence[int] = ()):
+    def of(
+        cls, ndim: int, columns: Sequence[int] | None = None, batch: Sequence[int] = ()
+    ) -> "View":
         """The view whose rows are all the other axes. The columns default to the last axis."""
         columns = tuple(range(ndim)[-1:] if columns is None else columns)
         rows = tuple(axis for axis in range(ndim) if axis not in (*columns, *batch))

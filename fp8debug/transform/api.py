@@ -25,7 +25,9 @@ AnyConfig = Config | Rule | None
 _check_scaling, _next_scaling = scaling.check, scaling.updated
 
 
-def _traced(fn: Function, args: Sequence[Any], kwargs: Any, argnum: int, params: Any):
+def _traced(
+    fn: Function, args: Sequence[Any], kwargs: Any, argnum: int, params: Any
+) -> tuple[Program, int, Any]:
     """The program, and where its parameters are. An NNX module as `fn` holds its own."""
     if is_nnx_object(fn):
         return trace(lambda module, *a, **k: module(*a, **k), (fn, *args), kwargs), 0, None
@@ -43,8 +45,7 @@ def _watcher(fn: Function, config: AnyConfig, argnum: int, params: Any) -> Calla
             warnings.warn(message, stacklevel=2)
 
     def watch(args: Sequence[Any], kwargs: Any) -> Watched:
-        program, *where = _traced(fn, args, kwargs, argnum, params)
-        return Watched.of(program, rules, *where, warn_once)
+        return Watched.of(*_traced(fn, args, kwargs, argnum, params), rules, warn_once)
 
     return watch
 
@@ -220,8 +221,8 @@ def sites(
     The arguments may be `ShapeDtypeStruct`s. A `config` is checked against the sites.
     """
     rules = as_config(config)
-    program, *where = _traced(fn, args, kwargs, params_argnum, params)
-    matmuls = finder.find_matmuls(program, *where, rules.attention, audit=True)
+    traced = _traced(fn, args, kwargs, params_argnum, params)
+    matmuls = finder.find_matmuls(*traced, rules.attention, audit=True)
     if config is not None:
         treat(matmuls, rules, functools.partial(warnings.warn, stacklevel=2))
     return describe(matmuls)

@@ -225,7 +225,8 @@ class _Finder:
             reason = reason or _CLOSED_OVER
         if MATMULS[eqn.primitive.name](eqn, side) is None:
             reason = reason or f"this form of {eqn.primitive.name} cannot be watched"
-        if odd := [a.aval.dtype for a in eqn.invars[:2] if not _is_measurable(a.aval.dtype)]:
+        operands: Any = eqn.invars[:2]
+        if odd := [a.aval.dtype for a in operands if not _is_measurable(a.aval.dtype)]:
             reason = reason or f"its operands are {odd[0]}, and statistics stop at float32"
         self.found[scope.path] = Matmul(
             scope.path, eqn, (left, right), scope.loops, side, reason, weight

@@ -73,8 +73,9 @@ def tensors_of(matmul: Matmul) -> dict[str, Tensor]:
     eqn, views = matmul.eqn, matmul.views
     activation = eqn.invars[1 - matmul.side], views.activation, m, k
     weight = eqn.invars[matmul.side], views.weight, n, k
-    output = eqn.outvars[0], views.output, m, n
-    if matmul.audit and (result := matmul.audit.eqn.outvars[0]).aval.shape != output[0].aval.shape:
+    output: Any = eqn.outvars[0], views.output, m, n
+    result: Any = (matmul.audit.eqn if matmul.audit else eqn).outvars[0]
+    if result.aval.shape != output[0].aval.shape:
         output = result, View.of(result.aval.ndim), m, n  # The product is a sum over tiles.
     return {
         "activation": tensor(*activation),

@@ -16,7 +16,7 @@ from jax import lax
 from fp8debug.config.rules import HOOK_KEYWORDS
 from fp8debug.config.schedule import Schedule
 from fp8debug.messages import nearest
-from fp8debug.numerics import recipes, rounding
+from fp8debug.numerics import recipes, rounding, shards
 from fp8debug.numerics.host_copy import HostCopy
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.quantized import quantized
@@ -67,11 +67,11 @@ class Statistics(Probe):
     def size(self) -> int:
         return self.survey.size
 
-    def measure(self, x, seen, multiply):
+    def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
         settings = seen.settings.get(self.tensor, np.zeros(2, np.int32))
         return self.survey.measure(x, settings, seen.outcome)
 
-    def read(self, vector, layer, step):
+    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
         return self.survey.read(vector)
 
 
@@ -86,7 +86,7 @@ class Amax(Statistics):
         survey = Survey(((Request("amax", "finite_amax"), None),), geometry.view, geometry.shape)
         return cls(tensor, geometry, Schedule(), survey)
 
-    def read(self, vector, layer, step):
+    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
         return {}
 
 
@@ -104,7 +104,7 @@ class Harm(Probe):
     def size(self) -> int:
         return self.survey.size
 
-    def measure(self, x, seen, multiply):
+    def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
         rounded = [
             rounding.round_trip(operand, seen.settings[name], method, tensor.view)
             for name, operand, (method, tensor) in zip(
@@ -117,7 +117,7 @@ class Harm(Probe):
             error = lax.psum(error, split)
         return self.survey.measure(error * x.astype(jnp.float32), seen.settings["gradient"])
 
-    def read(self, vector, layer, step):
+    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
         (norm,) = self.survey.read(vector).values()
         return {self.name: Partial("sum", (norm.value() ** 2,))}
 
@@ -190,7 +190,7 @@ class _Hook(Probe):
         return {name: partial(self._merge(name), value) for name, value in results.items()}
 
     @abc.abstractmethod
-    def payload(self, whole: jax.Array, settings: jax.Array, step: Any) -> Any:
+    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
         """The pytree of arrays that travels to the host."""
 
     @cached_property
@@ -202,7 +202,7 @@ class _Hook(Probe):
     def size(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self._types))
 
-    def measure(self, x, seen, multiply):
+    def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
         settings = seen.settings.get(self.tensor, np.zeros(2, np.int32))
         payload = self.payload(self.geometry.gathered(x), settings, seen.step)
         words = [_to_words(leaf).reshape(-1) for leaf in jax.tree.leaves(payload)]
@@ -220,24 +220,23 @@ class _Hook(Probe):
 
 def _to_words(x: jax.Array) -> jax.Array:
     """One int32 for each element, holding its bits."""
-    if (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
-        x = jax.sharding.reshard(x, sharding.update(spec=jax.P()))
+    x = shards.replicated(x)
     return lax.bitcast_convert_type(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}").astype(jnp.int32)
 
 
 class TracedHook(_Hook):
-    def payload(self, whole, settings, step):
+    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
         results = self.call(self.arrays(whole, settings), self.layer_name, step)
         return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), results)
 
-    def read(self, vector, layer, step):
+    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
         return self.partials(self.received(vector))
 
 
 class HostHook(_Hook):
-    def payload(self, whole, settings, step):
+    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
         arrays = self.arrays(whole, settings).items()
         return {k: v if k == "tensor" or v is None else HostCopy.of(v) for k, v in arrays}
 
-    def read(self, vector, layer, step):
+    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
         return self.partials(self.call(self.received(vector), layer, step))

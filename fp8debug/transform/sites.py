@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import overload
+from typing import Any, overload
 
 import jax
 import numpy as np
@@ -61,7 +61,9 @@ class Matmul:
 
     def layer(self, iteration: Sequence[int] | None = None) -> str:
         """The name at one iteration of `loops`, as in `up@3`; with None, the stack's name."""
-        at = dict(zip((loop.path for loop in self.loops), iteration or (), strict=False))
+        at: dict[Any, int] = dict(
+            zip((loop.path for loop in self.loops), iteration or (), strict=False)
+        )
         index = [str(at.get(i, i)) for i in self.stack if isinstance(i, int) or i in at]
         suffix = f"@{'.'.join(index)}" if index else ""
         return f"{self.bare_name}{suffix}#{self.use}" if self.use else self.bare_name + suffix

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from fp8debug.numerics.partials import Partial

@@ -166,12 +166,14 @@ def _plain(taps: _Taps, inputs: list[Any]) -> tuple[jax.Array, dict[str, jax.Arr
         y = emulate.product(emulation, *operands, others, taps.settings)
     else:
         y = taps.multiply(*operands, *others)
-    values = dict(zip(FORWARD, (x, w, y), strict=True))
+    values: dict[str, Any] = dict(zip(FORWARD, (x, w, y), strict=True))
     words = {tensor: taps.words(tensor, values[tensor]) for tensor in taps.lane.words}
     return taps.tapped("output", y, (x, w, *others)), words
 
 
-def _audited(taps: _Taps, audit: Audit, inputs: list[Any], known: Values):
+def _audited(
+    taps: _Taps, audit: Audit, inputs: list[Any], known: Values
+) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The program's own equation runs untouched, and its casts are looked up beside it."""
     tapped = list(inputs)
     for tensor, position in audit.originals.items():

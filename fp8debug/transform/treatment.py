@@ -114,18 +114,19 @@ class _Layer:
                 f"{rule} applies only under {rule.only_under}, which {self.name!r} does not use. "
                 f"Put fd.Quantize({rule.only_under!r}) before it."
             )
-        if rule.recipe and self.matmul.audit:
+        chosen = None if rule.recipe is None else recipes.as_recipe(rule.recipe)
+        if chosen and self.matmul.audit:
             raise ValueError(
                 f"{self.name!r} is already quantized by the model. Narrow Quantize's layers."
             )
         for gemm, tensor in ((g, t) for g in rule.gemms for t in rule.tensors if t in GEMMS[g]):
-            recipe, earlier = rule.recipe, self.own(tensor)[0]
+            recipe, earlier = chosen, self.own(tensor)[0]
             if rule.keep_format and isinstance(recipe, Recipe) and isinstance(earlier, Recipe):
                 recipe = dataclasses.replace(recipe, formats=earlier.formats)
             self.used[gemm, tensor] = recipe
-        if rule.recipe:
+        if chosen:
             self.seed = rule.seed
-            self.trained_with.add(rule.recipe.name)
+            self.trained_with.add(chosen.name)
 
     def own(self, tensor: str, columnwise: bool = False) -> tuple[AnyRecipe, bool]:
         """This copy's recipe, else the other copy's, else the config's; and if it is in use."""
@@ -241,7 +242,7 @@ class _Layer:
         return method_for(request, tensor, own, in_use, in_use and _is_stochastic(own, tensor))
 
     def _harm(self, request: Request, schedule: Schedule) -> Harm:
-        as_error = dataclasses.replace(request, base="mse", columnwise=False, prefix=request.prefix)
+        as_error = dataclasses.replace(request, base="mse", columnwise=False)
         casts: Any = tuple((self._method(as_error, t), self.tensors[t]) for t in OPERANDS[:2])
         where = self.tensors["gradient"]
         survey = Survey(((statistics.parse("l2_norm"), None),), where.view, where.shape)

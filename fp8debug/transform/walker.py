@@ -68,7 +68,7 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
     return [compat.closed(j) for item in held for j in (item if type(item) is tuple else [item])]
 
 
-def _rebuild_jit(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
+def _rebuild_jit(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
     def pin(values: list[Any], shardings: Sequence[Any]) -> list[Any]:
         return [
             lax.with_sharding_constraint(x, s) if isinstance(s, jax.sharding.Sharding) else x
@@ -79,19 +79,19 @@ def _rebuild_jit(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
     return pin(outputs, eqn.params["out_shardings"]), lanes
 
 
-def _rebuild_call(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
+def _rebuild_call(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
     return run(0, inputs, lanes)
 
 
-def _rebuild_remat(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
+def _rebuild_remat(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
     options = {"policy": eqn.params["policy"], "prevent_cse": bool(eqn.params["prevent_cse"])}
     return jax.checkpoint(lambda *args: run(0, *args), **options)(inputs, lanes)
 
 
-def _rebuild_scan(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
+def _rebuild_scan(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
     consts, init, stacked = compat.scan_split(eqn, inputs)
 
-    def iteration(carry: list[Any], sliced: tuple[list[Any], Any]):
+    def iteration(carry: list[Any], sliced: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
         outputs, lanes = run(0, consts + carry + sliced[0], sliced[1])
         return outputs[: len(init)], (outputs[len(init) :], lanes)
 
@@ -100,7 +100,7 @@ def _rebuild_scan(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
     return carry + outputs, lanes
 
 
-def _rebuild_cond(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
+def _rebuild_cond(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
     branches = [lambda *args, i=i: run(i, *args) for i in range(len(eqn.params["branches"]))]
     if platforms := eqn.params.get("branches_platforms"):
         named = {p: b for b, names in zip(branches, platforms, strict=True) for p in names or ()}
@@ -109,10 +109,12 @@ def _rebuild_cond(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
     return lax.switch(inputs[0], branches, inputs[1:], lanes)
 
 
-def _rebuild_shard_map(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any):
+def _rebuild_shard_map(
+    eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any
+) -> tuple[list[Any], Any]:
     params = eqn.params
 
-    def shard(inputs: list[Any], lanes: Any):
+    def shard(inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
         outputs, lanes = run(0, inputs, jax.tree.map(lambda lane: lane[0], lanes))
         return outputs, jax.tree.map(lambda lane: lane[None], lanes)
 

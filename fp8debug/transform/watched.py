@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +18,7 @@ from jax import lax
 from fp8debug import compat
 from fp8debug.config.rules import Config
 from fp8debug.config.schedule import LAST_STEP
+from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
 from fp8debug.transform import finder, rewrite, scaling, sites, tap
 from fp8debug.transform.geometry import COTANGENT, FORWARD
@@ -65,7 +67,9 @@ class Watched:
     sites: Sequence[Treated]
 
     @classmethod
-    def of(cls, program: Program, config: Config, argnum: int, params: Any, warn: Warn):
+    def of(
+        cls, program: Program, argnum: int, params: Any, config: Config, warn: Warn
+    ) -> "Watched":
         matmuls = finder.find_matmuls(program, argnum, params, config.attention, audit=True)
         check_sites(matmuls, warn)
         watched = cls(program, matmuls, config, treat(matmuls, config, warn))
@@ -141,7 +145,7 @@ class Watched:
     def pack(self, words: PerSite) -> jax.Array:
         """One vector, in the order of `layout`. Shards agree, so a maximum picks one's words."""
         parts = [
-            _replicated(found[tensor].max(_shard_axes(site))).reshape(-1)
+            shards.replicated(found[tensor].max(_shard_axes(site))).reshape(-1)
             for site, found in zip(self.sites, words, strict=True)
             for tensor in TENSORS
             if tensor in found
@@ -152,8 +156,8 @@ class Watched:
     def layout(self) -> Layout:
         entries, start = [], 1
         for site in self.sites:
-            shards = _shard_axes(site)
-            runs = [i for i in site.matmul.iterations() if not any(i[axis] for axis in shards)]
+            split = _shard_axes(site)
+            runs = [i for i in site.matmul.iterations() if not any(i[axis] for axis in split)]
             starts = collections.defaultdict(lambda: collections.defaultdict(list))
             for tensor in TENSORS:
                 width = site.width(tensor)
@@ -180,11 +184,6 @@ def any_open(gates: Gates) -> Any:
 
 def _shard_axes(site: Treated) -> tuple[int, ...]:
     return tuple(axis for axis, loop in enumerate(site.matmul.loops) if loop.mesh_axes)
-
-
-def _replicated(x: jax.Array) -> jax.Array:
-    sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
 
 def _positions(site: Treated) -> np.ndarray | None:

@@ -90,7 +90,7 @@ def cuda_kernels(fn, x):
     return text.count("custom_call @mosaic_gpu")
 
 
-@pytest.mark.parametrize("kernel", offline.kernels(), ids=lambda kernel: kernel[0])
+@pytest.mark.parametrize("kernel", list(offline.kernels()), ids=lambda kernel: kernel[0])
 def test_it_lowers_for_cuda(kernel):
     name, fn, argument, *_ = kernel
     needs_amax = ("current" in name or "nvfp4" in name) and not name.startswith("dequantize")

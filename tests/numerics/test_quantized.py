@@ -77,7 +77,7 @@ def test_nvfp4_is_packed_and_dequantize_undoes_its_rotation():
     assert (q.data.shape, q.data.dtype) == ((32, 32), "float4_e2m1fn")
     turned = fd.quantize(X, "nvfp4", "both").T
     assert_allclose(hadamard(np.asarray(turned)), nvfp4(hadamard(X.T)), atol=1e-4)
-    assert_allclose(fd.fake_quantize(X, "nvfp4", "columnwise"), turned.T, atol=1e-6)
+    assert_allclose(fd.fake_quantize(X, "nvfp4", "columnwise"), np.asarray(turned).T, atol=1e-6)
 
 
 def test_update_keeps_the_delayed_scale_unless_given_another():

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType
-from reference import TENSORS, normal
+from reference import TENSORS, mxfp8, normal
 
 import fp8debug as fd
 
@@ -109,7 +109,9 @@ def test_explicit_shardings():
     with jax.set_mesh(mesh(AxisType.Explicit)):
         jax.jit(jax.grad(fd.instrument(annotated, CONFIG, rows.extend)))(*args, step=0)
         jax.effects_barrier()
+        q = jax.jit(lambda x: fd.quantize(x, "mxfp8").dequantize())(args[1])
     assert_whole(rows, False)
+    np.testing.assert_array_equal(q, mxfp8(data(False)[1]))
 
 
 @pytest.mark.parametrize(
