@@ -69,6 +69,11 @@ class Tainted:
     def elements(self, birth: Birth) -> Any:
         return values.nonfinite(self.array) if self.ranks is None else self.ranks == birth.rank
 
+    def has_inf_from(self, birth: Birth) -> bool:
+        return birth in self.births and bool(
+            (self.elements(birth) & ~values.nans(self.array)).any()
+        )
+
     def with_bad_as(self, fill: Any) -> Any:
         return _fill(self.array, values.nonfinite(self.array), fill) if self.births else self.array
 
@@ -190,7 +195,8 @@ class Blame(Observer[Tainted]):
                     account = self.describe(step, key, operands, array, share)
                     birth = self.birth(key, account, False, is_mask=True)
                 if share.any():
-                    birth.met_another |= any(map(birth.is_rivalled_by, suspects))
+                    if any(map(birth.is_rivalled_by, suspects)):  # A NaN needs no help to spread.
+                        birth.met_another |= any(x.has_inf_from(birth) for x in inputs)
                     shares.append((birth, share))
                     left = left & ~share
         for is_nan in (True, False) if left.any() else ():
