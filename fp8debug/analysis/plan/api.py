@@ -67,13 +67,13 @@ def plan(
             f"No plan has max_bits={max_bits}: the narrowest has {least:.4g}. Raise it, add a "
             "narrower recipe or pin fewer layers."
         )
-    run = exact.runner(list(definitions.values()))
-    meter = _Meter(run, calls, "The loss")
     if harm is None:
         harm = api.sensitivity(
             loss_fn, params, batches=data, recipes=list(offered.values()), logits_fn=logits_fn
         )
-    candidates = _candidates(menu, allowed, _scores(harm, offered, menu.names), meter)
+    scores, run = _scores(harm, offered, menu.names), exact.runner(list(definitions.values()))
+    meter = _Meter(run, calls, "The loss")
+    candidates = _candidates(menu, allowed, scores, meter)
 
     if max_bits is not None:
         fits = [mean_bits(menu.layers(each)) <= max_bits * _SLACK for each in candidates]

@@ -61,6 +61,14 @@ def of(layers: Sequence[Any], definitions: Mapping[str, AnyRecipe]) -> list[Any]
             f"widest format of theirs: {', '.join(map(repr, changed))}.",
             stacklevel=3,
         )
+    is_kernel = lambda layer: re.split("[@#]", layer.name)[0] == layer.module
+    if odd := [layer.name for layer in layers if widest[layer.module] and not is_kernel(layer)]:
+        warnings.warn(
+            f"qwix may leave {', '.join(map(repr, odd))} unquantized: it sees lax.dot_general and "
+            "jnp.einsum, but not jnp.dot, which Embed.attend uses, or @. Check the provider's "
+            "get_unused_rules().",
+            stacklevel=3,
+        )
     return rules
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fp8debug.analysis.sensitivity import estimate, subject
-from fp8debug.analysis.sensitivity.causes import Cause, cause_of
-from fp8debug.analysis.sensitivity.estimate import Question
+from fp8debug.analysis.sensitivity import subject
+from fp8debug.analysis.sensitivity.causes import cause_of, score_of
+from fp8debug.analysis.sensitivity.estimate import Question, estimator
 from fp8debug.analysis.sensitivity.exact import each_alone
 from fp8debug.analysis.sensitivity.result import GradientHarm, Sensitivity
 from fp8debug.analysis.sensitivity.subject import Batch, Call
@@ -65,14 +65,15 @@ def sensitivity(
     one_pass = training and not exact and scored is calls
     causes, gradients, figures = {}, {}, None
     if exact:
-        scores = _worst_if_nan(each_alone(scored, chosen, progress))[:, order]
+        scores = each_alone(scored, chosen, progress)
     else:
-        figures = estimate.estimator(Question(chosen, True, one_pass))(scored, seed)[:, order]
-        scores, causes = _scores(figures), by_name(figures, _cause)
+        figures = estimator(Question(chosen, True, one_pass))(scored, seed)
+        scores, causes = score_of(figures.forward), by_name(figures.forward[:, order], cause_of)
     if training:
-        if not one_pass:
-            figures = estimate.estimator(Question(chosen, False, True))(calls, seed)
-        gradients = by_name(figures, _gradient_harm)
+        if not (figures and one_pass):
+            figures = estimator(Question(chosen, False, True))(calls, seed)
+        gradients = by_name(figures.backward, _gradient_harm)
+    scores = np.where(np.isfinite(scores), scores, np.inf)[:, order]
     metric = _METRICS[bool(exact), logits_fn is not None]
     return Sensitivity(metric, by_name(scores, float), causes, gradients, definitions)
 
@@ -103,22 +104,9 @@ def _scored_calls(calls: list[Call], logits_fn: Any, params: Any, data: Sequence
     return scored
 
 
-def _scores(figures: np.ndarray) -> np.ndarray:
-    return _worst_if_nan(figures[..., estimate.ACTIVATION] + figures[..., estimate.WEIGHT])
-
-
-def _worst_if_nan(scores: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(scores), scores, np.inf)
-
-
-def _cause(figures: np.ndarray) -> Cause:
-    harms = (float(figures[i]) for i in (estimate.ACTIVATION, estimate.WEIGHT))
-    return cause_of(*harms, figures[estimate.PATTERNS], bool(figures[estimate.REACHED]))
-
-
 def _gradient_harm(figures: np.ndarray) -> GradientHarm:
     fields = []
-    for error, along, exact in figures[estimate.BACKWARD].reshape(2, 3).tolist():
+    for error, along, exact in figures.tolist():
         if not math.isfinite(error):
             fields += [math.inf, math.nan]
         elif exact:

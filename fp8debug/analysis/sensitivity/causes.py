@@ -7,21 +7,18 @@ share is the part of that sum that lies in the channels or blocks that show it.
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from fp8debug.numerics.recipes import Method
-from fp8debug.numerics.view import View
-from pallas_kernels.scaling import Quantizer, SharedExponent
+from fp8debug.analysis.sensitivity.sums import Channels, Forward, Operand
+from fp8debug.numerics.recipes import AnyRecipe, Recipe
 
 OUTLIER = 6  # times the RMS of the median channel
-DOMINANT = 1 / 3  # of the harm, for a pattern to be named
+DOMINANT = 0.5  # of the harm, for a pattern to be named
 # In order of precedence: a dead block often has an outlier behind it, and an offset looks like one.
 PATTERNS = ("clipping", "dead blocks", "common offset", "outlier channels")
+FIGURES = 3 + len(PATTERNS)
+_MANY_ROWS, _MOST_TRIMMING = 16, 8
 REMEDIES = {
     "clipping": "the largest values saturate. Round scales up (scale_rounding='up').",
     "dead blocks": (
@@ -57,71 +54,82 @@ class Cause:
         return REMEDIES[self.pattern]
 
 
-def cause_of(activation: float, weight: float, masses: np.ndarray, reached: bool) -> Cause:
-    """From the harm of each operand and the harm in each of `PATTERNS`."""
+def figures(sums: Forward, recipe: AnyRecipe) -> np.ndarray:
+    """The harm of the activation and of the weight, any gradient, and the harm in each pattern.
+
+    They add up over batches.
+    """
+    x, w = sums.activation.channels, sums.weight.channels
+    of_x, of_w = x.ddee * _trimmed_share(sums.rows), _with_common_error(w)
+    offset, outliers = _offset_share(x, len(sums.rows)), _outliers(x)
+    # The activation's offset and outliers also magnify the errors of the weight, which in a
+    # grouped convolution has only one group's channels.
+    grouped = lambda channels: channels.reshape(-1, len(of_w))
+    magnified = grouped(offset).mean(0), grouped(outliers).any(0) | _outliers(w)
+    blocks = recipe.blocks if isinstance(recipe, Recipe) else (None, None)
+    masses = _in_patterns(sums.activation, of_x, offset, outliers, blocks[0])
+    masses += _in_patterns(sums.weight, of_w, *magnified, blocks[1])
+    return np.array([of_x.sum(), of_w.sum(), x.dd.any() or w.dd.any(), *masses])
+
+
+def score_of(figures: np.ndarray) -> np.ndarray:
+    return figures[..., 0] + figures[..., 1]
+
+
+def cause_of(figures: np.ndarray) -> Cause:
+    activation, weight, reached, *masses = figures.tolist()
     total, nothing = activation + weight, dict.fromkeys(PATTERNS, 0.0)
     if not math.isfinite(total):
         blamed = np.array([not math.isfinite(weight), not math.isfinite(activation)], float)
-        return Cause(*(blamed / max(blamed.sum(), 1)).tolist(), "overflow", nothing)
+        return Cause(*(blamed / blamed.sum()).tolist(), "overflow", nothing)
     if not total:
         return Cause(0.0, 0.0, "lossless" if reached else "no gradient", nothing)
-    shares = dict(zip(PATTERNS, np.clip(masses / total, 0, 1).tolist(), strict=True))
+    shares = {name: min(mass / total, 1.0) for name, mass in zip(PATTERNS, masses, strict=True)}
     pattern = next((name for name in PATTERNS if shares[name] >= DOMINANT), "rounding")
     return Cause(weight / total, activation / total, pattern, shares)
 
 
-def by_channel(x: jax.Array, view: View) -> jax.Array:
-    """The sum for each index of the contracted axis, which both operands share."""
-    total = x.transpose(view.order).sum(range(x.ndim - len(view.columns))).reshape(-1)
-    return lax.psum(total, axes) if (axes := view.batch_mesh + view.row_mesh) else total
+def _trimmed_share(rows: np.ndarray) -> float:
+    """What is left of an activation's harm when its worst row counts like its second worst.
+
+    A row that all others read, such as an attention sink, gathers their gradients into a single
+    random draw, which can be several times too large. The cut is bounded: the harm may be real.
+    """
+    if np.count_nonzero(rows) < _MANY_ROWS or not np.isfinite(rows).all():
+        return 1
+    second, first = np.partition(rows, -2)[-2:]
+    return 1 - (first - max(second, first / _MOST_TRIMMING)) / rows.sum()
 
 
-def offset_share(x: jax.Array, view: View, rows: int) -> jax.Array:
+def _with_common_error(w: Channels) -> np.ndarray:
+    """The harm of each channel of a weight, with the error that its rows share summed as one.
+
+    Rows that are alike round alike, as a vocabulary's do, and a softmax ignores what they share.
+    """
+    common = np.where(w.dd > 0, w.dde / w.dd, 0)
+    return np.maximum(w.ddee - common**2 * w.dd, 0) + (common * w.d) ** 2
+
+
+def _offset_share(x: Channels, rows: int) -> np.ndarray:
     """For each channel, the share of its energy that is its mean."""
-    total, energy = by_channel(x, view), by_channel(x * x, view)
     # Even a few rows of noise have a mean, and one row is nothing else.
-    excess = jnp.where(energy > 0, total * total / energy, 0) - 1
-    return jnp.maximum(excess, 0) / max(rows - 1, 1)
+    return np.maximum(np.where(x.xx > 0, x.x**2 / x.xx, 0) - 1, 0) / max(rows - 1, 1)
 
 
-def outliers(x: jax.Array, view: View) -> jax.Array:
-    """Which channels are far larger than the rest."""
-    energy = by_channel(x * x, view)
-    return energy > OUTLIER**2 * jnp.nanmedian(jnp.where(energy > 0, energy, jnp.nan))
+def _outliers(x: Channels) -> np.ndarray:
+    return x.xx > OUTLIER**2 * (np.median(x.xx[x.xx > 0]) if (x.xx > 0).any() else 0)
 
 
-def in_channels(harm: jax.Array, offset: jax.Array, outlier: jax.Array, method: Method):
-    """Of the harm of each channel, the parts due to an offset and to outliers."""
-    block = method.quantizer.block if isinstance(method.quantizer, Quantizer) else None
-    width = block[1] if block else 1
+def _in_patterns(
+    operand: Operand,
+    harm: np.ndarray,
+    offset: np.ndarray,
+    outliers: np.ndarray,
+    block: tuple[int, int] | None,
+) -> np.ndarray:
     # An outlier coarsens the channels that share its scale. The others show what is normal.
-    near = jnp.pad(outlier, (0, -outlier.size % width)).reshape(-1, width).any(1)
-    near = jnp.repeat(near, width)[: outlier.size]
-    normal = jnp.where(near, 0, harm).sum() / jnp.maximum((~near).sum(), 1)
-    return jnp.stack([(harm * offset).sum(), jnp.maximum(harm.sum() - normal * harm.size, 0)])
-
-
-def in_blocks(harm: Any, x: Any, rounded: Any, method: Method, view: View) -> jax.Array:
-    """Of the harm of each element, the parts in blocks that are clipped and that are dead."""
-    quantizer = method.quantizer if isinstance(method.quantizer, Quantizer) else None
-    scaling = quantizer and quantizer.scaling
-    if isinstance(scaling, SharedExponent) and scaling.round_up:
-        return jnp.zeros(2)  # Such a scale neither clips nor vanishes.
-    block = (quantizer and quantizer.block) or (1, view.shape(x.shape)[2])
-    if view.is_stored_transposed:  # Turning the blocks is free; turning the tensor is not.
-        view, block = view.T, block[::-1]
-
-    def blocks(tensor: jax.Array) -> jax.Array:
-        matrices = view.matrices(tensor)
-        spare = [(0, -size % side) for size, side in zip(matrices.shape[1:], block, strict=True)]
-        batch, _, columns = (padded := jnp.pad(matrices, [(0, 0), *spare])).shape
-        return padded.reshape(batch, -1, block[0], columns // block[1], block[1])
-
-    mass, top = blocks(harm).sum((2, 4)), blocks(jnp.abs(rounded)).max((2, 4))
-    dead = jnp.where(top == 0, mass, 0).sum()
-    if not (quantizer and isinstance(scaling, SharedExponent)):
-        return jnp.stack([0 * dead, dead])
-    # More than half a step above the largest result is further than rounding can move a value.
-    limit = top * (1 + 0.5 / (2 ** (quantizer.format.info.nmant + 1) - 2))
-    clipped = blocks(jnp.abs(x)) > limit[:, :, None, :, None]
-    return jnp.stack([jnp.where(clipped, blocks(harm), 0).sum(), dead])
+    neighbours = np.arange(len(harm)) // (block[1] if block else 1)
+    apart = ~np.isin(neighbours, neighbours[outliers])
+    excess = max(harm.sum() - len(harm) * (harm[apart].mean() if apart.any() else 0), 0)
+    corrected = harm.sum() / (operand.channels.ddee.sum() or 1)
+    return np.array([operand.clipped * corrected, operand.dead * corrected, harm @ offset, excess])

@@ -61,7 +61,8 @@ def each_alone(calls: Sequence[Call], recipes: Sequence[AnyRecipe], progress: bo
     @functools.lru_cache(maxsize=1)
     def reference(batch: int) -> jax.Array:
         result = run(calls[batch], np.zeros(count))
-        check_finite(compare(result, result), "The loss" if is_loss else "A logit", batch)
+        probe = result if is_loss else divergence(result, result)
+        check_finite(probe, "The loss" if is_loss else "A logit", batch)
         return result
 
     harm = np.zeros((len(recipes), count))

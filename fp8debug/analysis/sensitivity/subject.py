@@ -1,7 +1,6 @@
 """A function and its batches, traced once for each shape of batch, with its layers numbered."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -37,10 +36,6 @@ class Product:
         """The activation or the weight, as the forward GEMM sees it under `recipe`."""
         method = recipes.method(recipe, name)
         return rounding.round_trip(operand, rounding.settings(), method, self.tensors[name].view)
-
-    @property
-    def shards(self) -> int:
-        return math.prod(loop.length for loop in self.matmul.loops if loop.mesh_axes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

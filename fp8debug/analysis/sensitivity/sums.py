@@ -1,0 +1,154 @@
+"""Reduces a site's tensors to a few vectors, from which the host works out its harm and causes.
+
+Each site compiles its own copy of this, so it is kept to a few fused reductions. Inside a
+`shard_map`, every shard ends with the sums of the whole.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fp8debug.analysis.sensitivity.subject import Product
+from fp8debug.config.rules import GEMMS
+from fp8debug.numerics import recipes, rounding
+from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method, Recipe
+from fp8debug.numerics.view import View
+from fp8debug.transform import emulate
+from fp8debug.transform.rewrite import varying
+from pallas_kernels.scaling import Quantizer, SharedExponent
+
+
+class Channels(NamedTuple):
+    """Sums for each index of the contracted axis: of an operand x, its gradient d and error e."""
+
+    x: Any
+    xx: Any
+    d: Any
+    dd: Any
+    dde: Any
+    ddee: Any  # the harm
+
+
+class Operand(NamedTuple):
+    channels: Channels
+    clipped: Any  # the harm of the elements that saturate
+    dead: Any  # the harm of the blocks that become zero
+
+
+class Forward(NamedTuple):
+    activation: Operand
+    weight: Operand
+    rows: Any  # the harm of each row of the activation
+
+
+class Moments(NamedTuple):
+    """Of a backward GEMM's exact result d and its error e."""
+
+    ee: Any
+    ed: Any
+    dd: Any
+
+
+def forward_zeros(product: Product) -> Forward:
+    x, w = (product.tensors[name].shape for name in OPERANDS[:2])
+    zeros = lambda *shape: np.zeros(shape, np.float32)
+    operand = lambda shape: Operand(Channels(*[zeros(shape[2])] * 6), zeros(), zeros())
+    return Forward(operand(x), operand(w), zeros(math.prod(x[:2])))
+
+
+def backward_zeros() -> tuple[Moments, Moments]:
+    zeros = Moments(*np.zeros(3, np.float32))
+    return zeros, zeros
+
+
+def completed(product: Product, dx: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
+    whole = lambda name, d: product.tensors[name].completed(d).astype(jnp.float32)
+    return whole("dgrad", dx), whole("wgrad", dw)
+
+
+def forward(product: Product, recipe: AnyRecipe, x: Any, w: Any, dx: Any, dw: Any) -> Forward:
+    def operand(name: str, plain: jax.Array, d: jax.Array) -> tuple[Operand, jax.Array]:
+        view, rounded = product.tensors[name].view, product.rounded(name, plain, recipe)
+        plain, rounded = plain.astype(jnp.float32), rounded.astype(jnp.float32)
+        moved = d * (rounded - plain)
+        terms = [plain, plain * plain, d, d * d, d * moved, harm := moved * moved]
+        sums = _sum(terms, view.batch + view.rows, view.batch_mesh + view.row_mesh)
+        # The sums are in the order of the tensor's axes, and both operands must list them alike.
+        order = np.argsort(np.argsort(view.columns)).tolist()
+        channels = Channels(*(_whole(s.transpose(order), view.column_mesh) for s in sums))
+        blocks = _in_blocks(harm, plain, rounded, recipes.method(recipe, name), view)
+        return Operand(channels, *blocks), harm
+
+    (of_x, harm), (of_w, _) = operand("activation", x, dx), operand("weight", w, dw)
+    view = product.tensors["activation"].view
+    (rows,) = _sum([harm], view.columns, view.column_mesh)
+    return Forward(of_x, of_w, _whole(rows, view.batch_mesh + view.row_mesh))
+
+
+def backward(
+    product: Product, recipe: AnyRecipe, saved: Any, dy: Any, exact: Sequence[jax.Array]
+) -> tuple[Moments, ...]:
+    """Compares dgrad and wgrad, as `Quantize` computes them, with the `exact` ones."""
+    x, w, others, seed = saved
+    noisy = isinstance(recipe, Recipe) and recipe.stochastic_rounding
+    methods = {
+        (gemm, name): recipes.method(recipe, name, columnwise, noisy and name == "gradient")
+        for gemm in ("dgrad", "wgrad")
+        for name, columnwise in GEMMS[gemm].items()
+    }
+    is_dot = product.matmul.eqn.primitive.name == "dot_general"
+    site = emulate.Emulation(product.multiply, methods, product.tensors, is_dot)
+    settings = dict.fromkeys(OPERANDS, rounding.settings(seed=seed))
+    _, pull = jax.vjp(lambda x, w: emulate.product(site, x, w, others, settings), x, w)
+
+    def moments(name: str, quantized: jax.Array, d: jax.Array) -> Moments:
+        view, error = product.tensors[name].view, quantized - d
+        # In two steps, as one long float32 sum stops growing.
+        lines = _sum([error * error, error * d, d * d], [d.ndim - 1], ())
+        return Moments(*_sum(lines, range(d.ndim - 1), sum(view.meshes, ())))
+
+    return tuple(map(moments, OPERANDS[:2], completed(product, *pull(dy)), exact))
+
+
+def _sum(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...]) -> list[Any]:
+    """One loop for all the terms, which writes none of them out."""
+    add = lambda a, b: [p + q for p, q in zip(a, b, strict=True)]
+    zeros = [np.float32(0)] * len(terms)
+    sums = lax.reduce(varying(list(terms)), zeros, add, sorted(axes))
+    return lax.psum(sums, mesh) if mesh else sums
+
+
+def _whole(part: jax.Array, mesh: tuple[str, ...]) -> jax.Array:
+    return lax.all_gather(part.reshape(-1), mesh, tiled=True) if mesh else part.reshape(-1)
+
+
+def _in_blocks(harm: Any, x: Any, rounded: Any, method: Method, view: View) -> list[Any]:
+    """The harm of clipped elements, and of dead blocks. Without blocks, a row counts as one."""
+    quantizer = method.quantizer if isinstance(method.quantizer, Quantizer) else None
+    scaling = quantizer and quantizer.scaling
+    if isinstance(scaling, SharedExponent) and scaling.round_up:
+        return [jnp.float32(0)] * 2  # Such a scale neither clips nor vanishes.
+    block = (quantizer and quantizer.block) or (1, view.shape(x.shape)[2])
+    if view.is_stored_transposed:  # Turning the blocks is free; turning the tensor is not.
+        view, block = view.T, block[::-1]
+
+    def blocks(tensor: jax.Array) -> jax.Array:
+        matrices = view.matrices(tensor)
+        spare = [(0, -size % side) for size, side in zip(matrices.shape[1:], block, strict=True)]
+        padded = jnp.pad(matrices, [(0, 0), *spare])
+        return padded.reshape(-1, block[0], padded.shape[2] // block[1], block[1])
+
+    combine = lambda a, b: [a[0] + b[0], jnp.maximum(a[1], b[1])]
+    terms = varying([blocks(harm), blocks(jnp.abs(rounded))])
+    mass, top = lax.reduce(terms, [np.float32(0)] * 2, combine, (1, 3))
+    clipped = jnp.zeros_like(mass)
+    if quantizer and isinstance(scaling, SharedExponent):
+        # Half a step above the largest result is further than rounding can move a value.
+        limit = top * (1 + 0.5 / (2 ** (quantizer.format.info.nmant + 1) - 2))
+        clipped = jnp.where(blocks(jnp.abs(x)) > limit[:, None, :, None], terms[0], 0).sum((1, 3))
+    return _sum([clipped, jnp.where(top == 0, mass, 0)], (0, 1), sum(view.meshes, ()))

@@ -1,0 +1,263 @@
+import dataclasses
+import functools
+import itertools
+import json
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import qwix
+import reference
+from jax import lax
+from reference import normal
+
+import fp8debug as fd
+from fp8debug.analysis.plan import qwix_rules, search
+from fp8debug.analysis.plan.result import Layer, Plan
+from fp8debug.analysis.sensitivity.result import Sensitivity
+
+FP8 = "fp8_current_scaling"
+CASTS = {None: lambda x: x, "bf16": lambda x: x.astype(jnp.bfloat16), FP8: reference.current}
+PARAMS = {"stack": normal(0, 3, 16, 16) / 4}
+GAINS = np.float32([1, 30, 0.03])
+BATCHES = [(normal(seed, 64, 16),) for seed in range(1, 5)]
+
+
+def loss(p, x, target):
+    """Zero until something is quantized. The layers differ only in how much they count."""
+    return (GAINS * ((lax.map(lambda w: x @ w, p["stack"]) - target) ** 2).mean((1, 2))).sum()
+
+
+DATA = [(x, x @ PARAMS["stack"]) for (x,) in BATCHES]
+
+
+def true_increase(recipes, data=DATA):
+    def error(x, w, recipe):
+        x_q, w_q = (np.asarray(CASTS[recipe](a), np.float64) for a in (x, w))
+        return ((x_q @ w_q - x @ w) ** 2).mean()
+
+    each = [
+        [error(x, *pair) for pair in zip(PARAMS["stack"], recipes, strict=True)] for x, _ in data
+    ]
+    return float(np.mean(each, axis=0) @ GAINS)
+
+
+def given_harm(scores):
+    names = {name: fd.recipe(name) for name in scores}
+    return Sensitivity("", scores, {}, {}, names)
+
+
+def alone(recipe):
+    return {
+        f"stack@{i}": true_increase([recipe if j == i else None for j in range(3)])
+        for i in range(3)
+    }
+
+
+HARM = given_harm({recipe: alone(recipe) for recipe in ("bf16", FP8)})
+planned = functools.partial(fd.plan, loss, PARAMS, batches=DATA, recipes=["bf16", FP8], harm=HARM)
+
+
+@functools.cache
+def within_budget():
+    return planned(max_loss_increase=0.01, validation=DATA[:1])
+
+
+def test_the_plan_is_the_cheapest_within_the_budget_and_its_figures_are_true():
+    plan = within_budget()
+    assert plan.recipes == {"stack@0": FP8, "stack@1": "bf16", "stack@2": FP8}
+    assert true_increase([FP8] * 3) > 0.01
+    chosen = list(plan.recipes.values())
+    assert plan.loss_increase == pytest.approx(true_increase(chosen), rel=1e-3)
+    assert plan.validation_loss_increase == pytest.approx(true_increase(chosen, DATA[:1]), rel=1e-3)
+    assert plan.bits == pytest.approx(32 / 3)
+    assert plan.flops_share == pytest.approx({None: 0, "bf16": 1 / 3, FP8: 2 / 3})
+    assert plan.weight_bytes_share == pytest.approx({None: 0, "bf16": 1 / 2, FP8: 1 / 2})
+    assert (plan.curve[0].bits, plan.curve[0].loss_increase, plan.curve[-1].bits) == (32, 0, 8)
+    assert "bf16: stack@1" in repr(plan)
+    assert "this plan" in repr(plan)
+
+
+def test_the_config_trains_at_the_measured_loss():
+    plan = within_budget()
+    step = jax.jit(fd.value_and_grad(loss, plan.config))
+    results = [step(PARAMS, *batch)[0] for batch in DATA]
+    assert np.mean([value for value, _ in results]) == pytest.approx(plan.loss_increase, rel=1e-4)
+    assert all(np.abs(layer).max() > 0 for layer in results[0][1]["stack"])
+
+
+def test_a_wrong_estimate_cannot_break_the_budget():
+    hopeful = {"stack@0": 1e-9, "stack@1": 1e-12, "stack@2": 0.0}
+    with pytest.warns(UserWarning, match="small calibration set is noisy"):
+        plan = planned(
+            batches=DATA[:1], recipes=[FP8], harm=given_harm({FP8: hopeful}), max_loss_increase=0.01
+        )
+    assert plan.recipes["stack@1"] is None
+    assert true_increase(plan.recipes.values(), DATA[:1]) <= 0.01
+
+
+def test_the_least_harm_at_a_cost_with_a_pin():
+    plan = planned(recipes=[FP8], max_bits=19, pin={"stack": None, "@[01]": FP8, "@0": "bf16"})
+    assert list(plan.recipes.values()) == ["bf16", FP8, None]
+    plan = planned(recipes=[FP8], max_bits=24)
+    assert list(plan.recipes.values()) == [None, None, FP8]
+
+
+def test_it_estimates_by_itself_and_warns_of_a_validation_over_budget():
+    def scaled(w, x):
+        return (x @ w).var()
+
+    w, x = np.eye(16, dtype=np.float32), np.sign(BATCHES[0][0])
+    with pytest.warns(UserWarning, match="On the validation batches the loss rises"):
+        plan = fd.plan(
+            scaled,
+            w,
+            batches=[(x,)] * 4,
+            validation=[(x * 1.006,)],  # bfloat16 rounds this up
+            recipes=["bf16"],
+            max_loss_increase=0,
+        )
+    assert (plan.recipes, plan.loss_increase) == ({"weight": "bf16"}, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, TypeError, "Give one budget"),
+        ({"max_bits": 8, "max_loss_increase": 1}, TypeError, "Give one budget"),
+        ({"max_bits": "8"}, TypeError, "must be a number"),
+        ({"max_loss_increase": -1}, ValueError, "must be 0 or more"),
+        ({"max_loss_increase": float("nan")}, ValueError, "must be 0 or more"),
+        ({"max_bits": 7}, ValueError, "the narrowest has 8"),
+        ({"max_bits": 8, "validation": []}, ValueError, "validation= is empty"),
+        ({"max_bits": 8, "pin": {"stak": None}}, ValueError, "matches no layer. Did you mean"),
+        ({"max_bits": 8, "pin": ["stack"]}, TypeError, "pin maps patterns"),
+        ({"max_bits": 8, "recipes": ["mxfp8"]}, ValueError, "no scores for mxfp8"),
+        (
+            {"max_loss_increase": 1e-9, "pin": {"@1": "bf16"}, "recipes": ["bf16"]},
+            ValueError,
+            "the pinned layers alone add",
+        ),
+    ],
+)
+def test_bad_input_is_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        planned(**options)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_frontier_is_that_of_an_exhaustive_search(seed):
+    rng, layers = np.random.default_rng(seed), np.arange(6)
+    cost = rng.integers(1, 9, (6, 1)) * np.array([32.0, 8, 4])
+    harm = np.sort(rng.lognormal(size=(6, 3)), axis=1)
+    harm[0, 2] = np.inf
+    totals = lambda each: (cost[layers, each].sum(), harm[layers, each].sum())
+    every = sorted(totals(list(each)) for each in itertools.product(range(3), repeat=6))
+    best = [p for i, p in enumerate(every) if p[1] < min([np.inf] + [q[1] for q in every[:i]])]
+    assert [totals(each) for each in search.frontier(cost, harm)] == best[::-1]
+
+
+def test_a_long_frontier_is_thinned_but_keeps_its_ends():
+    rng = np.random.default_rng(0)
+    cost, harm = rng.uniform(1, 2, (150, 1)) * [32, 8, 4], rng.uniform(1, 2, (150, 1)) * [0, 1, 9]
+    found = search.frontier(cost, harm)
+    assert len(found) <= search.RESOLUTION
+    assert (set(found[0]), set(found[-1])) == ({0}, {2})
+
+
+def made(recipes, **definitions):
+    bits = {None: 32, "nvfp4": 4}
+    layers = [Layer(k, v, bits.get(v, 8), 1, 1, k.split("@")[0]) for k, v in recipes.items()]
+    names = {name: fd.recipe(name) for name in recipes.values() if name} | definitions
+    return Plan(tuple(layers), names, 1.0, 0.1, None, None, (), ())
+
+
+def test_each_use_of_a_weight_gets_its_own_recipe():
+    wanted = {"a.b#1": None, "a.b": "nvfp4", "axb": "mxfp8"}
+    params = {name: jax.ShapeDtypeStruct((32, 32), jnp.float32) for name in ("a.b", "axb")}
+    twice = lambda p, x: x @ p["a.b"] @ p["a.b"] @ p["axb"]
+    names = [site.name for site in fd.sites(twice, params, params["axb"])]
+    rules = made(wanted).config.rules
+    last = lambda name: [r.recipe for r in rules if r.selects([name.split("#")[0], name])][-1]
+    assert {name: last(name) and last(name).name for name in names} == wanted
+
+
+def test_a_plan_survives_its_file_and_yaml(tmp_path):
+    custom = fd.recipe("mxfp8", format={"gradient": "e5m2"}, block=(1, 16))
+    for plan in (within_budget(), made({"a": "mxfp8", "b'\n": None}, mxfp8=custom)):
+        plan.save(tmp_path / "plan.json")
+        assert fd.load_plan(tmp_path / "plan.json") == plan
+        (tmp_path / "plan.yaml").write_text(plan.to_yaml())
+        assert fd.load_config(tmp_path / "plan.yaml") == plan.config
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: "a: b", "is not a plan"),
+        (lambda data: "[]", "is not a plan"),
+        (lambda data: json.dumps(data | {"version": 2}), "has format 2.*Upgrade"),
+        (lambda data: json.dumps(data | {"definitions": {}}), "damaged"),
+        (lambda data: json.dumps(data | {"layers": []}), "damaged"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, damage, message):
+    made({"a": "mxfp8"}).save(path := tmp_path / "plan.json")
+    path.write_text(damage(json.loads(path.read_text())))
+    with pytest.raises(ValueError, match=message):
+        fd.load_plan(path)
+
+
+class Model(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        dense = lambda name: nn.Dense(32, use_bias=False, name=name)(x)
+        outputs = {name: dense(name) for name in ("spared", FP8, "mxfp8", "nvfp4")}
+        return outputs | {"tied": nn.Embed(32, 32, name="tied").attend(x)}
+
+
+def test_qwix_quantizes_each_module_as_planned():
+    x, model = normal(0, 16, 32), Model()
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda leaf: normal(1, *leaf.shape), shapes)
+    w, wanted = normal(1, 32, 32), {name: name for name in (FP8, "mxfp8", "nvfp4")}
+    wanted |= {"spared": None, "tied/embedding": FP8}
+    modules = qwix_rules.modules_of(variables)
+    layers = [dataclasses.replace(k, module=modules[k.name]) for k in made(wanted).layers]
+    with pytest.warns(UserWarning, match="may leave 'tied/embedding' unquantized"):
+        provider = qwix.QtProvider(dataclasses.replace(made(wanted), layers=layers).to_qwix())
+    found = jax.jit(qwix.quantize_model(model, provider).apply)(variables, x)
+    assert [rule.module_path for rule in provider.get_unused_rules()] == ["tied"]
+
+    def distance(name, cast):
+        """From the product that `cast` gives, in units of that product's own error."""
+        expected = cast(x) @ cast(w.T).T
+        return np.linalg.norm(found[name] - expected) / np.linalg.norm(expected - x @ w)
+
+    np.testing.assert_allclose(found["spared"], x @ w, atol=1e-4)
+    assert distance(FP8, reference.current) < 0.01
+    assert distance("mxfp8", reference.mxfp8) < 0.01
+    # Without the tensor's scale, qwix rounds other block scales: a like error, but not the same.
+    ours = np.linalg.norm(reference.nvfp4(x) @ reference.nvfp4(w.T).T - x @ w)
+    assert np.linalg.norm(found["nvfp4"] - x @ w) == pytest.approx(ours, rel=0.1)
+
+
+def test_qwix_zeroes_a_small_tensor_that_nvfp4_keeps():
+    (rule,), small = made({"a": "nvfp4"}).to_qwix(), 1e-3 * normal(0, 8, 64)
+    how = {"channelwise_axes": [0], "tiled_axes": {1: rule.tile_size}}
+    assert not jax.jit(lambda x: qwix.dequantize(qwix.quantize(x, rule.act_qtype, **how)))(
+        small
+    ).any()
+    assert np.mean(reference.nvfp4(small) == 0) < 0.1
+
+
+def test_what_qwix_cannot_express_is_said():
+    with pytest.warns(UserWarning, match="widest format of theirs: 'up@0'"):
+        (rule,) = made({"up@0": "nvfp4", "up@1": "mxfp8"}).to_qwix()
+    assert (rule.module_path, rule.weight_qtype) == ("up", "mxfp8")
+    with pytest.raises(ValueError, match="no counterpart"):
+        made({"up": "bf16"}).to_qwix()
+    with pytest.raises(ValueError, match="cannot make the blocks"):
+        made({"up": "mxfp8"}, mxfp8=fd.recipe("mxfp8", block=(1, 64))).to_qwix()
