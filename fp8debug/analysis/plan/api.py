@@ -73,29 +73,31 @@ def plan(
         )
     scores, run = _scores(harm, offered, menu.names), exact.runner(list(definitions.values()))
     meter = _Meter(run, calls, "The loss")
-    candidates = _candidates(menu, allowed, scores, meter)
+    weights = _harm_table(menu, allowed, scores, meter)
+    candidates, safest = search.frontier(menu.cost, weights), allowed.argmax(1)
+    if (candidates[0] != safest).any():
+        candidates = np.vstack([safest, candidates])
 
     if max_bits is not None:
-        fits = [mean_bits(menu.layers(each)) <= max_bits * _SLACK for each in candidates]
-        if not any(fits):
+        fits = (each for each in candidates if mean_bits(menu.layers(each)) <= max_bits * _SLACK)
+        if (best := next(fits, None)) is None:
             raise ValueError(f"Every plan with max_bits={max_bits} overflows. Raise it.")
-        chosen = fits.index(True)
     else:
         assert max_loss_increase is not None
-        holds = lambda i: bool(meter.increase(candidates[i]) <= max_loss_increase)
-        if not holds(0):
+        holds = lambda assignment: bool(meter.increase(assignment) <= max_loss_increase)
+        if not holds(safest):
             raise ValueError(
                 f"No plan meets max_loss_increase={max_loss_increase}: the pinned layers alone "
-                f"add {meter.increase(candidates[0]):.4g}. Raise it, or pin fewer layers."
+                f"add {meter.increase(safest):.4g}. Raise it, or pin fewer layers."
             )
-        chosen = search.last_that_holds(len(candidates), holds)
+        best = search.cheapest(candidates, menu.cost, weights, holds)
 
     def point(assignment: np.ndarray) -> Point:
         layers = menu.layers(assignment)
         flops = shares(layers, "flops", definitions)
         return Point(mean_bits(layers), meter.increase(assignment), flops)
 
-    best = candidates[chosen]
+    drawn = np.unique([best, *candidates[search.spread(len(candidates))]], axis=0)
     validated = _Meter(run, held_out, "The validation loss").increase(best) if held_out else None
     found = Plan(
         layers=menu.layers(best),
@@ -104,9 +106,7 @@ def plan(
         loss_increase=meter.increase(best),
         standard_error=meter.standard_error(best),
         validation_loss_increase=validated,
-        curve=tuple(
-            point(candidates[i]) for i in sorted({chosen, *search.spread(len(candidates))})
-        ),
+        curve=tuple(sorted(map(point, drawn), key=lambda point: -point.bits)),
         notes=(),
     )
     notes = _notes(found, len(calls), max_loss_increase)
@@ -241,8 +241,8 @@ def _scores(harm: Any, offered: Mapping[str, AnyRecipe], layers: Sequence[str]) 
     return np.array(rows)
 
 
-def _candidates(menu: _Menu, allowed: np.ndarray, scores: np.ndarray, meter: _Meter) -> np.ndarray:
-    """Assignments from the safest to the cheapest."""
+def _harm_table(menu: _Menu, allowed: np.ndarray, scores: np.ndarray, meter: _Meter) -> np.ndarray:
+    """The harm of each layer under each option: infinite where a pin forbids it."""
     harm = np.zeros(allowed.shape)
     harm[:, 1 : 1 + len(scores)] = np.maximum(scores.T, 0)
     free, worst = allowed.sum(1) > 1, harm[np.isfinite(harm)].max() or 1.0
@@ -252,8 +252,7 @@ def _candidates(menu: _Menu, allowed: np.ndarray, scores: np.ndarray, meter: _Me
             harm[layer, option] = worst * len(harm) / menu.options[layer][option].bits
     harm = np.where(allowed, harm, np.inf)
     harm[allowed & ~free[:, None]] = 0
-    found, safest = search.frontier(menu.cost, harm), allowed.argmax(1)
-    return found if (found[0] == safest).all() else np.vstack([safest, found])
+    return harm
 
 
 def _notes(found: Plan, batches: int, budget: float | None) -> tuple[str, ...]:

@@ -6,6 +6,8 @@ import numpy as np
 
 RESOLUTION = 2048  # the frontier keeps one assignment for each of this many levels of cost
 CURVE_POINTS = 5
+LOOK_AHEAD = 8  # candidates tried beyond the one where bisection ends
+TOP_UPS = 24  # single layers tried after that
 
 
 def frontier(cost: np.ndarray, harm: np.ndarray) -> np.ndarray:
@@ -37,18 +39,40 @@ def _undominated(costs: np.ndarray, harms: np.ndarray) -> np.ndarray:
     return kept[np.unique(np.searchsorted(costs[kept], levels, side="right") - 1)]
 
 
-def last_that_holds(count: int, holds: Callable[[int], bool]) -> int:
-    """Bisects for a late index that holds, given that index 0 does.
+def cheapest(
+    candidates: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Callable[[np.ndarray], bool]
+) -> np.ndarray:
+    """A cheap assignment that `holds` was seen to accept, given that it accepts the first.
 
-    Measured harm is not monotonic along the frontier, so only an index that was tried is returned.
+    Measured harm is not monotonic along the frontier, and an estimate can be wrong. So after
+    bisecting, this looks further ahead, and then spends what is left on single layers.
     """
-    good, bad = 0, count - 1
-    if holds(bad):
-        return bad
+    good, bad = 0, len(candidates) - 1
+    if holds(candidates[bad]):
+        return candidates[bad]
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(middle) else (good, middle)
-    return good
+        good, bad = (middle, bad) if holds(candidates[middle]) else (good, middle)
+    harms = harm[np.arange(len(harm)), candidates].sum(1)
+    reach = max(int(np.searchsorted(harms, 2 * harms[good], side="right")) - 1, good)
+    ahead = np.unique(np.linspace(good, reach, LOOK_AHEAD + 1).astype(int))[::-1]
+    return _topped_up(next(candidates[i] for i in ahead if holds(candidates[i])), cost, harm, holds)
+
+
+def _topped_up(
+    best: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Callable[[np.ndarray], bool]
+) -> np.ndarray:
+    """Narrows one layer at a time, the least harm for its saving first, and keeps what holds."""
+    layers, untried = np.arange(len(best)), np.isfinite(harm)
+    for _ in range(TOP_UPS):
+        saved, added = cost[layers, best, None] - cost, harm - harm[layers, best, None]
+        if not len(moves := np.argwhere(usable := untried & (saved > 0))):
+            break
+        layer, option = moves[np.argmin(added[usable] / saved[usable])]
+        untried[layer, option] = False
+        if holds(trial := np.where(layers == layer, option, best)):
+            best = trial
+    return best
 
 
 def spread(count: int) -> list[int]:

@@ -16,7 +16,7 @@ from fp8debug.numerics.recipes import AnyRecipe, Recipe
 OUTLIER = 6  # times the RMS of the median channel
 DOMINANT = 0.5  # of the harm, for a pattern to be named
 # In order of precedence: a dead block often has an outlier behind it, and an offset looks like one.
-PATTERNS = ("clipping", "dead blocks", "common offset", "outlier channels")
+PATTERNS: tuple[str, ...] = ("clipping", "dead blocks", "common offset", "outlier channels")
 FIGURES = 3 + len(PATTERNS)
 _MANY_ROWS, _MOST_TRIMMING = 16, 8
 REMEDIES = {
@@ -80,8 +80,8 @@ def cause_of(figures: np.ndarray) -> Cause:
     activation, weight, reached, *masses = figures.tolist()
     total, nothing = activation + weight, dict.fromkeys(PATTERNS, 0.0)
     if not math.isfinite(total):
-        blamed = np.array([not math.isfinite(weight), not math.isfinite(activation)], float)
-        return Cause(*(blamed / blamed.sum()).tolist(), "overflow", nothing)
+        share = 0.0 if math.isfinite(weight) else 1.0 if math.isfinite(activation) else 0.5
+        return Cause(share, 1 - share, "overflow", nothing)
     if not total:
         return Cause(0.0, 0.0, "lossless" if reached else "no gradient", nothing)
     shares = {name: min(mass / total, 1.0) for name, mass in zip(PATTERNS, masses, strict=True)}
