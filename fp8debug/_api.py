@@ -18,11 +18,11 @@ from fp8debug.config.yaml_reader import load_config
 from fp8debug.config.yaml_writer import to_yaml
 from fp8debug.numerics.quantized import QuantizedArray
 from fp8debug.numerics.recipes import Recipe, Scheme, recipe
+from fp8debug.numerics.record import Record, merge
 from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.tensors import fake_quantize, implementation_for, quantize, stats
 from fp8debug.runs.diff import diff_runs
 from fp8debug.runs.reader import load_run
-from fp8debug.runs.record import Record, merge
 from fp8debug.runs.report import write_report
 from fp8debug.runs.sinks import MetricWriter, Tee, TELogWriter, TensorBoardWriter, flatten
 from fp8debug.runs.writer import RunWriter

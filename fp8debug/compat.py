@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import jax
-from jax._src import ad_util as private_ad_util
 from jax._src import config as private_config
 from jax._src import source_info_util as private_source_info
 from jax.extend import core, source_info_util
@@ -114,12 +113,6 @@ def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
         return bind(eqn, inputs)
     finally:
         setting.set_local(previous)
-
-
-def pull_back(pullback: Any, cotangents: Sequence[Any]) -> Any:
-    """Calls a `jax.vjp` pullback, keeping symbolic zeros symbolic: 0 * Inf would make a NaN."""
-    is_zero = lambda c: isinstance(c, jax.custom_derivatives.SymbolicZero)
-    return pullback([private_ad_util.Zero(c.aval) if is_zero(c) else c for c in cotangents])
 
 
 def floats_of(tree: Any) -> list[Any]:

@@ -18,7 +18,7 @@ import numpy as np
 
 import fp8debug as fd
 from fp8debug.messages import check_name, nearest, printable
-from fp8debug.runs.record import Record
+from fp8debug.numerics.record import Record
 
 __all__ = [
     "Recorder",

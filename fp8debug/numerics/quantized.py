@@ -1,6 +1,7 @@
 """`QuantizedArray`: codes and scales that present themselves as the array they approximate."""
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -101,7 +102,13 @@ class QuantizedArray:
         methods = [copy and copy.method for copy in (self._rowwise, self._columnwise)]
         if scale is None:
             scale = storage.delayed_scale(self._copy)
-        return quantized(x, self.recipe, methods, scale, key, self._implementation)
+        again = lambda x, scale, key: quantized(
+            x, self.recipe, methods, scale, key, self._implementation
+        )
+        if mapped := storage.mapped_axes(self._copy):  # Each member of a stack has its own scales.
+            scale = None if scale is None else jnp.broadcast_to(scale, mapped)
+            key = None if key is None else jax.random.split(key, mapped)
+        return functools.reduce(lambda f, _: jax.vmap(f), mapped, again)(x, scale, key)
 
     def astype(self, dtype: Any) -> jax.Array:
         return self.dequantize(dtype)

@@ -108,3 +108,12 @@ def round_trip(
     rotation = rotation_block(method.columnwise) if method.rotated else ELEMENT
     block = covering([quantizer.block or ELEMENT, rotation])
     return shards.OnShards(local, view, block, elementwise=True, impl=impl)(x, settings)
+
+
+@jax.custom_jvp
+def straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    """`rounded`, with the derivative of `x`."""
+    return rounded
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))

@@ -31,6 +31,7 @@ class Copy:
     method: Method = dataclasses.field(metadata={"static": True})
     columns: int = dataclasses.field(metadata={"static": True})
     rank: int = dataclasses.field(metadata={"static": True})  # of the array that was quantized
+    least_rank: int = dataclasses.field(metadata={"static": True})  # that slicing may leave
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,6 +48,11 @@ class Copy:
 
     @property
     def matrices(self) -> tuple[int, int, int]:
+        if len(self.shape) < self.least_rank:
+            raise ValueError(
+                "This QuantizedArray was sliced along an axis that its blocks cross. Quantize each "
+                "slice on its own, as with jax.vmap(fd.quantize), or dequantize it first."
+            )
         rows = self.encoded.words.shape[len(self.stack) : -1]
         return math.prod(self.stack), math.prod(rows), self.columns
 
@@ -88,11 +94,13 @@ def check_rotatable(rows: int) -> None:
 
 def _shaped(encoded: Encoded, method: Method, shape: tuple[int, ...], scale: Any) -> Copy:
     words, scales, tensor_scale = encoded
-    stack, delayed = (), False
+    stack, delayed, least_rank = (), False, len(shape)
     if isinstance(method.quantizer, Quantizer):
         height = (method.oriented.block or (1, 1))[0]
         height = math.lcm(height, hadamard.GROUP) if method.rotated else height
         stack = shape[:-2] if len(shape) > 2 and shape[-2] % height == 0 else ()
+        by_row = height == 1 and tensor_scale is None
+        least_rank = min(1 if by_row else len(shape) - len(stack), len(shape))
         delayed = isinstance(method.quantizer.scaling, Supplied) and scale is not None
     if scales is not None:
         rows = [scales.shape[1] // max(math.prod(stack), 1)] if len(shape) > 1 else []
@@ -100,7 +108,9 @@ def _shaped(encoded: Encoded, method: Method, shape: tuple[int, ...], scale: Any
     spread = lambda value: jnp.full(stack, jnp.reshape(value, ()), jnp.float32)
     tensor_scale = None if tensor_scale is None else spread(tensor_scale)
     encoded = Encoded(words.reshape(*shape[:-1], words.shape[2]), scales, tensor_scale)
-    return Copy(encoded, spread(scale) if delayed else None, method, (1, *shape)[-1], len(shape))
+    return Copy(
+        encoded, spread(scale) if delayed else None, method, (1, *shape)[-1], len(shape), least_rank
+    )
 
 
 def _flat(copy: Copy) -> Encoded:
@@ -157,7 +167,7 @@ def data(copy: Copy) -> Any:
     return lax.bitcast_convert_type(codes, quantizer.format.dtype)
 
 
-def _mapped(copy: Copy) -> tuple[int, ...]:
+def mapped_axes(copy: Copy) -> tuple[int, ...]:
     """The leading axes that `vmap` or `scan` added since the array was quantized."""
     return copy.shape[: max(len(copy.shape) - copy.rank, 0)]
 
@@ -166,7 +176,7 @@ def _shared(copy: Copy, value: jax.Array | None) -> jax.Array | None:
     """A scale of the whole tensor, which is stored once for each matrix of the stack."""
     if value is None or not value.size:
         return None if value is None else jnp.ones((), jnp.float32)
-    return value.reshape(*_mapped(copy), -1)[..., 0]
+    return value.reshape(*mapped_axes(copy), -1)[..., 0]
 
 
 def tensor_scale(copy: Copy) -> jax.Array | None:
@@ -183,7 +193,7 @@ def scale_inv(copy: Copy) -> jax.Array:
     if scales is None:
         assert whole is not None
         return whole
-    mapped = _mapped(copy)
+    mapped = mapped_axes(copy)
     scales = scales.reshape(*mapped, math.prod(scales.shape[len(mapped) : -1]), scales.shape[-1])
     if isinstance(quantizer, Scheme):
         return scales
@@ -201,4 +211,4 @@ def transpose(copy: Copy) -> Copy:
         nibbles = padded.reshape(len(padded), padded.shape[1] // 8, 8)
         codes = (nibbles << 4 * jnp.arange(8, dtype=jnp.uint32)[None, None]).sum(2, jnp.uint32)
     encoded = Encoded(codes, None if scales is None else scales.T, whole)
-    return Copy(encoded, copy.delayed_scale, copy.method.T, copy.shape[0], 2)
+    return Copy(encoded, copy.delayed_scale, copy.method.T, copy.shape[0], 2, 2)

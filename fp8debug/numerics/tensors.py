@@ -81,15 +81,7 @@ def _fake_quantize(x: jax.Array, scale: Any, key: Any, method: Method, impl: Any
     if method.rotated:
         storage.check_rotatable(view.shape(x.shape)[1])
     settings = rounding.settings(scale, None if key is None else rounding.seed_of(key))
-    return _straight_through(x, rounding.round_trip(x, settings, method, view, impl))
-
-
-@jax.custom_jvp
-def _straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
-    return rounded
-
-
-_straight_through.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
+    return rounding.straight_through(x, rounding.round_trip(x, settings, method, view, impl))
 
 
 def stats(

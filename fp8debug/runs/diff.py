@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8debug.messages import printable, table
+from fp8debug.numerics.record import Record
 from fp8debug.runs import run as runs
-from fp8debug.runs.record import Record
 from fp8debug.runs.rows import NO_STEP
 from fp8debug.runs.timeline import Timeline
 

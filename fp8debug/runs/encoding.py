@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fp8debug.numerics.partials import Partial
-from fp8debug.runs.record import Record
+from fp8debug.numerics.record import Record
 
 FORMAT = "fp8debug-run"
 VERSION = 1

@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from fp8debug.numerics.record import Record
 from fp8debug.runs import charts
 from fp8debug.runs.findings import Findings, find, harm_ranking
-from fp8debug.runs.record import Record
 from fp8debug.runs.run import as_run
 from fp8debug.runs.timeline import Timeline
 

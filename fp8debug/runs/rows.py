@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fp8debug.numerics.partials import KINDS
+from fp8debug.numerics.record import Record, join
 from fp8debug.runs import encoding
 from fp8debug.runs.encoding import Layout
-from fp8debug.runs.record import Record, join
 
 NO_STEP = 2**63 - 1  # sorts last
 # The kinds whose merge takes whole columns. Any other is merged a record at a time.

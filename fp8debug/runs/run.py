@@ -10,8 +10,8 @@ import numpy as np
 
 from fp8debug.messages import printable, table
 from fp8debug.numerics.partials import KINDS, Partial
+from fp8debug.numerics.record import Record
 from fp8debug.runs import encoding
-from fp8debug.runs.record import Record
 from fp8debug.runs.rows import NO_STEP, Builder, Rows, groups
 
 _LABELS = ("step", "layer", "tensor", "recipe", "quantized", "count")

@@ -20,7 +20,7 @@ import numpy as np
 
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
-from fp8debug.runs.record import Record, join, merge
+from fp8debug.numerics.record import Record, join, merge
 
 Sink = Callable[[list[Record]], Any]
 

@@ -18,8 +18,8 @@ from typing import Any, Self
 import jax
 
 import fp8debug
+from fp8debug.numerics.record import Record
 from fp8debug.runs import encoding
-from fp8debug.runs.record import Record
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 

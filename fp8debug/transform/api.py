@@ -1,6 +1,8 @@
 """The public transforms."""
 
+import contextlib
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from fp8debug.config.rules import Config, Rule, as_config
-from fp8debug.runs.record import print_records
+from fp8debug.numerics.record import print_records
 from fp8debug.transform import envelope, finder, scaling
 from fp8debug.transform.envelope import Sink
-from fp8debug.transform.program import Input, Program, is_nnx_object, trace
+from fp8debug.transform.finder import Argnums
+from fp8debug.transform.program import Input, Program, is_array, is_nnx_object, trace
 from fp8debug.transform.scaling import Scaling
 from fp8debug.transform.sites import Sites, describe
 from fp8debug.transform.snapshot import Snapshot
@@ -26,15 +29,15 @@ _check_scaling, _next_scaling = scaling.check, scaling.updated
 
 
 def _traced(
-    fn: Function, args: Sequence[Any], kwargs: Any, argnum: int, params: Any
-) -> tuple[Program, int, Any]:
+    fn: Function, args: Sequence[Any], kwargs: Any, argnum: Argnums, params: Any
+) -> tuple[Program, Argnums, Any]:
     """The program, and where its parameters are. An NNX module as `fn` holds its own."""
     if is_nnx_object(fn):
         return trace(lambda module, *a, **k: module(*a, **k), (fn, *args), kwargs), 0, None
     return trace(fn, args, kwargs), argnum, params
 
 
-def _watcher(fn: Function, config: AnyConfig, argnum: int, params: Any) -> Callable[..., Watched]:
+def _watcher(fn: Function, config: AnyConfig, params: Any) -> Callable[..., Watched]:
     if not callable(fn):
         raise TypeError(f"Expected a function such as model.apply, not {type(fn).__name__}.")
     rules, said = as_config(config), set()
@@ -44,10 +47,30 @@ def _watcher(fn: Function, config: AnyConfig, argnum: int, params: Any) -> Calla
             said.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def watch(args: Sequence[Any], kwargs: Any) -> Watched:
+    def watch(args: Sequence[Any], kwargs: Any, argnum: Argnums) -> Watched:
         return Watched.of(*_traced(fn, args, kwargs, argnum, params), rules, warn_once)
 
     return watch
+
+
+def _own_step(fn: Function, args: Sequence[Any], step: Any) -> Any:
+    """`step=` is ours, so it must not be one that `fn` was waiting for."""
+    waiting: set[str] = set()
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        signature = inspect.signature(fn)
+        waiting = set(signature.parameters) - set(signature.bind_partial(*args).arguments)
+    if step is not None and "step" in waiting - set(getattr(fn, "keywords", ())):
+        raise TypeError(
+            "The function has a parameter named step, and the keyword step= is fp8debug's. "
+            "Pass the function's own by position, or bind it with functools.partial."
+        )
+    return checked_step(step)
+
+
+def _likely_params(args: Sequence[Any], argnums: Argnums) -> int:
+    first = argnums if isinstance(argnums, int) else argnums[0]
+    is_input = 0 < first < len(args) and is_array(args[first]) and not is_array(args[0])
+    return 0 if is_input else first
 
 
 def _like(fn: Function) -> Callable[[Function], Function]:
@@ -63,7 +86,7 @@ def instrument(
     fn: Function,
     config: AnyConfig = None,
     sink: Sink | None = None,
-    params_argnum: int = 0,
+    params_argnum: Argnums = 0,
     *,
     params: Any = None,
 ) -> Function:
@@ -72,13 +95,13 @@ def instrument(
     Differentiated, it reports the backward tensors too. Forward-mode `jax.jvp` is not supported.
     Callbacks are asynchronous: call `jax.effects_barrier()` before reading what the sink holds.
     """
-    watch = _watcher(fn, config, params_argnum, params)
+    watch = _watcher(fn, config, params)
     if sink is not None and not callable(sink):
         raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
 
     @_like(fn)
     def instrumented(*args: Any, step: Any = None, **kwargs: Any) -> Any:
-        step, watched = checked_step(step), watch(args, kwargs)
+        step, watched = _own_step(fn, args, step), watch(args, kwargs, params_argnum)
         _check_scaling(watched.sites, None)
         outputs = envelope.call(watched, step, print_records if sink is None else sink)
         return watched.program.finish(outputs)
@@ -87,14 +110,14 @@ def instrument(
 
 
 def collect(
-    fn: Function, config: AnyConfig = None, params_argnum: int = 0, *, params: Any = None
+    fn: Function, config: AnyConfig = None, params_argnum: Argnums = 0, *, params: Any = None
 ) -> Function:
     """`fn`, returning `(its result, a Snapshot)` of the forward tensors. There is no callback."""
-    watch = _watcher(fn, config, params_argnum, params)
+    watch = _watcher(fn, config, params)
 
     @_like(fn)
     def collecting(*args: Any, step: Any = None, **kwargs: Any) -> tuple[Any, Snapshot]:
-        step, watched = checked_step(step), watch(args, kwargs)
+        step, watched = _own_step(fn, args, step), watch(args, kwargs, params_argnum)
         _check_scaling(watched.sites, None)
         gates = watched.gates(step)
         outputs, forward = watched.run(watched.inputs, None, step, gates)
@@ -109,7 +132,7 @@ def value_and_grad(
     config: AnyConfig = None,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
-    params_argnum: int = 0,
+    params_argnum: Argnums | None = None,
     *,
     params: Any = None,
 ) -> Function:
@@ -117,14 +140,16 @@ def value_and_grad(
 
     A step that is not logged runs the plain program. The gradient of an NNX module is the `State`
     of its `Param`s, as `nnx.grad` gives it. Delayed scaling's state goes in as `scaling=`.
+    `params_argnum` defaults to the first of `argnums`, unless that is a lone array after a tree.
     """
-    watch = _watcher(fn, config, params_argnum, params)
+    watch = _watcher(fn, config, params)
 
     @_like(fn)
     def differentiated(
         *args: Any, step: Any = None, scaling: Scaling | None = None, **kwargs: Any
     ) -> tuple[Any, Snapshot]:
-        step, watched = checked_step(step), watch(args, kwargs)
+        where = _likely_params(args, argnums) if params_argnum is None else params_argnum
+        step, watched = _own_step(fn, args, step), watch(args, kwargs, where)
         _check_scaling(watched.sites, scaling)
         _check_loss(watched.program, has_aux)
         wanted = _differentiated_inputs(watched.program, argnums)
@@ -187,7 +212,9 @@ def _differentiated_inputs(program: Program, argnums: int | Sequence[int]) -> An
         if argnum % len(arguments) in program.nnx_argnums:
             from flax import nnx
 
-            tree = nnx.filter_state(tree, nnx.Param)
+            is_state = lambda node: isinstance(node, nnx.State)
+            only_params = lambda node: nnx.filter_state(node, nnx.Param) if is_state(node) else node
+            tree = jax.tree.map(only_params, tree, is_leaf=is_state)
         for leaf in jax.tree.leaves(tree):
             if not isinstance(leaf, Input):
                 raise TypeError(f"Cannot differentiate with respect to {leaf!r}. Make it an array.")
@@ -200,19 +227,19 @@ def init_scaling(
     fn: Function,
     config: AnyConfig,
     *args: Any,
-    params_argnum: int = 0,
+    params_argnum: Argnums = 0,
     params: Any = None,
     **kwargs: Any,
 ) -> Scaling:
     """Delayed scaling's first state: nested dictionaries of arrays, by site and operand."""
-    return scaling.initial(_watcher(fn, config, params_argnum, params)(args, kwargs).sites)
+    return scaling.initial(_watcher(fn, config, params)(args, kwargs, params_argnum).sites)
 
 
 def sites(
     fn: Function,
     *args: Any,
     config: AnyConfig = None,
-    params_argnum: int = 0,
+    params_argnum: Argnums = 0,
     params: Any = None,
     **kwargs: Any,
 ) -> Sites:

@@ -55,6 +55,15 @@ def _is_cast(node: Node) -> bool:
     return jnp.issubdtype(source, jnp.floating) and not is_narrow(source)
 
 
+def _straight_through(node: Node) -> Node | None:
+    """The `q` of `x + stop_gradient(q - x)`."""
+    for x, change in (node.inputs, node.inputs[::-1]) if node.primitive == "add" else ():
+        difference = _chain(change, _UNCHANGED)[-1]
+        if difference.primitive == "sub" and difference.inputs[1] is x:
+            return difference.inputs[0]
+    return None
+
+
 def _reshaped(x: Any, chain: Sequence[Node]) -> Any:
     """`x`, in the shape of the chain's last node, laid out as its first."""
     for node in reversed(chain):
@@ -74,17 +83,19 @@ class Cast:
     @classmethod
     def behind(cls, operand: Node) -> "Cast | None":
         after = _chain(operand, _VIEWS | _UNCHANGED | {"mul", "div"})
+        if rounded := _straight_through(after[-1]):
+            after += _chain(rounded, _VIEWS | _UNCHANGED | {"mul", "div"})
         if not _is_cast(after[-1]):
             return None
         before = _chain(after[-1].inputs[0], _VIEWS | _UNCHANGED | _CLIPS)
         scaled = before[-1]
         if scaled.primitive == "div":
             return cls(tuple(after), tuple(before), *scaled.inputs)
-        # A product with an array is more likely a norm's gain than a scale.
-        if scaled.primitive == "mul" and min(map(_size, scaled.inputs)) == 1:
+        if scaled.primitive == "mul" and min(map(_size, scaled.inputs)) < max(_size(scaled), 2):
             return cls(tuple(after), tuple(before), *sorted(scaled.inputs, key=_size)[::-1])
         is_integer = jnp.issubdtype(after[-1].aval.dtype, jnp.integer)  # then it has a zero point
-        return None if is_integer else cls(tuple(after), tuple(before), scaled, None)
+        is_rescaled = any(node.primitive in ("mul", "div") for node in after)
+        return None if is_integer or is_rescaled else cls(tuple(after), tuple(before), scaled, None)
 
     @property
     def format(self) -> str:

@@ -27,7 +27,8 @@ class Emulation:
     def operand(self, gemm: str, name: str, x: jax.Array, settings: Any, view: Any = None) -> Any:
         if (method := self.methods.get((gemm, name))) is None:
             return x
-        return rounding.round_trip(x, settings[name], method, view or self.tensors[name].view)
+        rounded = rounding.round_trip(x, settings[name], method, view or self.tensors[name].view)
+        return rounding.straight_through(x, rounded)  # for second derivatives
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -5,6 +5,7 @@ tensors, and its backward rule, which runs in the primal's place, emits all six.
 """
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,13 +15,24 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from fp8debug import compat
-from fp8debug.runs.record import Record
+from fp8debug.numerics.record import Record
 from fp8debug.transform.snapshot import Layout
 from fp8debug.transform.watched import PerSite, Watched, any_open
 
 Sink = Callable[[list[Record]], Any]
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Type:
+    aval: Any
+
+    @classmethod
+    def of(cls, x: jax.Array) -> "_Type":
+        return cls(jax.typeof(x))
 
 
 def call(watched: Watched, step: Any, sink: Sink) -> list[Any]:
@@ -50,13 +62,17 @@ def call(watched: Watched, step: Any, sink: Sink) -> list[Any]:
             full = [varied.get(i, value) for i, value in enumerate(inputs)]
             return watched.run(full, slots, now(traced), watched.gates(now(traced)))
 
-        varied = {i: inputs[i] for i in perturbed}
-        outputs, pullback, words = jax.vjp(run, varied, watched.slots(), has_aux=True)
-        return outputs, (pullback, words, traced)
+        arguments = {i: inputs[i] for i in perturbed}, watched.slots()
+        outputs, linear, words = jax.linearize(run, *arguments, has_aux=True)
+        return outputs, (linear, words, traced, jax.tree.map(_Type.of, arguments))
 
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, None]:
-        pullback, words, traced = saved
-        gradients, slots = compat.pull_back(pullback, cotangents)
+        linear, words, traced, types = saved
+        # Leave out the outputs that nobody differentiates: their zeros could meet an Inf.
+        live = [i for i, c in enumerate(cotangents) if not isinstance(c, SymbolicZero)]
+        types = jax.tree.map(lambda t: t.aval, types, is_leaf=lambda t: isinstance(t, _Type))
+        pick = lambda *tangents: [out for i, out in enumerate(linear(*tangents)) if i in live]
+        gradients, slots = jax.linear_transpose(pick, *types)([cotangents[i] for i in live])
         emit(now(traced), words, slots)
         return [gradients.get(i) for i in range(count)], None
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import DictKey, GetAttrKey
 
 from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
@@ -16,11 +17,18 @@ from fp8debug.transform import origins, walker
 from fp8debug.transform.audit import Auditor
 from fp8debug.transform.matmuls import MATMULS
 from fp8debug.transform.origins import Origin, Weight
-from fp8debug.transform.program import Input, Program, is_array, is_nnx_object
+from fp8debug.transform.program import Input, Program, is_array, is_nnx_object, is_nnx_variable
 from fp8debug.transform.sites import Loop, Matmul
 from fp8debug.transform.walker import Path
 
-NOT_ASKED_FOR = "it multiplies two activations; Config(attention=True) watches it"
+Argnums = int | Sequence[int]
+_NOT_ASKED_FOR = "it multiplies two activations; Config(attention=True) watches it"
+_OUTER = "it is an outer product of two activations, which sums nothing"
+NEED_NO_WARNING = (_NOT_ASKED_FOR, _OUTER)
+_NO_WEIGHT = (
+    "neither operand is made from parameters alone; if one is a weight, add its argument to "
+    "params_argnum, or else set Config(attention=True)"
+)
 BACKWARD = (
     "it belongs to a backward pass inside the function; wrap the loss or the model instead, "
     "and differentiate outside"
@@ -31,7 +39,7 @@ _WEIGHTS_ONLY = "it multiplies two values that are made from parameters alone"
 
 def find_matmuls(
     program: Program,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
     attention: bool = False,
     audit: bool = False,
@@ -42,13 +50,14 @@ def find_matmuls(
     """
     arguments = program.layout[0]
     weights: dict[int, Weight] = {}
-    if params is None and params_argnum is not None:
-        if not -len(arguments) <= params_argnum < len(arguments):
+    argnums = [params_argnum] if isinstance(params_argnum, int) else params_argnum
+    for argnum in argnums if argnums and params is None else ():
+        if not -len(arguments) <= argnum < len(arguments):
             raise ValueError(
-                f"params_argnum is {params_argnum}, but the call has {len(arguments)} positional "
+                f"params_argnum is {argnum}, but the call has {len(arguments)} positional "
                 "arguments. Pass the parameters by position, or closed-over ones as params=."
             )
-        for leaf, name, narrow in _named_leaves(arguments[params_argnum]):
+        for leaf, name, narrow in _named_leaves(arguments[argnum]):
             if isinstance(leaf, Input):
                 weights[leaf.index] = _weight(program.inputs[leaf.index], name, narrow)
     by_identity = {
@@ -88,10 +97,14 @@ def _named_leaves(tree: Any) -> list[tuple[Any, str, bool]]:
 
         tree = nnx.state(tree)
     is_quantized = lambda node: hasattr(node, "dequantize")
+    is_box = lambda node: is_quantized(node) or is_nnx_variable(node) or hasattr(node, "unbox")
+    # With the boxes taken off here, a field named "value" is a name, as in attention.
+    keep = lambda key: DictKey("value") if key == GetAttrKey("value") else key
     return [
-        (leaf, origins.leaf_name(path), is_quantized(node))
-        for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_quantized)
-        for leaf in jax.tree.leaves(node)
+        (leaf, origins.leaf_name([*map(keep, path)]), is_quantized(inner))
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_box)
+        for inner in jax.tree.leaves(node, is_leaf=is_quantized)
+        for leaf in jax.tree.leaves(inner)
     ]
 
 
@@ -213,6 +226,9 @@ class _Finder:
     def matmul(self, eqn: Eqn, inputs: list[Origin], scope: _Scope) -> Origin:
         left, right = inputs[:2]
         ranks = [o.weight.rank if o.weight else -1 for o in (left, right)]
+        tiled = [bool(o.weight and o.weight.tiled) for o in (left, right)]
+        if min(ranks) >= 2 and sum(tiled) == 1:  # Learned queries are this product's activation.
+            ranks[tiled.index(True)] = -1
         side = int(ranks[1] >= min(ranks[0], 2))
         weight, reason = (left, right)[side].weight, scope.why_skipped
         output = origins.join(inputs)
@@ -221,6 +237,12 @@ class _Finder:
         else:
             own = frozenset([scope.path])
             output = Origin(data=2, upstream=own, varies=output.varies, addends=own)
+        if (
+            not weight
+            and eqn.primitive.name == "dot_general"
+            and not eqn.params["dimension_numbers"][0][0]
+        ):
+            reason, output = reason or _OUTER, origins.join(inputs)
         if not weight and (left.closed_over or right.closed_over):
             reason = reason or _CLOSED_OVER
         if MATMULS[eqn.primitive.name](eqn, side) is None:
@@ -258,7 +280,8 @@ def _leave_scan(origin: Origin, scan: Path) -> Origin:
     if not (weight := origin.weight) or scan not in weight.index:
         return origin
     index = tuple(i for i in weight.index if i != scan)
-    stack = dataclasses.replace(weight, index=index, rank=weight.rank + 1)
+    strides = weight.strides[: len(index) + 1]
+    stack = dataclasses.replace(weight, index=index, strides=strides, rank=weight.rank + 1)
     return dataclasses.replace(origin, weight=stack)
 
 
@@ -272,17 +295,25 @@ def _named(matmuls: Sequence[Matmul], attention: bool) -> list[Matmul]:
             before = [m for path, m in named.items() if path in sources and m.weight]
             prefix = origins.shared_prefix([m.bare_name for m in before])
             here = {loop.path for loop in matmul.loops}
-            index = max((m.stack for m in before), key=len, default=())
-            index = tuple(i for i in index if isinstance(i, int) or i in here)
-            weight = Weight(f"{prefix}bmm{products[f'{prefix}{index}']}", 0, 2, index)
+            like = max(
+                (m.weight for m in before if m.weight),
+                key=lambda w: len(w.index),
+                default=Weight("", 0, 2),
+            )
+            kept = [n for n, i in enumerate(like.index) if isinstance(i, int) or i in here]
+            index = tuple(like.index[n] for n in kept)
+            strides = (*(like.strides[n] for n in kept), (0, 1))
+            weight = Weight(f"{prefix}bmm{products[f'{prefix}{index}']}", 0, 2, index, strides)
             products[f"{prefix}{index}"] += 1
-            reason = "" if attention else NOT_ASKED_FOR
+            both = all(operand.upstream for operand in matmul.operands)
+            reason = "" if attention else _NOT_ASKED_FOR if both else _NO_WEIGHT
             matmul = dataclasses.replace(
                 matmul, weight=weight, is_attention=True, why_skipped=reason
             )
         if not matmul.why_skipped:
-            first = matmul.layer([0] * len(matmul.loops))
-            matmul = dataclasses.replace(matmul, use=uses[first])
-            uses[first] += 1
+            layers = set(map(matmul.layer, matmul.iterations()))
+            matmul = dataclasses.replace(matmul, use=max(map(uses.__getitem__, layers), default=0))
+            for layer in layers:
+                uses[layer] = matmul.use + 1
         named[matmul.path] = matmul
     return list(named.values())

@@ -23,6 +23,9 @@ class Weight:
     rank: int  # of the leaf, less the stacking axes that were taken off
     # Where it sits in a stack: a fixed position, or the path of the scan that slices it.
     index: tuple[int | Path, ...] = ()
+    # For each of those, and then for the leading axis, the leaf's (first position, stride).
+    strides: tuple[tuple[int, int], ...] = ((0, 1),)
+    tiled: bool = False  # repeated over a batch, as learned queries are
     selected: bool = False  # picked at run time, as in `experts[ids]`
     stored_narrow: bool = False  # the leaf is already quantized
 
@@ -87,9 +90,11 @@ def follow(eqn: Eqn, inputs: Sequence[Origin]) -> list[Origin]:
         origin = dataclasses.replace(masked, varies=origin.varies)
     elif name in ("gather", "dynamic_slice") and (weight := inputs[0].weight):
         origin = _picked(eqn, weight, origin)
-    elif name == "concatenate" and origin.weight:
+    elif name in ("concatenate", "stack") and origin.weight:
         fused = _concatenated([o.weight for o in inputs if o.weight])
         origin = dataclasses.replace(origin, weight=fused)
+    elif origin.weight and inputs[0].weight:
+        origin = dataclasses.replace(origin, weight=_moved(eqn, origin.weight))
     origin = dataclasses.replace(origin, varies=_varies(eqn, origin.varies))
     outputs = []
     for i, var in enumerate(eqn.outvars):
@@ -112,7 +117,11 @@ def sliced(origin: Origin, position: int | Path) -> Origin:
     """The origin of one layer of a stack."""
     if not (weight := origin.weight):
         return origin
-    layer = dataclasses.replace(weight, index=(*weight.index, position), rank=weight.rank - 1)
+    index, strides = (*weight.index, position), (*weight.strides, (0, 1))
+    if isinstance(position, int):
+        first, stride = weight.strides[-1]
+        index, strides = (*weight.index, first + stride * position), (*strides[:-2], (0, 1), (0, 1))
+    layer = dataclasses.replace(weight, index=index, strides=strides, rank=weight.rank - 1)
     return dataclasses.replace(origin, weight=layer)
 
 
@@ -149,11 +158,32 @@ def _picked(eqn: Eqn, weight: Weight, origin: Origin) -> Origin:
     return Origin(dataclasses.replace(weight, selected=True), varies=origin.varies)
 
 
+def _moved(eqn: Eqn, weight: Weight) -> Weight:
+    """Keeps track of a stack's layers through `w[2:]` and `w[::-1]`."""
+    name, params = eqn.primitive.name, eqn.params
+    before = getattr(eqn.invars[0].aval, "shape", ())
+    if name == "broadcast_in_dim" and len(params["shape"]) > len(before) >= 2:
+        return dataclasses.replace(weight, tiled=True)
+    if name == "rev" and 0 in params["dimensions"]:
+        start, step = before[0] - 1, -1
+    elif name == "slice" and _position_in_stack(eqn, 0) is None:
+        start, step = params["start_indices"][0], (params["strides"] or [1])[0]
+    else:
+        return weight
+    first, stride = weight.strides[-1]
+    return dataclasses.replace(
+        weight, strides=(*weight.strides[:-1], (first + stride * start, stride * step))
+    )
+
+
 def _concatenated(weights: Sequence[Weight]) -> Weight:
     names = list(dict.fromkeys(weight.name for weight in weights))
     prefix = shared_prefix(names)
     name = prefix + "+".join(name.removeprefix(prefix) for name in names)
-    return dataclasses.replace(weights[0], name=name, size=sum(w.size for w in weights))
+    first, size = weights[0], sum(weight.size for weight in weights)
+    if len({weight.index for weight in weights}) > 1:  # Layers are put back into a stack.
+        first = dataclasses.replace(first, index=(), strides=((0, 1),))
+    return dataclasses.replace(first, name=name, size=size)
 
 
 def _position_in_stack(eqn: Eqn, output: int) -> int | None:

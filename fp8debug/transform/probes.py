@@ -204,7 +204,9 @@ class _Hook(Probe):
 
     def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
         settings = seen.settings.get(self.tensor, np.zeros(2, np.int32))
-        payload = self.payload(self.geometry.gathered(x), settings, seen.step)
+        payload = self.payload(
+            self.geometry.gathered(x), settings, jnp.int32(-1) if seen.step is None else seen.step
+        )
         words = [_to_words(leaf).reshape(-1) for leaf in jax.tree.leaves(payload)]
         return jnp.concatenate([jnp.zeros(0, jnp.int32), *words])
 
@@ -225,6 +227,10 @@ def _to_words(x: jax.Array) -> jax.Array:
 
 
 class TracedHook(_Hook):
+    @property
+    def names(self) -> list[str]:
+        return list(self._types)
+
     def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
         results = self.call(self.arrays(whole, settings), self.layer_name, step)
         return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), results)

@@ -45,12 +45,20 @@ def is_nnx_object(value: Any) -> bool:
     return nnx is not None and isinstance(value, nnx.Pytree)
 
 
+def is_nnx_variable(value: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Variable)
+
+
 def trace(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> Program:
     """Traces `fn(*args, **kwargs)` without running it."""
-    nodes, outer = jax.tree.flatten((tuple(args), dict(kwargs or {})), is_leaf=is_nnx_object)
-    objects = {i: node for i, node in enumerate(nodes) if is_nnx_object(node)}
+    # A variable inside a `State` is plain data, but one that is an argument can be written to.
+    variables = {id(arg) for arg in (*args, *(kwargs or {}).values()) if is_nnx_variable(arg)}
+    is_mutable = lambda node: is_nnx_object(node) or id(node) in variables
+    nodes, outer = jax.tree.flatten((tuple(args), dict(kwargs or {})), is_leaf=is_mutable)
+    objects = {i: node for i, node in enumerate(nodes) if is_mutable(node)}
     states, merge = _split(objects)
     leaves, inner = jax.tree.flatten([states.get(i, node) for i, node in enumerate(nodes)])
     dynamic = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
@@ -82,7 +90,8 @@ def trace(
         return result
 
     layout = outer.unflatten(fill([Input(i) for i in range(len(dynamic))]))
-    nnx_argnums = frozenset(i for i, arg in enumerate(args) if is_nnx_object(arg))
+    holds_nnx = lambda arg: any(map(is_nnx_object, jax.tree.leaves(arg, is_leaf=is_nnx_object)))
+    nnx_argnums = frozenset(i for i, arg in enumerate(args) if holds_nnx(arg))
     return Program(jaxpr, inputs, layout, shapes[0], finish, nnx_argnums)
 
 

@@ -45,7 +45,7 @@ def initial(sites: Sequence[Treated]) -> Scaling:
         }
 
     return {
-        site.matmul.layer(): {tensor: state(site, recipe) for tensor, recipe in delayed.items()}
+        site.matmul.key: {tensor: state(site, recipe) for tensor, recipe in delayed.items()}
         for site in sites
         if (delayed := recipes_of(site))
     }
@@ -68,7 +68,7 @@ def check(sites: Sequence[Treated], scaling: Any) -> None:
 
 def in_use(site: Treated, scaling: Scaling | None, step: Any) -> dict[str, jax.Array]:
     """The scale of each operand at each iteration of the site's loops."""
-    states = (scaling or {}).get(site.matmul.layer(), {})
+    states = (scaling or {}).get(site.matmul.key, {})
     spread = lambda scale: jnp.expand_dims(scale, _shared_axes(site))
     return {
         tensor: jnp.broadcast_to(spread(_scale(state, step)), site.choice.shape)
@@ -90,7 +90,7 @@ def updated(
     """The state after a call. A tensor's first two words are a flag and its amax."""
 
     def after(site: Treated, tensor: str, recipe: Recipe, found: jax.Array) -> dict[str, jax.Array]:
-        state = scaling[site.matmul.layer()][tensor]
+        state = scaling[site.matmul.key][tensor]
         is_delayed = np.array([tensor in dict(t.delayed) for t in site.treatments])[site.choice]
         ran = (found[..., 0] == 1) & is_delayed
         amax = floats.from_bits(jnp.where(ran, found[..., 1], 0).max(_shared_axes(site)))
@@ -107,7 +107,7 @@ def updated(
         return {name: keep(value, state[name]) for name, value in new.items()}
 
     return {
-        site.matmul.layer(): {t: after(site, t, recipe, found[t]) for t, recipe in delayed.items()}
+        site.matmul.key: {t: after(site, t, recipe, found[t]) for t, recipe in delayed.items()}
         for site, found in zip(sites, words, strict=True)
         if (delayed := recipes_of(site))
     }

@@ -64,9 +64,20 @@ class Matmul:
         at: dict[Any, int] = dict(
             zip((loop.path for loop in self.loops), iteration or (), strict=False)
         )
-        index = [str(at.get(i, i)) for i in self.stack if isinstance(i, int) or i in at]
+        strides = self.weight.strides if self.weight else ()
+        index = [
+            str(i if isinstance(i, int) else first + stride * at[i])
+            for i, (first, stride) in zip(self.stack, strides, strict=False)
+            if isinstance(i, int) or i in at
+        ]
         suffix = f"@{'.'.join(index)}" if index else ""
         return f"{self.bare_name}{suffix}#{self.use}" if self.use else self.bare_name + suffix
+
+    @property
+    def key(self) -> str:
+        """Unique, even where two scans share a stack: one that starts late has its first name."""
+        starts_late = self.weight and any(first for first, _ in self.weight.strides[:-1])
+        return self.layer([0] * len(self.loops) if starts_late else None)
 
     @property
     def bare_name(self) -> str:

@@ -1,5 +1,6 @@
 """One call's statistics as a single array, and the way from that array to records."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ import jax.core
 import numpy as np
 
 from fp8debug.numerics.partials import Partial
-from fp8debug.runs.record import Record, merge
+from fp8debug.numerics.record import Record
 from fp8debug.transform.treatment import Treatment
 
 
@@ -28,6 +29,7 @@ class Entry:
 class Layout:
     entries: tuple[Entry, ...]
     context: Mapping[str, Any] = dataclasses.field(compare=False)
+    in_shard_map: bool  # then every device holds the words of the whole tensors
 
     def __hash__(self) -> int:
         return hash(len(self.entries))  # JAX hashes this on every call that takes a snapshot.
@@ -42,17 +44,17 @@ class Layout:
 
     def _record(self, entry: Entry, parts: np.ndarray, step: int | None) -> Record | None:
         partials: dict[str, Partial] = {}
+        facts = dict(dict(entry.treatment.facts)[entry.tensor])
         count, offset, ran = 0, 0, False
         for probe in entry.treatment.probes_of(entry.tensor):
             vectors = list(_vectors(entry, parts, offset, probe.size))
             offset += 1 + probe.size
-            if entry.tensor == "weight":  # A weight that is applied again is not more weight.
+            if facts.get("constant"):  # A weight that is applied again is not more weight.
                 vectors = list({vector.tobytes(): vector for vector in vectors}.values())
             if readings := [probe.read(vector, entry.layer, step) for vector in vectors]:
                 for name in readings[0]:
                     partials[name] = functools.reduce(Partial.merge, (r[name] for r in readings))
                 count, ran = max(count, probe.geometry.size * len(vectors)), ran or probe.logs
-        facts = dict(dict(entry.treatment.facts).get(entry.tensor, ()))
         if not ran or not (partials or facts["unavailable"]):
             return None
         return Record(
@@ -88,23 +90,32 @@ class Snapshot:
             raise TypeError(
                 "records() runs on the host. Return the snapshot from the jitted function."
             )
-        valid = _on_host(self.valid).reshape(-1)
+        valid = self._on_host(self.valid).reshape(-1)
         if not valid.any() or not _is_first_process(self._words):
             return []
-        words = _on_host(self._words).reshape(len(valid), self._words.shape[-1])
-        steps = [None] * len(valid) if self.step is None else _on_host(self.step).ravel().tolist()
-        calls = (self._layout.records(words[i : i + 1], steps[i]) for i in np.flatnonzero(valid))
-        return merge(record for records in calls for record in records)
+        words = self._on_host(self._words).reshape(len(valid), self._words.shape[-1])
+        if self.step is None:
+            return [
+                r for i in np.flatnonzero(valid) for r in self._layout.records(words[[i]], None)
+            ]
+        parts, steps = collections.defaultdict(list), self._on_host(self.step).ravel()
+        for i in np.flatnonzero(valid):
+            parts[int(steps[i])].append(i)
+        return [r for step, rows in parts.items() for r in self._layout.records(words[rows], step)]
 
-
-def _on_host(array: Any) -> np.ndarray:
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        raise ValueError(
-            "The snapshot is sharded over processes. Return it replicated, with jax.P()."
-        )
-    return np.asarray(array)
+    def _on_host(self, array: Any) -> np.ndarray:
+        if self._layout.in_shard_map and isinstance(array, jax.Array):
+            return np.asarray(array.addressable_data(0))  # `pmap` stacks the devices' copies.
+        if self._layout.in_shard_map and self._words.ndim > 1:
+            raise ValueError(
+                "This snapshot may hold a copy for each device. Call records() on it as "
+                "shard_map or pmap returned it, before jax.device_get."
+            )
+        if isinstance(array, jax.Array) and not (
+            array.is_fully_addressable or array.is_fully_replicated
+        ):
+            raise ValueError("The snapshot is sharded over processes. Return it with jax.P().")
+        return np.asarray(array)
 
 
 def _is_first_process(array: Any) -> bool:

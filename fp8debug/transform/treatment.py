@@ -199,6 +199,11 @@ class _Layer:
                 for s in stats
                 if isinstance(s, Statistic) and self._exists(tensor)
             ]
+        owners: dict[str, Any] = {}
+        for probe in probes:
+            for name in probe.names if isinstance(probe, TracedHook) else ():
+                if owners.setdefault(name, probe.hook) != probe.hook:
+                    raise ValueError(f"Two hooks log {name!r} for {self.name!r}. Rename one.")
         return probes
 
     def _applies(self, rule: Watch) -> bool:

@@ -42,7 +42,7 @@ def check_sites(matmuls: Sequence[Matmul], warn: Warn) -> None:
             + "".join(f"\n  skipped {matmul}" for matmul in skipped[:10])
         )
     for matmul in skipped:
-        if matmul.reason != finder.NOT_ASKED_FOR:
+        if matmul.reason not in finder.NEED_NO_WARNING:
             warn(f"Not watching or quantizing {matmul}.")
 
 
@@ -68,7 +68,7 @@ class Watched:
 
     @classmethod
     def of(
-        cls, program: Program, argnum: int, params: Any, config: Config, warn: Warn
+        cls, program: Program, argnum: finder.Argnums, params: Any, config: Config, warn: Warn
     ) -> "Watched":
         matmuls = finder.find_matmuls(program, argnum, params, config.attention, audit=True)
         check_sites(matmuls, warn)
@@ -173,7 +173,11 @@ class Watched:
             ]
         described = [dataclasses.asdict(site) for site in sites.describe(self.matmuls)]
         plain = jax.tree.map(lambda v: str(v) if isinstance(v, np.dtype) else v, described)
-        return Layout(tuple(entries), {"config": repr(self.config), "sites": plain})
+        return Layout(
+            tuple(entries),
+            {"config": repr(self.config), "sites": plain},
+            bool(compat.manual_axes()),
+        )
 
 
 def any_open(gates: Gates) -> Any:
@@ -192,6 +196,6 @@ def _positions(site: Treated) -> np.ndarray | None:
     if not any(getattr(q, "stochastic", False) for t in site.treatments for q in quantizers(t)):
         return None
     scans = [1 if loop.mesh_axes else loop.length for loop in site.matmul.loops]
-    first = zlib.crc32(site.matmul.layer().encode())
+    first = zlib.crc32(site.matmul.key.encode())
     numbers = (first + np.arange(math.prod(scans))).astype(np.uint32).view(np.int32)
     return np.broadcast_to(numbers.reshape(scans), site.choice.shape)

@@ -150,3 +150,15 @@ def test_errors_of_a_quantized_array_are_unavailable():
     assert fd.stats(q, ["max"])["max"] == mxfp8(X).max()
     with pytest.raises(ValueError, match="unavailable"):
         fd.stats(q, ["mxfp8_mse"])
+
+
+def test_slicing_across_blocks_is_refused():
+    q = fd.quantize(jnp.ones((2, 24, 32)), "mxfp8", "columnwise")
+    with pytest.raises(ValueError, match="blocks cross"):
+        jax.vmap(lambda q: q.dequantize())(q)
+
+
+def test_each_member_of_a_stack_is_updated_with_its_own_scale():
+    xs = np.stack([X, 1e-9 * X])
+    stacked = jax.vmap(lambda x: fd.quantize(x, "fp8_current_scaling"))(xs)
+    assert_array_equal(stacked.update(xs[::-1]), [current(x) for x in xs[::-1]])
