@@ -15,11 +15,11 @@ from fp8debug.messages import printable
 
 COMMANDS = {
     "demo": "train a small transformer, and show what FP8 would do to it",
-    "check": "Find where a function's NaN is born, and check its accuracy and range.",
-    "report": "Explain a stored run: its findings, and one HTML page.",
-    "diff": "Say at which step and layer two stored runs part.",
-    "validate": "Check a YAML config, and say what it will do.",
-    "scan": "Audit a checkpoint's weights, with no model code.",
+    "check": "find where a function's NaN is born, and check its accuracy and range",
+    "report": "explain a stored run: its findings, and one HTML page",
+    "diff": "say at which step and layer two stored runs part",
+    "validate": "check a YAML config, and say what it will do",
+    "scan": "audit a checkpoint's weights, with no model code",
 }
 
 
