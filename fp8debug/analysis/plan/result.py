@@ -122,7 +122,7 @@ class Plan:
             for name, layers in named.items()
             if layers and name != commonest
         ]
-        listed.append(printable(f"{commonest or FULL}: every {'other ' * bool(listed)}layer"))
+        listed.append(printable(f"{commonest or FULL}: {'the rest' if listed else 'all layers'}"))
         curve = [
             (
                 "this plan" if (p.bits, p.loss_increase) == (self.bits, self.loss_increase) else "",
