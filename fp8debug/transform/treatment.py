@@ -208,7 +208,10 @@ class _Layer:
 
     def _applies(self, rule: Watch) -> bool:
         if rule.only_under and rule.only_under not in self.trained_with:
-            self.warn(f"{list(rule.stats)} skip {self.name!r}: it does not use {rule.only_under}.")
+            self.warn(
+                f"{self.name!r} is not quantized with {rule.only_under}, "
+                f"so it does not log {list(rule.stats)}."
+            )
             return False
         return True
 
