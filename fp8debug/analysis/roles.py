@@ -7,7 +7,7 @@ written by hand counts as one. `check_range` excuses them, and `autocast` keeps 
 import collections
 from collections.abc import Collection
 
-from fp8debug.analysis.graph import Graph
+from fp8debug.analysis.graph import ARGUMENT, Graph
 from fp8debug.transform.walker import Path
 
 STATISTIC = "a statistic of a norm or a mean"
@@ -49,21 +49,35 @@ def _users(graph: Graph, path: Path) -> list[Path]:
     return [user for user in graph.users[path] & graph.live if user not in graph.backward]
 
 
-def _feeding_only(graph: Graph, ends: Collection[str], through: Collection[str]) -> set[Path]:
-    """The forward operations from which every path leads, by way of `through`, into `ends`."""
+def _feeding_only(
+    graph: Graph, ends: Collection[str], through: Collection[str], aside: Collection[Path] = ()
+) -> set[Path]:
+    """The forward operations from which every path leads, by way of `through`, into `ends`.
+
+    A path into one of the operations `aside` does not count against them.
+    """
     found: set[Path] = set()
     for path, node in reversed(graph.nodes.items()):
         if node.name in through and path not in graph.sinks and path not in graph.backward:
             users = [u for u in _users(graph, path) if graph.nodes[u].name not in _TESTS]
-            if users and all(u in found or graph.nodes[u].name in ends for u in users):
+            leading = {u for u in users if u in found or graph.nodes[u].name in ends}
+            if leading and all(u in leading or u in aside for u in users):
                 found.add(path)
     return found
+
+
+def _running_averages(graph: Graph) -> set[Path]:
+    """The two products in `a * argument + b * value`, as a batch norm updates its statistics."""
+    scaled = {p for p, node in graph.nodes.items() if node.name == "mul" and not all(node.operands)}
+    kept = {p for p in scaled if any(source[0] == ARGUMENT for source in graph.nodes[p].sources)}
+    sums = [node.sources for node in graph.nodes.values() if node.name == "add"]
+    return {path for terms in sums if terms <= scaled and terms & kept for path in terms}
 
 
 def _statistics(graph: Graph) -> set[Path]:
     """Sums on their way to a square root, with the squares that they add, and the sums of means."""
     name = lambda path: graph.nodes[path].name
-    rooted = _feeding_only(graph, {"sqrt", "rsqrt"}, _ARITHMETIC | _SUMS)
+    rooted = _feeding_only(graph, {"sqrt", "rsqrt"}, _ARITHMETIC | _SUMS, _running_averages(graph))
     sums = [path for path in rooted if name(path) in _SUMS]
     found = graph.downstream(sums, rooted.__contains__)
     casts = graph.upstream(sums, lambda p: p in rooted and name(p) in _SHAPING | _SUMS)

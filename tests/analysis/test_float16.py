@@ -77,6 +77,24 @@ def test_it_does_not_cry_wolf_and_autocast_makes_that_true(name):
     assert dtypes(half, EYE, 1000 * ROW) == ["float16"] * 2
 
 
+def test_a_batch_norm_that_also_updates_its_running_averages_is_no_wolf():
+    norm, rows = nn.BatchNorm(use_running_average=False), 1000 * np.vstack([ROW, -ROW])
+    variables = norm.init(jax.random.key(0), rows)
+
+    def fn(w, variables, x):
+        y, updated = norm.apply(variables, x @ w, mutable="batch_stats")
+        return y @ w, updated
+
+    found = quietly(fn, EYE, variables, rows)
+    assert found.first is None and found.excused[0].amax == 1e6
+    half, full = (f(EYE, variables, rows) for f in (fd.autocast(fn), fn))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-3), half, full)
+    # The average is a result, and so is a mean square that no norm uses.
+    assert quietly(fn, EYE, variables, 10 * rows).first.amax == pytest.approx(1e6)
+    average = lambda old, x: 0.99 * old + 0.01 * (x * x).mean()
+    assert quietly(average, f32(1), rows).first.primitive == "mul"
+
+
 def test_the_excuses_hold_under_differentiation():
     def loss(w, x):
         x = HARMLESS["layer norm"](x @ w)
