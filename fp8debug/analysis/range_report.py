@@ -35,6 +35,17 @@ class OpRange(Operation):
     key: tuple[Tag, tuple[int, ...], int] = dataclasses.field(repr=False)  # loop indices, operand
     # Of a gradient: (e, how many elements have a magnitude in [2**e, 2**(e+1))).
     binades: tuple[tuple[int, int], ...] = dataclasses.field(repr=False)
+    argument: str | None = None  # the path of an `argument`, such as `args[0]['w']`
+
+    @property
+    def place(self) -> str:
+        named = f"argument {self.argument}" if self.argument else self.primitive
+        return printable(named) + super().place.removeprefix(self.primitive)
+
+    def __repr__(self) -> str:
+        counts = f"of {self.size} elements, {self.overflows} overflow and {self.flushed} flush"
+        excuse = f" (excused: {self.excuse})" if self.excuse else ""
+        return f"{self.place}: up to {self.amax:.6g}; {counts}{excuse}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,7 +36,7 @@ def check_range(
     program = trace(fn, args)
     values.check_concrete(program, "check_range")
     subject = Subject.of(program, params_argnum, params)
-    meter = _Meter(subject.graph, dtype)
+    meter = _Meter(subject.graph, dtype, values.input_paths(program))
     outputs = zip(values.output_paths(program), replay(subject, meter), strict=True)
     nonfinite = tuple(path for path, array in outputs if not values.all_finite(array))
     report = RangeReport(dtype, tuple(meter.rows), nonfinite, census(meter.tags.values()))
@@ -61,8 +61,8 @@ def census(tags: Iterable[roles.Tag]) -> tuple[tuple[tuple[str, str], int], ...]
 
 
 class _Meter(Observer[Any]):
-    def __init__(self, graph: Graph, dtype: np.dtype) -> None:
-        self.graph, self.info = graph, jnp.finfo(dtype)
+    def __init__(self, graph: Graph, dtype: np.dtype, arguments: Sequence[str]) -> None:
+        self.graph, self.info, self.arguments = graph, jnp.finfo(dtype), arguments
         self.roles, self.tags = roles.roles(graph), roles.tags(graph)
         # Some sums of gradients are zero but for rounding, so their underflow means nothing.
         self.summed = roles.summed(graph) & graph.transposed
@@ -118,7 +118,10 @@ class _Meter(Observer[Any]):
         key = self.tags[step.path], step.iterations, operand
         measured = amax, size, overflows, flushed, excuse, is_gradient
         row = OpRange(*step.fields(), *measured, key, tuple(sorted(binades.items())))
-        self.rows.append(dataclasses.replace(row, primitive=primitive))
+        # After a branch or in a loop, an operand may be any of several arguments.
+        sources = list(step.node.operands[operand]) if primitive == "argument" else []
+        argument = self.arguments[sources[0][1]] if len(sources) == 1 else None
+        self.rows.append(dataclasses.replace(row, primitive=primitive, argument=argument))
 
 
 def _binades(magnitude: Any, xp: Any) -> dict[int, int]:

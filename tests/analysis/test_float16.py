@@ -55,6 +55,14 @@ def test_arguments_and_outputs_that_are_not_finite_are_findings():
         fd.check_range(jnp.log, ROW, dtype="int8")
 
 
+def test_an_argument_out_of_range_is_named_by_its_path():
+    with pytest.warns(fd.RangeWarning, match=r"first at argument args\[1\]\['out'\] in layer out"):
+        fn = lambda scale, params, h: residual(params, scale * h)
+        found = fd.check_range(fn, 0.5, PARAMS | {"out": 1e5 * EYE}, ROW, params_argnum=1)
+    assert found.first.argument == "args[1]['out']"
+    assert repr(found.first).endswith("up to 100000; of 16 elements, 4 overflow and 0 flush")
+
+
 HARMLESS = {
     "layer norm": lambda x: nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x),
     "layer norm of a shifted row": lambda x: HARMLESS["layer norm"](x + 1000),
