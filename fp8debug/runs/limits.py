@@ -14,6 +14,8 @@ _UNDERFLOW_FP8 = {"per tensor": (5, 20), "per block": (3, 5)}
 _UNDERFLOW_UNKNOWN = (50, 50)
 # A softmax's gradient has one large value a row, and in 4 bits a healthy one loses three quarters.
 LOGITS_IN_4_BITS = 90
+# A gated MLP multiplies two activations, and in 4 bits a healthy product loses about a third.
+_ACTIVATIONS_IN_4_BITS = 40
 _BLOCKED = ("mxfp8", "fp8_block_scaling", "nvfp4")
 _OWN_FORMAT = {"mxfp8": "e4m3", "fp8_block_scaling": "e4m3", "nvfp4": "e2m1"}
 
@@ -48,6 +50,8 @@ class Use:
 
     @property
     def underflow_limit(self) -> float:
+        if (self.format, self.tensor) == ("e2m1", "activation"):
+            return _ACTIVATIONS_IN_4_BITS
         if self.bits == 8:
             limits = _UNDERFLOW_FP8["per block" if self.is_blocked else "per tensor"]
         else:

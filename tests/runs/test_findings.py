@@ -46,6 +46,8 @@ def test_a_fault_planted_in_training_comes_first(fault, kind, layer, tensor, ste
     ("stat", "recipe", "tensor", "share", "is_found"),
     [
         ("underflows%", "nvfp4:e2m1", "activation", 7, False),
+        ("underflows%", "nvfp4:e2m1", "activation", 35, False),  # gelu(a) * b, both normal
+        ("underflows%", "nvfp4:e2m1", "weight", 35, True),
         ("underflows%", "nvfp4:e2m1", "activation", 60, True),
         ("underflows%", "mxfp8:e4m3", "activation", 7, True),
         ("underflows%", "mxfp8:e4m3", "gradient", 7, True),
