@@ -93,7 +93,9 @@ def named(given: Any) -> dict[str, AnyRecipe]:
     return {recipe.name if is_plain(recipe) else repr(recipe): recipe for recipe in recipes}
 
 
-def _scored_calls(calls: list[Call], logits_fn: Any, params: Any, data: Sequence[Batch]):
+def _scored_calls(
+    calls: list[Call], logits_fn: Any, params: Any, data: Sequence[Batch]
+) -> list[Call]:
     """The calls whose result the forward GEMMs are judged by: the logits', if there are any."""
     if logits_fn is None:
         return calls

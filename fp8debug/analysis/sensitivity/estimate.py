@@ -113,12 +113,12 @@ def _tapped(product: Product, question: Question, slot: Any, saved: Any) -> jax.
     return product.multiply(x, w, *others)
 
 
-def _forward(product: Product, question: Question, slot: Any, saved: Any):
+def _forward(product: Product, question: Question, slot: Any, saved: Any) -> tuple[jax.Array, Any]:
     x, w, others, _ = saved
     return product.multiply(x, w, *others), saved
 
 
-def _backward(product: Product, question: Question, saved: Any, dy: jax.Array):
+def _backward(product: Product, question: Question, saved: Any, dy: jax.Array) -> tuple[Any, Any]:
     x, w, others, _ = saved
     dx, dw = jax.vjp(lambda x, w: product.multiply(x, w, *others), x, w)[1](dy)
     exact = sums.completed(product, dx, dw)
