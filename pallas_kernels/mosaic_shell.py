@@ -6,6 +6,7 @@ There are no atomics, so results repeat exactly.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -90,8 +91,11 @@ class MosaicTile(Tile):
     def fold_together(
         self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
     ) -> list[jax.Array]:
-        # Float additions run at twice the rate of integer ones, and a thread's counts are small.
-        count = lambda mask: self.fold("sum", choose(mask, 1.0, 0.0), start, end).astype(jnp.int32)
+        # Floats add at twice the rate of integers, but in a large tile they spill registers.
+        one = 1.0 if math.prod(self.own) <= 16 else 1
+        count = lambda mask: self.fold("sum", choose(mask, one, 0 * one), start, end).astype(
+            jnp.int32
+        )
         return [count(v) if v.dtype == bool else self.fold(how, v, start, end) for how, v in folds]
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:

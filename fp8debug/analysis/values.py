@@ -106,8 +106,7 @@ def input_paths(program: Program) -> list[str]:
 def output_paths(program: Program) -> list[str]:
     """The result's leaves, then the variables that the function changed in its NNX arguments."""
     paths = leaf_paths(program.result, "output")
-    changed = len(program.jaxpr.jaxpr.outvars) - len(paths)
-    return paths + [f"updated NNX variable {i}" for i in range(changed)]
+    return paths + [f"updated NNX variable {path}".rstrip() for path in program.changed]
 
 
 def pattern(keyword: str, text: str) -> re.Pattern[str]:

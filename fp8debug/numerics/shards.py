@@ -1,8 +1,8 @@
 """Runs a kernel on each device's own shard, however the tensor is sharded.
 
-Under a `shard_map` the view says how the tensor is split. Otherwise the sharding is known only
-to the compiler, which asks through `custom_partitioning`. Either way an axis is gathered only if
-its shards would cut a block in two.
+Under a `shard_map` the view says how the tensor is split, and with explicit sharding its type
+does. Otherwise only the compiler knows, and it asks through `custom_partitioning`. In each case
+an axis is gathered only if its shards would cut a block in two.
 """
 
 import dataclasses
@@ -77,12 +77,19 @@ class OnShards:
     def __call__(self, x: jax.Array, settings: jax.Array) -> jax.Array:
         x, settings = lax.stop_gradient((x, settings))
         sharding = jax.typeof(x).sharding
-        if sharding.mesh.explicit_axes:
-            result = sharding if self.elementwise else sharding.update(spec=jax.P())
-            with jax.sharding.use_abstract_mesh(sharding.mesh):
-                automatic: Any = jax.sharding.auto_axes(self._automatic, out_sharding=result)
+        if not (explicit := sharding.mesh.explicit_axes):
+            return self._automatic(x, settings)
+        result = sharding if self.elementwise else sharding.update(spec=jax.P())
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            if compat.manual_axes():
+                automatic: Any = jax.sharding.auto_axes(self._manual, out_sharding=result)
                 return automatic(x, settings)
-        return self._automatic(x, settings)
+            mesh, on_shard, out, ins = self._partition(sharding.mesh, [jax.typeof(x)], None)
+            specs = {"in_specs": tuple(s.spec for s in ins), "out_specs": out.spec}
+            mapped = jax.shard_map(
+                on_shard, mesh=mesh, axis_names=set(explicit), check_vma=False, **specs
+            )
+            return jax.sharding.reshard(mapped(*jax.sharding.reshard((x, settings), ins)), result)
 
     def _automatic(self, x: jax.Array, settings: jax.Array) -> jax.Array:
         if compat.manual_axes():

@@ -80,7 +80,7 @@ def tensors_of(matmul: Matmul) -> dict[str, Tensor]:
     return {
         "activation": tensor(*activation),
         "weight": tensor(*weight),
-        "output": tensor(*output, k),
+        "output": dataclasses.replace(tensor(*output), addends=k),
         "gradient": tensor(*output),
         "dgrad": tensor(*activation, n),
         "wgrad": tensor(*weight, m),

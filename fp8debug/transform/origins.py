@@ -161,7 +161,7 @@ def _picked(eqn: Eqn, weight: Weight, origin: Origin) -> Origin:
 def _moved(eqn: Eqn, weight: Weight) -> Weight:
     """Keeps track of a stack's layers through `w[2:]` and `w[::-1]`."""
     name, params = eqn.primitive.name, eqn.params
-    before = getattr(eqn.invars[0].aval, "shape", ())
+    before: Any = getattr(eqn.invars[0].aval, "shape", ())
     if name == "broadcast_in_dim" and len(params["shape"]) > len(before) >= 2:
         return dataclasses.replace(weight, tiled=True)
     if name == "rev" and 0 in params["dimensions"]:

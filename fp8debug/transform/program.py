@@ -27,6 +27,7 @@ class Program:
     result: Any
     finish: Callable[[Sequence[Any]], Any]
     nnx_argnums: frozenset[int]
+    changed: tuple[str, ...]  # the paths of the NNX variables that make up the remaining outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +93,9 @@ def trace(
     layout = outer.unflatten(fill([Input(i) for i in range(len(dynamic))]))
     holds_nnx = lambda arg: any(map(is_nnx_object, jax.tree.leaves(arg, is_leaf=is_nnx_object)))
     nnx_argnums = frozenset(i for i, arg in enumerate(args) if holds_nnx(arg))
-    return Program(jaxpr, inputs, layout, shapes[0], finish, nnx_argnums)
+    spell = lambda path: jax.tree_util.keystr(path[1:-1], simple=True, separator="/")
+    changed = tuple(spell(path) for path, _ in jax.tree.leaves_with_path(shapes[1]))
+    return Program(jaxpr, inputs, layout, shapes[0], finish, nnx_argnums, changed)
 
 
 def _split(objects: dict[int, Any]) -> tuple[dict[int, Any], Callable[[Any], dict[int, Any]]]:

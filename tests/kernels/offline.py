@@ -92,12 +92,14 @@ def kernels():
     ]
     for label, recipe, options in variants:
         quantize = functools.partial(fd.quantize, recipe=recipe, **options)
-        stored = jax.eval_shape(quantize, BIG)
+        # A kernel that equals an earlier one is not compiled again, so delayed scaling's differ.
+        x = BIG.update(shape=(16384, 4096)) if "scale" in options else BIG
+        stored = jax.eval_shape(quantize, x)
         moved = 2 + stored.nbytes / BIG.size
         stats = functools.partial(fd.stats, stats=["underflows%", "mse"], recipe=recipe, **options)
-        yield f"quantize {label}", quantize, BIG, "LD", moved
+        yield f"quantize {label}", quantize, x, "LD", moved
         yield f"dequantize {label}", fd.QuantizedArray.dequantize, stored, "ST", moved
-        yield f"statistics {label}", stats, BIG, "LD", 2
+        yield f"statistics {label}", stats, x, "LD", 2
     both = functools.partial(fd.quantize, recipe="mxfp8", orientation="both")
     yield "quantize mxfp8 both", both, BIG, "LD", 4.0625
     yield "fake_quantize mxfp8", functools.partial(fd.fake_quantize, recipe="mxfp8"), BIG, "LD", 4

@@ -110,7 +110,10 @@ def test_explicit_shardings():
         jax.jit(jax.grad(fd.instrument(annotated, CONFIG, rows.extend)))(*args, step=0)
         jax.effects_barrier()
         q = jax.jit(lambda x: fd.quantize(x, "mxfp8").dequantize())(args[1])
+        rounded = jax.jit(lambda x: fd.fake_quantize(x, "mxfp8", "columnwise"))(args[1])
     assert_whole(rows, False)
+    assert jax.typeof(rounded) == jax.typeof(args[1])
+    np.testing.assert_array_equal(rounded, mxfp8(data(False)[1].T).T)
     np.testing.assert_array_equal(q, mxfp8(data(False)[1]))
 
 
