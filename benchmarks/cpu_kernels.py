@@ -52,7 +52,7 @@ def temporaries(fn, x):
 def statistics(x):
     for name, value in obvious(x).items():
         np.testing.assert_allclose(ours(x)[name], value, rtol=0.02, atol=1e-6, err_msg=name)
-    times = race({"ours": lambda: ours(x), "obvious": lambda: obvious(x)}, rounds=5)
+    times = race({"ours": lambda: ours(x), "obvious": lambda: obvious(x)})
     speedup = times["obvious"] / times["ours"]
     print(f"Ten statistics: {1000 * times['ours']:.0f} ms, {speedup:.1f}x faster than plain jnp")
     used, plain = (temporaries(fn, x) / x.nbytes for fn in (ours, obvious))

@@ -81,8 +81,8 @@ def cost():
         return state, value, snapshot and snapshot.records()
 
     runs = [("plain", 1), *((name, step) for name in list(built)[1:] for step in (1, 0))]
-    rounds = 9 if jax.default_backend() == "cpu" else 100
-    times = race({key: functools.partial(run, *key) for key in runs}, rounds)
+    pace = (9, 0.1) if jax.default_backend() == "cpu" else (100, 0)
+    times = race({key: functools.partial(run, *key) for key in runs}, *pace)
     plain, seconds = built.pop("plain"), times["plain", 1]
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     compiling, gigabytes = sum(plain[1:]), peak_bytes(plain[0]) / 1e9

@@ -6,11 +6,15 @@ import time
 import jax
 
 
-def race(runs, rounds=9):
-    """The median seconds of each callable in `{name: callable}`, after one call to warm it up."""
+def race(runs, rounds=9, pause=0.1):
+    """The median seconds of each callable in `{name: callable}`, after one call to warm it up.
+
+    A call can return while its temporaries are still being freed, so each waits for quiet first.
+    """
     times = {name: [] for name in runs}
     for _ in range(rounds + 1):
         for name, run in runs.items():
+            time.sleep(pause)
             start = time.perf_counter()
             jax.block_until_ready(run())
             times[name].append(time.perf_counter() - start)

@@ -64,8 +64,7 @@ def _run_on(
 ) -> list[jax.Array]:
     arrays, scalars = operands[: len(body.inputs)], tree.unflatten(operands[len(body.inputs) :])
     if resolve(body, impl, platform) == "xla":
-        elements = xla_shell.CPU_TILE if platform == "cpu" else xla_shell.ACCELERATOR_TILE
-        outputs, totals = xla_shell.run(body, shape, arrays, scalars, elements)
+        outputs, totals = xla_shell.run(body, shape, arrays, scalars, platform == "cpu")
     else:
         from pallas_kernels import mosaic_shell
 

@@ -130,7 +130,9 @@ class TwoLevel(Scaling):
         assert tensor is not None
         byte = tile.encode(from_bits(amax) * tensor.multiplier, E4M3)
         inverse = self.inverse(tile.decode, byte, tensor.inverse)
-        return Scale(jnp.minimum(divide(1.0, inverse), F32_MAX), inverse), byte.astype(jnp.int32)
+        return Scale(jnp.minimum(tile.reciprocal(inverse), F32_MAX), inverse), byte.astype(
+            jnp.int32
+        )
 
     def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
         assert tensor_inverse is not None

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import formats
+from pallas_kernels import floats, formats
 from pallas_kernels.formats import Format
 
 Block = tuple[int, int]
@@ -81,6 +81,10 @@ class Tile(abc.ABC):
     @abc.abstractmethod
     def inside(self) -> jax.Array | None:
         """Which elements lie inside the array, or None if the array has no ragged edge."""
+
+    def reciprocal(self, x: jax.Array) -> jax.Array:
+        """Correctly rounded."""
+        return floats.divide(1.0, x)
 
     def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:
         """The magnitude of `v`, rounded to the format."""

@@ -60,6 +60,7 @@ class XlaTile(Tile):
     size: Shape
     corner: Sequence[Any]
     shape: Shape
+    on_cpu: bool
 
     def __post_init__(self) -> None:
         self.whole = self.own = (self.size[0] * self.size[1], self.size[2])
@@ -98,6 +99,9 @@ class XlaTile(Tile):
         rows, columns = self._count(start)
         shape = rows, start[0] // end[0], columns, start[1] // end[1]
         return self._shaped(lax.broadcast_in_dim(values.reshape(rows, columns), shape, (0, 2)), end)
+
+    def reciprocal(self, x: jax.Array) -> jax.Array:
+        return 1 / x if self.on_cpu else super().reciprocal(x)  # A CPU divides exactly.
 
     def _indices(self) -> list[jax.Array]:
         iota = lambda axis: lax.broadcasted_iota(jnp.int32, self.size, axis)
@@ -139,12 +143,12 @@ def _window(x: jax.Array, corner: Sequence[Any], size: Shape) -> jax.Array:
 
 
 def run(
-    body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, elements: int
+    body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, on_cpu: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Returns the body's outputs, and each of its totals for every tile."""
     # The barrier stops XLA from undoing the cast that made a 16-bit input.
     arrays = lax.optimization_barrier(list(arrays))
-    size = _tile_size(shape, covering(body.blocks), elements)
+    size = _tile_size(shape, covering(body.blocks), CPU_TILE if on_cpu else ACCELERATOR_TILE)
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
 
     def visit(outputs: list[jax.Array], index: Any) -> tuple[list[jax.Array], Any]:
@@ -154,7 +158,7 @@ def run(
             for stride, n in zip(strides, grid, strict=True)
         ]
         corner = lambda block: [p * s for p, s in zip(place, blocked(size, block), strict=True)]
-        tile = XlaTile(size, corner(ELEMENT), shape)
+        tile = XlaTile(size, corner(ELEMENT), shape, on_cpu)
         inputs = [
             tile._shaped(_window(x, corner(block), blocked(size, block)), block)
             for x, block in zip(arrays, body.inputs, strict=True)

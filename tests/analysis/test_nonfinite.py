@@ -268,7 +268,7 @@ def test_arguments_are_neither_donated_nor_updated():
     assert not x.is_deleted()
     norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
     origin = find_nonfinite(lambda norm, x: norm(x).shape[0], norm, A([[3e38] * 3] * 2))
-    assert origin.output == "updated NNX variable mean"
+    assert origin.output == "updated NNX variable var"
     assert (norm.mean[...] == 0).all()
 
 
