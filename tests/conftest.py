@@ -5,3 +5,8 @@ os.environ["XLA_FLAGS"] = (
     os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
 )
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+if jax.default_backend() != "cpu":  # A GPU's default, TF32, is too coarse for float64 references.
+    jax.config.update("jax_default_matmul_precision", "highest")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax import lax
 
 import fp8debug as fd
@@ -183,7 +184,7 @@ def test_autocast_refuses_what_it_cannot_honour():
 
 
 def sharded(w, x):
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
     specs = (jax.P("d"), jax.P(None, "d"))
     shard = lambda w, x: lax.psum(x @ w, "d")
     return jax.shard_map(shard, mesh=mesh, in_specs=specs, out_specs=jax.P())(w, x)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from flax import nnx
 from jax import grad, lax
 
@@ -222,7 +223,7 @@ def test_it_looks_inside_custom_derivatives():
 @pytest.mark.parametrize(("check_vma", "explicit"), [(True, True), (False, False)])
 def test_it_looks_inside_shard_map(check_vma, explicit):
     kind = jax.sharding.AxisType.Explicit if explicit else jax.sharding.AxisType.Auto
-    mesh = jax.make_mesh((4,), ("d",), (kind,))
+    mesh = make_mesh((4,), ("d",), (kind,))
 
     def shard(x):
         harmless = jnp.where(x > 0, jnp.log(x), 0)
@@ -238,13 +239,13 @@ def test_it_looks_inside_shard_map(check_vma, explicit):
 
 
 def test_explicitly_sharded_arguments_need_no_mesh_context():
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))
+    mesh = make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,))
     x = jax.device_put(A([1, 2, -3, 4]), jax.NamedSharding(mesh, jax.P("d")))
     assert find_nonfinite(jax.jit(lambda x: jnp.log(x + jnp.ones_like(x))), x).index == (2,)
 
 
 def test_a_branch_that_only_some_shards_take_is_named_as_a_whole():
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
     shard = lambda x: lax.cond(x[0] < 1, jnp.log, jnp.abs, x)
     fn = jax.shard_map(shard, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
     origin = find_nonfinite(jax.jit(fn), A([1, 2, 0, 3]))

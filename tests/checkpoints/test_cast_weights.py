@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from flax import nnx
 
 import fp8debug as fd
@@ -56,7 +57,7 @@ def test_float64_is_judged_before_any_rounding():
 
 
 def test_other_leaves_and_shardings_are_kept():
-    sharding = jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P("x"))
+    sharding = jax.NamedSharding(make_mesh((4,), ("x",)), jax.P("x"))
     others = [jnp.arange(3), jax.random.key(0), 0.5, fd.quantize(jnp.ones(4), "fp8_block_scaling")]
     w, *kept = fd.cast_weights([jax.device_put(jnp.ones(8), sharding), *others], "bfloat16")
     assert w.dtype == "bfloat16" and w.sharding == sharding

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from flax import nnx
 from jax import lax
 
@@ -162,7 +163,7 @@ def test_what_the_estimate_cannot_see_is_said():
 
 @pytest.mark.parametrize("split", ["rows", "contraction"])
 def test_shards_do_not_change_the_figures(split):
-    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
     w, x, dy = planted("common offset")
     whole, first, second = jax.P(), jax.P("i"), jax.P(None, "i")
     if split == "rows":
