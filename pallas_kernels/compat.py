@@ -8,6 +8,7 @@ import jax.core
 from jax._src import config as private_config
 from jax._src import dispatch as private_dispatch
 from jax.extend import core
+from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 
@@ -69,3 +70,15 @@ def lower_as(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
     ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
     with private_config._check_vma(False), jax.numpy_dtype_promotion("standard"):
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+
+def lower_apart(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
+    """`lower_as`, as a unit that XLA optimizes once, however many calls the program makes of it."""
+    if getattr(ctx.module_context.axis_context, "num_devices", None) != 1:
+        return lower_as(function, ctx, *operands)  # XLA would partition each unit on its own.
+    results = lower_as(jax.jit(function), ctx, *operands)
+    marks = {"compilation_unit": "fp8debug", "inlineable": "false"}
+    results[0].owner.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
+        {name: ir.StringAttr.get(value) for name, value in marks.items()}
+    )
+    return results

@@ -94,7 +94,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, mapped: int, **params: Any) 
     function = functools.partial(_run_on, platform, **params)
     for _ in range(mapped):
         function = jax.vmap(function)
-    return compat.lower_as(function, ctx, *operands)
+    return (compat.lower_apart if platform == "cpu" else compat.lower_as)(function, ctx, *operands)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, mapped: int, **params: Any) -> Any:
