@@ -12,7 +12,7 @@ import numpy as np
 from timing import race
 
 import fp8debug as fd
-from fp8debug.messages import table
+from fp8debug.display import Table
 
 STATS = ["cur_amax", "mean", "std", "max_blockwise_dynamic_range_block_size_32_dims_1"]
 STATS += [
@@ -108,7 +108,7 @@ def quantization(x):
         times = race({"ours": functools.partial(run, x), **runs})
         ratios = [f"{times[name] / times['ours']:.1f}x" if name in times else "" for name in peers]
         rows.append((recipe, round(1000 * times["ours"]), *ratios))
-    print(table(("quantize", "ms", *(f"{name}'s time" for name in peers)), rows))
+    print(Table(("quantize", "ms", *(f"{name}'s time" for name in peers)), rows))
 
 
 if __name__ == "__main__":

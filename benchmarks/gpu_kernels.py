@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
 import fp8debug as fd
-from fp8debug.messages import table
+from fp8debug.display import Table
 from pallas_kernels import dispatch
 from pallas_kernels.tile import ELEMENT, Body
 
@@ -92,7 +92,7 @@ def main():
         )
         rows.append((name, ours, f"{moved / ours / copy:.0%}", f"{xla / ours:.2f}x"))
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}; copy: {copy / 1e6:.2f} TB/s")
-    print(table(("bfloat16 8192x8192", "Mosaic, us", "of copy", "XLA shell's time"), rows))
+    print(Table(("bfloat16 8192x8192", "Mosaic, us", "of copy", "XLA shell's time"), rows))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import pretrained
 
 import fp8debug as fd
 from fp8debug.analysis.sensitivity import exact, subject
-from fp8debug.messages import table
+from fp8debug.display import Table
 
 BUDGET, NAMES = 0.1, [None, "mxfp8", "nvfp4"]
 
@@ -53,7 +53,7 @@ def main():
         for label, choice in choices.items()
     ]
     header = ["", "NVFP4 layers", "NVFP4", "MXFP8", "full", "story (calibration)", *[*batches][1:]]
-    print(table(header, rows))
+    print(Table(header, rows))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import optax
 from timing import race
 
 import fp8debug as fd
-from fp8debug.messages import table
+from fp8debug.display import Table
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 import gpt2_model
@@ -96,7 +96,7 @@ def cost():
         peak_bytes(compiled) / peak_bytes(plain[0]),
     )
     rows = [(name, *(f"{r:.2f}x" for r in ratios(name, *parts))) for name, parts in built.items()]
-    print(table(("over plain", "not logged", "logged", "compile", "peak memory"), rows))
+    print(Table(("over plain", "not logged", "logged", "compile", "peak memory"), rows))
 
 
 def small(layers):
@@ -110,7 +110,7 @@ def growth():
         for name, step in list(steps(small(layers)).items())[:2]:
             jax.clear_caches()
             rows.append((name, layers, *timed_compile(step, *shapes, 0)[1:]))
-    print(table(("step", "layers", "trace and lower, s", "compile, s"), rows))
+    print(Table(("step", "layers", "trace and lower, s", "compile, s"), rows))
 
 
 def host():

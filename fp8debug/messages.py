@@ -1,4 +1,4 @@
-"""Wording that errors and printed tables share."""
+"""Wording that errors and printed results share."""
 
 import difflib
 from collections.abc import Iterable
@@ -24,17 +24,3 @@ def check_name(kind: str, word: object, valid: Iterable[str]) -> None:
 def printable(text: object) -> str:
     """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
-
-
-def table(header: Iterable[str], rows: Iterable[Iterable[object]], text_columns: int = 1) -> str:
-    """A plain-text table: the first `text_columns` align left, and the numbers right."""
-    cell = lambda value: f"{value:.4g}" if isinstance(value, float) else printable(value)
-    lines = [[cell(value) for value in row] for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    align = [str.ljust if i < text_columns else str.rjust for i in range(len(widths))]
-    return "\n".join(
-        "  ".join(
-            pad(text, width) for pad, text, width in zip(align, line, widths, strict=True)
-        ).rstrip()
-        for line in lines
-    )

@@ -13,7 +13,7 @@ import numpy as np
 from fp8debug import compat
 from fp8debug.analysis import retype, values
 from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, canonical, replay
-from fp8debug.messages import printable, table
+from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.transform import walker
 from fp8debug.transform.program import trace
 
@@ -40,8 +40,8 @@ class Divergence(Operation):
     tolerance: float
 
 
-@dataclasses.dataclass(frozen=True)
-class Comparison:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
     title: str
     outputs: tuple[OutputError, ...]
     first: Divergence | None  # the first operation whose error lasts until an output
@@ -50,24 +50,23 @@ class Comparison:
     def ok(self) -> bool:
         return all(output.ok for output in self.outputs)
 
-    def __repr__(self) -> str:
+    def _parts(self) -> Parts:
         failed = sum(not output.ok for output in self.outputs)
         verdict = f"{failed} of {len(self.outputs)} outputs differ" if failed else "they agree"
-        lines = [f"{self.title}: {verdict}"]
+        yield f"{self.title}: {verdict}"
         if self.first:
-            lines.append(f"First to diverge, by {self.first.error:.3g}: {self.first.place}")
+            yield f"First to diverge, by {self.first.error:.3g}: {self.first.place}"
         elif failed:
-            lines.append("No one operation diverges when their results are compared one by one.")
+            yield "No one operation diverges when their results are compared one by one."
         worst = sorted(self.outputs, key=lambda o: (o.ok, -o.error))[:_SHOWN]
         rows = [(o.output, o.dtype, o.error, o.tolerance, o.max_abs_error) for o in worst]
-        lines.append(table(("output", "dtype", "error", "tolerance", "max abs error"), rows, 2))
+        yield Table(("output", "dtype", "error", "tolerance", "max abs error"), rows, 2)
         if len(self.outputs) > _SHOWN:
-            lines.append(f"... and {len(self.outputs) - _SHOWN} with smaller errors")
-        return "\n".join(lines)
+            yield f"... and {len(self.outputs) - _SHOWN} with smaller errors"
 
 
-@dataclasses.dataclass(frozen=True)
-class Accuracy:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Accuracy(Displayed):
     compiled: Comparison  # the jitted function against its operations run one by one
     precision: Comparison | None  # None if the function is in float64 already
     nonfinite: tuple[str, ...]  # outputs that hold a NaN or an Inf in the eager run
@@ -76,11 +75,11 @@ class Accuracy:
     def ok(self) -> bool:
         return self.compiled.ok and (self.precision is None or self.precision.ok)
 
-    def __repr__(self) -> str:
-        parts = [self.compiled, self.precision or "There is no precision above float64 to compare."]
-        if self.nonfinite:
-            parts.append(printable(f"{self.nonfinite[0]} is not finite; see fd.find_nonfinite."))
-        return "\n\n".join(map(str, parts))
+    def _parts(self) -> Parts:
+        nothing_higher = ["There is no precision above float64 to compare."]
+        precision = self.precision._parts() if self.precision else nothing_higher
+        bad = [f"{output} is not finite; see fd.find_nonfinite." for output in self.nonfinite[:1]]
+        return spaced([self.compiled._parts(), precision, bad])
 
 
 def check_accuracy(

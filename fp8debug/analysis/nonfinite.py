@@ -17,7 +17,7 @@ from fp8debug.analysis.blame import Birth, Blame, Key
 from fp8debug.analysis.graph import Direction
 from fp8debug.analysis.replay import Done, Operation, Step, Subject, canonical, replay
 from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.messages import printable
+from fp8debug.display import Displayed, Parts
 from fp8debug.transform import walker
 from fp8debug.transform.matmuls import MATMULS
 from fp8debug.transform.program import Program, trace
@@ -41,8 +41,8 @@ class Operand:
         return kind if self.amax is None else f"{kind} up to {self.amax:.6g}"
 
 
-@dataclasses.dataclass(frozen=True)
-class Origin:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Origin(Displayed):
     """Where a NaN or an Inf began. The fields that do not apply to its `kind` are None."""
 
     kind: Literal["operation", "argument", "constant", "compiled"]
@@ -65,7 +65,7 @@ class Origin:
     shard: tuple[int, ...] = ()  # its position in each `shard_map` around it
     operands: tuple[Operand, ...] = ()
 
-    def __repr__(self) -> str:
+    def _parts(self) -> Parts:
         what = "NaN" if self.value != self.value else "Inf"
         if self.number is not None and self.primitive and self.direction:
             fields = self.primitive, self.layer, self.direction, self.iteration, self.source or ""
@@ -86,8 +86,7 @@ class Origin:
             "stack": " < ".join(self.stack[:4]) if len(self.stack) > 1 else "",
             "remedy": self.remedy,
         }
-        lines = [f"  {name + ':':9} {text}" for name, text in details.items() if text]
-        return "\n".join(map(printable, [headline, *lines]))
+        return [headline, *(f"  {name + ':':9} {text}" for name, text in details.items() if text)]
 
 
 def find_nonfinite(

@@ -12,7 +12,8 @@ import numpy as np
 
 from fp8debug.analysis.replay import Operation
 from fp8debug.analysis.roles import Tag
-from fp8debug.messages import printable, table
+from fp8debug.display import Displayed, Parts, Table
+from fp8debug.messages import printable
 
 _LOST = 0.01  # the share of a gradient's magnitude that a safe loss scale may lose to underflow
 _SHOWN = 10
@@ -56,8 +57,8 @@ class LayerRange:
     size: int
 
 
-@dataclasses.dataclass(frozen=True)
-class RangeReport:
+@dataclasses.dataclass(frozen=True, repr=False)
+class RangeReport(Displayed):
     dtype: np.dtype
     ops: tuple[OpRange, ...]
     nonfinite: tuple[str, ...]  # outputs that hold a NaN or an Inf in the function's own precision
@@ -141,20 +142,20 @@ class RangeReport:
             )
         return f"Every value that matters fits {self.dtype}."
 
-    def __repr__(self) -> str:
-        lines = [self.verdict]
+    def _parts(self) -> Parts:
+        yield self.verdict
         if peak := self.peak:
-            lines.append(f"Peak: {peak.amax:.6g} at {peak.place}")
+            yield f"Peak: {peak.amax:.6g} at {peak.place}"
         if excused := self.excused:
-            lines.append(
+            yield (
                 f"Harmless only while in float32: {len(excused)} operations beyond the range, "
                 f"first {excused[0].place} ({excused[0].excuse})"
             )
         for op in self.flushes[:1]:
-            lines.append(f"Most flushed to zero: {op.flushed} of {op.size} elements at {op.place}")
+            yield f"Most flushed to zero: {op.flushed} of {op.size} elements at {op.place}"
         if scales := self.loss_scales:
             low, high = (f"2^{math.log2(scale):.0f}" for scale in scales)
-            lines.append(
+            yield (
                 f"Safe loss scales: {low} to {high}"
                 if scales[0] <= scales[1]
                 else f"No loss scale is safe: underflow needs {low}, and overflow allows {high}"
@@ -164,10 +165,9 @@ class RangeReport:
             (name or "(before any layer)", at.amax, at.headroom, 100 * at.flushed / max(at.size, 1))
             for name, at in layers[:_SHOWN]
         ]
-        lines.append(table(("layer", "amax", "headroom", "flushed%"), rows))
+        yield Table(("layer", "amax", "headroom", "flushed%"), rows)
         if len(layers) > _SHOWN:
-            lines.append(f"... and {len(layers) - _SHOWN} layers with more headroom; see .layers")
-        return "\n".join(lines)
+            yield f"... and {len(layers) - _SHOWN} layers with more headroom; see .layers"
 
 
 def _least_scale(binades: Iterable[tuple[int, int]], info: Any) -> float:

@@ -10,7 +10,8 @@ import numpy as np
 
 from fp8debug.analysis import values
 from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, replay
-from fp8debug.messages import nearest, table
+from fp8debug.display import Displayed, Parts, Table
+from fp8debug.messages import nearest
 from fp8debug.transform.program import trace
 
 _SHOWN = 200  # rows of a `repr`, so that a notebook is not flooded
@@ -28,8 +29,8 @@ class TracedOp(Operation):
     infs: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Trace(Sequence[TracedOp]):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Trace(Displayed, Sequence[TracedOp]):
     """`str` gives every row, and `repr` the first and the last hundred."""
 
     ops: tuple[TracedOp, ...]
@@ -45,22 +46,25 @@ class Trace(Sequence[TracedOp]):
         return len(self.ops)
 
     def __str__(self) -> str:
-        header = ("op", "primitive", "layer", "pass", "type", "iter", "min", "max", "NaN", "Inf")
-        rows = [
-            (
-                *(op.number, op.primitive, op.layer, op.direction),
-                *(values.typed(op.dtype, op.shape), op.iteration, op.min, op.max, op.nans, op.infs),
-            )
-            for op in self.ops
-        ]
-        return table(header, [["-" if x is None else x for x in row] for row in rows], 5)
+        return str(_table(self.ops))
 
-    def __repr__(self) -> str:
+    def _parts(self) -> Parts:
         if len(self) <= _SHOWN:
-            return str(self)
-        lines = str(Trace(self.ops[: _SHOWN // 2] + self.ops[-_SHOWN // 2 :])).splitlines()
-        lines.insert(1 + _SHOWN // 2, f"... {len(self) - _SHOWN} more; print() shows them all")
-        return "\n".join(lines)
+            return [_table(self.ops)]
+        gap = f"... {len(self) - _SHOWN} more; print() shows them all"
+        return [_table(self.ops[: _SHOWN // 2]), gap, _table(self.ops[-_SHOWN // 2 :])]
+
+
+def _table(ops: Sequence[TracedOp]) -> Table:
+    header = ("op", "primitive", "layer", "pass", "type", "iter", "min", "max", "NaN", "Inf")
+    rows = [
+        (
+            *(op.number, op.primitive, op.layer, op.direction),
+            *(values.typed(op.dtype, op.shape), op.iteration, op.min, op.max, op.nans, op.infs),
+        )
+        for op in ops
+    ]
+    return Table(header, [["-" if x is None else x for x in row] for row in rows], text_columns=5)
 
 
 def trace_ops(

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from fp8debug.messages import printable, table
+from fp8debug.display import Table
+from fp8debug.messages import printable
 
 RECIPES = {"fp8_current_scaling": "per-tensor FP8", "mxfp8": "MXFP8"}
 
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
         (name, stats["cur_amax"], *(f"{p:.2f}" for p in lost(name)))
         for name, stats in inputs.items()
     ]
-    print(table(header, rows))
+    print(Table(header, rows))
     worst = max(inputs, key=lost)
     print(
         f"\nChannel {inputs[worst]['top_channel']:.0f} sets the scale of {worst}. With one "

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import fp8debug as fd
-from fp8debug.messages import check_name, printable, table
+from fp8debug.display import Table, as_text
+from fp8debug.messages import check_name, printable
 
 JSON_VERSION = 1
 RECIPES = ("fp8_current_scaling", "fp8_block_scaling", "mxfp8", "nvfp4")
@@ -107,7 +108,7 @@ def _severity(row: Row) -> tuple[Any, ...]:
 
 
 def _report(rows: Sequence[Row], dtype: str, recipes: Sequence[str], limit: int) -> str:
-    findings = [printable(f"  {row['name']}: {row['finding']}") for row in rows if row["finding"]]
+    findings = [f"  {row['name']}: {row['finding']}" for row in rows if row["finding"]]
     peak = max(rows, key=lambda row: row["amax"])
     verdict = f"Not fit for {dtype} ({len(findings)}):" if findings else f"All fit {dtype}."
     tensors = f"{len(rows):,} float tensor{'s' * (len(rows) > 1)}"
@@ -121,15 +122,15 @@ def _report(rows: Sequence[Row], dtype: str, recipes: Sequence[str], limit: int)
     lines = [
         f"{tensors}, {sum(row['size'] for row in rows):,} values. {verdict}",
         *findings,
-        printable(f"Largest finite magnitude: {peak['amax']:.6g}, in {peak['name']}"),
+        f"Largest finite magnitude: {peak['amax']:.6g}, in {peak['name']}",
         "",
-        table(("tensor", "type", "amax", "flushed", *recipes), cells, text_columns=2),
+        Table(("tensor", "type", "amax", "flushed", *recipes), cells, text_columns=2),
     ]
     if len(rows) > limit:
         lines.append(f"... and {len(rows) - limit:,} more; --all lists them.")
     if recipes:
         lines.append("Under each recipe: signal to quantization noise, in dB. Higher is better.")
-    return "\n".join(lines)
+    return as_text(lines)
 
 
 def _skipped(rows: Sequence[Row]) -> str:

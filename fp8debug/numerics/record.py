@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
-from fp8debug.messages import table
+from fp8debug.display import Table
 from fp8debug.numerics.partials import Partial
 
 
@@ -80,4 +80,4 @@ def print_records(records: list[Record]) -> None:
         for r, row in zip(records, numbers, strict=True)
     ]
     if rows:
-        print(table(("step", "layer", "tensor", *names), rows, text_columns=3), flush=True)
+        print(Table(("step", "layer", "tensor", *names), rows, text_columns=3), flush=True)

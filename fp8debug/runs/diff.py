@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp8debug.messages import printable, table
+from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.numerics.record import Record
 from fp8debug.runs import run as runs
 from fp8debug.runs.rows import NO_STEP
@@ -26,7 +26,7 @@ class Difference(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Displayed):
     """`milestones` has the first difference beyond `rtol`, and the first of each larger size."""
 
     milestones: tuple[Difference, ...]
@@ -39,24 +39,21 @@ class Comparison:
     def first(self) -> Difference | None:
         return self.milestones[0] if self.milestones else None
 
-    def __repr__(self) -> str:
-        notes = [printable(f"Note: {note}") for note in self.notes]
+    def _parts(self) -> Parts:
+        notes = [f"Note: {note}" for note in self.notes]
         if not (first := self.first):
             agree = f"The runs agree within {self.rtol:g} on all {self.compared:,} shared records."
-            return "\n".join([agree, *notes])
+            return [agree, *notes]
         show = lambda value: "(array)" if np.ndim(value) else f"{value:.7g}"
         size = lambda d: f"{100 * d.relative:.3g}%" if d.relative < math.inf else "not finite"
         rows = [(*d[1:5], show(d.a), show(d.b), size(d)) for d in self.milestones]
-        return "\n".join(
-            [
-                printable(f"The runs part at {first.when}, in {first.layer} {first.tensor}."),
-                f"{self.differing:,} of {self.compared:,} shared records differ by more than "
-                f"{self.rtol:g}. The first difference, and the first of each larger size:\n",
-                table(("when", "layer", "tensor", "statistic", "A", "B", "apart"), rows, 4),
-                *([""] if notes else []),
-                *notes,
-            ]
-        )
+        verdict = [
+            f"The runs part at {first.when}, in {first.layer} {first.tensor}.",
+            f"{self.differing:,} of {self.compared:,} shared records differ by more than "
+            f"{self.rtol:g}. The first difference, and the first of each larger size:",
+        ]
+        header = ("when", "layer", "tensor", "statistic", "A", "B", "apart")
+        return spaced([verdict, [Table(header, rows, text_columns=4)], notes])
 
 
 def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -> Comparison:

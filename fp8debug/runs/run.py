@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from fp8debug.messages import printable, table
+from fp8debug.display import Displayed, Parts, Table
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.numerics.record import Record
 from fp8debug.runs import encoding
@@ -24,7 +24,7 @@ class Column(NamedTuple):
     logged: np.ndarray
 
 
-class Run(Sequence[Record]):
+class Run(Displayed, Sequence[Record]):
     """Merged records in step order, with those that have no step last. Made by `load_run`.
 
     `headers` has each file's versions and process, `contexts` each function's config and sites,
@@ -52,7 +52,7 @@ class Run(Sequence[Record]):
         rows = range(len(self))[index]
         return self._rows.record(rows) if isinstance(rows, int) else [self[row] for row in rows]
 
-    def __repr__(self) -> str:
+    def _parts(self) -> Parts:
         steps = np.unique(self._rows.index["step"])
         steps = steps[steps != NO_STEP]
         span = f", steps {steps[0]} to {steps[-1]}" if len(steps) else ""
@@ -61,8 +61,8 @@ class Run(Sequence[Record]):
         kinds = [
             (name, "number" if is_number else "array") for name, is_number in stats(self).items()
         ]
-        listed = [table(("statistic", "type"), kinds, text_columns=2)] if kinds else []
-        return "\n".join([title, *listed, *map(printable, self.notes)])
+        listed = [Table(("statistic", "type"), kinds, text_columns=2)] if kinds else []
+        return [title, *listed, *self.notes]
 
     def to_pandas(self) -> Any:
         """A DataFrame with a row for each record and a column for each statistic."""

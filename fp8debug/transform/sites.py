@@ -11,7 +11,8 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.compat import Eqn
-from fp8debug.messages import printable, table
+from fp8debug.display import Displayed, Parts, Table
+from fp8debug.messages import printable
 from fp8debug.transform.audit import Audit
 from fp8debug.transform.matmuls import MATMULS, Views
 from fp8debug.transform.origins import Origin, Weight
@@ -124,8 +125,8 @@ class Skipped:
         return printable(f"{self.name or self.primitive}{where}: {self.reason}")
 
 
-@dataclasses.dataclass(frozen=True)
-class Sites(Sequence[Site]):
+@dataclasses.dataclass(frozen=True, repr=False)
+class Sites(Displayed, Sequence[Site]):
     """The sites of a function in trace order, and the matmuls that were `skipped`."""
 
     found: tuple[Site, ...]
@@ -141,7 +142,7 @@ class Sites(Sequence[Site]):
     def __len__(self) -> int:
         return len(self.found)
 
-    def __repr__(self) -> str:
+    def _parts(self) -> Parts:
         typed = lambda dtype, shape: f"{dtype}{list(shape)}"
         rows = [
             (
@@ -152,8 +153,8 @@ class Sites(Sequence[Site]):
             )
             for site in self
         ]
-        lines = [table(("site", "activation", "weight", "layers"), rows, text_columns=3)]
-        return "\n".join(lines + [f"skipped {skipped}" for skipped in self.skipped])
+        yield Table(("site", "activation", "weight", "layers"), rows, text_columns=3)
+        yield from (f"skipped {skipped}" for skipped in self.skipped)
 
 
 def describe(matmuls: Sequence[Matmul]) -> Sites:

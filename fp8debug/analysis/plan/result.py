@@ -12,7 +12,7 @@ from typing import Any
 from fp8debug.analysis.plan import qwix_rules
 from fp8debug.config.rules import Config, Quantize
 from fp8debug.config.yaml_writer import to_yaml
-from fp8debug.messages import printable, table
+from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.numerics.recipes import AnyRecipe, Recipe, recipe
 
 FORMAT, VERSION = "fp8debug plan", 1
@@ -41,7 +41,7 @@ class Point:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Displayed):
     """A recipe, or None for full precision, for each layer. Every loss figure is measured."""
 
     layers: tuple[Layer, ...]
@@ -105,7 +105,7 @@ class Plan:
         text = json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1)
         Path(path).write_text(text + "\n", encoding="utf-8")
 
-    def __repr__(self) -> str:
+    def _parts(self) -> Parts:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.2g}"
         head = f"Measured loss increase: {self.loss_increase:+.4g}{error} (from {self.loss:.5g})"
         if self.validation_loss_increase is not None:
@@ -118,11 +118,11 @@ class Plan:
         ]
         commonest = max(named, key=lambda name: len(named[name]))
         listed = [
-            printable(f"{name or FULL}: {', '.join(layers)}")
+            f"{name or FULL}: {', '.join(layers)}"
             for name, layers in named.items()
             if layers and name != commonest
         ]
-        listed.append(printable(f"{commonest or FULL}: {'the rest' if listed else 'all layers'}"))
+        listed.append(f"{commonest or FULL}: {'the rest' if listed else 'all layers'}")
         curve = [
             (
                 "this plan" if (p.bits, p.loss_increase) == (self.bits, self.loss_increase) else "",
@@ -133,14 +133,9 @@ class Plan:
             for p in self.curve
         ]
         columns = ("trade-off", "bits", *(name or FULL for name in flops), "loss increase")
-        parts = [
-            f"{head}. Operands average {self.bits:.2f} bits.",
-            table(("format", "layers", "FLOPs", "weight bytes"), formats),
-            "\n".join(listed),
-            table(columns, curve),
-            "\n".join(map(printable, self.notes)),
-        ]
-        return "\n\n".join(filter(None, parts))
+        verdict = f"{head}. Operands average {self.bits:.2f} bits."
+        by_format = Table(("format", "layers", "FLOPs", "weight bytes"), formats)
+        return spaced([[verdict], [by_format], listed, [Table(columns, curve)], self.notes])
 
 
 def mean_bits(layers: tuple[Layer, ...]) -> float:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Mapping
 
 from fp8debug.analysis.sensitivity.causes import Cause
-from fp8debug.messages import check_name, printable, table
+from fp8debug.display import Displayed, Parts, Table, as_text, spaced
+from fp8debug.messages import check_name
 from fp8debug.numerics.recipes import AnyRecipe
 
 SHOWN = 10  # layers in each printed table
@@ -26,7 +27,7 @@ class GradientHarm:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Sensitivity:
+class Sensitivity(Displayed):
     """The harm of quantizing each layer alone. Each mapping is by recipe, then by layer."""
 
     metric: str  # what a score is
@@ -42,17 +43,14 @@ class Sensitivity:
 
     def report(self, top: int | None = None) -> str:
         """The `top` layers of each recipe, or all of them, as text."""
-        parts = []
-        for recipe in self.scores:
-            parts.append(self._forward(recipe, top))
-            if self.gradients:
-                parts.append(self._backward(recipe, top))
-        return "\n\n".join(parts + self._remedies(top))
+        return as_text(self._parts(top))
 
-    def __repr__(self) -> str:
-        return self.report(SHOWN)
+    def _parts(self, top: int | None = SHOWN) -> Parts:
+        sections = [self._forward, self._backward] if self.gradients else [self._forward]
+        tables = [section(recipe, top) for recipe in self.scores for section in sections]
+        return spaced([*tables, self._remedies(top)])
 
-    def _forward(self, recipe: str, top: int | None) -> str:
+    def _forward(self, recipe: str, top: int | None) -> Parts:
         scores, ranking = self.scores[recipe], self.ranking(recipe)
         total = sum(max(score, 0) for score in scores.values())
         share = lambda score: f"{max(score, 0) / total:.1%}" if 0 < total < math.inf else ""
@@ -64,25 +62,24 @@ class Sensitivity:
                 parts = (f"{part:.0%}" for part in (cause.weight, cause.activation))
                 rows[-1] += [*parts, cause.pattern]
         header += ["weight", "activation", "pattern"] if self.causes else []
-        lines = [printable(f"{recipe}: {self.metric}"), table(header, rows)]
+        yield f"{recipe}: {self.metric}"
+        yield Table(header, rows)
         if hidden := ranking[len(rows) :]:
-            lines.append(f"and {len(hidden)} more; .report() lists them all")
+            yield f"and {len(hidden)} more; .report() lists them all"
         if unscored := [layer for layer in hidden if self._pattern(recipe, layer) == "no gradient"]:
-            lines.append(printable(f"no gradient reaches {', '.join(unscored)}"))
-        return "\n".join(lines)
+            yield f"no gradient reaches {', '.join(unscored)}"
 
-    def _backward(self, recipe: str, top: int | None) -> str:
+    def _backward(self, recipe: str, top: int | None) -> Parts:
         harms = self.gradients[recipe]
         worst = sorted(harms, key=lambda k: -max(harms[k].dgrad_error, harms[k].wgrad_error))
         specs = (".2%", "+.2%") * 2
         rows = [(k, *map(format, dataclasses.astuple(harms[k]), specs)) for k in worst[:top]]
         header = ("layer", "dgrad error", "dgrad bias", "wgrad error", "wgrad bias")
-        return f"{printable(recipe)}: the backward GEMMs\n{table(header, rows)}"
+        return [f"{recipe}: the backward GEMMs", Table(header, rows)]
 
     def _pattern(self, recipe: str, layer: str) -> str | None:
         return self.causes[recipe][layer].pattern if self.causes else None
 
-    def _remedies(self, top: int | None) -> list[str]:
+    def _remedies(self, top: int | None) -> Parts:
         shown = (causes[k] for r, causes in self.causes.items() for k in self.ranking(r)[:top])
-        lines = dict.fromkeys(f"{cause.pattern}: {cause.remedy}" for cause in shown)
-        return ["\n".join(lines)] if lines else []
+        return dict.fromkeys(f"{cause.pattern}: {cause.remedy}" for cause in shown)

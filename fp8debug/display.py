@@ -1,0 +1,68 @@
+"""How results show themselves: as text in a terminal, and as HTML in a notebook."""
+
+import html
+from collections.abc import Iterable
+
+from fp8debug.messages import printable
+
+
+class Table:
+    """The first `text_columns` align left, and the numbers right."""
+
+    def __init__(
+        self, header: Iterable[str], rows: Iterable[Iterable[object]], text_columns: int = 1
+    ) -> None:
+        cell = lambda value: f"{value:.4g}" if isinstance(value, float) else printable(value)
+        self._lines = [[cell(value) for value in row] for row in [header, *rows]]
+        self._is_text = [i < text_columns for i in range(len(self._lines[0]))]
+
+    def __str__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self._lines, strict=True)]
+        pad = lambda text, width, is_text: text.ljust(width) if is_text else text.rjust(width)
+        return "\n".join(
+            "  ".join(map(pad, line, widths, self._is_text)).rstrip() for line in self._lines
+        )
+
+    def html(self) -> str:
+        def row(tag: str, line: list[str]) -> str:
+            sides = ("left" if is_text else "right" for is_text in self._is_text)
+            cells = (
+                f'<{tag} style="text-align:{side};padding:.2em .6em">{html.escape(text)}</{tag}>'
+                for text, side in zip(line, sides, strict=True)
+            )
+            return f"<tr>{''.join(cells)}</tr>"
+
+        header, *body = self._lines
+        rows = "".join(row("td", line) for line in body)
+        start = '<table style="margin:.4em 0;font-variant-numeric:tabular-nums">'
+        return f"{start}<thead>{row('th', header)}</thead><tbody>{rows}</tbody></table>"
+
+
+# A string is one line, and may be empty.
+Parts = Iterable[str | Table]
+
+
+def as_text(parts: Parts) -> str:
+    return "\n".join(str(part) if isinstance(part, Table) else printable(part) for part in parts)
+
+
+def spaced(groups: Iterable[Parts]) -> Parts:
+    """The groups that are not empty, with a blank line between each and the next."""
+    return [part for group in map(list, groups) if group for part in ("", *group)][1:]
+
+
+class Displayed:
+    """A result that states its parts once. A dataclass of this kind needs `repr=False`."""
+
+    def _parts(self) -> Parts:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return as_text(self._parts())
+
+    def _repr_html_(self) -> str:
+        start = '<div style="white-space:pre-wrap;min-height:.7em">'
+        line = lambda text: f"{start}{html.escape(printable(text))}</div>"
+        parts = (part.html() if isinstance(part, Table) else line(part) for part in self._parts())
+        # The classes keep MathJax from reading a layer's name as a formula.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
