@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Sharding tests need four devices, and this must be set before JAX starts.
@@ -10,3 +11,8 @@ import jax
 
 if jax.default_backend() != "cpu":  # A GPU's default, TF32, is too coarse for float64 references.
     jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk every imported module's too.
+    gc.freeze()

@@ -54,6 +54,7 @@ NVFP4 = fd.recipe("nvfp4", random_hadamard_transform=False)
 @pytest.mark.parametrize(
     ("recipe", "dtype"), [("mxfp8", jnp.bfloat16), (NVFP4, jnp.float32)], ids=str
 )
+@pytest.mark.slow
 def test_several_ctas_of_several_tiles_in_the_interpreter(recipe, dtype, monkeypatch):
     monkeypatch.setattr(mosaic_shell, "CTAS", 2)
     with jax.default_device(jax.devices("cpu")[0]):
@@ -103,6 +104,16 @@ def test_any_number_of_statistics_and_block_recipes_take_one_pass(dtype):
     x = jax.ShapeDtypeStruct((3, 500, 1000), dtype)
     assert cuda_kernels(lambda x: fd.stats(x, names), x) == 1
     assert cuda_kernels(lambda x: fd.stats(x, [*names, "mse", "nvfp4_mse"]), x) == 2
+
+
+def test_a_cpu_kernel_is_lowered_once_for_tensors_of_one_shape():
+    def loops(tensors):
+        each = lambda xs: [fd.stats(x, ["mxfp8_mse"]) for x in xs]
+        lowered = jax.jit(each).trace([offline.BIG] * tensors).lower(lowering_platforms=("cpu",))
+        assert "compilation_unit" in lowered.as_text()
+        return lowered.as_text().count("stablehlo.while")
+
+    assert loops(5) == loops(1) > 0
 
 
 def test_a_block_that_mosaic_cannot_hold_goes_to_the_xla_shell():

@@ -1,5 +1,7 @@
 """Every golden case, on the shell that the machine picks: Mosaic on a GPU, and XLA elsewhere."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -41,18 +43,17 @@ def expected_scale_inv(case):
     return scales
 
 
-def check_case(case, implementation):
-    recipe, scale = recipe_and_scale(case)
-    want = stat_names(case, case["stats"])
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
+def run(x, recipe, scale, orientation, names, implementation):
     options = {"scale": scale, "implementation": implementation}
+    q = fd.quantize(x, recipe, orientation, **options)
+    return q.data, q.scale_inv, q.dequantize(jnp.float32), fd.stats(x, names, recipe, **options)
 
-    @jax.jit
-    def run(x):
-        q = fd.quantize(x, recipe, case["orientation"], **options)
-        stats = fd.stats(x, list(want), recipe, **options)
-        return q.data, q.scale_inv, q.dequantize(jnp.float32), stats
 
-    data, scale_inv, restored, stats = run(tensor(case["input"]))
+def check_case(case, implementation):
+    want = stat_names(case, case["stats"])
+    static = *recipe_and_scale(case), case["orientation"], tuple(want), implementation
+    data, scale_inv, restored, stats = run(tensor(case["input"]), *static)
     assert data.dtype == FORMATS[case["format"]].dtype
     assert_same_floats(data, ARRAYS[case["codes"]].view(data.dtype))
     assert_same_floats(scale_inv, expected_scale_inv(case))

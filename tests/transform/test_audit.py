@@ -76,6 +76,7 @@ def with_qwix(provider, x, **rule):
     return model, model.init(jax.random.key(0), x)
 
 
+@pytest.mark.slow
 def test_qwix_nvfp4_loses_a_small_tensor_that_two_level_nvfp4_keeps():
     x = jnp.asarray(1e-3 * np.random.default_rng(0).standard_normal((8, 64)), jnp.float32)
     model, variables = with_qwix(
@@ -89,6 +90,7 @@ def test_qwix_nvfp4_loses_a_small_tensor_that_two_level_nvfp4_keeps():
     assert record.stats == {"underflows%": 100, "nvfp4_underflows%": 100 * 27 / 512}
 
 
+@pytest.mark.slow
 def test_qwix_training_is_audited_forward_and_backward():
     x, dy, fp8 = normal(0, 8, 32), normal(1, 8, 16), jnp.float8_e4m3fn
     rule = {"weight_qtype": fp8, "act_qtype": fp8, "bwd_qtype": jnp.float8_e5m2}

@@ -93,6 +93,7 @@ def gathered_elements(compiled):
 @pytest.mark.parametrize(
     ("layout", "aligned"), [("data", True), ("tensor", True), ("tensor", False), ("fully", False)]
 )
+@pytest.mark.slow
 def test_automatic_shardings(layout, aligned):
     args = placed(aligned, layout)
     compiled = jax.jit(fd.value_and_grad(loss, CONFIG)).lower(*args, step=0).compile()
@@ -144,6 +145,7 @@ def test_shard_map_inside_the_function(layout, aligned, check_vma):
 
 
 @pytest.mark.parametrize("way", ["callback", "values"])
+@pytest.mark.slow
 def test_shard_map_around_the_function(way):
     calls, local = [], per_shard("tensor")
 
@@ -184,6 +186,7 @@ print(json.dumps([(r.step, r.tensor, r.stats["l1_norm"]) for r in rows]))
 """
 
 
+@pytest.mark.slow
 def test_two_processes_give_each_record_once(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
