@@ -13,7 +13,6 @@ _TWO_WHERES = (
     " A jnp.where around the result does not protect a derivative: replace the input as well, as "
     "in jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0)."
 )
-_WIDER = "Compute it in float32 or bfloat16, or scale it down; fd.check_range shows by how much."
 _DOMAINS = {
     **dict.fromkeys(("sqrt", "rsqrt", "log"), "a negative number"),
     **dict.fromkeys(("asin", "acos", "atanh", "erf_inv"), "a number outside -1 to 1"),
@@ -76,5 +75,11 @@ def _explain(name: str, operands: Sequence[Any], value: Any, info: Any) -> tuple
     if name in MATMULS or (
         math.isinf(abs(value)) and (known or name.startswith(("reduce", "cum")))
     ):
-        return f"overflow: {limit}", _WIDER, False
+        return f"overflow: {limit}", _for_overflow(info), False
     return f"it arose inside {name}", "fd.trace_ops shows the ranges of its operands.", False
+
+
+def _for_overflow(info: Any) -> str:
+    if info.maxexp < jnp.finfo(jnp.bfloat16).maxexp:
+        return "Compute it in float32 or bfloat16, or scale it down as fd.check_range shows."
+    return "Values this large have usually diverged; fd.trace_ops shows where they grow."

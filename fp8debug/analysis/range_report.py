@@ -147,8 +147,9 @@ class RangeReport(Displayed):
         if peak := self.peak:
             yield f"Peak: {peak.amax:.6g} at {peak.place}"
         if excused := self.excused:
+            count = f"{len(excused)} operation{'s' * (len(excused) != 1)}"
             yield (
-                f"Harmless only while in float32: {len(excused)} operations beyond the range, "
+                f"Harmless only while in float32: {count} beyond the range, "
                 f"first {excused[0].place} ({excused[0].excuse})"
             )
         for op in self.flushes[:1]:

@@ -321,3 +321,10 @@ def test_what_cannot_be_replayed_is_refused():
     ref = jax.new_ref(jnp.ones(3))
     with pytest.raises(TypeError, match=r"write to its jax\.Ref again"):
         find_nonfinite(lambda x: ref[...] + x, A(1))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_a_wider_dtype_is_offered_only_where_it_has_more_range(dtype):
+    origin = find_nonfinite(lambda x: x * x, jnp.full(2, jnp.finfo(dtype).max, dtype))
+    assert "overflow" in origin.cause
+    assert ("in float32" in origin.remedy) == (dtype == "float16")
