@@ -1,7 +1,7 @@
 """Wording that errors and printed results share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def nearest(word: object, valid: Iterable[str]) -> str:
@@ -19,6 +19,15 @@ def check_name(kind: str, word: object, valid: Iterable[str]) -> None:
     valid = list(valid)
     if word not in valid:
         raise ValueError(f"Unknown {kind} {word!r}. {nearest(word, valid)}")
+
+
+def plural(noun: str, count: int) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def typed(dtype: object, shape: Sequence[int]) -> str:
+    """An array's type, such as float32[2, 3]."""
+    return f"{dtype}{list(shape)}"
 
 
 def printable(text: object) -> str:

@@ -17,7 +17,8 @@ import jax
 import numpy as np
 
 import fp8debug as fd
-from fp8debug.messages import check_name, nearest, printable
+from fp8debug.display import as_text
+from fp8debug.messages import check_name, nearest
 from fp8debug.numerics.record import Record
 
 __all__ = [
@@ -208,7 +209,7 @@ def _fail(faults: list[tuple[float, str]], title: str, *advice: str) -> None:
         worst = sorted(faults, key=lambda fault: -fault[0])[:_SHOWN]
         lines = [f"{title} ({len(faults)}, worst first):", *(f"  {text}" for _, text in worst)]
         lines += [f"  ... and {len(faults) - _SHOWN} more"] * (len(faults) > _SHOWN)
-        raise AssertionError("\n".join(map(printable, [*lines, *advice])))
+        raise AssertionError(as_text([*lines, *advice]))
 
 
 def _per_statistic(given: Tolerance, names: set[str], default: float) -> dict[str, float]:

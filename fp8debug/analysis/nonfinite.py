@@ -18,6 +18,7 @@ from fp8debug.analysis.graph import Direction
 from fp8debug.analysis.replay import Done, Operation, Step, Subject, canonical, replay
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.display import Displayed, Parts
+from fp8debug.messages import typed
 from fp8debug.transform import walker
 from fp8debug.transform.matmuls import MATMULS
 from fp8debug.transform.program import Program, trace
@@ -35,7 +36,7 @@ class Operand:
     amax: float | None  # the largest finite magnitude, when there is no single `value`
 
     def __str__(self) -> str:
-        kind = values.typed(self.dtype, self.shape)
+        kind = typed(self.dtype, self.shape)
         if self.value is not None:
             return f"{self.value:.6g}"
         return kind if self.amax is None else f"{kind} up to {self.amax:.6g}"
@@ -77,7 +78,7 @@ class Origin(Displayed):
                 "compiled": f"The compiled function gives {what}, but its replay does not",
             }[self.kind]
         shard = f" of shard {list(self.shard)}" if self.shard else ""
-        kind = values.typed(self.dtype, self.shape)
+        kind = typed(self.dtype, self.shape)
         details = {
             "elements": f"{self.count} in {kind}; first {self.value} at {list(self.index)}{shard}",
             "operands": ", ".join(map(str, self.operands)),

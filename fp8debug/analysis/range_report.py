@@ -13,7 +13,7 @@ import numpy as np
 from fp8debug.analysis.replay import Operation
 from fp8debug.analysis.roles import Tag
 from fp8debug.display import Displayed, Parts, Table
-from fp8debug.messages import printable
+from fp8debug.messages import plural, printable
 
 _LOST = 0.01  # the share of a gradient's magnitude that a safe loss scale may lose to underflow
 _SHOWN = 10
@@ -147,7 +147,7 @@ class RangeReport(Displayed):
         if peak := self.peak:
             yield f"Peak: {peak.amax:.6g} at {peak.place}"
         if excused := self.excused:
-            count = f"{len(excused)} operation{'s' * (len(excused) != 1)}"
+            count = f"{len(excused)} {plural('operation', len(excused))}"
             yield (
                 f"Harmless only while in float32: {count} beyond the range, "
                 f"first {excused[0].place} ({excused[0].excuse})"

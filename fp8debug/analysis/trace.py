@@ -11,7 +11,7 @@ import numpy as np
 from fp8debug.analysis import values
 from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, replay
 from fp8debug.display import Displayed, Parts, Table
-from fp8debug.messages import nearest
+from fp8debug.messages import nearest, typed
 from fp8debug.transform.program import trace
 
 _SHOWN = 200  # rows of a `repr`, so that a notebook is not flooded
@@ -60,7 +60,7 @@ def _table(ops: Sequence[TracedOp]) -> Table:
     rows = [
         (
             *(op.number, op.primitive, op.layer, op.direction),
-            *(values.typed(op.dtype, op.shape), op.iteration, op.min, op.max, op.nans, op.infs),
+            *(typed(op.dtype, op.shape), op.iteration, op.min, op.max, op.nans, op.infs),
         )
         for op in ops
     ]

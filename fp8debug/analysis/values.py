@@ -88,10 +88,6 @@ def first_index(mask: Any) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(mask.argmax()), mask.shape)))
 
 
-def typed(dtype: Any, shape: Sequence[int]) -> str:
-    return f"{dtype}{list(shape)}"
-
-
 def leaf_paths(tree: Any, root: str) -> list[str]:
     """A name for each leaf, written as Python would reach it: `args[0]['w']`."""
     return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]

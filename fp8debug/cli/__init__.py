@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 import fp8debug
-from fp8debug.messages import printable
+from fp8debug.display import as_text
 
 COMMANDS = {
     "demo": "train a small transformer, and show what FP8 would do to it",
@@ -38,6 +38,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return arguments.run(arguments)
     except (ValueError, OSError) as error:
-        message = "\n".join(map(printable, str(error).splitlines()))
+        message = as_text(str(error).splitlines())
         print(f"fp8debug {arguments.command}: {message}", file=sys.stderr)
         return 2

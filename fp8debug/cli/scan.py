@@ -11,7 +11,7 @@ from typing import Any
 
 import fp8debug as fd
 from fp8debug.display import Table, as_text
-from fp8debug.messages import check_name, printable
+from fp8debug.messages import check_name, plural, printable
 
 JSON_VERSION = 1
 RECIPES = ("fp8_current_scaling", "fp8_block_scaling", "mxfp8", "nvfp4")
@@ -111,7 +111,7 @@ def _report(rows: Sequence[Row], dtype: str, recipes: Sequence[str], limit: int)
     findings = [f"  {row['name']}: {row['finding']}" for row in rows if row["finding"]]
     peak = max(rows, key=lambda row: row["amax"])
     verdict = f"Not fit for {dtype} ({len(findings)}):" if findings else f"All fit {dtype}."
-    tensors = f"{len(rows):,} float tensor{'s' * (len(rows) > 1)}"
+    tensors = f"{len(rows):,} float {plural('tensor', len(rows))}"
     cells = [
         (
             *(row["name"], f"{row['dtype']}{row['shape']}", row["amax"], row["flushed"]),

@@ -5,7 +5,8 @@ import itertools
 import warnings
 from typing import Any
 
-from fp8debug.messages import printable
+from fp8debug.display import as_text
+from fp8debug.messages import plural
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         except ValueError as error:
             notes.append(str(error))
             status = 1
-    print("\n".join(map(printable, [*lines, "", *notes])).rstrip())
+    print(as_text([*lines, "", *notes]).rstrip())
     return status
 
 
@@ -106,4 +107,4 @@ def _steps(schedule: Any) -> str:
         return "at every step"
     if not spans:
         return "at NO step: freq divides none of the steps in its window"
-    return f"at step{'s' * (len(spans) > 1)} {', '.join(map(str, spans))}"
+    return f"at {plural('step', len(spans))} {', '.join(map(str, spans))}"

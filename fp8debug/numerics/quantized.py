@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.messages import typed
 from fp8debug.numerics import arguments, storage
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.numerics.storage import Copy
@@ -136,7 +137,7 @@ class QuantizedArray:
     def __repr__(self) -> str:
         if not hasattr(self._copy.encoded.words, "shape"):  # as in a tree of shardings
             return f"QuantizedArray({self.recipe!r}, {self.orientation})"
-        described = f"{self.dtype}{list(self.shape)}, {self.recipe!r}, {self.orientation}"
+        described = f"{typed(self.dtype, self.shape)}, {self.recipe!r}, {self.orientation}"
         return f"QuantizedArray({described}, {self.nbytes:,} bytes)"
 
     __array_priority__ = 100  # so that NumPy's operators defer, as they do to a jax.Array

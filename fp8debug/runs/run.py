@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from fp8debug.display import Displayed, Parts, Table
+from fp8debug.messages import plural
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.numerics.record import Record
 from fp8debug.runs import encoding
@@ -57,7 +58,7 @@ class Run(Displayed, Sequence[Record]):
         steps = steps[steps != NO_STEP]
         span = f", steps {steps[0]} to {steps[-1]}" if len(steps) else ""
         layers = len({layer for layer, _ in self._rows.places})
-        title = f"Run of {len(self):,} records: {layers:,} layer{'s' * (layers != 1)}{span}"
+        title = f"Run of {len(self):,} records: {layers:,} {plural('layer', layers)}{span}"
         kinds = [
             (name, "number" if is_number else "array") for name, is_number in stats(self).items()
         ]

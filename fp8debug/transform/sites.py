@@ -12,7 +12,7 @@ import numpy as np
 from fp8debug import compat
 from fp8debug.compat import Eqn
 from fp8debug.display import Displayed, Parts, Table
-from fp8debug.messages import printable
+from fp8debug.messages import printable, typed
 from fp8debug.transform.audit import Audit
 from fp8debug.transform.matmuls import MATMULS, Views
 from fp8debug.transform.origins import Origin, Weight
@@ -143,7 +143,6 @@ class Sites(Displayed, Sequence[Site]):
         return len(self.found)
 
     def _parts(self) -> Parts:
-        typed = lambda dtype, shape: f"{dtype}{list(shape)}"
         rows = [
             (
                 site.name,

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.messages import typed
 from fp8debug.numerics import recipes, rounding
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.transform import finder, geometry, rewrite, sites
@@ -131,7 +132,7 @@ def _is_float_array(result: Any) -> bool:
 
 
 def _describe(result: Any) -> str:
-    return str(jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", result))
+    return str(jax.tree.map(lambda leaf: typed(leaf.dtype, leaf.shape), result))
 
 
 def _calls(
