@@ -1,0 +1,67 @@
+"""Writes one file of each stored format: python tests/released/stored.py FOLDER
+
+Run it with a release, and keep the folder: `test_released.py` holds every later one to it.
+"""
+
+import contextlib
+import os
+import pathlib
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fp8debug as fd
+from fp8debug import testing
+
+STATS = ["cur_amax", "std", "l2_norm", "mxfp8_underflows%", "exponent_histogram", "top_channels"]
+STEPS = (0, 10, 20)
+DUMPS = """
+dumps:
+  enabled: true
+  layers: {layer_types: [head]}
+  transformer_engine:
+    DumpTensors:
+      {enabled: true, tensors: [weight], high_precision_tensor: true, quantized_tensor: true}
+"""
+
+
+def arguments():
+    rng = np.random.default_rng(0)
+    normal = lambda *shape: rng.standard_normal(shape, np.float32) / 4
+    return {"blocks": normal(2, 32, 32), "head": normal(32, 32)}, normal(16, 32)
+
+
+def loss(params, x):
+    x, _ = jax.lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, params["blocks"])
+    return jnp.mean((x @ params["head"] @ params["head"]) ** 2)
+
+
+def records(step):
+    params, x = arguments()
+    return fd.value_and_grad(loss, fd.Watch(STATS))(params, x * (1 + step), step=step)[1].records()
+
+
+def store():
+    params, x = arguments()
+    with fd.RunWriter("run") as writer:
+        for step in STEPS:
+            writer(records(step))
+    testing.assert_no_drift(records(0), "baseline.json", update=True)
+    pin = {"blocks@1": "nvfp4", "blocks@0": "mxfp8", "^head$": "mxfp8", "head#1": None}
+    plan = fd.plan(loss, params, x, max_bits=32, pin=pin)
+    plan.save("plan.json")
+    pathlib.Path("plan.yaml").write_text(plan.to_yaml())
+    pathlib.Path("dumps.yaml").write_text(DUMPS)
+    config = fd.Config(fd.load_config("dumps.yaml"), recipe="mxfp8")
+    fd.collect(lambda p, x: x @ p["head"], config)(params, x, step=3)[1].records()
+    with contextlib.suppress(fd.NonFiniteError):
+        fd.guard(lambda p, x, k: loss(p, x) / k, "inputs")(params, x, 0.0)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    os.chdir(sys.argv[1])
+    store()
