@@ -1,17 +1,17 @@
 """Every public name. Whatever is not listed here is private."""
 
-from fp8debug.analysis.accuracy import check_accuracy
-from fp8debug.analysis.autocast import autocast
-from fp8debug.analysis.guard import NonFiniteError, guard
+from fp8debug.analysis.float16.autocast import autocast
+from fp8debug.analysis.float16.range_report import RangeWarning
+from fp8debug.analysis.float16.ranges import check_range
+from fp8debug.analysis.float16.weights import cast_weights
 from fp8debug.analysis.inputs import load_inputs, random_inputs
-from fp8debug.analysis.nonfinite import find_nonfinite
+from fp8debug.analysis.nonfinite.api import find_nonfinite
+from fp8debug.analysis.nonfinite.guard import NonFiniteError, guard
+from fp8debug.analysis.nonfinite.trace import trace_ops
 from fp8debug.analysis.plan.api import plan
 from fp8debug.analysis.plan.result import load_plan
-from fp8debug.analysis.range_report import RangeWarning
-from fp8debug.analysis.ranges import check_range
+from fp8debug.analysis.rounding.accuracy import check_accuracy
 from fp8debug.analysis.sensitivity.api import sensitivity
-from fp8debug.analysis.trace import trace_ops
-from fp8debug.analysis.weights import cast_weights
 from fp8debug.config.dumps import load_dump
 from fp8debug.config.rules import Config, Inspect, Quantize, Watch
 from fp8debug.config.yaml_reader import load_config
@@ -21,9 +21,9 @@ from fp8debug.numerics.recipes import Recipe, Scheme, recipe
 from fp8debug.numerics.record import Record, merge
 from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.tensors import fake_quantize, implementation_for, quantize, stats
-from fp8debug.runs.diff import diff_runs
+from fp8debug.report.diff import diff_runs
+from fp8debug.report.writer import write_report
 from fp8debug.runs.reader import load_run
-from fp8debug.runs.report import write_report
 from fp8debug.runs.sinks import MetricWriter, Tee, TELogWriter, TensorBoardWriter, flatten
 from fp8debug.runs.writer import RunWriter
 from fp8debug.transform.api import collect, init_scaling, instrument, sites, value_and_grad

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.analysis import values
-from fp8debug.transform.program import is_array
+from fp8debug.ir import values
+from fp8debug.ir.program import is_array
 
 FORMAT, VERSION = "fp8debug-inputs", 1
 _PLAIN = bool | int | float | str

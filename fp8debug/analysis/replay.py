@@ -18,15 +18,14 @@ from jax import lax
 from jax.core import Tracer
 
 from fp8debug import compat
-from fp8debug.analysis import retype, shards
-from fp8debug.analysis.graph import Direction, Graph, Node
-from fp8debug.analysis.layers import named_matmuls
 from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.ir import retype, shards, walker
+from fp8debug.ir.graph import Direction, Graph, Node
+from fp8debug.ir.program import Program
+from fp8debug.ir.walker import Path
+from fp8debug.matmuls.layers import named_matmuls
+from fp8debug.matmuls.sites import Matmul
 from fp8debug.messages import printable
-from fp8debug.transform import walker
-from fp8debug.transform.program import Program
-from fp8debug.transform.sites import Matmul
-from fp8debug.transform.walker import Path
 
 T = TypeVar("T")
 

@@ -48,7 +48,7 @@ def _span(text: str) -> range:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fp8debug.analysis.ranges import float_dtype
+    from fp8debug.analysis.float16.ranges import float_dtype
 
     if arguments.seed is not None and not arguments.random_inputs:
         raise ValueError("--seed has no effect without --random-inputs.")
@@ -133,8 +133,8 @@ def _module(place: str) -> Any:
 
 def _plain(value: Any) -> Any:
     """As strict JSON holds it: NaN and Inf become the strings "nan" and "inf"."""
-    from fp8debug.analysis.range_report import RangeReport
-    from fp8debug.analysis.trace import Trace
+    from fp8debug.analysis.float16.range_report import RangeReport
+    from fp8debug.analysis.nonfinite.trace import Trace
 
     if isinstance(value, RangeReport):
         names = ("dtype", "limit", "first", "peak", "excused", "flushes", "loss_scales", "layers")

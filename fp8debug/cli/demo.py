@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     from rich.progress import track
 
     from fp8debug.cli import demo_model
-    from fp8debug.runs.report import check_destination, write_report
+    from fp8debug.report.writer import check_destination, write_report
 
     if arguments.steps < 10:
         raise ValueError(f"--steps must be at least 10, not {arguments.steps}.")

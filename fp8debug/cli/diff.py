@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fp8debug.runs.diff import diff_runs
+    from fp8debug.report.diff import diff_runs
 
     comparison = diff_runs(load(arguments.a), load(arguments.b), rtol=arguments.rtol)
     print(comparison)

@@ -26,7 +26,7 @@ def load(path: str) -> "Run":
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fp8debug.runs.report import check_destination, write_report
+    from fp8debug.report.writer import check_destination, write_report
 
     check_destination(Path(arguments.output))
     stored = load(arguments.folder)

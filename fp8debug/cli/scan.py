@@ -47,8 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.progress import track
 
-    from fp8debug.analysis.checkpoints import open_checkpoint
-    from fp8debug.analysis.weights import weight_dtype
+    from fp8debug.analysis.float16.weights import weight_dtype
+    from fp8debug.files.checkpoints import open_checkpoint
     from fp8debug.numerics.recipes import RECIPE_NAMES
 
     dtype, recipes = weight_dtype(arguments.dtype), list(dict.fromkeys(arguments.recipes))
@@ -81,7 +81,7 @@ def _audit(name: str, x: Any, dtype: Any, recipes: Sequence[str], layout: str) -
     import jax.numpy as jnp
     import numpy as np
 
-    from fp8debug.analysis.weights import damage_of
+    from fp8debug.analysis.float16.weights import damage_of
 
     if isinstance(x, str) or not jnp.issubdtype(x.dtype, jnp.floating):
         return {"name": name, "dtype": x if isinstance(x, str) else str(x.dtype)}

@@ -1,1 +1,1 @@
-"""Records on the host: sinks, the stored run and the report. Nothing here traces."""
+"""Records on the host: the store and the sinks."""

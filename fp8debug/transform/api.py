@@ -12,13 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from fp8debug.config.rules import Config, Rule, as_config
+from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, trace
+from fp8debug.matmuls import finder
+from fp8debug.matmuls.finder import Argnums
+from fp8debug.matmuls.sites import Sites, describe
 from fp8debug.numerics.record import print_records
-from fp8debug.transform import envelope, finder, scaling
+from fp8debug.transform import envelope, scaling
 from fp8debug.transform.envelope import Sink
-from fp8debug.transform.finder import Argnums
-from fp8debug.transform.program import Input, Program, is_array, is_nnx_object, trace
 from fp8debug.transform.scaling import Scaling
-from fp8debug.transform.sites import Sites, describe
 from fp8debug.transform.snapshot import Snapshot
 from fp8debug.transform.treatment import treat
 from fp8debug.transform.watched import Watched, any_open, checked_step

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fp8debug.matmuls.geometry import Tensor
 from fp8debug.numerics import hadamard, rounding
 from fp8debug.numerics.recipes import Method
 from fp8debug.numerics.view import View
-from fp8debug.transform.geometry import Tensor
 
 # For each (GEMM, operand) that is quantized.
 Methods = Mapping[tuple[str, str], Method]

@@ -15,6 +15,7 @@ from jax import lax
 
 from fp8debug.config.rules import HOOK_KEYWORDS
 from fp8debug.config.schedule import Schedule
+from fp8debug.matmuls.geometry import Tensor
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes, rounding, shards
 from fp8debug.numerics.host_copy import HostCopy
@@ -23,7 +24,6 @@ from fp8debug.numerics.quantized import quantized
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
 from fp8debug.numerics.statistics import Request
 from fp8debug.numerics.survey import Outcome, Survey
-from fp8debug.transform.geometry import Tensor
 from pallas_kernels import floats
 
 

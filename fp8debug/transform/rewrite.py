@@ -13,9 +13,9 @@ from jax import lax
 
 from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.transform import walker
-from fp8debug.transform.dataflow import Values
-from fp8debug.transform.walker import Path
+from fp8debug.ir import walker
+from fp8debug.ir.dataflow import Values
+from fp8debug.ir.walker import Path
 
 # (the site's path, its inputs, its lane) -> (its outputs, a lane of the same types)
 OnSite = Callable[[Path, list[Any], Any], tuple[list[Any], Any]]

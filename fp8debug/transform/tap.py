@@ -17,13 +17,13 @@ from jax import lax
 
 from fp8debug import compat
 from fp8debug.config.schedule import Schedule
+from fp8debug.ir.dataflow import Values
+from fp8debug.matmuls.audit import Audit, BackwardCast
+from fp8debug.matmuls.geometry import COTANGENT, FORWARD
 from fp8debug.numerics import rounding
 from fp8debug.numerics.recipes import OPERANDS
 from fp8debug.numerics.survey import Outcome
 from fp8debug.transform import emulate
-from fp8debug.transform.audit import Audit, BackwardCast
-from fp8debug.transform.dataflow import Values
-from fp8debug.transform.geometry import COTANGENT, FORWARD
 from fp8debug.transform.probes import Probe, Seen
 from fp8debug.transform.rewrite import varying
 from fp8debug.transform.treatment import Treated, Treatment

@@ -9,16 +9,16 @@ import numpy as np
 
 from fp8debug.config.rules import GEMMS, Config, Inspect, Quantize, Rule, Watch
 from fp8debug.config.schedule import Schedule
+from fp8debug.matmuls import geometry
+from fp8debug.matmuls.geometry import Tensor
+from fp8debug.matmuls.sites import Matmul
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes, statistics
 from fp8debug.numerics.recipes import OPERANDS, TENSORS, AnyRecipe, Method, Recipe
 from fp8debug.numerics.statistics import HARM, Request, Statistic
 from fp8debug.numerics.survey import PROGRAM, Survey, can_audit, method_for
 from fp8debug.numerics.tensors import DEFAULT_RECIPE
-from fp8debug.transform import geometry
-from fp8debug.transform.geometry import Tensor
 from fp8debug.transform.probes import Amax, Harm, HostHook, Probe, Statistics, TracedHook
-from fp8debug.transform.sites import Matmul
 
 Warn = Callable[[str], None]
 

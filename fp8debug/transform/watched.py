@@ -18,12 +18,13 @@ from jax import lax
 from fp8debug import compat
 from fp8debug.config.rules import Config
 from fp8debug.config.schedule import LAST_STEP
+from fp8debug.ir.program import Program
+from fp8debug.matmuls import finder, sites
+from fp8debug.matmuls.geometry import COTANGENT, FORWARD
+from fp8debug.matmuls.sites import Matmul
 from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
-from fp8debug.transform import finder, rewrite, scaling, sites, tap
-from fp8debug.transform.geometry import COTANGENT, FORWARD
-from fp8debug.transform.program import Program
-from fp8debug.transform.sites import Matmul
+from fp8debug.transform import rewrite, scaling, tap
 from fp8debug.transform.snapshot import Entry, Layout
 from fp8debug.transform.tap import Gates, Lane
 from fp8debug.transform.treatment import Treated, Warn, treat

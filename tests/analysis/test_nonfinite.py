@@ -10,7 +10,7 @@ from devices import make_mesh
 from flax import nnx
 from jax import grad, lax
 
-from fp8debug.analysis.nonfinite import find_nonfinite
+from fp8debug.analysis.nonfinite.api import find_nonfinite
 
 f16, f32, e4m3 = jnp.float16, jnp.float32, jnp.float8_e4m3fn
 inf, nan = np.inf, np.nan
@@ -290,7 +290,7 @@ def test_a_clean_call_compiles_nothing_again(caplog):
 
 
 def test_memory_follows_the_live_values(monkeypatch):
-    from fp8debug.analysis import values
+    from fp8debug.ir import values
 
     seen, peak, all_finite = [], [0], values.all_finite
 
@@ -309,7 +309,7 @@ def test_memory_follows_the_live_values(monkeypatch):
 def test_studying_arrays_on_their_device_gives_the_same_answer(monkeypatch):
     fn, args, _ = CASES["masked NaN beside a real one"]
     on_host = str(find_nonfinite(fn, *args))
-    monkeypatch.setattr("fp8debug.analysis.values._is_on_host", lambda array: False)
+    monkeypatch.setattr("fp8debug.ir.values._is_on_host", lambda array: False)
     assert str(find_nonfinite(fn, *args)) == on_host
 
 

@@ -108,7 +108,7 @@ def test_an_overflow_is_an_infinite_error():
 
 @pytest.mark.parametrize("tap_bytes", [1 << 20, 4])
 def test_what_the_compiler_changes_is_located(monkeypatch, tap_bytes):
-    monkeypatch.setattr("fp8debug.analysis.accuracy._TAP_BYTES", tap_bytes)
+    monkeypatch.setattr("fp8debug.analysis.rounding.accuracy._TAP_BYTES", tap_bytes)
     # A fused multiply-add does not round the product, so the difference is not zero.
     fn = lambda x, y: lax.cond(x[0] > 0, lambda: jnp.sin(x * x - y), lambda: x)
     x = np.full(3, 0.1, f32)

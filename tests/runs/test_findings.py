@@ -5,9 +5,9 @@ from runs.made import course, stated
 from runs.training import train
 
 import fp8debug as fd
-from fp8debug.runs.findings import find
+from fp8debug.report.findings import find
+from fp8debug.report.timeline import Timeline
 from fp8debug.runs.run import as_run
-from fp8debug.runs.timeline import Timeline
 
 DELAYED = fd.Config(fd.Quantize("fp8_delayed_scaling"), fd.Watch())
 STALE = {"recipe": "fp8_delayed_scaling:e4m3"}

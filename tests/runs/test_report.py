@@ -10,7 +10,7 @@ from runs.made import HOSTILE, course, described, stated
 import fp8debug as fd
 from fp8debug.cli import main
 from fp8debug.numerics.partials import Partial
-from fp8debug.runs import charts
+from fp8debug.report import charts
 
 
 def stored(folder, records):

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fp8debug.ir.program import is_nnx_object
+from fp8debug.matmuls.origins import leaf_name
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
-from fp8debug.transform.origins import leaf_name
-from fp8debug.transform.program import is_nnx_object
 
 _FP8 = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
 # For each recipe: qwix's type for each element format, and the only block length that it has.

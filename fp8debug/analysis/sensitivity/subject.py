@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, trace
+from fp8debug.matmuls import finder, geometry, sites
+from fp8debug.matmuls.sites import Matmul
 from fp8debug.messages import typed
 from fp8debug.numerics import recipes, rounding
 from fp8debug.numerics.recipes import AnyRecipe
-from fp8debug.transform import finder, geometry, rewrite, sites
-from fp8debug.transform.program import Input, Program, is_array, is_nnx_object, trace
-from fp8debug.transform.sites import Matmul
+from fp8debug.transform import rewrite
 from fp8debug.transform.watched import check_sites
 
 Batch = tuple[Any, ...]

@@ -1,0 +1,1 @@
+"""Will it survive float16?"""

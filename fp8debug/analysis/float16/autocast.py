@@ -1,0 +1,238 @@
+"""`autocast`: the same function with its matmuls in 16 bits, and the casts put into its graph.
+
+Matmuls cast their operands down. Reductions, norms, softmax and whatever is kept cast theirs up.
+Any other operation takes the widest dtype among its computed operands, to which arguments and
+constants adapt. Loops, branches and the function itself keep the dtypes at their boundaries.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jax.typing import DTypeLike
+
+from fp8debug import compat
+from fp8debug.analysis.float16 import roles
+from fp8debug.analysis.float16.range_report import RangeReport
+from fp8debug.analysis.float16.ranges import census, float_dtype
+from fp8debug.analysis.replay import Subject
+from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.ir import retype, values, walker
+from fp8debug.ir.program import trace
+from fp8debug.ir.walker import Path
+from fp8debug.matmuls.forms import MATMULS
+from fp8debug.messages import nearest, printable
+
+Keep = RangeReport | str
+_FLOAT32 = np.dtype(np.float32)
+# They cost little range or precision. Whatever else computes on floats does so in float32.
+_FOLLOWS = {
+    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
+    *("tanh", "logistic", "erf", "sin", "cos", "floor", "ceil", "round", "select_n"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "argmax", "argmin", "sort", "top_k"),
+    *("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"),
+    *("broadcast_in_dim", "reshape", "transpose", "squeeze", "rev", "slice", "dynamic_slice"),
+    *("dynamic_update_slice", "gather", "concatenate", "split", "stack", "unstack", "pad", "tile"),
+    *("copy", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary", "all_gather"),
+    *("all_to_all", "ppermute"),
+}
+
+
+def autocast(
+    fn: Callable[..., Any],
+    dtype: DTypeLike = jnp.float16,
+    keep: Keep | Sequence[Keep] | None = None,
+    *,
+    margin: float = 1.01,
+    params_argnum: int | None = 0,
+    params: Any = None,
+) -> Callable[..., Any]:
+    """`fn` computed in `dtype` where that is safe, with its own argument and result dtypes.
+
+    `keep` names what else stays in float32. A report from `check_range` keeps the operations that
+    would overflow if their values grew `margin` times. A string is a primitive's name, or else a
+    regular expression for layers. A sequence joins these.
+    """
+    if (narrow := float_dtype(dtype)).itemsize != 2:
+        raise ValueError(
+            f"autocast takes float16 or bfloat16, not {narrow}. Narrower formats need scales: "
+            "use fd.Quantize."
+        )
+    items = [] if keep is None else [keep] if isinstance(keep, Keep) else keep
+    if not isinstance(items, Sequence) or not all(isinstance(item, Keep) for item in items):
+        raise TypeError(f"keep takes reports from check_range and strings, not {keep!r}.")
+    if not margin >= 1:
+        raise ValueError(f"margin must be 1 or more, not {margin!r}.")
+
+    @functools.wraps(fn, updated=())
+    def cast(*args: Any, **kwargs: Any) -> Any:
+        program = trace(fn, args, kwargs)
+        caster = _Caster(Subject.of(program, params_argnum, params), narrow, items, margin)
+        inputs = [_Value(jnp.asarray(array)) for array in program.inputs]
+        return program.finish(caster.bounded(program.jaxpr, inputs, ()))
+
+    return cast
+
+
+class _Value(NamedTuple):
+    array: Any
+    adapts: bool = True  # made from arguments and constants that fit, so it may be cast down
+    site: Path = ()  # the latest site upstream
+
+
+class _Caster:
+    def __init__(
+        self, subject: Subject, narrow: np.dtype, keep: Sequence[Keep], margin: float
+    ) -> None:
+        self.graph, self.matmuls, self.narrow = subject.graph, subject.matmuls, narrow
+        self.large: set[Path] = set()  # their results do not fit, so no matmul may cast them down
+        self.kept = set(roles.roles(self.graph))
+        self.kept_sites: set[Path] = set()
+        for item in keep:
+            if isinstance(item, str):
+                self.keep_named(item, subject.layers)
+            else:
+                self.keep_measured(item, margin)
+        # An optimizer's small updates would be lost in 16 bits.
+        self.untouched = self.graph.downstream(self.graph.transposed) - self.graph.transposed
+
+    def keep_named(self, text: str, layers: list[str]) -> None:
+        found = {path for path, node in self.graph.nodes.items() if node.name == text}
+        search = values.pattern("keep", text).search
+        names = lambda m: [m.layer(), *map(m.layer, m.iterations())]
+        sites = {path for path, m in self.matmuls.items() if any(map(search, names(m)))}
+        if not found and not sites:
+            known = [*layers, *(node.name for node in self.graph.nodes.values())]
+            raise ValueError(f"keep={text!r} names no layer or primitive. {nearest(text, known)}")
+        self.kept |= found
+        self.kept_sites |= set() if found else sites
+
+    def keep_measured(self, report: RangeReport, margin: float) -> None:
+        paths = {tag: path for path, tag in roles.tags(self.graph).items()}
+        forward = lambda counts: [count for count in counts if count[0][1] == "forward"]
+        if forward(report.census) != forward(census(paths)):
+            raise ValueError(
+                "The report in keep= was measured on another function: their operations differ. "
+                "Run check_range on this function, or on jax.grad of it."
+            )
+        for op in report.ops:
+            tag, _, operand = op.key
+            if op.amax * margin > float(jnp.finfo(self.narrow).max) and tag in paths:
+                self.kept.add(paths[tag])
+                self.large |= {paths[tag]} if operand < 0 else set()
+
+    def bounded(self, jaxpr: Jaxpr, inputs: Sequence[_Value], path: Path) -> list[Any]:
+        """A body's results, in the dtypes that it was traced with."""
+        outputs = [value.array for value in self.body(jaxpr, inputs, path)]
+        return retype.as_traced(outputs, jaxpr.jaxpr.outvars)
+
+    def body(self, jaxpr: Jaxpr, inputs: Sequence[_Value], path: Path) -> list[_Value]:
+        visit = lambda index, eqn, inputs: self.equation(eqn, inputs, (*path, index))
+        return walker.walk(jaxpr, inputs, visit, self.constant)
+
+    def constant(self, value: Any) -> _Value:
+        array = value if isinstance(value, jax.Array | jax.Ref) else jnp.asarray(value)
+        if isinstance(value, Tracer) or not values.is_float(array):
+            return _Value(array)
+        info, sizes = jnp.finfo(self.narrow), abs(np.asarray(value, float))
+        amax = sizes[np.isfinite(sizes)].max(initial=0)
+        return _Value(array, not amax or float(info.smallest_normal) <= amax <= float(info.max))
+
+    def equation(self, eqn: Eqn, inputs: list[_Value], path: Path) -> list[_Value]:
+        if path in self.graph.containers:
+            return self.container(eqn, inputs, path)
+        site = path if path in self.matmuls else max((x.site for x in inputs), default=())
+        arrays = [x.array for x in inputs]
+        dtype, adapts = self.choose(eqn, inputs, path, site)
+        if dtype is None:
+            outputs = compat.bind(eqn, retype.as_traced(arrays, eqn.invars))
+        else:
+            outputs = retype.bind_as(eqn, arrays, dtype)
+        return [_Value(array, adapts, site) for array in outputs]
+
+    def choose(
+        self, eqn: Eqn, inputs: list[_Value], path: Path, site: Path
+    ) -> tuple[np.dtype | None, bool]:
+        """The dtype to compute in, or None for that of the trace; and whether the result adapts."""
+        name = eqn.primitive.name
+        floats = [x for x in inputs if values.is_float(x.array)]
+        sizes = {dtype.itemsize for dtype in self.graph.nodes[path].floats}
+        adapts = all(x.adapts for x in floats)
+        is_kept = path in self.kept or site in self.kept_sites
+        if not floats or not sizes <= {2, 4} or path in self.untouched:  # FP8 and float64 are meant
+            return None, adapts
+        if name in MATMULS:
+            is_kept = is_kept or bool(self.graph.nodes[path].sources & self.large)
+            return _FLOAT32 if is_kept else self.narrow, False
+        if is_kept:
+            return _FLOAT32, False
+        if adapts:
+            return None, True
+        if name == "convert_element_type":
+            target = jnp.dtype(eqn.params["new_dtype"])
+            if jnp.issubdtype(target, jnp.floating) and target.itemsize == 2:
+                return self.narrow, False
+            if sizes != {4} or target != _FLOAT32:  # more than a change of weak type
+                return None, False
+        elif name not in _FOLLOWS:
+            return _FLOAT32, False
+        is_narrow = all(x.adapts or x.array.dtype == self.narrow for x in floats)
+        return self.narrow if is_narrow else _FLOAT32, False
+
+    def container(self, eqn: Eqn, inputs: list[_Value], path: Path) -> list[_Value]:
+        name, bodies = eqn.primitive.name, walker.bodies(eqn)
+        site = max((x.site for x in inputs), default=())
+        rebuild = walker.CONTAINERS[name].rebuild
+        if rebuild and name in ("jit", "closed_call", "remat2"):
+            inside: list[_Value] = []
+
+            def run_open(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
+                given = [x._replace(array=array) for x, array in zip(inputs, arrays, strict=True)]
+                inside[:] = self.body(bodies[i], given, (*path, i))
+                return [x.array for x in inside], lanes
+
+            arrays, _ = rebuild(eqn, run_open, [x.array for x in inputs], ())
+            return [x._replace(array=array) for x, array in zip(inside, arrays, strict=True)]
+        arrays = retype.as_traced([x.array for x in inputs], eqn.invars)
+        carry = range(0)
+        if name in ("scan", "while"):
+            split = compat.scan_split if name == "scan" else compat.while_split
+            carry = split(eqn, range(len(inputs)))[1 if name == "scan" else 2]
+        adapts = [x.adapts and i not in carry for i, x in enumerate(inputs)]
+
+        def run(i: int, arrays: list[Any], adapts: list[bool]) -> list[Any]:
+            given = [_Value(*pair, site) for pair in zip(arrays, adapts, strict=True)]
+            return self.bounded(bodies[i], given, (*path, i))
+
+        within = [p for p in self.graph.nodes if p[: len(path)] == path]
+        if name == "while":
+            tested, consts, init = compat.while_split(eqn, arrays)
+            flags = compat.while_split(eqn, adapts)
+            test = lambda carry: run(0, tested + carry, flags[0] + flags[2])[0]
+            arrays = lax.while_loop(test, lambda c: run(1, consts + c, flags[1] + flags[2]), init)
+        elif rebuild:
+            flags = adapts[1:] if name == "cond" else adapts
+            arrays, _ = rebuild(eqn, lambda i, xs, lanes: (run(i, xs, flags), lanes), arrays, ())
+        else:
+            return self.custom(eqn, inputs, arrays, within, site)
+        site = max([site, *(p for p in within if p in self.matmuls)])
+        return [_Value(array, False, site) for array in arrays]
+
+    def custom(
+        self, eqn: Eqn, inputs: list[_Value], arrays: list[Any], within: list[Path], site: Path
+    ) -> list[_Value]:
+        """A function with a custom derivative runs as it was traced, so that the rule survives."""
+        for node in (self.graph.nodes[p] for p in within if self.graph.nodes[p].name in MATMULS):
+            message = (
+                f"autocast leaves the {node.name} at {node.source} in its own precision: it is "
+                "inside a function with a custom derivative."
+            )
+            warnings.warn(printable(message), stacklevel=2)
+        adapts = all(x.adapts for x in inputs if values.is_float(x.array))
+        return [_Value(array, adapts, site) for array in compat.bind(eqn, arrays)]

@@ -1,0 +1,134 @@
+"""`check_range`: would each value of a call, forward and backward, fit a narrower dtype?"""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from fp8debug.analysis.float16 import roles
+from fp8debug.analysis.float16.range_report import OpRange, RangeReport, RangeWarning
+from fp8debug.analysis.replay import Observer, Step, Subject, replay
+from fp8debug.ir import values
+from fp8debug.ir.graph import ARGUMENT, Graph
+from fp8debug.ir.program import trace
+from fp8debug.matmuls.forms import MATMULS
+
+_CHOSEN = "the function chose float32 for it"
+
+
+def check_range(
+    fn: Callable[..., Any],
+    *args: Any,
+    dtype: DTypeLike = jnp.float16,
+    params_argnum: int | None = 0,
+    params: Any = None,
+) -> RangeReport:
+    """Runs `fn(*args)` in its own precision, and holds every value against the range of `dtype`.
+
+    It warns with `RangeWarning` when a value that matters does not fit. Pass `jax.grad` of a loss
+    to see the backward pass and the safe loss scales.
+    """
+    dtype = float_dtype(dtype)
+    program = trace(fn, args)
+    values.check_concrete(program, "check_range")
+    subject = Subject.of(program, params_argnum, params)
+    meter = _Meter(subject.graph, dtype, values.input_paths(program))
+    outputs = zip(values.output_paths(program), replay(subject, meter), strict=True)
+    nonfinite = tuple(path for path, array in outputs if not values.all_finite(array))
+    report = RangeReport(dtype, tuple(meter.rows), nonfinite, census(meter.tags.values()))
+    if report.first or nonfinite:
+        warnings.warn(report.verdict, RangeWarning, stacklevel=2)
+    return report
+
+
+def float_dtype(dtype: Any) -> np.dtype:
+    try:
+        if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"{dtype!r} is not a float dtype, such as float16, bfloat16 or float8_e4m3fn.")
+
+
+def census(tags: Iterable[roles.Tag]) -> tuple[tuple[tuple[str, str], int], ...]:
+    """Counts the operations whose number no change of batch alters."""
+    kinds = (tag[:2] for tag in tags if tag[0] in {*MATMULS, "exp", "log", "tanh", "rsqrt", "scan"})
+    return tuple(sorted(collections.Counter(kinds).items()))
+
+
+class _Meter(Observer[Any]):
+    def __init__(self, graph: Graph, dtype: np.dtype, arguments: Sequence[str]) -> None:
+        self.graph, self.info, self.arguments = graph, jnp.finfo(dtype), arguments
+        self.roles, self.tags = roles.roles(graph), roles.tags(graph)
+        # Some sums of gradients are zero but for rounding, so their underflow means nothing.
+        self.summed = roles.summed(graph) & graph.transposed
+        products = [node.eqn for node in graph.nodes.values() if node.name in MATMULS]
+        sizes = {atom.aval.dtype.itemsize for eqn in products for atom in eqn.invars[:2]}  # pyright: ignore
+        self.is_mixed = bool(sizes) and max(sizes) <= 2
+        self.rows: list[OpRange] = []
+
+    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+        outputs = step.run(inputs)
+        if step.path in self.graph.nodes and step.path not in self.graph.live:
+            return outputs
+        for i, (array, sources) in enumerate(zip(inputs, step.node.operands, strict=True)):
+            if values.is_float(array) and sources and all(source[0] < 0 for source in sources):
+                kind = "argument" if max(sources)[0] == ARGUMENT else "constant"
+                self.measure(step, [array], array.dtype, kind, i)
+        if floats := [array for array in outputs if values.is_float(array)]:
+            own = floats[0].dtype
+            is_finite = lambda arrays: all(map(values.all_finite, arrays))
+            if own.itemsize < 4 and not is_finite(floats) and is_finite(inputs):
+                # It has overflowed already. Learn how large it should have been.
+                floats = [x for x in step.run(inputs, np.dtype(np.float32)) if values.is_float(x)]
+            self.measure(step, floats, own, step.node.name, -1)
+        return outputs
+
+    def measure(
+        self, step: Step, arrays: Sequence[Any], own: np.dtype, primitive: str, operand: int
+    ) -> None:
+        excuse = self.roles.get(step.path)
+        if self.is_mixed and own.itemsize > 2:
+            excuse = _CHOSEN
+        is_recomputed = step.node.is_under("rematted_computation")
+        is_gradient = operand < 0 and step.node.is_transposed and not is_recomputed
+        amax = positive = 0.0
+        size = overflows = flushed = 0
+        binades = collections.Counter[int]()
+        limit, flush = float(self.info.max), float(self.info.smallest_subnormal) / 2
+        for array in arrays:
+            array, xp = values.widened(array)
+            if not values.all_finite(array):
+                array = xp.where(xp.isfinite(array), array, 0)
+            magnitude, most = abs(array), float(xp.finfo(array.dtype).max)
+            amax, size = max(amax, float(magnitude.max(initial=0))), size + array.size
+            if amax > limit:
+                overflows += int(xp.count_nonzero(magnitude > min(limit, most)))
+                positive = max(positive, float(array.max(initial=0)))
+            flushed += int(xp.count_nonzero(magnitude <= flush) - xp.count_nonzero(magnitude == 0))
+            if is_gradient and step.path not in self.summed:
+                binades.update(_binades(magnitude, xp))
+        # A mask may be as negative as it likes, but a score must not be too large.
+        if excuse == roles.EXPONENT and positive > limit:
+            excuse, amax = None, positive
+        key = self.tags[step.path], step.iterations, operand
+        measured = amax, size, overflows, flushed, excuse, is_gradient
+        row = OpRange(*step.fields(), *measured, key, tuple(sorted(binades.items())))
+        # After a branch or in a loop, an operand may be any of several arguments.
+        sources = list(step.node.operands[operand]) if primitive == "argument" else []
+        argument = self.arguments[sources[0][1]] if len(sources) == 1 else None
+        self.rows.append(dataclasses.replace(row, primitive=primitive, argument=argument))
+
+
+def _binades(magnitude: Any, xp: Any) -> dict[int, int]:
+    exponents = xp.frexp(magnitude[magnitude > 0])[1]
+    if not exponents.size:
+        return {}
+    least = int(exponents.min())
+    counts = np.asarray(xp.bincount(exponents - least))
+    return {least + i - 1: int(count) for i, count in enumerate(counts) if count}

@@ -1,0 +1,111 @@
+"""Finds the operations whose values may leave a narrow dtype's range without harm.
+
+They are recognized by where their values go, not by the name of a function, so a norm that is
+written by hand counts as one. `check_range` excuses them, and `autocast` keeps them in float32.
+"""
+
+import collections
+from collections.abc import Collection
+
+from fp8debug.ir.graph import ARGUMENT, Graph
+from fp8debug.ir.walker import Path
+
+STATISTIC = "a statistic of a norm or a mean"
+SATURATED = "the input of a function that saturates"
+EXPONENT = "the input of a softmax or an exponential"
+
+# What identifies an operation from one trace of a function to the next, whatever the batch:
+# its primitive, its direction, and how many such come before it.
+Tag = tuple[str, str, int]
+
+_SHAPING = {
+    *("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"),
+    *("stop_gradient", "copy", "pvary", "sharding_constraint", "name"),
+}
+_ARITHMETIC = _SHAPING | {
+    *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "select_n", "square", "integer_pow"),
+}
+_SUMS = {"reduce_sum", "psum", "psum_invariant"}
+_TESTS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+
+
+def roles(graph: Graph) -> dict[Path, str]:
+    """The operations that have one of the three roles."""
+    saturated = _feeding_only(graph, {"tanh", "logistic", "erf", "erfc"}, _ARITHMETIC)
+    exponents = _feeding_only(graph, {"exp", "exp2"}, _ARITHMETIC | {"reduce_max"})
+    found = dict.fromkeys(exponents, EXPONENT) | dict.fromkeys(saturated, SATURATED)
+    found |= dict.fromkeys(_statistics(graph), STATISTIC)
+    # Their derivatives come from the same call. What leaves that call is checked as usual.
+    call = lambda path: graph.nodes[path].frames[:1]
+    calls = {call(path): role for path, role in found.items() if role != EXPONENT and call(path)}
+    for path in graph.backward:
+        inside = path not in graph.sinks and all(call(u) == call(path) for u in graph.users[path])
+        if inside and call(path) in calls and graph.nodes[path].name in _ARITHMETIC | _SUMS:
+            found[path] = calls[call(path)]
+    return found
+
+
+def _users(graph: Graph, path: Path) -> list[Path]:
+    return [user for user in graph.users[path] & graph.live if user not in graph.backward]
+
+
+def _feeding_only(
+    graph: Graph, ends: Collection[str], through: Collection[str], aside: Collection[Path] = ()
+) -> set[Path]:
+    """The forward operations from which every path leads, by way of `through`, into `ends`.
+
+    A path into one of the operations `aside` does not count against them.
+    """
+    found: set[Path] = set()
+    for path, node in reversed(graph.nodes.items()):
+        if node.name in through and path not in graph.sinks and path not in graph.backward:
+            users = [u for u in _users(graph, path) if graph.nodes[u].name not in _TESTS]
+            leading = {u for u in users if u in found or graph.nodes[u].name in ends}
+            if leading and all(u in leading or u in aside for u in users):
+                found.add(path)
+    return found
+
+
+def _running_averages(graph: Graph) -> set[Path]:
+    """The two products in `a * argument + b * value`, as a batch norm updates its statistics."""
+    scaled = {p for p, node in graph.nodes.items() if node.name == "mul" and not all(node.operands)}
+    kept = {p for p in scaled if any(source[0] == ARGUMENT for source in graph.nodes[p].sources)}
+    sums = [node.sources for node in graph.nodes.values() if node.name == "add"]
+    return {path for terms in sums if terms <= scaled and terms & kept for path in terms}
+
+
+def _statistics(graph: Graph) -> set[Path]:
+    """Sums on their way to a square root, with the squares that they add, and the sums of means."""
+    name = lambda path: graph.nodes[path].name
+    rooted = _feeding_only(graph, {"sqrt", "rsqrt"}, _ARITHMETIC | _SUMS, _running_averages(graph))
+    sums = [path for path in rooted if name(path) in _SUMS]
+    found = graph.downstream(sums, rooted.__contains__)
+    casts = graph.upstream(sums, lambda p: p in rooted and name(p) in _SHAPING | _SUMS)
+    terms = {source for path in casts | found for source in graph.nodes[path].sources} & rooted
+    found |= casts | {path for path in terms if name(path) in ("mul", "square", "integer_pow")}
+
+    def divides_by_constant(path: Path) -> bool:
+        return name(path) == "div" and not graph.nodes[path].operands[1]
+
+    averaged = _feeding_only(graph, {"div"}, _SHAPING | _SUMS)
+    for path in (path for path in averaged if name(path) in _SUMS):
+        chain = graph.downstream([path], averaged.__contains__)
+        if all(u in chain or divides_by_constant(u) for p in chain for u in _users(graph, p)):
+            found |= chain
+    return found
+
+
+def summed(graph: Graph) -> set[Path]:
+    """Sums, and what only reshapes or negates them."""
+    name = lambda path: graph.nodes[path].name
+    sums = [path for path in graph.nodes if name(path) == "reduce_sum"]
+    return graph.downstream(sums, lambda path: name(path) in _SHAPING | {"reduce_sum", "neg"})
+
+
+def tags(graph: Graph) -> dict[Path, Tag]:
+    counts, found = collections.Counter[tuple[str, str]](), {}
+    for path, node in (graph.nodes | graph.containers).items():
+        kind = node.name, graph.direction(path)
+        found[path] = (*kind, counts[kind])
+        counts[kind] += 1
+    return found

@@ -1,0 +1,1 @@
+"""Where was this NaN or Inf born?"""

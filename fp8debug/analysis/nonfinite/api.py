@@ -1,0 +1,228 @@
+"""`find_nonfinite`: the earliest operation whose NaN or Inf reaches an output."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug import compat
+from fp8debug.analysis.nonfinite import causes
+from fp8debug.analysis.nonfinite.blame import Birth, Blame, Key
+from fp8debug.analysis.replay import Done, Operation, Step, Subject, canonical, replay
+from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.display import Displayed, Parts
+from fp8debug.ir import values, walker
+from fp8debug.ir.graph import Direction
+from fp8debug.ir.program import Program, trace
+from fp8debug.matmuls.forms import MATMULS
+from fp8debug.messages import typed
+
+# An element of their result is not made from the operands' elements at the same index.
+_MIXES = {*MATMULS, "gather", "transpose", "rev", "sort", "cholesky", "triangular_solve", "fft"}
+_CALLS = {"closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    dtype: str
+    shape: tuple[int, ...]
+    value: Any  # at the origin's index; None if no single element made that one
+    amax: float | None  # the largest finite magnitude, when there is no single `value`
+
+    def __str__(self) -> str:
+        kind = typed(self.dtype, self.shape)
+        if self.value is not None:
+            return f"{self.value:.6g}"
+        return kind if self.amax is None else f"{kind} up to {self.amax:.6g}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Origin(Displayed):
+    """Where a NaN or an Inf began. The fields that do not apply to its `kind` are None."""
+
+    kind: Literal["operation", "argument", "constant", "compiled"]
+    cause: str
+    remedy: str
+    dtype: str
+    shape: tuple[int, ...]
+    value: Any  # the bad value at `index`
+    count: int  # of the bad elements made here, those that are masked later included
+    index: tuple[int, ...]
+    output: str = ""  # the path of an output that it spoils
+    argument: str | None = None  # a path, such as `args[1]['x']`
+    number: int | None = None  # as `trace_ops` counts
+    primitive: str | None = None
+    layer: str | None = None
+    direction: Direction | None = None
+    iteration: int | None = None
+    source: str | None = None
+    stack: tuple[str, ...] = ()  # `file:line` of each frame outside JAX and Flax, innermost first
+    shard: tuple[int, ...] = ()  # its position in each `shard_map` around it
+    operands: tuple[Operand, ...] = ()
+
+    def _parts(self) -> Parts:
+        what = "NaN" if self.value != self.value else "Inf"
+        if self.number is not None and self.primitive and self.direction:
+            fields = self.primitive, self.layer, self.direction, self.iteration, self.source or ""
+            headline = f"{what} made by {Operation(self.number, *fields).place}"
+        else:
+            headline = {
+                "argument": f"{what} came in with the argument {self.argument}",
+                "constant": f"{what} is a constant of the function",
+                "compiled": f"The compiled function gives {what}, but its replay does not",
+            }[self.kind]
+        shard = f" of shard {list(self.shard)}" if self.shard else ""
+        kind = typed(self.dtype, self.shape)
+        details = {
+            "elements": f"{self.count} in {kind}; first {self.value} at {list(self.index)}{shard}",
+            "operands": ", ".join(map(str, self.operands)),
+            "cause": self.cause,
+            "spoils": self.output,
+            "stack": " < ".join(self.stack[:4]) if len(self.stack) > 1 else "",
+            "remedy": self.remedy,
+        }
+        return [headline, *(f"  {name + ':':9} {text}" for name, text in details.items() if text)]
+
+
+def find_nonfinite(
+    fn: Callable[..., Any],
+    *args: Any,
+    ignore: str | None = None,
+    params_argnum: int | None = 0,
+    params: Any = None,
+) -> Origin | None:
+    """The origin of the NaN or Inf in `fn(*args)`, or None when every output is finite.
+
+    `ignore` is a regular expression for the paths of outputs that may hold them on purpose.
+    `params_argnum` or `params` say where the weights are, which name the layers. The arguments
+    are left as they were: nothing is donated, and NNX objects are not updated.
+    """
+    # Python's numbers are static, which would hide that the NaN was an argument.
+    is_bad = lambda leaf: isinstance(leaf, float) and not math.isfinite(leaf)
+    if any(map(is_bad, jax.tree.leaves(args))):
+        args = jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_bad(leaf) else leaf, args)
+    program = trace(fn, args)
+    values.check_concrete(program, "find_nonfinite")
+    watched = watched_outputs(values.output_paths(program), ignore)
+    symptom = first_symptom(run_as_written(program.jaxpr, program.inputs), watched)
+    return symptom and locate(Subject.of(program, params_argnum, params), watched, symptom)
+
+
+def watched_outputs(paths: Sequence[str], ignore: str | None) -> dict[int, str]:
+    ignored = values.matching("ignore", ignore, paths) if ignore is not None else ()
+    return {i: path for i, path in enumerate(paths) if path not in ignored}
+
+
+def run_as_written(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """Runs the program as calling the function would, with the executables that it already has."""
+
+    def visit(index: int, eqn: Eqn, inputs: list[Any]) -> list[Any]:
+        if eqn.primitive.name in _CALLS:
+            return run_as_written(walker.bodies(eqn)[0], inputs)
+        donated = eqn.params.get("donated_invars", [False] * len(inputs))
+        inputs = [jnp.copy(x) if gone else x for x, gone in zip(inputs, donated, strict=True)]
+        return compat.bind_compiled(eqn, inputs)
+
+    return walker.walk(jaxpr, inputs, visit)
+
+
+def first_symptom(outputs: Sequence[Any], watched: dict[int, str]) -> Origin | None:
+    """The first bad output, as the answer to give if a replay does not fail."""
+    for i, path in watched.items():
+        if not values.all_finite(output := canonical(outputs[i])):
+            cause = "the compiler fused, reordered or rounded the operations differently"
+            remedy = "fd.check_accuracy names the first operation at which the two runs part."
+            found = _elements(output, values.nonfinite(output), 0)
+            return Origin("compiled", cause, remedy, **found, output=path)
+    return None
+
+
+def locate(subject: Subject, watched: dict[int, str], symptom: Origin) -> Origin:
+    """Replays a call that is known to fail."""
+    whole = {output: i for i in watched if (output := subject.graph.whole_results[i])}
+    describe = functools.partial(_describe, subject.program)
+
+    def follow(**options: Any) -> tuple[Birth, int] | None:
+        blame = Blame(describe, whole, **options)
+        with contextlib.suppress(Done):
+            outputs = replay(subject, blame)
+            for i in watched:
+                blame.note_output(outputs[i], i)
+        return blame.reached
+
+    masks: set[Key] = set()
+    while reached := follow(masks=masks):
+        birth, output = reached
+        if birth.account is None:
+            cause, remedy = "the function returns it as it is", "ignore= an output that holds it."
+            return dataclasses.replace(symptom, kind="constant", cause=cause, remedy=remedy)
+        # An Inf that met another bad value may have been harmless by itself, as a mask is.
+        if birth.met_another and not birth.is_nan and birth.key not in masks and not birth.is_mask:
+            alone = follow(alone=birth.key)
+            if not alone or alone[0].is_mask:
+                masks.add(birth.key)
+                continue
+        return dataclasses.replace(birth.account, output=watched[output])
+    return symptom
+
+
+def _describe(
+    program: Program, step: Step | None, key: Key, operands: Sequence[Any], array: Any, bad: Any
+) -> Origin:
+    if step is None:
+        remedy = "Look at what made this argument: the data, a checkpoint or an earlier step."
+        found, path = _elements(array, bad, 0), values.input_paths(program)[key[1]]
+        return Origin("argument", "no operation is to blame", remedy, **found, argument=path)
+    found = _elements(array, bad, step.depth)
+    number, name, layer, direction, iteration, source = step.fields()
+    is_elementwise = not (name in _MIXES or name.startswith(("cum", "psum", "scatter")))
+    is_elementwise = is_elementwise and not compat.inner_jaxprs(step.node.eqn)
+    shown = tuple(_operand(x, found, step.depth, is_elementwise) for x in operands)
+    numbers = [operand.value for operand in shown]
+    cause, remedy = causes.explain(
+        name, numbers, found["value"], array.dtype, direction == "backward"
+    )
+    return Origin(
+        *("operation", cause, remedy),
+        **found,
+        number=number,
+        primitive=name,
+        layer=layer,
+        direction=direction,
+        iteration=iteration,
+        source=source,
+        stack=step.node.stack,
+        operands=shown,
+    )
+
+
+def _elements(array: Any, bad: Any, depth: int) -> dict[str, Any]:
+    index = values.first_index(bad)
+    return {
+        "dtype": str(array.dtype),
+        "shape": tuple(array.shape[depth:]),
+        "value": values.local(array)[0][index].item(),
+        "count": int(bad.sum()),
+        "index": index[depth:],
+        "shard": index[:depth],
+    }
+
+
+def _operand(array: Any, found: dict[str, Any], depth: int, is_elementwise: bool) -> Operand:
+    dtype, shape = getattr(array, "dtype", None), tuple(np.shape(array))[depth:]
+    if not isinstance(dtype, np.dtype) or isinstance(array, jax.Ref) or dtype == jax.dtypes.float0:
+        return Operand(str(dtype), shape, None, None)
+    wide, xp = values.widened(array)
+    sizes = zip(shape, found["shape"], strict=False)
+    fits = len(shape) in (0, len(found["shape"])) and all(n in (1, m) for n, m in sizes)
+    if is_elementwise and fits:
+        index = tuple(min(i, n - 1) for i, n in zip(found["index"], shape, strict=False))
+        return Operand(str(dtype), shape, wide[found["shard"] + index].item(), None)
+    amax = xp.max(xp.where(xp.isfinite(wide), abs(wide), 0), initial=0)
+    return Operand(str(dtype), shape, None, float(amax))

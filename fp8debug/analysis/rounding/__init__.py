@@ -1,0 +1,1 @@
+"""Which rounding is to blame?"""

@@ -1,0 +1,313 @@
+"""`check_accuracy`: eager against compiled, and a function's own precision against a higher one."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug import compat
+from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, canonical, replay
+from fp8debug.display import Displayed, Parts, Table, spaced
+from fp8debug.ir import retype, values, walker
+from fp8debug.ir.program import trace
+
+_TAP_BYTES = 1 << 28  # how much of a compiled run's intermediates is held at once
+_SHOWN = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputError:
+    output: str
+    dtype: str
+    error: float  # the L2 norm of the difference over that of the reference
+    max_abs_error: float
+    tolerance: float
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclasses.dataclass(frozen=True)
+class Divergence(Operation):
+    error: float
+    tolerance: float
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
+    title: str
+    outputs: tuple[OutputError, ...]
+    first: Divergence | None  # the first operation whose error lasts until an output
+
+    @property
+    def ok(self) -> bool:
+        return all(output.ok for output in self.outputs)
+
+    def _parts(self) -> Parts:
+        failed = sum(not output.ok for output in self.outputs)
+        verdict = f"{failed} of {len(self.outputs)} outputs differ" if failed else "they agree"
+        yield f"{self.title}: {verdict}"
+        if self.first:
+            yield f"First to diverge, by {self.first.error:.3g}: {self.first.place}"
+        elif failed:
+            yield "No one operation diverges when their results are compared one by one."
+        worst = sorted(self.outputs, key=lambda o: (o.ok, -o.error))[:_SHOWN]
+        rows = [(o.output, o.dtype, o.error, o.tolerance, o.max_abs_error) for o in worst]
+        yield Table(("output", "dtype", "error", "tolerance", "max abs error"), rows, 2)
+        if len(self.outputs) > _SHOWN:
+            yield f"... and {len(self.outputs) - _SHOWN} with smaller errors"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Accuracy(Displayed):
+    compiled: Comparison  # the jitted function against its operations run one by one
+    precision: Comparison | None  # None if the function is in float64 already
+    nonfinite: tuple[str, ...]  # outputs that hold a NaN or an Inf in the eager run
+
+    @property
+    def ok(self) -> bool:
+        return self.compiled.ok and (self.precision is None or self.precision.ok)
+
+    def _parts(self) -> Parts:
+        nothing_higher = ["There is no precision above float64 to compare."]
+        precision = self.precision._parts() if self.precision else nothing_higher
+        bad = [f"{output} is not finite; see fd.find_nonfinite." for output in self.nonfinite[:1]]
+        return spaced([self.compiled._parts(), precision, bad])
+
+
+def check_accuracy(
+    fn: Callable[..., Any],
+    *args: Any,
+    tolerance: float | None = None,
+    params_argnum: int | None = 0,
+    params: Any = None,
+) -> Accuracy:
+    """Compares `fn(*args)` run operation by operation with its compiled and its widened forms.
+
+    The default `tolerance` on a value's relative L2 error is half the digits of the narrowest
+    float that it went through: 3.5e-4 for float32, 0.031 for float16 and 0.088 for bfloat16.
+    """
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance is a relative error from 0 up, not {tolerance!r}.")
+    program = trace(fn, args)
+    values.check_concrete(program, "check_accuracy")
+    subject = Subject.of(program, params_argnum, params)
+    judge = _Judge(subject, tolerance)
+    recorder = _Recorder()
+    eager = replay(subject, recorder)
+    whole = lambda *inputs: walker.walk(program.jaxpr, inputs, lambda _, e, xs: compat.bind(e, xs))
+    compiled = judge.compare(
+        "Compiled against eager",
+        *(jax.jit(whole)(*program.inputs), eager),
+        lambda: replay(subject, _AgainstCompiled(judge, _taps(subject, recorder))),
+    )
+    precision = None
+    if (narrowest := min(judge.bits, default=32)) < 64:
+        dtype = np.dtype(np.float32 if narrowest < 32 else np.float64)
+        inputs = [canonical(array) for array in program.inputs]
+        with jax.enable_x64(True) if narrowest == 32 else contextlib.nullcontext():
+            precision = judge.compare(
+                f"Own precision against {dtype}",
+                *(eager, replay(subject, _Widener(dtype), inputs)),
+                lambda: replay(subject, _AgainstWider(judge, dtype), inputs),
+            )
+    bad = (path for path, x in zip(judge.paths, eager, strict=True) if not values.all_finite(x))
+    return Accuracy(compiled, precision, tuple(bad))
+
+
+class _Pair(NamedTuple):
+    array: Any
+    other: Any = None
+    blame: Divergence | None = None  # where its error began, while it is beyond the tolerance
+
+
+class _Judge:
+    """Knows how much error each value may have."""
+
+    def __init__(self, subject: Subject, tolerance: float | None) -> None:
+        self.graph, self.fixed = subject.graph, tolerance
+        self.paths = values.output_paths(subject.program)
+        floats = {path: node.floats for path, node in self.graph.nodes.items()}
+        dtypes = sorted(
+            set().union(*floats.values()), key=lambda dtype: float(jnp.finfo(dtype).eps)
+        )
+        self.bits = [jnp.finfo(dtype).bits for dtype in dtypes]
+        self.tolerances = {
+            path: math.sqrt(jnp.finfo(dtype).eps)
+            for dtype in dtypes
+            for path in self.graph.downstream(p for p in floats if dtype in floats[p])
+        }
+
+    def tolerance(self, paths: Any, array: Any) -> float:
+        if self.fixed is not None:
+            return self.fixed
+        found = (self.tolerances.get(path, 0.0) for path in paths)
+        return max(found, default=0.0) if values.is_inexact(array) else 0.0
+
+    def compare(
+        self, title: str, tested: list[Any], reference: list[Any], rerun: Callable[[], list[_Pair]]
+    ) -> Comparison:
+        gradients = [i for i, s in enumerate(self.graph.results) if s & self.graph.transposed]
+        largest = max((_rms(reference[i]) for i in gradients), default=0.0)
+        outputs = []
+        for i, (path, x, y) in enumerate(zip(self.paths, tested, reference, strict=True)):
+            tolerance = self.tolerance(self.graph.results[i], x := canonical(x))
+            # A gradient that is zero on paper is all rounding noise, which is no finding.
+            is_noise = i in gradients and values.is_inexact(y) and _rms(y) < _noise(y) * largest
+            floor = largest if is_noise else 0.0
+            outputs.append(OutputError(path, str(x.dtype), *_errors(x, y, floor), tolerance))
+        if all(output.ok for output in outputs):
+            return Comparison(title, tuple(outputs), None)
+        pairs = zip(rerun(), outputs, strict=True)
+        return Comparison(title, tuple(outputs), _earliest([x for x, o in pairs if not o.ok]))
+
+    def pair(self, step: Step, inputs: list[_Pair], array: Any, other: Any) -> _Pair:
+        error, tolerance = _errors(array, other)[0], self.tolerance([step.path], array)
+        if error <= tolerance:
+            return _Pair(array, other)
+        return _Pair(
+            array, other, _earliest(inputs) or Divergence(*step.fields(), error, tolerance)
+        )
+
+
+def _earliest(pairs: Sequence[_Pair]) -> Divergence | None:
+    return min((x.blame for x in pairs if x.blame), key=lambda op: op.number, default=None)
+
+
+def _noise(array: Any) -> float:
+    return min(32 * float(jnp.finfo(array.dtype).eps), 0.02)
+
+
+def _exact(array: Any) -> np.ndarray:
+    if not values.is_numeric(array):  # keys, Refs and tokens
+        return np.zeros(0)
+    return np.asarray(array).astype(complex if np.iscomplexobj(array) else float)
+
+
+def _rms(array: Any) -> float:
+    array = abs(_exact(array))
+    array = array[np.isfinite(array)]
+    peak = array.max(initial=0)
+    return float(peak * np.sqrt(np.mean((array / peak) ** 2))) if peak else 0.0
+
+
+def _errors(tested: Any, reference: Any, floor: float = 0.0) -> tuple[float, float]:
+    """(relative L2, largest absolute). Non-finite elements must be the same in both."""
+    x, y = _exact(tested), _exact(reference)
+    same = (x == y) | (np.isnan(x) & np.isnan(y))
+    if same.all():
+        return 0.0, 0.0
+    if not (same | (np.isfinite(x) & np.isfinite(y))).all():
+        return math.inf, math.inf
+    difference = abs(np.where(same, 0, x) - np.where(same, 0, y))
+    scale = max(_rms(y), floor)
+    return _rms(difference) / scale if scale else math.inf, float(difference.max())
+
+
+class _Widener(Observer[Any]):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+
+    def constant(self, array: Any) -> Any:
+        return retype.cast(array, self.dtype)
+
+    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+        return [retype.cast(array, self.dtype) for array in step.run(inputs, self.dtype)]
+
+
+class _Paired(Observer[_Pair]):
+    """Runs the function as it is, with another run's value beside each of its own."""
+
+    def constant(self, array: Any) -> _Pair:
+        return _Pair(array)
+
+    def move(self, rearrange: Callable[..., Any], parts: list[_Pair]) -> _Pair:
+        return _Pair(rearrange(*(part.array for part in parts)), None, _earliest(parts))
+
+    def decide(self, value: _Pair) -> int | None:
+        return super().decide(value.array)
+
+
+class _AgainstWider(_Paired):
+    def __init__(self, judge: _Judge, dtype: Any) -> None:
+        self.judge, self.wider = judge, _Widener(dtype)
+
+    def constant(self, array: Any) -> _Pair:
+        return _Pair(array, self.wider.constant(array))
+
+    def move(self, rearrange: Callable[..., Any], parts: list[_Pair]) -> _Pair:
+        other = rearrange(*(part.other for part in parts))
+        return super().move(rearrange, parts)._replace(other=other)
+
+    def apply(self, step: Step, inputs: list[_Pair]) -> list[_Pair]:
+        own = step.run([x.array for x in inputs])
+        wide = self.wider.apply(step, [x.other for x in inputs])
+        return [self.judge.pair(step, inputs, *both) for both in zip(own, wide, strict=True)]
+
+
+class _AgainstCompiled(_Paired):
+    def __init__(self, judge: _Judge, taps: Iterator[list[Any]]) -> None:
+        self.judge, self.taps = judge, taps
+
+    def apply(self, step: Step, inputs: list[_Pair]) -> list[_Pair]:
+        both = zip(step.run([x.array for x in inputs]), next(self.taps), strict=True)
+        pair = lambda x, y: _Pair(x) if y is None else self.judge.pair(step, inputs, x, y)
+        return [pair(x, y)._replace(other=None) for x, y in both]
+
+
+class _Recorder(Observer[Any]):
+    """Notes the way that a run takes through branches and loops, and its results' sizes."""
+
+    def __init__(self) -> None:
+        self.choices: list[int | None] = []
+        self.sizes: list[int] = []
+
+    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+        outputs = step.run(inputs)
+        self.sizes.append(sum(x.nbytes for x in outputs if values.is_numeric(x)))
+        return outputs
+
+    def decide(self, value: Any) -> int | None:
+        self.choices.append(super().decide(value))
+        return self.choices[-1]
+
+
+class _Tapper(Observer[Any]):
+    """Under `jit`: takes the recorded way, and keeps the results of a span of operations."""
+
+    def __init__(self, choices: Sequence[int | None], span: range) -> None:
+        self.choices, self.span = iter(choices), span
+        self.kept: list[list[Any]] = []
+
+    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+        outputs = step.run(inputs)
+        if step.number in self.span:
+            self.kept.append([x if values.is_numeric(x) else None for x in outputs])
+        if step.number == self.span[-1]:
+            raise Done
+        return outputs
+
+    def decide(self, value: Any) -> int | None:
+        return next(self.choices)
+
+
+def _taps(subject: Subject, recorder: _Recorder) -> Iterator[list[Any]]:
+    """Each operation's results as a compiled program computes them, a span at a time."""
+    start, totals = 0, np.cumsum([0, *recorder.sizes])
+    while start < len(recorder.sizes):
+        stop = max(start + 1, int(np.searchsorted(totals, totals[start] + _TAP_BYTES, "right")) - 1)
+
+        def tapped(*inputs: Any, span: range = range(start, stop)) -> list[list[Any]]:
+            tapper = _Tapper(recorder.choices, span)
+            with contextlib.suppress(Done):
+                replay(subject, tapper, inputs)
+            return tapper.kept
+
+        yield from jax.jit(tapped)(*subject.program.inputs)
+        start = stop

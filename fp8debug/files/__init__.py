@@ -1,0 +1,1 @@
+"""Checkpoints, and the one way to write a stored file."""

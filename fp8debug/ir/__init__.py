@@ -1,0 +1,1 @@
+"""Programs: tracing, containers, the graph, and what each primitive is like."""

@@ -1,0 +1,1 @@
+"""Finds a program's matmuls, pairs backward with forward ones, and names them."""

@@ -1,0 +1,152 @@
+"""Where two runs part."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from fp8debug.display import Displayed, Parts, Table, spaced
+from fp8debug.numerics.record import Record
+from fp8debug.report.timeline import Timeline
+from fp8debug.runs import run as runs
+from fp8debug.runs.rows import NO_STEP
+
+
+class Difference(NamedTuple):
+    step: int | None
+    when: str
+    layer: str
+    tensor: str
+    stat: str
+    a: float | np.ndarray
+    b: float | np.ndarray
+    relative: float  # |a - b| over the larger magnitude; Inf where only one of them is finite
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
+    """`milestones` has the first difference beyond `rtol`, and the first of each larger size."""
+
+    milestones: tuple[Difference, ...]
+    compared: int  # records
+    differing: int
+    rtol: float
+    notes: tuple[str, ...]
+
+    @property
+    def first(self) -> Difference | None:
+        return self.milestones[0] if self.milestones else None
+
+    def _parts(self) -> Parts:
+        notes = [f"Note: {note}" for note in self.notes]
+        if not (first := self.first):
+            agree = f"The runs agree within {self.rtol:g} on all {self.compared:,} shared records."
+            return [agree, *notes]
+        show = lambda value: "(array)" if np.ndim(value) else f"{value:.7g}"
+        size = lambda d: f"{100 * d.relative:.3g}%" if d.relative < math.inf else "not finite"
+        rows = [(*d[1:5], show(d.a), show(d.b), size(d)) for d in self.milestones]
+        verdict = [
+            f"The runs part at {first.when}, in {first.layer} {first.tensor}.",
+            f"{self.differing:,} of {self.compared:,} shared records differ by more than "
+            f"{self.rtol:g}. The first difference, and the first of each larger size:",
+        ]
+        header = ("when", "layer", "tensor", "statistic", "A", "B", "apart")
+        return spaced([verdict, [Table(header, rows, text_columns=4)], notes])
+
+
+def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -> Comparison:
+    """Compares the statistics that both runs logged, in the order that a step computes them."""
+    if not 0 <= rtol < 2:
+        raise ValueError(f"rtol must be at least 0 and less than 2, such as 1e-3, not {rtol!r}.")
+    both = Timeline(runs.as_run(a)), Timeline(runs.as_run(b))
+    left, right = _pairs(*both)
+    names = [name for name in both[0].stats if name in both[1].stats]
+    apart, blamed = np.full(len(left), -1.0), np.zeros(len(left), int)
+    for i, name in enumerate(names):
+        distance = _distance(both, name, left, right)
+        blamed[distance > apart], apart = i, np.maximum(apart, distance)
+    if not (compared := int((apart >= 0).sum())):
+        raise ValueError(
+            "The runs have no statistic of the same step, layer and tensor. Log both with the same "
+            "Watch rules."
+        )
+
+    turn = np.zeros(len(both[0].run), int)
+    for rank, series in enumerate(sorted(both[0].series, key=lambda s: s.turn)):
+        turn[series.rows] = rank
+    order = np.lexsort((turn[left], both[0].moment[left]))
+    levels = [rtol, *(level for level in (1e-3, 0.01, 0.1, 0.5, 2) if level > rtol)]
+    firsts = [int(order[over.argmax()]) for level in levels if (over := apart[order] > level).any()]
+
+    def difference(pair: int) -> Difference:
+        x, y, name = both[0].run[left[pair]], both[1].run[right[pair]], names[blamed[pair]]
+        where = x.step, both[0].when(left[pair]), x.layer, x.tensor, name
+        return Difference(*where, x.stats[name], y.stats[name], float(apart[pair]))
+
+    milestones = tuple(map(difference, dict.fromkeys(firsts)))
+    notes = tuple(_notes(both, (left[apart >= 0], right[apart >= 0]), names))
+    return Comparison(milestones, compared, int((apart > rtol).sum()), rtol, notes)
+
+
+def _pairs(a: Timeline, b: Timeline) -> tuple[np.ndarray, np.ndarray]:
+    """The records of each that have the same step, layer and tensor. Calls pair off in order."""
+    steps = np.union1d(a.steps, b.steps)
+    places = [runs.rows_of(side.run).places for side in (a, b)]
+    numbered = {place: i for i, place in enumerate(dict.fromkeys([*places[0], *places[1]]))}
+
+    def keys(side: Timeline) -> np.ndarray:
+        rows = runs.rows_of(side.run)
+        step, call = rows.index["step"], side.moment - len(side.steps)
+        moment = np.where(step == NO_STEP, len(steps) + call, np.searchsorted(steps, step))
+        place = np.array([numbered[place] for place in rows.places], int)[rows.index["place"]]
+        return moment * len(numbered) + place
+
+    return np.intersect1d(keys(a), keys(b), assume_unique=True, return_indices=True)[1:]
+
+
+def _distance(
+    both: tuple[Timeline, Timeline], name: str, left: np.ndarray, right: np.ndarray
+) -> np.ndarray:
+    """For each pair of records, and -1 where either lacks the statistic."""
+    a, b = both
+    if a.stats[name] and b.stats[name]:
+        x, y = runs.column(a.run, name), runs.column(b.run, name)
+        # Between 0% and 0.01% lies one value in 10,000, and not everything.
+        distance = _relative(x.values[left], y.values[right], least=100 if "%" in name else 0)
+        return np.where(x.logged[left] & y.logged[right], distance, -1)
+    pairs = zip(runs.arrays(a.run, name, left), runs.arrays(b.run, name, right), strict=True)
+    return np.array([-1 if x is None or y is None else _of_arrays(x, y) for x, y in pairs], float)
+
+
+def _relative(x: np.ndarray, y: np.ndarray, least: float = 0) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        distance = np.nan_to_num(
+            abs(x - y) / np.maximum(abs(x), abs(y)).clip(least), nan=math.inf, posinf=math.inf
+        )
+    return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, distance)
+
+
+def _of_arrays(x: np.ndarray, y: np.ndarray) -> float:
+    """Weighted by size, so that one value in a rare bin of a histogram counts for little."""
+    if np.shape(x) != np.shape(y):
+        return 1
+    if not (np.isfinite(x).all() and np.isfinite(y).all()):
+        return float(_relative(x, y).max())
+    return float(abs(x - y).sum() / (np.maximum(abs(x), abs(y)).sum() or 1))
+
+
+def _notes(
+    both: tuple[Timeline, Timeline], shared: tuple[np.ndarray, np.ndarray], names: list[str]
+) -> Iterator[str]:
+    for label, side, rows in zip("AB", both, shared, strict=True):
+        yield from (f"{label}: {note}" for note in side.run.notes)
+        if len(alone := np.setdiff1d(np.arange(len(side.run)), rows)):
+            first = side.run[alone[0]]
+            yield (
+                f"{len(alone):,} records of {label} have nothing to compare with. The first is "
+                f"{first.layer} {first.tensor} at {side.when(alone[0])}."
+            )
+        if own := [name for name in side.stats if name not in names]:
+            yield f"Only {label} has {', '.join(own)}."

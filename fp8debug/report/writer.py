@@ -1,0 +1,69 @@
+"""Writes the report: one HTML page that needs nothing else."""
+
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from fp8debug.numerics.record import Record
+from fp8debug.report import charts
+from fp8debug.report.findings import Findings, find, harm_ranking
+from fp8debug.report.timeline import Timeline
+from fp8debug.runs.run import as_run
+
+
+def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Findings:
+    """Writes a page about a loaded run, or any records, and returns its findings."""
+    import jinja2
+
+    if isinstance(records, str | os.PathLike):
+        raise TypeError(f"write_report takes records. Pass fd.load_run({str(records)!r}).")
+    check_destination(path := Path(path))
+    run = as_run(records)
+    if not run:
+        raise ValueError(
+            "There are no records to report. Check that a Watch rule selects a layer, that a "
+            "logged step has run, and that jax.effects_barrier() was called."
+        )
+    timeline = Timeline(run)
+    findings = find(timeline)
+    data, omitted = charts.data(timeline, findings)
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__ or "", "page"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
+    page = pages.get_template("report.html").render(
+        run=run,
+        timeline=timeline,
+        findings=findings,
+        notes=[*findings.notes, *omitted],
+        recipes=charts.recipes(timeline),
+        harm=harm_ranking(timeline),
+        data=data,
+    )
+    _replace(path, page.encode(errors="backslashreplace"))
+    return findings
+
+
+def check_destination(path: Path) -> None:
+    if path.is_dir() or path.suffix == ".jsonl":
+        raise ValueError(f"Cannot write the report to {path}. Name a file such as report.html.")
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Writes beside the file first, so that a failure leaves an earlier report whole."""
+    if path.exists() and not path.is_file():  # such as /dev/null
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.html")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
