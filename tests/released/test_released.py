@@ -38,7 +38,7 @@ def test_every_call_that_was_valid_still_is(files):
         offered = operator.attrgetter(name.removeprefix("testing."))(owner)
         if not released:
             continue
-        now = inspect.signature(offered).parameters
+        now = {k: v for k, v in inspect.signature(offered).parameters.items() if k[0] != "_"}
         for position, (parameter, kind, has_default) in enumerate(released):
             assert now[parameter].kind.name == kind, (name, parameter)
             assert not has_default or now[parameter].default is not inspect.Parameter.empty
