@@ -3,13 +3,14 @@
 A check that fails raises `AssertionError`. One that has nothing to check raises `ValueError`.
 """
 
+import contextlib
 import json
 import math
 import numbers
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ import numpy as np
 
 import fp8debug as fd
 from fp8debug.display import as_text
+from fp8debug.files import stored
 from fp8debug.messages import check_name, nearest
 from fp8debug.numerics.record import Record
 
@@ -251,27 +253,29 @@ def _write_baseline(found: Mapping[str, Mapping[str, np.ndarray]], path: Path) -
     spelt = lambda x: list(map(spelt, x)) if x.ndim else float(x) if np.isfinite(x) else str(x)
     records = {place: {k: spelt(v) for k, v in stats.items()} for place, stats in found.items()}
     document = {"format": _FORMAT, "version": _VERSION, "records": records}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.{os.getpid()}.tmp")
-    unfinished.write_text(json.dumps(document, indent=1, sort_keys=True, allow_nan=False) + "\n")
-    unfinished.replace(path)
+    text = json.dumps(document, indent=1, sort_keys=True, allow_nan=False) + "\n"
+    stored.write(path, text.encode())
 
 
 def _read_baseline(path: Path) -> dict[str, dict[str, np.ndarray]]:
-    try:
+    with _damage_named(path):
         document = json.loads(path.read_bytes())
         if document["format"] != _FORMAT:
             raise ValueError(f"its format is {document['format']!r}")
-        if document["version"] <= _VERSION:
-            return {
-                place: {name: np.asarray(value, float) for name, value in stats.items()}
-                for place, stats in document["records"].items()
-            }
+        version = document["version"]
+    stored.check_version(path, "baseline", version, _VERSION)
+    with _damage_named(path):
+        return {
+            place: {name: np.asarray(value, float) for name, value in stats.items()}
+            for place, stats in document["records"].items()
+        }
+
+
+@contextlib.contextmanager
+def _damage_named(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{path} is damaged, or is no baseline ({error}). To replace it, {_UPDATE}."
         ) from None
-    raise ValueError(
-        f"{path} has baseline format {document['version']}, and this fp8debug reads up to "
-        f"{_VERSION}. Upgrade fp8debug."
-    )

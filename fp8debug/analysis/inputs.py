@@ -6,7 +6,7 @@ holds no pickle, so the arguments' structure comes from an example of them.
 
 import json
 import os
-import tempfile
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.files import stored
 from fp8debug.ir import values
 from fp8debug.ir.program import is_array
 
@@ -93,7 +94,7 @@ def _placed(array: Any, like: Any) -> jax.Array:
 
 def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) -> Path:
     """Writes a call's arguments to a new file in `folder`, whole or not at all."""
-    from safetensors.numpy import save_file
+    from safetensors.numpy import save
 
     index, tensors = [], {}
     args = tuple(args)
@@ -109,15 +110,9 @@ def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) 
         elif isinstance(leaf, _PLAIN):
             entry["value"] = leaf
         index.append(entry)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    handle, partial = tempfile.mkstemp(".partial", f"{stem}-", folder)
-    os.close(handle)
-    try:
-        metadata = {"format": FORMAT, "version": str(VERSION), "index": json.dumps(index)}
-        save_file(tensors, partial, metadata)
-        return Path(partial).rename(Path(partial).with_suffix(".safetensors"))
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    metadata = {"format": FORMAT, "version": str(VERSION), "index": json.dumps(index)}
+    name = f"{stem}-{uuid.uuid4().hex[:8]}.safetensors"
+    return stored.write_new(Path(folder, name), save(tensors, metadata))
 
 
 def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any, ...]:
@@ -147,11 +142,7 @@ def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any,
 def _index(path: Any, metadata: dict[str, str]) -> list[dict[str, Any]]:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not one that fd.guard saved.")
-    if metadata["version"] != str(VERSION):
-        raise ValueError(
-            f"{path} has format version {metadata['version']}, and this fp8debug reads version "
-            f"{VERSION}. Use the release that saved it."
-        )
+    stored.check_version(path, "inputs", metadata["version"], VERSION)
     return json.loads(metadata["index"])
 
 

@@ -4,11 +4,11 @@ The tree is built from the parser's events, so no tag can make an object. A scal
 its key says what it is: `no` can name a layer, and `"10"` can be a frequency.
 """
 
-import codecs
 import contextlib
 import dataclasses
 import difflib
 import io
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -176,21 +176,13 @@ def read(path: str | os.PathLike[str]) -> Node:
 
 
 def _decode(raw: bytes, file: str) -> str:
-    """Without a byte-order mark, the zero bytes of the first character tell the encoding."""
-    zeros = tuple(byte == 0 for byte in raw[:4])
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        unmarked = {(False, True) * 2: "utf-16-le", (True, False) * 2: "utf-16-be"}
-        encoding = unmarked.get(zeros, "utf-8")
+    encoding = json.detect_encoding(raw)  # YAML 1.2 tells encodings apart as JSON does.
     try:
         text = raw.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as fault:
         line = raw.count(b"\n", 0, fault.start) + 1
         raise YamlError(
-            f"{file}:{line}: The byte {raw[fault.start]:#04x} is not {encoding.upper()} text. "
+            f"{file}:{line}: The byte {raw[fault.start]:#04x} is not {fault.encoding.upper()} text. "
             "Save the file with the encoding UTF-8."
         ) from None
     return re.sub(r"\r+\n?", lambda m: "\n" if m[0][-1] == "\n" else "\n" * len(m[0]), text)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import itertools
 import json
 import os
 import pathlib
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.host_copy import HostCopy
 
@@ -64,32 +64,17 @@ class DumpHook:
         about = {"version": VERSION, "layer": layer_name, "tensor": tensor_name, "step": step}
         about |= {"recipes": recipes, "dtypes": {k: v.dtype.name for k, v in arrays.items()}}
         # The library's NumPy reader has no FP8 or FP4, so those are stored as bytes.
-        stored = {k: v.view(np.uint8) if v.itemsize == 1 else v for k, v in arrays.items()}
+        raw = {k: v.view(np.uint8) if v.itemsize == 1 else v for k, v in arrays.items()}
         folder = pathlib.Path(self.log_dir, "tensor_dumps", f"rank_{jax.process_index()}")
         folder /= "iter_none" if step is None else f"iter_{step:06d}"
         safe_name = re.sub(r"[^A-Za-z0-9_@#+=-]", "_", layer_name)[-200:]
-        content = save(stored, {_KEY: json.dumps(about)})
+        content = save(raw, {_KEY: json.dumps(about)})
         try:
-            _write_new(folder, f"{safe_name}_{tensor_name}", content)
+            # A step's later microbatches become `.1`, `.2` and so on.
+            stored.write_new(folder / f"{safe_name}_{tensor_name}.safetensors", content)
         except OSError as error:  # A full disk must not cost the step's statistics as well.
             lost = f"The dump of {layer_name!r}, {tensor_name}, step {step} was lost: {error}"
             warnings.warn(lost, stacklevel=1)
-
-
-def _write_new(folder: pathlib.Path, stem: str, content: bytes) -> None:
-    """Never overwrites: a step's later microbatches become `.1`, `.2` and so on."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for part in itertools.count():
-        path = folder / (f"{stem}.{part}.safetensors" if part else f"{stem}.safetensors")
-        try:
-            with path.open("xb") as file:
-                file.write(content)
-            return
-        except FileExistsError:
-            continue
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
 
 
 def load_dump(path: str | os.PathLike[str]) -> Dump:
@@ -104,11 +89,7 @@ def load_dump(path: str | os.PathLike[str]) -> Dump:
             about = json.loads((file.metadata() or {}).get(_KEY, "null"))
             if about is None:
                 raise ValueError(f"{name} is a safetensors file that DumpTensors did not write.")
-            if about["version"] > VERSION:
-                raise ValueError(
-                    f"{name} has dump format {about['version']}, and this fp8debug reads up to "
-                    f"{VERSION}. Upgrade fp8debug."
-                )
+            stored.check_version(name, "dump", about["version"], VERSION)
             arrays = {k: file.get_tensor(k).view(jnp.dtype(v)) for k, v in about["dtypes"].items()}
     except SafetensorError as error:
         raise ValueError(f"{name} is truncated, or is not a safetensors file: {error}.") from None

@@ -1,13 +1,14 @@
 """Writes the report: one HTML page that needs nothing else."""
 
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from fp8debug.files import stored
+from fp8debug.findings import Findings
 from fp8debug.numerics.record import Record
 from fp8debug.report import charts
-from fp8debug.report.findings import Findings, find, harm_ranking
+from fp8debug.report.findings import find, harm_ranking
 from fp8debug.report.timeline import Timeline
 from fp8debug.runs.run import as_run
 
@@ -45,25 +46,10 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         harm=harm_ranking(timeline),
         data=data,
     )
-    _replace(path, page.encode(errors="backslashreplace"))
+    stored.write(path, page.encode(errors="backslashreplace"))
     return findings
 
 
 def check_destination(path: Path) -> None:
     if path.is_dir() or path.suffix == ".jsonl":
         raise ValueError(f"Cannot write the report to {path}. Name a file such as report.html.")
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """Writes beside the file first, so that a failure leaves an earlier report whole."""
-    if path.exists() and not path.is_file():  # such as /dev/null
-        path.write_bytes(content)
-        return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.html")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

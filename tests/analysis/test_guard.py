@@ -136,5 +136,5 @@ def test_files_that_do_not_fit_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"not one that fd\.guard saved"):
         fd.load_inputs(path, ())
     save_file({}, path, {"format": "fp8debug-inputs", "version": "2"})
-    with pytest.raises(ValueError, match="has format version 2"):
+    with pytest.raises(ValueError, match="has inputs format 2"):
         fd.load_inputs(path, ())

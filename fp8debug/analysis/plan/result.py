@@ -13,6 +13,7 @@ from fp8debug.analysis.plan import qwix_rules
 from fp8debug.config.rules import Config, Quantize
 from fp8debug.config.yaml_writer import to_yaml
 from fp8debug.display import Displayed, Parts, Table, spaced
+from fp8debug.files import stored
 from fp8debug.numerics.recipes import AnyRecipe, Recipe, recipe
 
 FORMAT, VERSION = "fp8debug plan", 1
@@ -103,7 +104,7 @@ class Plan(Displayed):
         data["definitions"] = {name: _stored(r) for name, r in self.definitions.items()}
         data["curve"] = [vars(p) | {"flops_share": [*p.flops_share.items()]} for p in self.curve]
         text = json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1)
-        Path(path).write_text(text + "\n", encoding="utf-8")
+        stored.write(path, f"{text}\n".encode())
 
     def _parts(self) -> Parts:
         error = "" if self.standard_error is None else f" ± {self.standard_error:.2g}"
@@ -167,11 +168,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         raise ValueError(f"{foreign}: {error}.") from None
     if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
         raise ValueError(f"{foreign}. For a YAML config use fd.load_config.")
-    if (version := data.pop("version", None)) != VERSION:
-        raise ValueError(
-            f"{os.fspath(path)!r} has format {version!r}, and this fp8debug reads {VERSION}. "
-            "Upgrade fp8debug."
-        )
+    stored.check_version(repr(os.fspath(path)), "plan", data.pop("version", None), VERSION)
     try:
         data["layers"] = tuple(Layer(**layer) for layer in data["layers"])
         data["definitions"] = {name: recipe(**r) for name, r in data["definitions"].items()}
