@@ -11,7 +11,6 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ import numpy as np
 import fp8debug as fd
 from fp8debug.display import as_text
 from fp8debug.files import stored
+from fp8debug.files.stored import Location, locate
 from fp8debug.messages import check_name, nearest
 from fp8debug.numerics.record import Record
 
@@ -120,7 +120,7 @@ def assert_no_drift(
     written instead. A record or a statistic that is on one side only is a failure.
     """
     __tracebackhide__ = True
-    found, path = _by_place(_merged(records)), Path(path)
+    found, path = _by_place(_merged(records)), locate(path)
     names = {name for stats in found.values() for name in stats}
     rtols, atols = _per_statistic(rtol, names, 0.01), _per_statistic(atol, names, 0.0)
     if update:
@@ -248,7 +248,7 @@ def _drift(old: np.ndarray, new: np.ndarray, rtol: float, atol: float) -> tuple[
     return _excess(abs(now - was), abs(was)), message
 
 
-def _write_baseline(found: Mapping[str, Mapping[str, np.ndarray]], path: Path) -> None:
+def _write_baseline(found: Mapping[str, Mapping[str, np.ndarray]], path: Location) -> None:
     """Strict JSON, a statistic a line, so that an update reads well as a diff."""
     spelt = lambda x: list(map(spelt, x)) if x.ndim else float(x) if np.isfinite(x) else str(x)
     records = {place: {k: spelt(v) for k, v in stats.items()} for place, stats in found.items()}
@@ -257,7 +257,7 @@ def _write_baseline(found: Mapping[str, Mapping[str, np.ndarray]], path: Path) -
     stored.write(path, text.encode())
 
 
-def _read_baseline(path: Path) -> dict[str, dict[str, np.ndarray]]:
+def _read_baseline(path: Location) -> dict[str, dict[str, np.ndarray]]:
     with _damage_named(path):
         document = json.loads(path.read_bytes())
         if document["format"] != _FORMAT:
@@ -272,7 +272,7 @@ def _read_baseline(path: Path) -> dict[str, dict[str, np.ndarray]]:
 
 
 @contextlib.contextmanager
-def _damage_named(path: Path) -> Iterator[None]:
+def _damage_named(path: Location) -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, AttributeError) as error:

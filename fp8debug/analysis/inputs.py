@@ -8,7 +8,6 @@ import json
 import os
 import uuid
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -92,7 +91,7 @@ def _placed(array: Any, like: Any) -> jax.Array:
     return jnp.asarray(array)
 
 
-def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) -> Path:
+def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) -> stored.Location:
     """Writes a call's arguments to a new file in `folder`, whole or not at all."""
     from safetensors.numpy import save
 
@@ -112,7 +111,7 @@ def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) 
         index.append(entry)
     metadata = {"format": FORMAT, "version": str(VERSION), "index": json.dumps(index)}
     name = f"{stem}-{uuid.uuid4().hex[:8]}.safetensors"
-    return stored.write_new(Path(folder, name), save(tensors, metadata))
+    return stored.write_new(stored.locate(folder) / name, save(tensors, metadata))
 
 
 def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any, ...]:
@@ -126,7 +125,7 @@ def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any,
     like = tuple(like)
     leaves, tree = jax.tree.flatten(like)
     try:
-        with safe_open(path, "numpy") as file:
+        with stored.on_disk(path) as local, safe_open(local, "numpy") as file:
             index = _index(path, file.metadata() or {})
             _check_paths(path, [e["path"] for e in index], values.leaf_paths(like, "args"))
             return tree.unflatten(

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return arguments.run(arguments)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         message = as_text(str(error).splitlines())
         print(f"fp8debug {arguments.command}: {message}", file=sys.stderr)
         return 2

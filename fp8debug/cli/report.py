@@ -2,9 +2,9 @@
 
 import argparse
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fp8debug.files.stored import locate
 from fp8debug.messages import printable
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="RUN", help="the folder of an fd.RunWriter")
+    parser.add_argument("folder", metavar="RUN", help="the folder or URL of an fd.RunWriter")
     parser.add_argument(
         "-o", "--output", default="report.html", help="the page to write (default: report.html)"
     )
@@ -28,7 +28,7 @@ def load(path: str) -> "Run":
 def run(arguments: argparse.Namespace) -> int:
     from fp8debug.report.writer import check_destination, write_report
 
-    check_destination(Path(arguments.output))
+    check_destination(locate(arguments.output))
     stored = load(arguments.folder)
     findings = write_report(stored, arguments.output)
     print(f"{repr(stored).splitlines()[0]}\n\n{findings}\n\nWrote {printable(arguments.output)}")

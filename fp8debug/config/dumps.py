@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import json
 import os
-import pathlib
 import re
 import warnings
 from typing import Any
@@ -65,7 +64,7 @@ class DumpHook:
         about |= {"recipes": recipes, "dtypes": {k: v.dtype.name for k, v in arrays.items()}}
         # The library's NumPy reader has no FP8 or FP4, so those are stored as bytes.
         raw = {k: v.view(np.uint8) if v.itemsize == 1 else v for k, v in arrays.items()}
-        folder = pathlib.Path(self.log_dir, "tensor_dumps", f"rank_{jax.process_index()}")
+        folder = stored.locate(self.log_dir) / "tensor_dumps" / f"rank_{jax.process_index()}"
         folder /= "iter_none" if step is None else f"iter_{step:06d}"
         safe_name = re.sub(r"[^A-Za-z0-9_@#+=-]", "_", layer_name)[-200:]
         content = save(raw, {_KEY: json.dumps(about)})
@@ -82,10 +81,10 @@ def load_dump(path: str | os.PathLike[str]) -> Dump:
     from safetensors import SafetensorError, safe_open
 
     name = printable(os.fspath(path))
-    if os.path.isdir(path):
+    if stored.locate(path).is_dir():
         raise ValueError(f"{name} is a folder. Pass one of the .safetensors files under it.")
     try:
-        with safe_open(path, "numpy") as file:
+        with stored.on_disk(path) as local, safe_open(local, "numpy") as file:
             about = json.loads((file.metadata() or {}).get(_KEY, "null"))
             if about is None:
                 raise ValueError(f"{name} is a safetensors file that DumpTensors did not write.")

@@ -12,6 +12,7 @@ from fp8debug.config.entries import SCHEDULE_KEYS, Context
 from fp8debug.config.features import FEATURES, RENAMED, read_features
 from fp8debug.config.rules import GEMMS, Config, Quantize, Rule, Watch
 from fp8debug.config.selectors import Section, read_layers, read_pattern
+from fp8debug.files import stored
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import OPERANDS, RECIPE_NAMES, TENSORS, Recipe
@@ -37,7 +38,8 @@ def load_config(
     features to functions, or to classes or objects with `inspect_tensor`. `statistics` are your
     own `Statistic`s, which the file may then list by name.
     """
-    context = Context(os.path.abspath(log_dir or "."), _features(features), _statistics(statistics))
+    folder = str(stored.locate(log_dir or ".").absolute())
+    context = Context(folder, _features(features), _statistics(statistics))
     root = document.read(path)
     enabled = {
         name: node

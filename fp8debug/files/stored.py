@@ -1,15 +1,41 @@
-"""What every stored format shares: a version that is checked, and a write that is whole."""
+"""What every stored format shares: paths and URLs, a checked version, and a write that is whole."""
 
 import contextlib
+import io
 import itertools
 import os
+import re
+import tempfile
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
+
+from fp8debug.files import urls
+from fp8debug.files.urls import Url
+
+Location = Path | Url
+_naming = threading.Lock()  # Not every store can create a file only if its name is free.
 
 
-def check_version(where: Any, kind: str, found: Any, newest: int) -> None:
+def locate(path: str | os.PathLike[str]) -> Location:
+    """What a user's path stands for: an fsspec URL, or a local path with `~` expanded."""
+    if isinstance(path, Url):
+        return path
+    text = os.fspath(path)
+    if re.match(r"[A-Za-z][\w+.:-]+://", text):
+        url = Url.parse(text)
+        return Path(url.key) if text.startswith("file://") else url
+    if squeezed := re.match(r"([a-z][a-z0-9]+):/(.*)", text):
+        raise ValueError(
+            f"{text} looks like a URL that lost a slash, as in a pathlib.Path. Pass the string "
+            f"'{squeezed[1]}://{squeezed[2]}', or './{text}' for a local folder."
+        )
+    return Path(os.path.expanduser(text))
+
+
+def check_version(where: object, kind: str, found: object, newest: int) -> None:
     """Every earlier version of a format still opens, so only a later one is refused."""
     if str(found) not in map(str, range(1, newest + 1)):
         raise ValueError(
@@ -19,9 +45,12 @@ def check_version(where: Any, kind: str, found: Any, newest: int) -> None:
 
 
 def write(path: str | os.PathLike[str], content: bytes) -> None:
-    """Replaces the file whole. A failure leaves an earlier one as it was."""
-    path = Path(path)
-    if path.exists() and not path.is_file():  # such as /dev/null
+    """Replaces the file whole. A failure leaves an earlier one as it was.
+
+    For a URL that is up to the store: an object store shows an upload only once it is complete.
+    """
+    path = locate(path)
+    if isinstance(path, Url) or (path.exists() and not path.is_file()):  # such as /dev/null
         path.write_bytes(content)
         return
     path = path.resolve()
@@ -29,13 +58,19 @@ def write(path: str | os.PathLike[str], content: bytes) -> None:
         draft.replace(path)
 
 
-def write_new(path: Path, content: bytes) -> Path:
+def write_new(path: Location, content: bytes) -> Location:
     """As `write`, but never over another file: a second `a.x` becomes `a.1.x`, and so on."""
-    names = (path.with_stem(f"{path.stem}.{n}") if n else path for n in itertools.count())
+    stem, suffix = os.path.splitext(path.name)
+    names = (f"{stem}.{n}{suffix}" if n else path.name for n in itertools.count())
+    if isinstance(path, Url):
+        with _naming:
+            url = next(url for url in map(path.with_name, names) if not url.exists())
+            url.write_bytes(content)
+        return url
     with _draft(path.parent, content) as draft:
         while True:
             with contextlib.suppress(FileExistsError):
-                (free := next(names)).touch(exist_ok=False)
+                (free := path.with_name(next(names))).touch(exist_ok=False)
                 return draft.replace(free)
 
 
@@ -48,3 +83,22 @@ def _draft(folder: Path, content: bytes) -> Iterator[Path]:
         yield draft
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def on_disk(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """The file itself, or a passing copy of a remote one, for a library that needs a path."""
+    path = locate(path)
+    if isinstance(path, Path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, "copy")).write_bytes(path.read_bytes())
+        yield copy
+
+
+def open_each(files: Sequence[Location]) -> Iterator[BinaryIO]:
+    """A stream of each of one folder's files in turn, for the caller to close."""
+    remote = urls.read_each([file for file in files if isinstance(file, Url)])
+    for file in files:
+        yield io.BytesIO(next(remote)) if isinstance(file, Url) else file.open("rb")

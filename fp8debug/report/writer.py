@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 from fp8debug.files import stored
 from fp8debug.findings import Findings
@@ -19,7 +18,7 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
 
     if isinstance(records, str | os.PathLike):
         raise TypeError(f"write_report takes records. Pass fd.load_run({str(records)!r}).")
-    check_destination(path := Path(path))
+    check_destination(path := stored.locate(path))
     run = as_run(records)
     if not run:
         raise ValueError(
@@ -50,6 +49,6 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
     return findings
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: stored.Location) -> None:
     if path.is_dir() or path.suffix == ".jsonl":
         raise ValueError(f"Cannot write the report to {path}. Name a file such as report.html.")

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from fp8debug.display import Displayed, Parts, Table
+from fp8debug.files import stored
 from fp8debug.messages import plural
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.numerics.record import Record
@@ -96,7 +98,8 @@ class Run(Displayed, Sequence[Record]):
             return ["" if a is None else f"[{' '.join(map(str, a.tolist()))}]" for a in found]
 
         as_text = functools.cache(_as_text)
-        with open(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as stream:
+        content = io.BytesIO()
+        with io.TextIOWrapper(content, "utf-8", "backslashreplace", newline="") as stream:
             writer = csv.writer(stream)
             writer.writerow([*_LABELS, *(as_text(_heading(name)) for name in names)])
             for start in range(0, len(self), 10_000):
@@ -106,6 +109,8 @@ class Run(Displayed, Sequence[Record]):
                 writer.writerows(
                     zip(*labels.values(), *(cells(n, rows) for n in names), strict=True)
                 )
+            stream.flush()
+            stored.write(path, content.getvalue())
 
     def _labels(self, rows: slice) -> dict[str, list[Any]]:
         index = self._rows.index[rows]

@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from fp8debug.analysis.plan import qwix_rules
@@ -162,8 +161,9 @@ def _stored(definition: AnyRecipe) -> dict[str, Any]:
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     """Reads what `Plan.save` wrote."""
     foreign = f"{os.fspath(path)!r} is not a plan that Plan.save wrote"
+    content = stored.locate(path).read_bytes()
     try:
-        data = json.loads(Path(path).read_bytes())
+        data = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{foreign}: {error}.") from None
     if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
