@@ -17,7 +17,7 @@ from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.record import Record
 
 FORMAT = "fp8debug-run"
-VERSION = 1
+VERSION = 2
 NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 

@@ -6,12 +6,12 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from fp8debug.messages import printable
+from fp8debug.files import stored
+from fp8debug.messages import plural, printable
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.runs import encoding
 from fp8debug.runs.encoding import Field, Layout
@@ -31,29 +31,40 @@ class _Stretch(NamedTuple):
     processes: int
 
 
+class _Found:
+    """What a run's files hold, in the order read."""
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.stretches: list[_Stretch] = []
+        self.losses: list[str] = []
+
+
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """The records in a `RunWriter`'s folder, or in one of its files, merged and in step order."""
-    path = Path(path)
-    if not path.exists():
-        raise FileNotFoundError(f"There is no run at {path}. Give the folder of an fd.RunWriter.")
-    files = sorted(path.glob("*.jsonl")) if path.is_dir() else [path]
-    if not files:
-        raise ValueError(
-            f"{path} has no *.jsonl files. Give the folder of an fd.RunWriter that was passed "
-            "records."
-        )
-    builder, readers = Builder(), {}
-    losses: list[str] = []
-    for file in files:
-        reader = _Reader(file, builder)
-        reader.read()
-        losses += reader.losses
-        if reader.header and (twin := readers.setdefault(reader.header["id"], reader)) != reader:
-            raise ValueError(
-                f"{file}, line 1: this is a copy of {twin.path.name}, and would count its records "
-                "twice. Move one of them away."
-            )
-    keep = _current(builder, [s for reader in readers.values() for s in reader.stretches])
+    """The records in a `RunWriter`'s folder, or in one of its files, merged and in step order.
+
+    Args:
+        path: A path, or any URL that fsspec has a driver for.
+
+    Returns:
+        A sequence of records, whose `notes` say what was lost or replaced.
+    """
+    path = stored.locate(path)
+    files = _files(path)
+    found, readers = _Found(), dict[str, _Reader]()
+    builder, losses = found.builder, found.losses
+    for file, stream in zip(files, stored.open_each(files), strict=True):
+        with stream:
+            lines = _lines(file, stream, losses)
+            known = len(losses)
+            if first := next(lines, None):
+                header = _header(file, *first)
+                if header["id"] not in readers:
+                    readers[header["id"]] = _Reader(header, found)
+                readers[header["id"]].read(file, header["segment"], lines)
+            elif len(losses) == known:
+                losses.append(f"{file} is empty: its writer was killed, or its disk was full.")
+    keep = _current(builder, found.stretches)
     notes = [printable(loss) for loss in losses]
     for note in notes:
         warnings.warn(note, stacklevel=2)
@@ -63,6 +74,56 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         )
     headers = [reader.header for reader in readers.values()]
     return Run(builder.merged(keep), path.resolve().name, headers, notes)
+
+
+def _files(path: stored.Location) -> list[stored.Location]:
+    if not path.exists():
+        raise FileNotFoundError(f"There is no run at {path}. Give the folder of an fd.RunWriter.")
+    if not path.is_dir():
+        return [path]
+    if files := [file for file in path.iterdir() if file.suffix == ".jsonl"]:
+        return sorted(files, key=str)
+    raise ValueError(
+        f"{path} has no *.jsonl files. Give the folder of an fd.RunWriter that was passed records."
+    )
+
+
+def _lines(file: stored.Location, stream: BinaryIO, losses: list[str]) -> Iterator[tuple[int, Any]]:
+    filled = ((number, line) for number, line in enumerate(stream, 1) if not line.isspace())
+    for number, line in filled:
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError):
+            if next(filled, None):
+                raise _damage(file, number, "it is not JSON") from None
+            losses.append(
+                f"{file}, line {number}: the last line is cut short, as when a run is killed. It "
+                "was left out."
+            )
+            return
+        yield number, value
+
+
+def _damage(file: stored.Location, number: int, why: str) -> ValueError:
+    return ValueError(
+        f"{file}, line {number}: the line is damaged ({why}). Restore the file, or delete the line "
+        "to read the rest."
+    )
+
+
+def _header(file: stored.Location, number: int, line: Any) -> dict[str, Any]:
+    if not isinstance(line, dict) or line.get("format") != encoding.FORMAT:
+        raise ValueError(
+            f"{file}, line {number}: this is not a file of an fd.RunWriter. Move it out of the "
+            "run's folder."
+        )
+    stored.check_version(file, "run", line.get("version"), encoding.VERSION)
+    header = {"segment": 0} | line  # Format 1 has no segments.
+    kinds = {"id": str} | dict.fromkeys(["segment", "attempt", "process", "processes"], int)
+    for key, kind in kinds.items():
+        if type(header.get(key)) is not kind or (kind is int and header[key] < 0):
+            raise _damage(file, number, f"its {key} is {header.get(key)!r}")
+    return header
 
 
 def _current(builder: Builder, stretches: Sequence[_Stretch]) -> np.ndarray:
@@ -91,85 +152,50 @@ def _current(builder: Builder, stretches: Sequence[_Stretch]) -> np.ndarray:
 
 
 class _Reader:
-    """Adds one file's parts to a builder."""
+    """Adds the parts in one writer's segments to a builder."""
 
-    def __init__(self, path: Path, builder: Builder):
-        self.path, self._builder = path, builder
-        self.header: dict[str, Any] = {}
-        self.losses: list[str] = []
-        self.stretches: list[_Stretch] = []
+    def __init__(self, header: dict[str, Any], found: _Found):
+        self.header = header
+        self._builder, self._stretches, self._losses = found.builder, found.stretches, found.losses
+        self._file: stored.Location
+        self._segment, self._rollbacks = -1, 0
         self._contexts: dict[int | None, int | None] = {None: None}
         self._layouts: dict[int, tuple[int, tuple[int, int]]] = {}
         self._step: int | None = None
         self._seen: dict[int, int] = {}  # each step, and how many were known when it was last seen
 
-    def read(self) -> None:
-        for number, line in self._lines():
-            if number == 1:
-                self._check_header(line)
+    def read(self, file: stored.Location, segment: int, lines: Iterator[tuple[int, Any]]) -> None:
+        if segment <= self._segment:
+            raise ValueError(
+                f"{file}, line 1: this is a copy of {self._file.name} or of a segment before it, "
+                "and would count its records twice. Move it away. If it was renamed, give it a "
+                "name that sorts in the order of the segments."
+            )
+        if missing := segment - self._segment - 1:
+            self._losses.append(
+                f"{missing:,} {plural('segment', missing)} before {file} cannot be found, so "
+                "records are missing."
+            )
+        self._file, self._segment = file, segment
+        self._begin_stretch()
+        for number, line in lines:
             try:
-                if number == 1:
-                    self.header = line
-                    self._begin_stretch()
-                elif "layer" in line:
+                if "layer" in line:
                     self._record(line, number)
                 else:
                     self._declaration(line)
             except (LookupError, TypeError, ValueError, OverflowError, zlib.error) as error:
-                raise self._damage(number, f"{type(error).__name__}: {error}") from None
-        if not self.header and not self.losses:
-            self.losses.append(
-                f"{self.path} is empty: its writer was killed, or its disk was full."
-            )
-
-    def _lines(self) -> Iterator[tuple[int, Any]]:
-        decode = json.JSONDecoder().decode
-        with self.path.open("rb") as stream:
-            for number, line in enumerate(stream, 1):
-                try:
-                    yield number, decode(line.decode())
-                except (ValueError, RecursionError):
-                    if line.endswith(b"\n") and stream.read(1):
-                        raise self._damage(number, "it is not JSON") from None
-                    self.losses.append(
-                        f"{self.path}, line {number}: the last line is cut short, as when a run is "
-                        "killed. It was left out."
-                    )
-                    return
-
-    def _damage(self, number: int, why: str) -> ValueError:
-        return ValueError(
-            f"{self.path}, line {number}: the line is damaged ({why}). Restore the file, or delete "
-            "the line to read the rest."
-        )
-
-    def _check_header(self, line: Any) -> None:
-        if not isinstance(line, dict) or line.get("format") != encoding.FORMAT:
-            raise ValueError(
-                f"{self.path}, line 1: this is not a file of an fd.RunWriter. Move it out of the "
-                "run's folder."
-            )
-        if line.get("version") != encoding.VERSION:
-            raise ValueError(
-                f"{self.path}, line 1: the run has format version {line.get('version')!r}, and "
-                f"this fp8debug reads version {encoding.VERSION}. For a newer one, upgrade."
-            )
+                raise _damage(file, number, f"{type(error).__name__}: {error}") from None
 
     def _begin_stretch(self) -> None:
-        attempt, *process = (
-            _typed(self.header[k], int) for k in ("attempt", "process", "processes")
-        )
-        _typed(self.header["id"], str)
-        self.stretches.append(
-            _Stretch(len(self._builder), (attempt, len(self.stretches)), *process)
-        )
-        self._seen.clear()
+        attempt, *process = (self.header[key] for key in ("attempt", "process", "processes"))
+        self._stretches.append(_Stretch(len(self._builder), (attempt, self._rollbacks), *process))
 
     def _declaration(self, line: dict[str, Any]) -> None:
         if "lost" in line:
-            self.losses.append(
-                f"{self.path}: {_typed(line['lost'], int):,} records are missing, because they "
-                "could not be written. The disk may have been full."
+            self._losses.append(
+                f"{self._file}: {_typed(line['lost'], int):,} records are missing, because they "
+                "could not be written. The disk may have been full, or the store out of reach."
             )
         elif "layout" in line:
             layout = Layout(
@@ -207,10 +233,12 @@ class _Reader:
         if _typed(step, int) >= NO_STEP:
             raise OverflowError("the step is too large")
         if len(self._seen) - self._seen.get(step, len(self._seen)) >= ROLLBACK:
-            self.losses.append(
-                f"{self.path}, line {number}: step {step} comes again after step {self._step}. "
+            self._losses.append(
+                f"{self._file}, line {number}: step {step} comes again after step {self._step}. "
                 "This is read as a rollback: what is logged again replaces what was logged before."
             )
+            self._rollbacks += 1
+            self._seen.clear()
             self._begin_stretch()
         self._step = step
         self._seen[step] = len(self._seen) + (step not in self._seen)

@@ -1,6 +1,6 @@
 """The sink that stores a run."""
 
-import errno
+import atexit
 import importlib.metadata
 import json
 import os
@@ -9,7 +9,6 @@ import re
 import threading
 import uuid
 import warnings
-import weakref
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,43 +17,45 @@ from typing import Any, Self
 import jax
 
 import fp8debug
+from fp8debug.files import stored
 from fp8debug.numerics.record import Record
-from fp8debug.runs import encoding
+from fp8debug.runs import encoding, logs
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+Line = dict[str, Any]
 
 
 class RunWriter:
-    """A sink that appends records to a JSON Lines file of its own in `folder`, for `load_run`.
+    """A sink that stores records as JSON Lines of its own in `folder`, for `load_run`.
 
-    Nothing is buffered, so a run that is killed keeps what it logged. A new writer on the same
+    On a disk nothing is buffered, so a run that is killed keeps what it logged. To a URL a thread
+    uploads a segment every 30 seconds, so a kill loses about that much. A new writer on the same
     folder resumes the run: what it logs again replaces what was logged before.
 
-    `process` defaults to `jax.process_index()`. Set it where processes that share a folder do not
-    use `jax.distributed`, so that their records are merged, and not taken for resumptions.
+    Args:
+        folder: A path, or any URL that fsspec has a driver for.
+        process: By default `jax.process_index()`. Set it where processes that share a folder do
+            not use `jax.distributed`, so that their records are merged, and not taken for
+            resumptions.
     """
 
     def __init__(self, folder: str | os.PathLike[str], *, process: int | None = None):
         if process is not None and (type(process) is not int or process < 0):
             raise ValueError(f"process must be an integer, 0 or more, not {process!r}.")
-        self.folder = Path(folder).absolute()
+        self.folder = logs.prepare(stored.locate(folder))
         self._process = process
         self._lock = threading.Lock()
-        self._attempt: int | None = None
-        self._file: _File | None = None
+        self._attempt: _Attempt | None = None
         self._lost = 0
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:  # A wrong path is worth stopping for, and a full disk is not.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
 
     def __call__(self, records: Iterable[Record]) -> None:
         if not (records := list(records)):
             return
         with self._lock:
+            self._attempt = self._attempt or self._begin()
             try:
-                self._append(records)
+                self._attempt.append(records, self._lost)
+                self._lost = 0
             except OSError as error:
                 self._lost += len(records)
                 if self._lost == len(records):
@@ -64,48 +65,30 @@ class RunWriter:
                         stacklevel=2,
                     )
 
-    def _append(self, records: list[Record]) -> None:
-        if self._file is None or self._file.is_torn:
-            self._file = self._create()
-        self._file.append(records, self._lost)
-        self._lost = 0
-
-    def _create(self) -> "_File":
+    def _begin(self) -> "_Attempt":
+        if not isinstance(self.folder, Path):
+            atexit.register(self.close)
         # Not in the constructor, which may run before jax.distributed.initialize.
         process = jax.process_index() if self._process is None else self._process
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if self._attempt is None:
-            taken = (re.match(r"records-(\d+)-", name) for name in os.listdir(self.folder))
-            self._attempt = max((int(match[1]) + 1 for match in taken if match), default=0)
-        name = uuid.uuid4().hex[:8]
-        header = {
-            "format": encoding.FORMAT,
-            "version": encoding.VERSION,
-            "id": name,
-            "attempt": self._attempt,
-            "process": process,
-            "processes": jax.process_count(),
-            "started": datetime.now(UTC).isoformat(timespec="seconds"),
-            "device": jax.local_devices()[0].device_kind,
-            "versions": {
-                "fp8debug": fp8debug.__version__,
-                "python": platform.python_version(),
-                **{name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
-            },
-        }
-        return _File(self.folder / f"records-{self._attempt:04}-p{process}-{name}.jsonl", header)
+        return _Attempt(self.folder, process, jax.process_count())
 
     def close(self) -> None:
-        """Waits for JAX's pending callbacks. Records that come later resume the run."""
+        """Waits for JAX's pending callbacks and for uploads. Later records resume the run."""
         jax.effects_barrier()
         with self._lock:
-            if self._lost:
-                try:
-                    self._append([])
-                except OSError as error:
-                    message = f"{self._lost} records were not written to {self.folder}: {error}."
-                    warnings.warn(message, stacklevel=2)
-            self._file = self._attempt = None
+            atexit.unregister(self.close)
+            attempt, self._attempt = self._attempt, None
+            if attempt is None:
+                return
+            try:
+                if self._lost:
+                    attempt.append([], self._lost)
+                    self._lost = 0
+            except OSError as error:
+                message = f"{self._lost} records were not written to {self.folder}: {error}."
+                warnings.warn(message, stacklevel=2)
+            finally:
+                attempt.log.close()
 
     def __enter__(self) -> Self:
         return self
@@ -114,58 +97,78 @@ class RunWriter:
         self.close()
 
 
-class _File:
-    """One file, to which a call's lines are added wholly or not at all."""
+class _Attempt:
+    """What a writer stores until it is closed. A call's lines are added wholly or not at all."""
 
-    def __init__(self, path: Path, header: dict[str, Any]):
-        self._stream = path.open("xb", buffering=0)
-        weakref.finalize(self, self._stream.close).atexit = False  # Callbacks outlast atexit.
-        self._header = header
-        self._size = 0
+    def __init__(self, folder: stored.Location, process: int, processes: int):
+        self._head = _Head(process, processes)
         self._contexts = encoding.Contexts()
         self._contexts_written = 0
         self._layouts: dict[encoding.Layout, int] = {}
-        self.is_torn = False
+        self.log = logs.start(folder, self._head.begin)
 
     def append(self, records: list[Record], lost: int) -> None:
-        layouts, lines = dict(self._layouts), []
+        layouts, lines = dict(self._layouts), [{"lost": lost}] if lost else []
         for record in records:
             context = self._contexts.index(record.context)
             layout, numbers, arrays = encoding.take_apart(record, context)
-            if layout not in layouts:
-                layouts[layout] = len(layouts)
-                lines.append({"layout": layouts[layout], **layout._asdict()})
-            line = {
-                "step": None if record.step is None else int(record.step),
-                "layer": record.layer,
-                "tensor": record.tensor,
-                "layout": layouts[layout],
-                "count": int(record.count),
-                "numbers": list(map(encoding.spelt, numbers)),
-            }
-            if arrays:
-                first = map(arrays.index, arrays)
-                line["arrays"] = [arrays[i] if i == j else j for i, j in enumerate(first)]
-            lines.append(line)
+            lines.append(_line(record, layouts.setdefault(layout, len(layouts)), numbers, arrays))
         contexts = list(enumerate(self._contexts.values))[self._contexts_written :]
-        lines = [
-            *([] if self._size else [self._header]),
-            *([{"lost": lost}] if lost else []),
+        declarations = _encoded(
             *({"context": index, "value": value} for index, value in contexts),
-            *lines,
-        ]
-        self._write("".join(_encode(line) + "\n" for line in lines).encode())
+            *({"layout": layouts[k], **k._asdict()} for k in list(layouts)[len(self._layouts) :]),
+        )
+        self.log.append(declarations + _encoded(*lines))
+        self._head.declarations += declarations
         self._layouts, self._contexts_written = layouts, len(self._contexts.values)
 
-    def _write(self, data: bytes) -> None:
-        try:
-            rest = memoryview(data)
-            while rest:
-                rest = rest[self._stream.write(rest) :]
-        except BaseException:
-            self.is_torn = True  # If it cannot be mended, half a line must stay the last line.
-            self._stream.truncate(self._size)
-            self._stream.seek(self._size)
-            self.is_torn = False
-            raise
-        self._size += len(data)
+
+class _Head:
+    """What each segment starts with, so that it can be read without the others."""
+
+    def __init__(self, process: int, processes: int):
+        self.declarations = b""
+        self._header: Line = {
+            "format": encoding.FORMAT,
+            "version": encoding.VERSION,
+            "id": uuid.uuid4().hex[:8],
+            "segment": 0,
+            "attempt": None,
+            "process": process,
+            "processes": processes,
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "device": jax.local_devices()[0].device_kind,
+            "versions": {
+                "fp8debug": fp8debug.__version__,
+                "python": platform.python_version(),
+                **{name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
+            },
+        }
+
+    def begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+        if self._header["attempt"] is None:  # Only now, so that the uploading thread asks a store.
+            names = [file.name for file in folder.iterdir()] if folder.exists() else []
+            taken = (re.match(r"records-(\d+)-", name) for name in names)
+            self._header["attempt"] = max((int(m[1]) + 1 for m in taken if m), default=0)
+        header = self._header | {"segment": segment}
+        name = "records-{attempt:04}-p{process}-{id}-{segment:06}.jsonl".format_map(header)
+        return name, _encoded(header) + self.declarations
+
+
+def _line(record: Record, layout: int, numbers: list[float], arrays: list[str]) -> Line:
+    line = {
+        "step": None if record.step is None else int(record.step),
+        "layer": record.layer,
+        "tensor": record.tensor,
+        "layout": layout,
+        "count": int(record.count),
+        "numbers": list(map(encoding.spelt, numbers)),
+    }
+    if arrays:
+        first = map(arrays.index, arrays)
+        line["arrays"] = [arrays[i] if i == j else j for i, j in enumerate(first)]
+    return line
+
+
+def _encoded(*lines: Line) -> bytes:
+    return "".join(_encode(line) + "\n" for line in lines).encode()
