@@ -2,10 +2,12 @@
 
 import atexit
 import functools
+import importlib
 import itertools
 import math
 import os
 import re
+import struct
 import threading
 import time
 import uuid
@@ -18,9 +20,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
 from fp8debug.numerics.record import Record, join, merge
+from fp8debug.runs import logs
 
 Sink = Callable[[list[Record]], Any]
 
@@ -188,15 +192,46 @@ class MetricWriter(_ByStep):
         self._log(flatten(records), step=step)
 
 
-class TELogWriter(_ByStep):
+class _ToLog(_ByStep):
+    """Adds each step to a log, whole or not at all."""
+
+    def __init__(self, folder: stored.Location, hold: int):
+        super().__init__(hold)
+        self._folder = logs.prepare(folder)
+        self._log: logs.Log | None = None
+
+    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+        raise NotImplementedError
+
+    def _encode(self, step: int, records: list[Record]) -> bytes:
+        raise NotImplementedError
+
+    def _write(self, step: int, records: list[Record]) -> None:
+        self._log = self._log or logs.start(self._folder, self._begin)
+        self._log.append(self._encode(step, records))
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            with self._lock:
+                log, self._log = self._log, None
+                if log:
+                    log.close()
+
+
+class TELogWriter(_ToLog):
     """A sink that writes Transformer Engine's statistics log under `log_dir`. Numbers only."""
 
     def __init__(self, log_dir: str | os.PathLike[str], *, hold: int = 2):
-        super().__init__(hold)
-        self._folder = Path(log_dir).absolute() / "nvdlfw_inspect_statistics_logs"
-        self._folder.mkdir(parents=True, exist_ok=True)
+        super().__init__(stored.locate(log_dir) / "nvdlfw_inspect_statistics_logs", hold)
 
-    def _write(self, step: int, records: list[Record]) -> None:
+    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+        is_usual = segment == 0 and isinstance(self._folder, Path)
+        mark = "" if is_usual else f".{_in_time_order()}"
+        return f"nvdlfw_inspect_globalrank-{jax.process_index()}{mark}.log", b""
+
+    def _encode(self, step: int, records: list[Record]) -> bytes:
         now = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
         gap = " \t\t\t\t "
         lines = (
@@ -204,9 +239,12 @@ class TELogWriter(_ByStep):
             f"{gap}iteration={step:06}{gap}value={_decimal(value)}\n"
             for record, stat, value in _numbers(records)
         )
-        path = self._folder / f"nvdlfw_inspect_globalrank-{jax.process_index()}.log"
-        with path.open("a", encoding="utf-8") as stream:
-            stream.write("".join(lines))
+        return "".join(lines).encode()
+
+
+def _in_time_order() -> str:
+    """A part of a file's name that no other has. TensorBoard reads files in their names' order."""
+    return f"{time.time():.6f}.{uuid.uuid4().hex[:8]}"
 
 
 def _decimal(value: float) -> str:
@@ -215,44 +253,42 @@ def _decimal(value: float) -> str:
     return f"{value:.{max(4, 5 - exponent)}f}"
 
 
-class TensorBoardWriter(_ByStep):
+class TensorBoardWriter(_ToLog):
     """A sink that writes scalars and exponent histograms, tagged `layer/tensor/stat`."""
 
     def __init__(self, folder: str | os.PathLike[str], *, hold: int = 2):
         try:
-            from tensorboardX.event_file_writer import EventsWriter
+            importlib.import_module("tensorboardX")
         except ImportError:
             raise ImportError(
                 "TensorBoardWriter needs tensorboardX: pip install 'fp8debug[tensorboard]'."
             ) from None
-        super().__init__(hold)
-        folder = Path(folder).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        # Not SummaryWriter, which rewrites tags, so that `up@3` and `up#3` would share one.
-        self._create = lambda: EventsWriter(str(folder / "events"), f".{uuid.uuid4().hex[:8]}")
-        self._events: Any = None
+        super().__init__(stored.locate(folder), hold)
 
-    def _write(self, step: int, records: list[Record]) -> None:
-        from tensorboardX.proto import event_pb2
+    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+        return f"events.out.tfevents.{_in_time_order()}", _event(file_version="brain.Event:2")
 
-        event = event_pb2.Event(step=step, wall_time=time.time())  # pyright: ignore
+    def _encode(self, step: int, records: list[Record]) -> bytes:
+        values = []
         for record in records:
             for stat, value in record.stats.items():
                 tag = printable(f"{record.layer}/{record.tensor}/{stat}")
                 if isinstance(value, float):
-                    event.summary.value.add(tag=tag, simple_value=value)
+                    values.append({"tag": tag, "simple_value": value})
                 elif stat == "exponent_histogram":
-                    event.summary.value.add(tag=tag, histo=_histogram(value))
-        self._events = self._events or self._create()
-        self._events.write_event(event)
-        self._events.flush()
+                    values.append({"tag": tag, "histo": _histogram(value)})
+        return _event(step=step, summary={"value": values})
 
-    def close(self) -> None:
-        super().close()
-        with self._lock:
-            if events := self._events:
-                self._events = None
-                events.close()
+
+def _event(**fields: object) -> bytes:
+    """One TFRecord. tensorboardX's writers leave half of one behind when a write fails, and its
+    SummaryWriter rewrites tags, so that `up@3` and `up#3` would share one."""
+    from tensorboardX.proto import event_pb2
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()  # pyright: ignore
+    size = struct.pack("<Q", len(event))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, event))
 
 
 def _histogram(counts: np.ndarray) -> dict[str, Any]:
