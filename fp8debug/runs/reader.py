@@ -1,12 +1,12 @@
-"""Reads a stored run, and decides which parts a resumption has replaced."""
+"""Reads a stored run, and says what of it was lost."""
 
 import itertools
 import json
 import os
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from fp8debug.messages import plural, printable
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.runs import encoding
 from fp8debug.runs.encoding import Field, Layout
+from fp8debug.runs.resumption import Stretch, current
 from fp8debug.runs.rows import NO_STEP, Builder
 from fp8debug.runs.run import Run
 
@@ -22,21 +23,12 @@ from fp8debug.runs.run import Run
 ROLLBACK = 8
 
 
-class _Stretch(NamedTuple):
-    """Consecutive parts, from `start` on, that one process logged without going back."""
-
-    start: int
-    age: tuple[int, int]  # the attempt, and how often it had rolled back
-    process: int
-    processes: int
-
-
 class _Found:
     """What a run's files hold, in the order read."""
 
     def __init__(self) -> None:
         self.builder = Builder()
-        self.stretches: list[_Stretch] = []
+        self.stretches: list[Stretch] = []
         self.losses: list[str] = []
 
 
@@ -64,16 +56,12 @@ def load_run(path: str | os.PathLike[str]) -> Run:
                 readers[header["id"]].read(file, header["segment"], lines)
             elif len(losses) == known:
                 losses.append(f"{file} is empty: its writer was killed, or its disk was full.")
-    keep = _current(builder, found.stretches)
     notes = [printable(loss) for loss in losses]
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    if replaced := np.unique(builder.keys()[~keep]).size if not keep.all() else 0:
-        notes.append(
-            f"The run was resumed: {replaced:,} records were logged again, and the later count."
-        )
+    keep, replaced = current(builder, found.stretches)
     headers = [reader.header for reader in readers.values()]
-    return Run(builder.merged(keep), path.resolve().name, headers, notes)
+    return Run(builder.merged(keep), path.resolve().name, headers, notes + replaced)
 
 
 def _files(path: stored.Location) -> list[stored.Location]:
@@ -126,31 +114,6 @@ def _header(file: stored.Location, number: int, line: Any) -> dict[str, Any]:
     return header
 
 
-def _current(builder: Builder, stretches: Sequence[_Stretch]) -> np.ndarray:
-    """Which parts count: for each record, those that each process logged last.
-
-    Where the number of processes changed, so did their shares, and all older parts are replaced.
-    """
-    keep = np.ones(len(builder), bool)
-    ages = {age: rank for rank, age in enumerate(sorted({s.age for s in stretches}))}
-    if len(ages) < 2 or not len(builder):
-        return keep
-    lengths = np.diff([s.start for s in stretches], append=len(builder))
-    age, process, processes = np.repeat(
-        [(ages[s.age], s.process, s.processes) for s in stretches], lengths, axis=0
-    ).T
-
-    def largest(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        found = np.full(labels.max() + 1, -1)
-        np.maximum.at(found, labels, values)
-        return found[labels]
-
-    keys = builder.keys()
-    keep = processes == largest(np.where(age == largest(age, keys), processes, -1), keys)
-    shares = np.unique(keys * (process.max() + 1) + process, return_inverse=True)[1]
-    return keep & (age == largest(np.where(keep, age, -1), shares))
-
-
 class _Reader:
     """Adds the parts in one writer's segments to a builder."""
 
@@ -189,7 +152,7 @@ class _Reader:
 
     def _begin_stretch(self) -> None:
         attempt, *process = (self.header[key] for key in ("attempt", "process", "processes"))
-        self._stretches.append(_Stretch(len(self._builder), (attempt, self._rollbacks), *process))
+        self._stretches.append(Stretch(len(self._builder), attempt, self._rollbacks, *process))
 
     def _declaration(self, line: dict[str, Any]) -> None:
         if "lost" in line:

@@ -96,6 +96,9 @@ class Builder:
         places, layouts = list(self._places), list(self._layouts)
         return Rows(index, places, layouts, self.contexts.values, self._numbers, self._arrays)
 
+    def steps(self) -> np.ndarray:
+        return np.frombuffer(self._index, ROW)["step"].copy()
+
     def keys(self) -> np.ndarray:
         """A small integer for each part, the same for all parts of one record."""
         index = np.frombuffer(self._index, ROW)

@@ -37,13 +37,28 @@ class RunWriter:
         process: By default `jax.process_index()`. Set it where processes that share a folder do
             not use `jax.distributed`, so that their records are merged, and not taken for
             resumptions.
+        processes: How many there are, by default `jax.process_count()`. Set it with `process`, so
+            that a resumption on fewer ranks need not be guessed from the files.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, process: int | None = None):
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        process: int | None = None,
+        processes: int | None = None,
+    ):
         if process is not None and (type(process) is not int or process < 0):
             raise ValueError(f"process must be an integer, 0 or more, not {process!r}.")
+        if processes is not None and (
+            process is None or type(processes) is not int or processes <= process
+        ):
+            raise ValueError(
+                "processes goes with process, and is an integer above it, as in process=3, "
+                f"processes=4. Got process={process!r}, processes={processes!r}."
+            )
         self.folder = logs.prepare(stored.locate(folder))
-        self._process = process
+        self._process, self._processes = process, processes
         self._lock = threading.Lock()
         self._attempt: _Attempt | None = None
         self._lost = 0
@@ -70,7 +85,7 @@ class RunWriter:
             atexit.register(self.close)
         # Not in the constructor, which may run before jax.distributed.initialize.
         process = jax.process_index() if self._process is None else self._process
-        return _Attempt(self.folder, process, jax.process_count())
+        return _Attempt(self.folder, process, self._processes or jax.process_count())
 
     def close(self) -> None:
         """Waits for JAX's pending callbacks and for uploads. Later records resume the run."""

@@ -1,0 +1,99 @@
+"""Which of a run's stored parts count, once it has been resumed or rolled back."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fp8debug.messages import plural
+from fp8debug.runs.rows import NO_STEP, Builder
+
+
+class Stretch(NamedTuple):
+    """Consecutive parts, from `start` on, that one process logged without going back."""
+
+    start: int
+    attempt: int
+    rollbacks: int  # so far in that attempt
+    process: int
+    processes: int
+
+
+def current(builder: Builder, stretches: Sequence[Stretch]) -> tuple[np.ndarray, list[str]]:
+    """Which parts count, and notes on the rest: for each record, what each process logged last.
+
+    Where the number of processes changed, so did their shares, and all older parts are replaced.
+    """
+    ages = {age: i for i, age in enumerate(sorted({(s.attempt, s.rollbacks) for s in stretches}))}
+    if len(ages) < 2 or not len(builder):
+        return np.ones(len(builder), bool), []
+    launches = _launches(stretches, builder.steps())
+    lengths = np.diff([s.start for s in stretches], append=len(builder))
+    facts = [
+        (ages[s.attempt, s.rollbacks], s.process, s.processes, *launches[s.attempt])
+        for s in stretches
+    ]
+    age, process, processes, launch, ranks = np.repeat(facts, lengths, axis=0).T
+
+    keys = builder.keys()
+    keep = processes == _largest(np.where(age == _largest(age, keys), processes, -1), keys)
+    shares = np.unique(keys * (process.max() + 1) + process, return_inverse=True)[1]
+    keep &= age == _largest(np.where(keep, age, -1), shares)
+    if keep.all():
+        return keep, []
+    replaced = np.unique(keys[~keep]).size
+    notes = [f"The run was resumed: {replaced:,} records were logged again, and the later count."]
+
+    # A process whose number is not below `processes` was never told how many there are.
+    ranks = _largest(np.where(launch == _largest(launch, keys), ranks, -1), keys)
+    is_gone = keep & (process >= np.maximum(processes, ranks)) & (_largest(~keep, keys) > 0)
+    if gone := np.unique(process[is_gone]).tolist():
+        notes.append(
+            f"It seems to have resumed without {plural('rank', len(gone))} "
+            f"{', '.join(map(str, gone))}, whose older parts of those records are left out. To "
+            "leave no doubt, give fd.RunWriter processes= as well as process=."
+        )
+    return keep & ~is_gone, notes
+
+
+def _largest(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    found = np.full(labels.max() + 1, -1)
+    np.maximum.at(found, labels, values)
+    return found[labels]
+
+
+def _launches(stretches: Sequence[Stretch], steps: np.ndarray) -> dict[int, tuple[int, int]]:
+    """For each attempt, which launch of the job it belongs to, and how many ranks that had.
+
+    Ranks start one by one, each with a later attempt, so a launch ends where a rank starts again.
+    """
+    reached: dict[int, dict[int, float]] = {}  # the last step, by attempt and rank
+    for stretch, logged in zip(
+        stretches, np.split(steps, [s.start for s in stretches[1:]]), strict=True
+    ):
+        last = reached.setdefault(stretch.attempt, {})
+        logged = logged[logged != NO_STEP]
+        end = int(logged.max()) if len(logged) else -math.inf
+        last[stretch.process] = max(end, last.get(stretch.process, end))
+
+    launches: list[dict[int, float]] = []
+    launch_of = {}
+    for attempt, last in sorted(reached.items()):
+        if not launches or launches[-1].keys() & last.keys():
+            launches.append({})
+        launches[-1] |= last
+        launch_of[attempt] = len(launches) - 1
+    ranks = [max(running) + 1 for running in itertools.accumulate(launches, _running)]
+    return {attempt: (launch, ranks[launch]) for attempt, launch in launch_of.items()}
+
+
+def _running(before: dict[int, float], started: dict[int, float]) -> dict[int, float]:
+    """The ranks at work once these have `started`, each with its last step."""
+    if max(started) >= len(started):  # A whole job's ranks have no gap, so this is part of one.
+        return before | started
+    stopped = max(last for rank, last in before.items() if rank in started)
+    reached = max(started.values())
+    # A rank that ended nearer to the new end than to the old one went on beside them.
+    return {r: last for r, last in before.items() if last > (stopped + reached) / 2 > stopped} | started
