@@ -23,6 +23,7 @@ from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.tensors import fake_quantize, implementation_for, quantize, stats
 from fp8debug.report.diff import diff_runs
 from fp8debug.report.writer import write_report
+from fp8debug.runs.prefix import prefixed
 from fp8debug.runs.reader import load_run
 from fp8debug.runs.sinks import MetricWriter, Tee, TELogWriter, TensorBoardWriter, flatten
 from fp8debug.runs.writer import RunWriter
@@ -67,6 +68,7 @@ __all__ = [
     "load_run",
     "merge",
     "plan",
+    "prefixed",
     "quantize",
     "random_inputs",
     "recipe",

@@ -1,16 +1,29 @@
 """A `Record` is the statistics of one tensor of one layer at one step, ready to be merged."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+import functools
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fp8debug.display import Table
+from fp8debug.messages import plural
 from fp8debug.numerics.partials import Partial
+from fp8debug.numerics.statistics import OF_VALUES
+
+_COUNTS = frozenset({"nan_count", "inf_count"})
+# What tells two tensors apart. Counts are mostly 0, and a mean near 0 is mostly rounding.
+_TELLING = frozenset(OF_VALUES) - _COUNTS - {"mean"}
+_MOST_MODELS = 16  # Past this many values of one constant, repeats are no longer looked for.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Record:
+    """The statistics of one tensor of one layer at one step. `stats` has their values."""
+
     step: int | None  # None for a call without a step
     layer: str
     tensor: str
@@ -20,14 +33,14 @@ class Record:
     recipe: str = ""
     # Whether the tensor was really quantized so, as opposed to asking what if it were.
     quantized: bool = False
-    # Whether each part of a step sees the same values, as with a weight: then the first counts.
+    # Whether each part of a step sees the same values, as with a weight: then it counts once.
     constant: bool = False
     # Statistics that were asked for and cannot be had, such as the error of a stored FP8 weight.
     unavailable: tuple[str, ...] = ()
     # Plain data that all records of one instrumented function share: its "config" and "sites".
     context: Mapping[str, Any] | None = None
 
-    @cached_property
+    @functools.cached_property
     def stats(self) -> dict[str, Any]:
         """Name to float, or to a NumPy array for histograms and the like."""
         return {name: partial.value() for name, partial in self.partials.items()}
@@ -38,30 +51,86 @@ class Record:
         return f"Record({where}, stats={self.stats}{missing})"
 
 
-def join(a: Record, b: Record) -> Record:
-    """The record of two parts of one tensor."""
-    partials = {
-        **a.partials,
-        **{name: p for name, p in b.partials.items() if name not in a.partials},
-    }
-    if a.constant:
-        return dataclasses.replace(a, partials=partials)
-    partials |= {
-        name: p.merge(b.partials[name]) for name, p in a.partials.items() if name in b.partials
-    }
-    return dataclasses.replace(a, partials=partials, count=a.count + b.count)
+def join(parts: Sequence[Record]) -> Record:
+    """The record of the parts of one tensor.
+
+    A constant tensor that comes again adds nothing. One that turns out to differ, as when two
+    models share a name, is merged like any other part, and the result is no longer `constant`.
+    """
+    return functools.reduce(_add, functools.reduce(absorb, parts, []))
+
+
+def absorb(parts: list[Record], new: Record) -> list[Record]:
+    """As few parts as `join` to the same: one, or one for each of a constant's distinct values."""
+    if not parts:
+        return [new]
+    if parts[0].constant:
+        for i, seen in enumerate(parts):
+            if is_repeat(seen, new):
+                fuller = dataclasses.replace(seen, partials=_either(seen, new))
+                return [*parts[:i], fuller, *parts[i + 1 :]]
+        if len(parts) < _MOST_MODELS:
+            return [*parts, new]
+    return [*parts[:-1], _add(parts[-1], new)]
+
+
+def _either(a: Record, b: Record) -> dict[str, Partial]:
+    return {**a.partials, **{name: p for name, p in b.partials.items() if name not in a.partials}}
+
+
+def _add(a: Record, b: Record) -> Record:
+    both = {name: p.merge(b.partials[name]) for name, p in a.partials.items() if name in b.partials}
+    partials, count = _either(a, b) | both, a.count + b.count
+    return dataclasses.replace(a, partials=partials, count=count, constant=False)
+
+
+def is_repeat(a: Record, b: Record) -> bool:
+    """Whether two records are of the same values, as far as their statistics can tell."""
+    shared = a.partials.keys() & b.partials.keys()
+    if shared & _TELLING:  # The others may change with a delayed scale or with random rounding.
+        shared &= _TELLING | _COUNTS
+    return a.count == b.count and all(_is_close(a.stats[name], b.stats[name]) for name in shared)
+
+
+def _is_close(x: Any, y: Any) -> bool:
+    """Two programs may sum one tensor in different orders."""
+    if isinstance(x, float) and isinstance(y, float):
+        return math.isclose(x, y, rel_tol=1e-4) or (math.isnan(x) and math.isnan(y))
+    return np.shape(x) == np.shape(y) and np.allclose(x, y, rtol=1e-4, atol=0, equal_nan=True)
+
+
+def collision(first: Record, count: int = 1) -> str:
+    """What to tell the user about constant tensors whose parts differed."""
+    more = count - 1
+    others = f", as in {more:,} more {plural('record', more)}" if more else ""
+    return (
+        f"Different weights were logged as {first.layer!r} at step {first.step}{others}. Their "
+        "statistics are merged. If they are two models', keep them apart with "
+        "fd.prefixed('teacher', sink). If the weights were updated in between, advance the step."
+    )
 
 
 def merge(records: Iterable[Record]) -> list[Record]:
     """Joins microbatches and processes: one record for each step, layer and tensor.
 
     Records keep the order in which they first appear. Those without a step are never merged.
+    Different weights under one name at one step are merged too, with a warning.
     """
-    merged: dict[Any, Record] = {}
+    merged, collided = gather(records)
+    if collided:
+        warnings.warn(collision(collided[0], len(collided)), stacklevel=2)
+    return merged
+
+
+def gather(records: Iterable[Record]) -> tuple[list[Record], list[Record]]:
+    """What `merge` returns, and those of them that it warns of."""
+    groups: dict[object, list[Record]] = {}
     for index, record in enumerate(records):
         key = index if record.step is None else (record.step, record.layer, record.tensor)
-        merged[key] = join(merged[key], record) if key in merged else record
-    return list(merged.values())
+        groups.setdefault(key, []).append(record)
+    merged = [join(parts) for parts in groups.values()]
+    pairs = zip(groups.values(), merged, strict=True)
+    return merged, [whole for parts, whole in pairs if parts[0].constant and not whole.constant]
 
 
 def print_records(records: list[Record]) -> None:

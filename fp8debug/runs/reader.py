@@ -17,7 +17,7 @@ from fp8debug.runs import encoding
 from fp8debug.runs.encoding import Field, Layout
 from fp8debug.runs.resumption import Stretch, current
 from fp8debug.runs.rows import NO_STEP, Builder
-from fp8debug.runs.run import Run
+from fp8debug.runs.run import Run, collisions
 
 # Callbacks run a step or two out of order. A step that returns after this many was rolled back to.
 ROLLBACK = 8
@@ -56,12 +56,12 @@ def load_run(path: str | os.PathLike[str]) -> Run:
                 readers[header["id"]].read(file, header["segment"], lines)
             elif len(losses) == known:
                 losses.append(f"{file} is empty: its writer was killed, or its disk was full.")
-    notes = [printable(loss) for loss in losses]
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
     keep, replaced = current(builder, found.stretches)
+    rows, notes = builder.merged(keep), [printable(loss) for loss in losses]
+    for note in notes + collisions(rows):
+        warnings.warn(note, stacklevel=2)
     headers = [reader.header for reader in readers.values()]
-    return Run(builder.merged(keep), path.resolve().name, headers, notes + replaced)
+    return Run(rows, path.resolve().name, headers, notes + replaced)
 
 
 def _files(path: stored.Location) -> list[stored.Location]:

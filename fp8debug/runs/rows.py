@@ -30,6 +30,7 @@ class Rows:
     contexts: Sequence[Mapping[str, Any]]
     numbers: Any  # all records' numbers, end to end
     arrays: Sequence[Sequence[str]]
+    collided: Sequence[int] = ()  # the rows in which different constant tensors were merged
 
     def record(self, row: int) -> Record:
         step, place, layout, count, start, arrays = self.index[row].item()
@@ -115,18 +116,21 @@ class Builder:
         sizes = np.diff(starts, append=len(parts))
         heads, arrival = parts[starts], parts[starts]
 
-        # Arrays and mixed layouts need `join`. Those are made anew while the columns can grow.
+        # Arrays, mixed layouts and constants that vary need `join`. Those are made anew while the
+        # columns can grow.
         is_plain = np.array([not layout.sizes[1] for layout in rows.layouts], bool)
-        layouts = rows.index["layout"][parts]
-        odd = (layouts != np.repeat(layouts[starts], sizes)) | ~is_plain[layouts]
+        layouts, firsts = rows.index["layout"][parts], np.repeat(heads, sizes)
+        odd = (layouts != rows.index["layout"][firsts]) | ~is_plain[layouts]
+        later = np.flatnonzero(~odd & (parts != firsts))
+        odd[later] = _varies(rows, firsts[later], parts[later])
         slow = (np.diff(np.append(0, odd.cumsum())[np.append(starts, len(parts))]) > 0) & (
             sizes > 1
         )
+        collided = np.zeros(len(heads), bool)
         for i in np.flatnonzero(slow):
-            record = rows.record(heads[i])
-            for part in parts[starts[i] + 1 : starts[i] + sizes[i]]:
-                record = join(record, rows.record(part))
-            heads[i] = len(self)
+            pieces = [rows.record(part) for part in parts[starts[i] : starts[i] + sizes[i]]]
+            record = join(pieces)
+            heads[i], collided[i] = len(self), pieces[0].constant and not record.constant
             self.extend([record])
 
         rows = dataclasses.replace(self._rows(), numbers=np.frombuffer(self._numbers))
@@ -134,8 +138,22 @@ class Builder:
         for nth in range(1, sizes.max(initial=0)):
             waiting = waiting[sizes[waiting] > nth]
             _absorb(rows, heads[waiting], parts[starts[waiting] + nth])
-        index = rows.index[heads]
-        return dataclasses.replace(rows, index=index[np.lexsort((arrival, index["step"]))])
+        order = np.lexsort((arrival, rows.index["step"][heads]))
+        index, collided = rows.index[heads[order]], np.flatnonzero(collided[order]).tolist()
+        return dataclasses.replace(rows, index=index, collided=collided)
+
+
+def _varies(rows: Rows, heads: np.ndarray, parts: np.ndarray) -> np.ndarray:
+    """Which parts are of a constant tensor, yet not equal to their heads. Both have one layout."""
+    index, numbers = rows.index, np.frombuffer(rows.numbers, np.int64)  # As bits, NaN equals NaN.
+    found = np.zeros(len(parts), bool)
+    for layout, which in groups(index["layout"][heads]):
+        if rows.layouts[layout].constant:
+            a, b = index[heads[which]], index[parts[which]]
+            found[which] = a["count"] != b["count"]
+            for i in range(rows.layouts[layout].sizes[0]):
+                found[which] |= numbers[a["start"] + i] != numbers[b["start"] + i]
+    return found
 
 
 def _absorb(rows: Rows, heads: np.ndarray, parts: np.ndarray) -> None:

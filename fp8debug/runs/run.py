@@ -13,7 +13,7 @@ from fp8debug.display import Displayed, Parts, Table
 from fp8debug.files import stored
 from fp8debug.messages import plural
 from fp8debug.numerics.partials import KINDS, Partial
-from fp8debug.numerics.record import Record
+from fp8debug.numerics.record import Record, collision
 from fp8debug.runs import encoding
 from fp8debug.runs.rows import NO_STEP, Builder, Rows, groups
 
@@ -43,6 +43,7 @@ class Run(Displayed, Sequence[Record]):
     ):
         self._rows, self.name, self.headers, self.notes = rows, name, tuple(headers), tuple(notes)
         self.contexts = tuple(rows.contexts)
+        self.notes += tuple(collisions(rows))
 
     def __len__(self) -> int:
         return len(self._rows.index)
@@ -128,6 +129,11 @@ class Run(Displayed, Sequence[Record]):
     @functools.cached_property
     def _by_layout(self) -> list[tuple[encoding.Layout, np.ndarray]]:
         return [(self._rows.layouts[i], rows) for i, rows in groups(self._rows.index["layout"])]
+
+
+def collisions(rows: Rows) -> list[str]:
+    """A note, if different weights were logged under one name."""
+    return [collision(rows.record(rows.collided[0]), len(rows.collided))] if rows.collided else []
 
 
 def _heading(stat: str) -> str:

@@ -23,7 +23,7 @@ import numpy as np
 from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
-from fp8debug.numerics.record import Record, join, merge
+from fp8debug.numerics.record import Record, absorb, collision, gather, merge
 from fp8debug.runs import logs
 
 Sink = Callable[[list[Record]], Any]
@@ -81,10 +81,10 @@ class _ByStep(_Closing):
             raise ValueError(f"hold is a number of steps, 0 or more, not {hold!r}.")
         self._hold = hold
         self._lock = threading.RLock()
-        self._open: dict[int, dict[tuple[str, str], Record]] = {}
+        self._open: dict[int, dict[tuple[str, str], list[Record]]] = {}
         self._written: int | None = None
         self._calls = itertools.count()  # stands in for the step where records have none
-        self._closes_at_exit = False
+        self._closes_at_exit = self._has_collided = False
 
     def _write(self, step: int, records: list[Record]) -> None:
         raise NotImplementedError
@@ -103,7 +103,7 @@ class _ByStep(_Closing):
                     ready += self._take(len(self._open))
                     late, self._written = record.step, None
                 parts, key = self._open.setdefault(record.step, {}), (record.layer, record.tensor)
-                parts[key] = join(parts[key], record) if key in parts else record
+                parts[key] = absorb(parts.get(key, []), record)
             ready += self._take(len(self._open) - self._hold)
             ready += [(next(self._calls), call) for call in _calls(stepless)]
             self._write_all(ready)
@@ -117,10 +117,14 @@ class _ByStep(_Closing):
     def _take(self, count: int) -> list[tuple[int, list[Record]]]:
         steps = sorted(self._open)[: max(count, 0)]
         self._written = steps[-1] if steps else self._written
-        return [(int(step), list(self._open.pop(step).values())) for step in steps]
+        return [(int(step), [*itertools.chain(*self._open.pop(step).values())]) for step in steps]
 
     def _write_all(self, ready: list[tuple[int, list[Record]]]) -> None:
-        _each((self, functools.partial(self._write, *step)) for step in ready)
+        steps = [(step, *gather(parts)) for step, parts in ready]
+        _each((self, functools.partial(self._write, step, merged)) for step, merged, _ in steps)
+        if not self._has_collided and (collided := [r for *_, some in steps for r in some]):
+            self._has_collided = True
+            warnings.warn(collision(collided[0], len(collided)), stacklevel=3)
 
     def close(self) -> None:
         """Waits for JAX's pending callbacks and writes the steps still held. Also runs at exit."""

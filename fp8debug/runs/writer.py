@@ -18,7 +18,7 @@ import jax
 
 import fp8debug
 from fp8debug.files import stored
-from fp8debug.numerics.record import Record
+from fp8debug.numerics.record import Record, collision, is_repeat
 from fp8debug.runs import encoding, logs
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
@@ -79,6 +79,9 @@ class RunWriter:
                         "are lost until writing works again.",
                         stacklevel=2,
                     )
+            collided = self._attempt.first_collision(records)
+        if collided:  # Now, while the user can still mend it.
+            warnings.warn(collision(collided), stacklevel=2)
 
     def _begin(self) -> "_Attempt":
         if not isinstance(self.folder, Path):
@@ -120,7 +123,21 @@ class _Attempt:
         self._contexts = encoding.Contexts()
         self._contexts_written = 0
         self._layouts: dict[encoding.Layout, int] = {}
+        self._weights: dict[tuple[str, str], Record] = {}  # the latest of each
+        self._has_collided = False
         self.log = logs.start(folder, self._head.begin)
+
+    def first_collision(self, records: list[Record]) -> Record | None:
+        """A weight unlike the last one of its name and step, unless one was found before."""
+        if self._has_collided:
+            return None
+        for record in (r for r in records if r.constant and r.step is not None):
+            last = self._weights.get(place := (record.layer, record.tensor))
+            self._weights[place] = record
+            if last and last.step == record.step and not is_repeat(last, record):
+                self._has_collided = True
+                return record
+        return None
 
     def append(self, records: list[Record], lost: int) -> None:
         layouts, lines = dict(self._layouts), [{"lost": lost}] if lost else []
