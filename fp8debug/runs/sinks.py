@@ -24,7 +24,7 @@ from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
 from fp8debug.numerics.record import Record, absorb, collision, gather, merge
-from fp8debug.runs import logs
+from fp8debug.runs import logs, mlflow_run
 
 Sink = Callable[[list[Record]], Any]
 
@@ -89,6 +89,9 @@ class _ByStep(_Closing):
     def _write(self, step: int, records: list[Record]) -> None:
         raise NotImplementedError
 
+    def _finish(self) -> None:
+        raise NotImplementedError
+
     def __call__(self, records: Iterable[Record]) -> None:
         with self._lock:
             if not self._closes_at_exit:
@@ -133,7 +136,10 @@ class _ByStep(_Closing):
             atexit.unregister(self.close)
             ready = self._take(len(self._open))
             self._closes_at_exit, self._written = False, None
-            self._write_all(ready)
+            try:
+                self._write_all(ready)
+            finally:  # A warning may be set to raise.
+                self._finish()
 
 
 def _calls(stepless: list[Record]) -> list[list[Record]]:
@@ -183,17 +189,22 @@ def _metric_name(name: str) -> str:
 class MetricWriter(_ByStep):
     """A sink that calls `log(flatten(records), step=step)` once for each step, in order.
 
-    `log` may be `wandb.log` or `mlflow.log_metrics`.
+    `log` may be `wandb.log`, or `mlflow.log_metrics` for the run that is active now.
     """
 
     def __init__(self, log: Callable[..., Any], *, hold: int = 2):
         if not callable(log):
             raise TypeError(f"MetricWriter takes a function such as wandb.log, not {log!r}.")
         super().__init__(hold)
-        self._log = log
+        self._mlflow = mlflow_run.bound(log)
+        self._log = self._mlflow or log
 
     def _write(self, step: int, records: list[Record]) -> None:
         self._log(flatten(records), step=step)
+
+    def _finish(self) -> None:
+        if self._mlflow:
+            _each([(self, self._mlflow.flush)])
 
 
 class _ToLog(_ByStep):
@@ -214,14 +225,10 @@ class _ToLog(_ByStep):
         self._log = self._log or logs.start(self._folder, self._begin)
         self._log.append(self._encode(step, records))
 
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            with self._lock:
-                log, self._log = self._log, None
-                if log:
-                    log.close()
+    def _finish(self) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.close()
 
 
 class TELogWriter(_ToLog):
