@@ -1,6 +1,7 @@
 """Where two runs part."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -27,13 +28,17 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison(Displayed):
-    """`milestones` has the first difference beyond `rtol`, and the first of each larger size."""
+    """`milestones` has the first difference beyond `rtol`, and the first of each larger size.
+
+    `unshared` says which steps only one run has, and is empty if both have the same.
+    """
 
     milestones: tuple[Difference, ...]
     compared: int  # records
     differing: int
     rtol: float
     notes: tuple[str, ...]
+    unshared: str = ""
 
     @property
     def first(self) -> Difference | None:
@@ -41,13 +46,16 @@ class Comparison(Displayed):
 
     def _parts(self) -> Parts:
         notes = [f"Note: {note}" for note in self.notes]
+        lead = [self.unshared] if self.unshared else []
         if not (first := self.first):
-            agree = f"The runs agree within {self.rtol:g} on all {self.compared:,} shared records."
-            return [agree, *notes]
+            subject = "There they" if lead else "The runs"
+            agree = f"{subject} agree within {self.rtol:g} on all {self.compared:,} shared records."
+            return [*lead, agree, *notes]
         show = lambda value: "(array)" if np.ndim(value) else f"{value:.7g}"
         size = lambda d: f"{100 * d.relative:.3g}%" if d.relative < math.inf else "not finite"
         rows = [(*d[1:5], show(d.a), show(d.b), size(d)) for d in self.milestones]
         verdict = [
+            *lead,
             f"The runs part at {first.when}, in {first.layer} {first.tensor}.",
             f"{self.differing:,} of {self.compared:,} shared records differ by more than "
             f"{self.rtol:g}. The first difference, and the first of each larger size:",
@@ -87,7 +95,20 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
 
     milestones = tuple(map(difference, dict.fromkeys(firsts)))
     notes = tuple(_notes(both, (left[apart >= 0], right[apart >= 0]), names))
-    return Comparison(milestones, compared, int((apart > rtol).sum()), rtol, notes)
+    return Comparison(milestones, compared, int((apart > rtol).sum()), rtol, notes, _unshared(*both))
+
+
+def _unshared(a: Timeline, b: Timeline) -> str:
+    logged = [[side.label(moment) for moment in range(side.moments)] for side in (a, b)]
+    if logged[0] == logged[1]:
+        return ""
+    shared, either = set(logged[0]) & set(logged[1]), set(logged[0]) | set(logged[1])
+    extent = f"Only {len(shared):,} of {len(either):,} logged steps can be compared."
+    for (short, ours), (long, theirs) in itertools.permutations(zip("AB", logged, strict=True)):
+        if ours[-1] in theirs[:-1]:
+            return f"{short} stopped after {ours[-1]}, and {long} went on to {theirs[-1]}. {extent}"
+    spans = [f"{len(steps):,} from {steps[0]} to {steps[-1]}" for steps in logged]
+    return f"The runs logged different steps: A {spans[0]}, and B {spans[1]}. {extent}"
 
 
 def _pairs(a: Timeline, b: Timeline) -> tuple[np.ndarray, np.ndarray]:
