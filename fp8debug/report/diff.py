@@ -95,7 +95,9 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
 
     milestones = tuple(map(difference, dict.fromkeys(firsts)))
     notes = tuple(_notes(both, (left[apart >= 0], right[apart >= 0]), names))
-    return Comparison(milestones, compared, int((apart > rtol).sum()), rtol, notes, _unshared(*both))
+    return Comparison(
+        milestones, compared, int((apart > rtol).sum()), rtol, notes, _unshared(*both)
+    )
 
 
 def _unshared(a: Timeline, b: Timeline) -> str:

@@ -21,6 +21,7 @@ from fp8debug.runs.run import Run, collisions
 
 # Callbacks run a step or two out of order. A step that returns after this many was rolled back to.
 ROLLBACK = 8
+_decode = json.JSONDecoder().decode  # Unlike json.loads, it guesses no encoding for each line.
 
 
 class _Found:
@@ -80,7 +81,7 @@ def _lines(file: stored.Location, stream: BinaryIO, losses: list[str]) -> Iterat
     filled = ((number, line) for number, line in enumerate(stream, 1) if not line.isspace())
     for number, line in filled:
         try:
-            value = json.loads(line)
+            value = _decode(line.decode())
         except (ValueError, RecursionError):
             if next(filled, None):
                 raise _damage(file, number, "it is not JSON") from None

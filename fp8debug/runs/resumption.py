@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -64,36 +64,49 @@ def _largest(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return found[labels]
 
 
+class _Start(NamedTuple):
+    """One attempt of one rank, and the steps at which it began and ended."""
+
+    attempt: int
+    rank: int
+    first: float
+    last: float
+
+
 def _launches(stretches: Sequence[Stretch], steps: np.ndarray) -> dict[int, tuple[int, int]]:
     """For each attempt, which launch of the job it belongs to, and how many ranks that had.
 
     Ranks start one by one, each with a later attempt, so a launch ends where a rank starts again.
     """
-    reached: dict[int, dict[int, float]] = {}  # the last step, by attempt and rank
-    for stretch, logged in zip(
+    launches: list[list[_Start]] = [[]]
+    for _, group in itertools.groupby(_starts(stretches, steps), lambda start: start.attempt):
+        new, old = list(group), launches[-1]
+        if {start.rank for start in new} & {start.rank for start in old}:
+            launches.append([])
+            while old[-1].first == new[0].first != old[0].first:  # An added rank came early.
+                launches[-1].append(old.pop())
+        launches[-1] += new
+    ends = ({start.rank: start.last for start in launch} for launch in launches)
+    ranks = [max(running) + 1 for running in itertools.accumulate(ends, _running)]
+    return {start.attempt: (i, ranks[i]) for i, launch in enumerate(launches) for start in launch}
+
+
+def _starts(stretches: Sequence[Stretch], steps: np.ndarray) -> Iterator[_Start]:
+    logged: dict[tuple[int, int], list[int]] = {}
+    for stretch, own in zip(
         stretches, np.split(steps, [s.start for s in stretches[1:]]), strict=True
     ):
-        last = reached.setdefault(stretch.attempt, {})
-        logged = logged[logged != NO_STEP]
-        end = int(logged.max()) if len(logged) else -math.inf
-        last[stretch.process] = max(end, last.get(stretch.process, end))
-
-    launches: list[dict[int, float]] = []
-    launch_of = {}
-    for attempt, last in sorted(reached.items()):
-        if not launches or launches[-1].keys() & last.keys():
-            launches.append({})
-        launches[-1] |= last
-        launch_of[attempt] = len(launches) - 1
-    ranks = [max(running) + 1 for running in itertools.accumulate(launches, _running)]
-    return {attempt: (launch, ranks[launch]) for attempt, launch in launch_of.items()}
+        stepped = np.unique(own[own != NO_STEP]).tolist()
+        logged.setdefault((stretch.attempt, stretch.process), []).extend(stepped)
+    for key, own in sorted(logged.items()):
+        yield _Start(*key, min(own, default=math.inf), max(own, default=-math.inf))
 
 
 def _running(before: dict[int, float], started: dict[int, float]) -> dict[int, float]:
     """The ranks at work once these have `started`, each with its last step."""
     if max(started) >= len(started):  # A whole job's ranks have no gap, so this is part of one.
         return before | started
-    stopped = max(last for rank, last in before.items() if rank in started)
-    reached = max(started.values())
+    stopped = max((last for rank, last in before.items() if rank in started), default=math.inf)
+    halfway = (stopped + max(started.values())) / 2
     # A rank that ended nearer to the new end than to the old one went on beside them.
-    return {r: last for r, last in before.items() if last > (stopped + reached) / 2 > stopped} | started
+    return {rank: last for rank, last in before.items() if last > halfway > stopped} | started

@@ -1,5 +1,6 @@
 import math
 import re
+import resource
 import subprocess
 import sys
 
@@ -90,6 +91,37 @@ def test_te_log_lines(tmp_path):
         ),
         "a\\nb_activation_max \t\t\t\t iteration=1234567 \t\t\t\t value=1.00000",
     ]
+
+
+def tensorboard_steps(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [e.step for e in EventAccumulator(str(folder)).Reload().Scalars("fc1/activation/max")]
+
+
+def te_steps(folder):
+    line = r"[-\d :,]+ INFO - fc1_activation_max\s+iteration=(\d+)\s+value=1.00000"
+    return [int(re.fullmatch(line, text)[1]) for text in te_lines(folder)]
+
+
+@pytest.mark.parametrize("before", [[], [0]])
+@pytest.mark.parametrize("room", [0, 5, 30])
+@pytest.mark.parametrize(
+    ("make", "read"), [(fd.TensorBoardWriter, tensorboard_steps), (fd.TELogWriter, te_steps)]
+)
+def test_files_are_sound_once_a_full_disk_clears(tmp_path, make, read, room, before):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with make(tmp_path, hold=0) as sink:
+        sink([stated(step, {"max": 1}) for step in before])
+        used = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
+        with pytest.warns(UserWarning, match="its records are lost"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (used + room, limits[1]))
+            try:
+                sink([stated(step, {"max": 1}) for step in (1, 2)])
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        sink([stated(step, {"max": 1}) for step in (3, 4)])
+    assert read(tmp_path) == [*before, 3, 4]
 
 
 def test_held_steps_are_written_at_exit(tmp_path):

@@ -71,6 +71,7 @@ def test_processes_and_microbatches_merge_to_the_whole(tmp_path, rich):
         np.testing.assert_allclose(record.stats[name], value, rtol=1e-13, err_msg=name)
 
 
+@pytest.mark.filterwarnings("ignore:Different weights")
 @pytest.mark.parametrize("seed", range(6))
 def test_loading_is_merge_in_step_order(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -141,6 +142,52 @@ def test_resuming_on_another_number_of_processes(tmp_path, monkeypatch, before, 
             write(tmp_path, *steps(logged, value), process=process)
     assert amaxes(tmp_path) == [(0, 9, before), (1, 1, after), (2, 1, after)]
     assert "resumed: 1 records" in fd.load_run(tmp_path).notes[0]
+
+
+def launch(folder, ranks, logged, value, **options):
+    for rank in ranks:
+        write(folder, *steps(logged, value), process=rank, **options)
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+@pytest.mark.parametrize("seed", range(8))
+def test_each_record_is_of_the_last_launch_whatever_its_ranks(tmp_path, seed, is_told):
+    rng, expected = np.random.default_rng(seed), {}
+    for number in range(4):
+        size, logged = int(rng.integers(1, 5)), range(3 * number, 3 * number + 5)
+        told = {"processes": size} if is_told else {}
+        launch(tmp_path, rng.permutation(size).tolist(), logged, 9.0 - number, **told)
+        expected |= {step: (step, 9 - number, size) for step in logged}
+    assert amaxes(tmp_path) == list(expected.values())
+
+
+def test_ranks_that_are_left_out_on_a_guess_are_named(tmp_path):
+    launch(tmp_path, range(4), [6, 7], 9.0)
+    launch(tmp_path, range(2), [7], 1.0)
+    assert amaxes(tmp_path) == [(6, 9, 4), (7, 1, 2)]
+    assert "without ranks 2, 3" in fd.load_run(tmp_path).notes[1]
+    with pytest.raises(ValueError, match="processes goes with process"):
+        fd.RunWriter(tmp_path, process=4, processes=4)
+
+
+@pytest.mark.parametrize("restarted", range(3))
+def test_one_rank_that_restarts_leaves_the_others_alone(tmp_path, restarted):
+    for rank in range(3):
+        launch(tmp_path, [rank], range(3 if rank == restarted else 6), 1.0)
+    launch(tmp_path, [restarted], range(1, 6), 1.0)
+    assert amaxes(tmp_path) == [(step, 1, 3) for step in range(6)]
+
+
+@pytest.mark.parametrize("blank", [b"\n", b"\n\n\n", b"\r\n \t\n  "])
+def test_blank_lines_are_no_damage(tmp_path, blank):
+    file = write(tmp_path, *steps(range(2), 1.0))
+    whole = file.read_bytes()
+    for content in whole + blank, blank + whole.replace(b"\n", b"\n" + blank):
+        file.write_bytes(content)
+        assert len(run := fd.load_run(tmp_path)) == 2 and not run.notes
+    file.write_bytes(whole[:-9] + blank)
+    with pytest.warns(UserWarning, match="line 4: the last line is cut short"):
+        assert len(fd.load_run(tmp_path)) == 1
 
 
 def test_a_rollback_within_one_writer_is_not_a_microbatch(tmp_path):

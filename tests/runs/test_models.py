@@ -1,0 +1,90 @@
+"""Two models that log the same names at one step."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from runs.made import assert_same, described, stated
+
+import fp8debug as fd
+
+COLLIDES = r"Different weights were logged as 'fc1' at step 0.*fd\.prefixed"
+
+
+def weight(x, **facts):
+    return described(x, 0, tensor="weight", constant=True, **facts)
+
+
+def store(folder, records):
+    with fd.RunWriter(folder) as writer:
+        writer(records)
+
+
+@pytest.mark.parametrize("rich", [False, True])
+def test_each_models_weight_counts_once_on_every_path(tmp_path, rich):
+    student, teacher = np.random.default_rng(0).standard_normal((2, 4, 8))
+    parts = [weight(x, rich=rich) for x in (student, teacher) * 3]
+    both, logged = described(np.concatenate([student, teacher]), 0, rich=rich), []
+    with pytest.warns(UserWarning, match=COLLIDES):
+        [merged] = fd.merge(parts)
+    with pytest.warns(UserWarning, match=COLLIDES) as said:
+        store(tmp_path, parts)
+    assert len(said) == 1
+    with pytest.warns(UserWarning, match=COLLIDES):
+        run = fd.load_run(tmp_path)
+    sink = fd.MetricWriter(lambda metrics, step: logged.append(metrics))
+    with pytest.warns(UserWarning, match=COLLIDES), sink:
+        sink(parts)
+    assert_same(run, [merged])
+    assert merged.count == 64 and "Different weights" in run.notes[0]
+    for name, value in both.stats.items():
+        np.testing.assert_allclose(merged.stats[name], value, rtol=1e-12, err_msg=name)
+    assert logged[0]["fc1/weight/l2_norm"] == pytest.approx(both.stats["l2_norm"])
+    assert "Different weights" in fd.write_report(parts, tmp_path / "r.html").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "collides"),
+    [
+        ({"cur_amax": math.nan}, {"cur_amax": math.nan}, False),
+        ({"l2_norm": 3, "mean": 1e-9}, {"l2_norm": 3.000001, "mean": -1e-9}, False),
+        ({"cur_amax": 1, "underflows%": 1}, {"cur_amax": 1, "underflows%": 2}, False),
+        ({"cur_amax": 1}, {"cur_amax": 1, "min": 0}, False),
+        ({"cur_amax": 1}, {"cur_amax": math.nan}, True),
+        ({"cur_amax": math.inf, "inf_count": 1}, {"cur_amax": math.inf, "inf_count": 2}, True),
+        ({"nan_count": 0, "sqnr_db": 30}, {"nan_count": 0, "sqnr_db": 20}, True),
+    ],
+)
+def test_what_tells_a_repeat_from_another_weight(tmp_path, recwarn, first, second, collides):
+    parts = [stated(0, stats, tensor="weight", constant=True) for stats in (first, second)]
+    store(tmp_path, parts)
+    [record] = fd.load_run(tmp_path)
+    assert_same([record], fd.merge(parts))
+    assert (record.count, len(recwarn)) == ((20_000, 3) if collides else (10_000, 0))
+    assert list(record.stats) == list(first | second)
+
+
+def test_a_step_that_never_advances_keeps_every_weight():
+    with pytest.warns(UserWarning, match="advance the step"):
+        [record] = fd.merge(weight([float(i)]) for i in range(100))
+    assert (record.count, record.stats["cur_amax"], record.stats["mean"]) == (100, 99, 49.5)
+
+
+def test_a_prefix_keeps_a_teacher_apart(tmp_path):
+    def model(params, x):
+        return x @ params["up"] @ params["down"]
+
+    x, watch = np.ones((2, 4), "f4"), fd.Watch(["cur_amax", "nan_count"])
+    with fd.RunWriter(tmp_path) as writer:
+        for name, value in ("student", 2.0), ("teacher", math.nan):
+            params = {"down": np.full((4, 4), value, "f4"), "up": np.eye(4, dtype="f4")}
+            jax.jit(fd.instrument(model, watch, fd.prefixed(name, writer)))(params, x, step=0)
+            jax.effects_barrier()
+    run = fd.load_run(tmp_path)
+    nans = {r.layer: r.stats["nan_count"] for r in run if r.tensor == "weight"}
+    assert nans == {"student/up": 0, "student/down": 0, "teacher/up": 0, "teacher/down": 16}
+    assert [site["name"] for site in run.contexts[1]["sites"]] == ["teacher/up", "teacher/down"]
+    assert fd.write_report(run, tmp_path / "r.html")[0].layer == "teacher/down"
+    with pytest.raises(TypeError, match="takes a name and a sink"):
+        fd.prefixed(writer, "teacher")
