@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
+from fp8debug.files import stored
 from fp8debug.messages import check_name, printable
 
 MAX_BYTES = 2**20
@@ -151,7 +152,7 @@ def read(path: str | os.PathLike[str]) -> Node:
     from ruamel.yaml import YAML, error, events, reader
 
     file = printable(os.fspath(path))
-    with open(path, "rb") as stream:
+    with stored.on_disk(path) as local, local.open("rb") as stream:
         raw = stream.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise YamlError(f"{file} is larger than the limit for a config, {MAX_BYTES:,} bytes.")

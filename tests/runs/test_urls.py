@@ -20,7 +20,6 @@ from runs.stores import bucket
 
 import fp8debug as fd
 from fp8debug import testing
-from fp8debug.analysis.inputs import save_inputs
 from fp8debug.cli import main
 from fp8debug.files import stored, urls
 from fp8debug.runs import logs
@@ -100,13 +99,15 @@ def test_plans_baselines_and_inputs(root):
         testing.assert_no_drift(course("max", [2]), f"{root}/base.json")
 
     x = np.arange(3, dtype="f4")
-    path = save_inputs([x], f"{root}/inputs", "step-0")
-    np.testing.assert_array_equal(fd.load_inputs(str(path), [x * 0])[0], x)
+    with pytest.raises(fd.NonFiniteError) as raised:
+        fd.guard(lambda x: x / x, f"{root}/inputs")(x)
+    np.testing.assert_array_equal(fd.load_inputs(str(raised.value.path), [x * 0])[0], x)
 
 
 def test_dumps_of_two_microbatches():
     with bucket("memory") as url:
-        config = fd.load_config(RELEASED / "dumps.yaml", log_dir=url)
+        stored.write(f"{url}/dumps.yaml", (RELEASED / "dumps.yaml").read_bytes())
+        config = fd.load_config(f"{url}/dumps.yaml", log_dir=url)
         f = fd.instrument(lambda p, x: x @ p["head"], config, sink=lambda records: None)
         for value in 1, 2:
             f({"head": np.full((32, 32), value, "f4")}, np.ones((32, 32), "f4"), step=3)

@@ -16,6 +16,7 @@ from jax.core import Tracer
 from fp8debug.analysis.inputs import save_inputs
 from fp8debug.analysis.nonfinite.api import Origin, first_symptom, locate, watched_outputs
 from fp8debug.analysis.replay import Subject
+from fp8debug.files import stored
 from fp8debug.ir import values
 from fp8debug.ir.graph import Graph
 from fp8debug.ir.program import is_array, is_nnx_object, trace
@@ -29,7 +30,7 @@ class NonFiniteError(FloatingPointError):
     step: int  # how many calls of the guard came before
     origin: Origin | None  # None if the search for it failed, which the message then says
     inputs: tuple[Any, ...]  # the call's arguments, untouched: they hold the last good state
-    path: pathlib.Path | None  # where they were saved
+    path: stored.Location | None  # where they were saved
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +70,7 @@ def guard(
     if ignore is not None:
         values.pattern("ignore", ignore)
     if folder is not None:
-        _check_writable(folder := pathlib.Path(folder).absolute())
+        _check_writable(folder := stored.locate(folder).absolute())
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
     calls = itertools.count()
@@ -191,8 +192,11 @@ def _split(
     return _Static(tree, fixed, where, graph), dynamic, objects, state
 
 
-def _check_writable(folder: pathlib.Path) -> None:
+def _check_writable(folder: stored.Location) -> None:
     """Now, rather than after days of training."""
+    if not isinstance(folder, pathlib.Path):
+        folder.exists()  # raises if the store refuses
+        return
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ValueError(
@@ -202,7 +206,7 @@ def _check_writable(folder: pathlib.Path) -> None:
 
 
 def _error(
-    step: int, inputs: tuple[Any, ...], folder: pathlib.Path | None, search: Callable[[], Origin]
+    step: int, inputs: tuple[Any, ...], folder: stored.Location | None, search: Callable[[], Origin]
 ) -> NonFiniteError:
     """Saves first, and survives the failure of either part: the state matters most."""
     path = origin = None
