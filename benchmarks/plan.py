@@ -21,7 +21,7 @@ BUDGET, NAMES = 0.1, [None, "mxfp8", "nvfp4"]
 
 def main():
     logits, loss, params, batches = pretrained.distilgpt2()
-    story, *others = subject.loss_calls(loss, params, list(batches.values()))
+    story, *others = subject.loss_calls(loss, subject.Model(params), list(batches.values()))
     run, flops = exact.runner([fd.recipe(name) for name in NAMES[1:]]), story.traced.flops
     plain = {id(call): float(run(call, np.zeros(len(flops)))) for call in (story, *others)}
     increase = lambda call, choice: float(run(call, choice)) - plain[id(call)]

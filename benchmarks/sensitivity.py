@@ -40,8 +40,8 @@ def true_kl(call, file):
 def rank(model, only, keep):
     logits, loss, params, batches = pretrained.MODELS[model]()
     batches = {name: batch for name, batch in batches.items() if not only or name in only}
-    by_loss = subject.loss_calls(loss, params, list(batches.values()))
-    by_logits = subject.logits_calls(logits, params, list(batches.values()))
+    by_loss = subject.loss_calls(loss, subject.Model(params), list(batches.values()))
+    by_logits = subject.logits_calls(logits, subject.Model(params), list(batches.values()))
     estimate = estimator(Question(RECIPES, forward=True, backward=False))
     for name, *calls in zip(batches, by_loss, by_logits, strict=True):
         truth = true_kl(calls[1], keep and keep / f"{model}_{name}.npy")
@@ -58,8 +58,10 @@ def cost(rounds):
     logits, loss, params, batches = pretrained.distilgpt2()
     batch = batches["story"]
     runs = {"train step": functools.partial(jax.jit(jax.value_and_grad(loss)), params, *batch)}
-    cases = {name: (name, subject.loss_calls(loss, params, [batch])) for name in NAMES}
-    cases["nvfp4, logits"] = "nvfp4", subject.logits_calls(logits, params, [batch])
+    cases = {
+        name: (name, subject.loss_calls(loss, subject.Model(params), [batch])) for name in NAMES
+    }
+    cases["nvfp4, logits"] = "nvfp4", subject.logits_calls(logits, subject.Model(params), [batch])
     for label, (name, calls) in cases.items():
         estimate = estimator(Question((fd.recipe(name),), forward=True, backward=False))
         runs[label] = functools.partial(estimate, calls, 0)

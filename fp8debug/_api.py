@@ -13,6 +13,7 @@ from fp8debug.analysis.plan.result import load_plan
 from fp8debug.analysis.rounding.accuracy import check_accuracy
 from fp8debug.analysis.sensitivity.api import sensitivity
 from fp8debug.config.dumps import load_dump
+from fp8debug.config.kernels import Kernel
 from fp8debug.config.rules import Config, Inspect, Quantize, Watch
 from fp8debug.config.yaml_reader import load_config
 from fp8debug.config.yaml_writer import to_yaml
@@ -33,6 +34,7 @@ from fp8debug.transform.snapshot import Snapshot
 __all__ = [
     "Config",
     "Inspect",
+    "Kernel",
     "MetricWriter",
     "NonFiniteError",
     "Quantize",

@@ -1,5 +1,8 @@
-"""Everything that depends on JAX's internals or on its version (0.10.2, 0.11.2 and 0.12.1)."""
+"""Everything that depends on JAX's internals or on its version."""
 
+import functools
+import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -8,6 +11,14 @@ import jax
 from jax._src import config as private_config
 from jax._src import source_info_util as private_source_info
 from jax.extend import core, source_info_util
+
+NEWEST_TESTED = (0, 12, 2)
+if jax.__version_info__[:3] > NEWEST_TESTED:
+    warnings.warn(
+        "fp8debug reads JAX's programs, and was tested up to JAX {}.{}.{}, ".format(*NEWEST_TESTED)
+        + f"not with {jax.__version__}. If something fails, install that version.",
+        stacklevel=2,
+    )
 
 T = TypeVar("T")
 Eqn = core.JaxprEqn
@@ -23,6 +34,10 @@ def closed(jaxpr: Any, consts: Sequence[Any] | None = None) -> Jaxpr:
 
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
     """Every jaxpr that an equation holds, whatever its primitive."""
+    if eqn.primitive.name == "call_hi_primitive":  # It is Python until the program is lowered.
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        with eqn.ctx.manager:
+            return [jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))]
     return [closed(jaxpr) for jaxpr in core.jaxprs_in_params(eqn.params)]
 
 
@@ -41,10 +56,19 @@ def context_of(eqn: Eqn) -> Iterator[None]:
         yield
 
 
-def source_of(eqn: Eqn) -> str:
-    """`file:line` of the innermost frame outside JAX and Flax, or an empty string."""
-    frame = private_source_info.user_frame(eqn.source_info.traceback)
-    return f"{frame.file_name}:{frame.start_line}" if frame else ""
+@functools.cache
+def primitives_of_jax() -> frozenset[str]:
+    """The names of the primitives that JAX itself defines."""
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith("jax._src.")]
+    found = (value for module in modules for value in list(vars(module).values()))
+    return frozenset(value.name for value in found if issubclass(type(value), core.Primitive))
+
+
+def jit_options(fn: Any) -> dict[str, Any] | None:
+    """Which arguments a function from `jax.jit` or `nnx.jit` keeps static or donates."""
+    info = getattr(getattr(fn, "jitted_fn", fn), "_jit_info", None)
+    names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
+    return info and {name: getattr(info, name) for name in names}
 
 
 def is_transposed(eqn: Eqn) -> bool:
@@ -103,6 +127,13 @@ def file_of(jaxpr: Jaxpr) -> str:
     return jaxpr.jaxpr.debug_info.func_filename or ""
 
 
+def kernel_name(eqn: Eqn) -> str:
+    """That of a Pallas kernel's call or function, or of a primitive that JAX expands late."""
+    if eqn.primitive.name == "pallas_call":
+        return eqn.params.get("name") or eqn.params["jaxpr"].debug_info.func_name
+    return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else ""
+
+
 def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
     """`bind` that finds a jit's existing executable: JAX 0.10 tells no mesh from an empty one."""
     if jax.__version_info__ >= (0, 11) or not jax.sharding.get_abstract_mesh().empty:
@@ -113,8 +144,3 @@ def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
         return bind(eqn, inputs)
     finally:
         setting.set_local(previous)
-
-
-def floats_of(tree: Any) -> list[Any]:
-    """The leaves of a tree of cotangents, without those of integers, which no jaxpr can return."""
-    return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype != jax.dtypes.float0]

@@ -8,7 +8,6 @@ import json
 import math
 import numbers
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from fp8debug.display import as_text
 from fp8debug.files import stored
 from fp8debug.files.stored import Location, locate
 from fp8debug.messages import check_name, nearest
+from fp8debug.names import LayerId
 from fp8debug.numerics.record import Record
 
 __all__ = [
@@ -184,7 +184,7 @@ def _merged(records: Iterable[Record]) -> list[Record]:
 
 def _narrowed(records: list[Record], layers: str, tensors: Any) -> list[Record]:
     rule = fd.Watch(layers=layers)
-    bare = lambda name: re.sub(r"(@[\d.]+)?(#\d+)?$", "", name)
+    bare = lambda name: LayerId.parse(name).path
     chosen = [record for record in records if rule.selects([bare(record.layer), record.layer])]
     if not chosen:
         offer = nearest(layers, (record.layer for record in records))

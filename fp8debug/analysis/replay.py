@@ -22,9 +22,11 @@ from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.ir import retype, shards, walker
 from fp8debug.ir.graph import Direction, Graph, Node
 from fp8debug.ir.program import Program
-from fp8debug.ir.walker import Path
-from fp8debug.matmuls.layers import named_matmuls
-from fp8debug.matmuls.sites import Matmul
+from fp8debug.ir.walker import Control, Path
+from fp8debug.matmuls.gemm import Gemm
+from fp8debug.matmuls.inventory import Inventory
+from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.matmuls.reasons import NOT_A_GEMM
 from fp8debug.messages import printable
 
 T = TypeVar("T")
@@ -36,12 +38,16 @@ class Subject:
 
     program: Program
     graph: Graph
-    matmuls: dict[Path, Matmul]
+    matmuls: dict[Path, Gemm]  # those that a weight reaches, in either direction
 
     @classmethod
-    def of(cls, program: Program, params_argnum: int | None, params: Any) -> "Subject":
-        graph = Graph(program.jaxpr)
-        return cls(program, graph, named_matmuls(program, graph, params_argnum, params))
+    def of(cls, program: Program, params_argnum: Argnums | None, params: Any) -> "Subject":
+        if params_argnum == 0 and not program.layout[0]:
+            params_argnum = None
+        gemms = Inventory.of(program.jaxpr, Parameters.of(program, params_argnum, params)).gemms
+        named = (g for g in gemms if g.site.weight and not g.site.is_attention)
+        matmuls = {gemm.path: gemm for gemm in named if gemm.site.reason is not NOT_A_GEMM}
+        return cls(program, Graph(program.jaxpr), matmuls)
 
     @property
     def layers(self) -> list[str]:
@@ -167,6 +173,12 @@ class _Interpreter:
     def __init__(self, subject: Subject, observer: Observer[Any]) -> None:
         self.subject, self.observer = subject, observer
         self.count = 0
+        self.controls = {
+            Control.BRANCH: self.cond,
+            Control.SCAN: self.scan,
+            Control.WHILE: self.loop,
+            Control.SHARDS: self.shard,
+        }
         self.lifted: dict[Any, Callable[..., Any]] = {}
 
     def body(self, jaxpr: Jaxpr, inputs: Sequence[_Value], scope: _Scope) -> list[_Value]:
@@ -185,12 +197,10 @@ class _Interpreter:
         return walker.walk(jaxpr, inputs, visit, constant)
 
     def equation(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        name = eqn.primitive.name
-        if name not in walker.CONTAINERS:
+        if not (container := walker.CONTAINERS.get(eqn.primitive.name)):
             return self.operation(self.subject.graph.nodes[scope.path], inputs, scope)
-        rules = {"scan": self.scan, "while": self.loop, "cond": self.cond, "shard_map": self.shard}
-        if name in rules:
-            return rules[name](eqn, inputs, scope)
+        if run := self.controls.get(container.control):
+            return run(eqn, inputs, scope)
         return self.body(walker.bodies(eqn)[0], inputs, scope.into(0))
 
     def operation(self, node: Node, inputs: list[_Value], scope: _Scope) -> list[_Value]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fp8debug.display import as_text
 from fp8debug.messages import plural
+from fp8debug.names import LayerId
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     status = 0
     for name in arguments.layer:
         try:
-            names = [name.partition("@")[0].partition("#")[0], name]
+            names = [LayerId.parse(name).path, name]
             owners = dict.fromkeys(_layers(r.layers) for r in config.rules if r.selects(names))
             notes.append(f"{name}: {'; '.join(owners) or 'not selected'}")
         except ValueError as error:

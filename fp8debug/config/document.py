@@ -183,8 +183,8 @@ def _decode(raw: bytes, file: str) -> str:
     except UnicodeDecodeError as fault:
         line = raw.count(b"\n", 0, fault.start) + 1
         raise YamlError(
-            f"{file}:{line}: The byte {raw[fault.start]:#04x} is not {fault.encoding.upper()} text. "
-            "Save the file with the encoding UTF-8."
+            f"{file}:{line}: The byte {raw[fault.start]:#04x} is not {fault.encoding.upper()} "
+            "text. Save the file with the encoding UTF-8."
         ) from None
     return re.sub(r"\r+\n?", lambda m: "\n" if m[0][-1] == "\n" else "\n" * len(m[0]), text)
 

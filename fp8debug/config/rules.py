@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from fp8debug.config.kernels import Kernel
 from fp8debug.config.schedule import Schedule
 from fp8debug.messages import check_name
 from fp8debug.numerics import recipes, statistics
@@ -84,11 +85,13 @@ class Watch(_Scheduled):
 
     The three results (output, dgrad, wgrad) are never quantized, so they get only the statistics
     that need no recipe. With `only_under`, the rule skips, with a warning, layers that are not
-    quantized with the recipe of that name.
+    quantized with the recipe of that name. With `per_expert`, each expert of a grouped product
+    gets records of its own too, with its count of `tokens`.
     """
 
     stats: Sequence[Any] = DEFAULT_STATS
     only_under: str | None = dataclasses.field(default=None, kw_only=True)
+    per_expert: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -182,31 +185,41 @@ class Config:
     """Rules, in order. A `Config` is itself a rule.
 
     `recipe` is what a bare "underflows%" means on a site that is not quantized. `attention` makes
-    sites of the products of two activations as well.
+    sites of the products of two activations as well. With `strict`, a matmul that cannot be
+    watched or quantized is an error, and not a warning. `kernels` declares calls to be matmuls.
     """
 
     rules: tuple[Rule, ...]
     recipe: AnyRecipe | None
     attention: bool
+    strict: bool
+    kernels: tuple[Kernel, ...]
 
     def __init__(
         self,
         *rules: "Rule | Config",
         recipe: str | AnyRecipe | None = None,
         attention: bool = False,
+        strict: bool = False,
+        kernels: Sequence[Kernel] = (),
     ):
+        declared = [kernels] if isinstance(kernels, Kernel) else list(kernels)
+        if not all(isinstance(kernel, Kernel) for kernel in declared):
+            raise TypeError(f"kernels is a list of fd.Kernel, not {kernels!r}.")
         flat: list[Rule] = []
         inherited = None
         for rule in rules:
             if isinstance(rule, Config):
                 flat += rule.rules
                 inherited, attention = rule.recipe or inherited, attention or rule.attention
+                strict, declared = strict or rule.strict, [*declared, *rule.kernels]
             elif isinstance(rule, Rule):
                 flat.append(rule)
             else:
                 raise TypeError(f"A Config holds Watch, Quantize, Inspect or Config, not {rule!r}.")
         own = inherited if recipe is None else recipes.as_recipe(recipe)
-        for name, value in {"rules": tuple(flat), "recipe": own, "attention": attention}.items():
+        fields = {"rules": tuple(flat), "recipe": own, "attention": attention, "strict": strict}
+        for name, value in (fields | {"kernels": tuple(declared)}).items():
             object.__setattr__(self, name, value)
 
 

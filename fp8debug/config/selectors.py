@@ -7,6 +7,7 @@ from typing import Any
 
 from fp8debug.config.document import Node
 from fp8debug.config.rules import Rule
+from fp8debug.names import LayerId
 
 KEYS = ("exact_layer_names", "layer_name_regex_pattern", "layer_types", "layer_numbers")
 
@@ -31,7 +32,8 @@ class Layers:
         if self.types and not any(part in name for part in self.types):
             return False
         # In `proj#1` the digit counts the uses of one weight: it is no layer's number.
-        number = re.search(r"\d+", re.sub(r"fc\d+|#\d+$", "", name))
+        once = dataclasses.replace(LayerId.parse(name), use=0)
+        number = re.search(r"\d+", re.sub(r"fc\d+", "", str(once)))
         inside = number and any(low <= int(number[0]) <= high for low, high in self.numbers)
         return not self.numbers or bool(inside)
 

@@ -10,6 +10,7 @@ from fp8debug.config import document, entries, user_features
 from fp8debug.config.document import Node
 from fp8debug.config.entries import SCHEDULE_KEYS, Context
 from fp8debug.config.features import FEATURES, RENAMED, read_features
+from fp8debug.config.kernels import Kernel
 from fp8debug.config.rules import GEMMS, Config, Quantize, Rule, Watch
 from fp8debug.config.selectors import Section, read_layers, read_pattern
 from fp8debug.files import stored
@@ -20,8 +21,9 @@ from fp8debug.numerics.statistics import Statistic, parse
 
 TE_NAMESPACE, OWN_NAMESPACE = "transformer_engine", "fp8debug"
 VERSION = 1  # of what stands under the fp8debug namespace
+SETTINGS = ("recipe", "attention", "strict", "kernels")
 RULE_KEYS = {
-    Watch: ("layers", "stats", "tensors", *SCHEDULE_KEYS, "only_under"),
+    Watch: ("layers", "stats", "tensors", *SCHEDULE_KEYS, "only_under", "per_expert"),
     Quantize: ("layers", "recipe", "gemms", "tensors", "seed", "only_under", "keep_format"),
 }
 
@@ -141,12 +143,26 @@ def _read_own_section(node: Node, context: Context) -> Config:
             f"These rules have format {version.integer()}, and this fp8debug reads up to "
             f"{VERSION}. Upgrade fp8debug."
         )
-    keys = body.mapping(OWN_NAMESPACE, ("version", "recipe", "attention", "rules"))
+    keys = body.mapping(OWN_NAMESPACE, ("version", *SETTINGS, "rules"))
+    listed = lambda key: keys[key].items() if key in keys else ()
     return Config(
-        *(_read_rule(item, context) for item in (keys["rules"].items() if "rules" in keys else ())),
+        *(_read_rule(item, context) for item in listed("rules")),
         recipe=_read_recipe(keys["recipe"]) if "recipe" in keys else None,
         attention="attention" in keys and keys["attention"].flag(),
+        strict="strict" in keys and keys["strict"].flag(),
+        kernels=list(map(_read_kernel, listed("kernels"))),
     )
+
+
+def _read_kernel(node: Node) -> Kernel:
+    keys = node.mapping("a kernel", ("name", "subscripts", "operands"))
+    name = node.required("A kernel", "name", "my_gemm").text()
+    subscripts = node.required("A kernel", "subscripts", "mk,kn->mn").text()
+    operands: Any = (
+        [n.integer() for n in keys["operands"].items()] if "operands" in keys else (0, 1)
+    )
+    with node.blamed():
+        return Kernel(name, subscripts, operands)
 
 
 def _read_rule(node: Node, context: Context) -> Rule:
@@ -166,6 +182,7 @@ def _read_rule(node: Node, context: Context) -> Rule:
         "seed": Node.integer,
         "only_under": lambda n: n.name("recipe", RECIPE_NAMES),
         "keep_format": Node.flag,
+        "per_expert": Node.flag,
     }
     fields = {key: readers[key](item) for key, item in keys.items() if key in readers}
     with node.blamed():

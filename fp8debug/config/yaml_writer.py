@@ -7,9 +7,10 @@ from typing import Any
 from fp8debug.config import document
 from fp8debug.config.document import Node
 from fp8debug.config.features import RENAMED
+from fp8debug.config.kernels import Kernel
 from fp8debug.config.rules import Config, Rule
 from fp8debug.config.selectors import Layers, Section
-from fp8debug.config.yaml_reader import OWN_NAMESPACE, RULE_KEYS, TE_NAMESPACE, VERSION
+from fp8debug.config.yaml_reader import OWN_NAMESPACE, RULE_KEYS, SETTINGS, TE_NAMESPACE, VERSION
 from fp8debug.numerics.recipes import Recipe, Scheme
 from fp8debug.numerics.statistics import Statistic
 
@@ -33,8 +34,7 @@ def to_yaml(config: Config | Rule) -> str:
     """
     config = Config(config)
     parts = _parts(config.rules)
-    settings = {"recipe": _plain(config.recipe), "attention": config.attention}
-    settings = {key: value for key, value in settings.items() if value}
+    settings = {key: _plain(value) for key in SETTINGS if (value := getattr(config, key))}
     if not parts or (settings and all(isinstance(part, Section) for part in parts)):
         parts.append([])
     taken = {part.name for part in parts if isinstance(part, Section)}
@@ -104,6 +104,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, Recipe):
         return {"name": value.name, **value.options} if value.options else value.name
+    if isinstance(value, Kernel):
+        return {key: _plain(field) for key, field in dataclasses.asdict(value).items()}
     if isinstance(value, Statistic):
         return value.name
     if isinstance(value, Section | Layers):

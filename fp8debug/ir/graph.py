@@ -3,31 +3,21 @@
 import collections
 import dataclasses
 import functools
-import os.path
-import site
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 
-from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.ir import walker
+from fp8debug.ir import source
+from fp8debug.ir.flow import Flow, Frame, Scope
 from fp8debug.ir.values import is_inexact
-from fp8debug.ir.walker import Path
+from fp8debug.ir.walker import Control, Path
 
 Direction = Literal["forward", "backward"]
 # Beside operations, a value may come from `(ARGUMENT, index)` or from a closed-over array.
 ARGUMENT, CONSTANT = -1, -2
 
-_JAX = tuple(
-    os.path.join(os.path.dirname(jax.__file__), "_src", folder)
-    for folder in ("numpy", "nn", "scipy", "random")
-)
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_FLAX = f"{os.sep}flax{os.sep}nnx{os.sep}"  # JAX leaves out the frames of Linen by itself.
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
 # Their derivatives reuse their own results.
 _OWN_RESIDUAL = {
     *("exp", "exp2", "expm1", "sqrt", "rsqrt", "cbrt", "tan", "tanh", "logistic", "pow"),
@@ -35,18 +25,25 @@ _OWN_RESIDUAL = {
 }
 
 
-class _Flow(NamedTuple):
-    sources: frozenset[Path] = frozenset()
-    whole: tuple[Path, int] | None = (
-        None  # the output that it is, when no loop or branch is between
-    )
+class _Sources(NamedTuple):
+    paths: frozenset[Path] = frozenset()
+    # The output that it is, when no loop or branch is between.
+    whole: tuple[Path, int] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    eqn: Eqn
+    scope: Scope
     operands: tuple[frozenset[Path], ...]  # where each may come from
-    callers: tuple[Eqn, ...]  # the containers around it, outermost first
+
+    @property
+    def eqn(self) -> Eqn:
+        return self.scope.eqn
+
+    @property
+    def callers(self) -> tuple[Eqn, ...]:
+        """The containers around it, outermost first."""
+        return self.scope.eqns[:-1]
 
     @property
     def name(self) -> str:
@@ -56,9 +53,9 @@ class Node:
     def sources(self) -> frozenset[Path]:
         return frozenset().union(*self.operands)
 
-    @functools.cached_property
+    @property
     def is_transposed(self) -> bool:
-        return any(map(compat.is_transposed, (*self.callers, self.eqn)))
+        return self.scope.is_transposed
 
     @property
     def floats(self) -> set[np.dtype]:
@@ -67,90 +64,70 @@ class Node:
         return {aval.dtype for aval in avals if is_inexact(aval)}
 
     def is_under(self, scope: str) -> bool:
-        return any(scope in compat.scopes_of(eqn) for eqn in (*self.callers, self.eqn))
+        return scope in self.scope.names
 
-    @functools.cached_property
-    def frames(self) -> tuple[tuple[str, int, int], ...]:
+    @property
+    def frames(self) -> tuple[source.CodePosition, ...]:
         """The user's frames, innermost first."""
-        frames: list[tuple[str, int, int]] = []
-        for eqn in (*self.callers, self.eqn):
-            own = compat.frames_of(eqn)
-            ours = [i for i, frame in enumerate(own) if frame[0].startswith(_PACKAGE)]
-            own = [frame for frame in own[: min(ours, default=None)] if _FLAX not in frame[0]]
-            frames = own + [frame for frame in frames if frame not in own]
-            # JAX traces its own jitted functions once, so their frames are their first caller's.
-            if eqn.primitive.name == "jit" and compat.file_of(walker.bodies(eqn)[0]).startswith(
-                _JAX
-            ):
-                break
-        return tuple(frames)
+        return self.scope.code
 
     @functools.cached_property
     def stack(self) -> tuple[str, ...]:
-        """`file:line` of the innermost frame, then of those outside installed libraries."""
-        places = list(dict.fromkeys(f"{file}:{line}" for file, line, _ in self.frames))
-        return (*places[:1], *(place for place in places[1:] if not place.startswith(_INSTALLED)))
+        return source.stack(self.frames)
 
-    @property
+    @functools.cached_property
     def source(self) -> str:
-        """The user's own line, where there is one, rather than a library's."""
-        own = [place for place in self.stack if not place.startswith(_INSTALLED)]
-        return next(iter(own or self.stack), "")
+        return source.line(self.frames)
+
+
+class _Tracking(Flow[_Sources]):
+    def __init__(self) -> None:
+        self.nodes: dict[Path, Node] = {}
+        self.containers: dict[Path, Node] = {}
+        self.deciders: set[Path] = set()  # what loops and branches test
+
+    def constant(self, value: Any) -> _Sources:
+        return _Sources(frozenset([(CONSTANT,)] if np.ndim(value) else []))
+
+    def operation(self, scope: Scope, inputs: list[_Sources]) -> list[_Sources]:
+        self.nodes[scope.path] = Node(scope, tuple(x.paths for x in inputs))
+        own = frozenset([scope.path])
+        return [_Sources(own, (scope.path, i)) for i in range(len(scope.eqn.outvars))]
+
+    def container(self, scope: Scope, inputs: list[_Sources], outputs: list[_Sources]) -> None:
+        self.containers[scope.path] = Node(scope, tuple(x.paths for x in inputs))
+
+    def either(self, facts: Sequence[_Sources], scope: Scope, inputs: list[_Sources]) -> _Sources:
+        return _Sources(frozenset().union(*(fact.paths for fact in facts)))
+
+    def widen(self, entered: _Sources, produced: _Sources) -> _Sources:
+        return _Sources(entered.paths | produced.paths)
+
+    def leave(self, fact: _Sources, frame: Frame, position: int) -> _Sources:
+        return fact if frame.control in (Control.CALL, Control.CUSTOM) else _Sources(fact.paths)
+
+    def decide(self, predicate: _Sources, scope: Scope) -> None:
+        self.deciders |= predicate.paths
 
 
 class Graph:
     """`nodes` are in the order in which they first run. Containers are opened, so are not nodes."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        self.nodes: dict[Path, Node] = {}
-        self.containers: dict[Path, Node] = {}
-        self._deciders: set[Path] = set()  # what loops and branches test
-        inputs = [_Flow(frozenset([(ARGUMENT, i)])) for i in range(len(jaxpr.jaxpr.invars))]
-        outputs = self._body(jaxpr, inputs, (), ())
-        self.results = [flow.sources for flow in outputs]
-        self.whole_results = [flow.whole for flow in outputs]
-
-    def _body(
-        self, jaxpr: Jaxpr, inputs: Sequence[_Flow], path: Path, callers: tuple[Eqn, ...]
-    ) -> list[_Flow]:
-        visit = lambda index, eqn, inputs: self._equation(eqn, inputs, (*path, index), callers)
-        constant = lambda value: _Flow(frozenset([(CONSTANT,)] if np.ndim(value) else []))
-        return walker.walk(jaxpr, inputs, visit, constant)
-
-    def _equation(
-        self, eqn: Eqn, inputs: list[_Flow], path: Path, callers: tuple[Eqn, ...]
-    ) -> list[_Flow]:
-        node = Node(eqn, tuple(flow.sources for flow in inputs), callers)
-        if node.name not in walker.CONTAINERS:
-            self.nodes[path] = node
-            return [_Flow(frozenset([path]), (path, i)) for i in range(len(eqn.outvars))]
-        self.containers[path] = node
-        bodies = walker.bodies(eqn)
-        body = lambda i, inputs: self._body(bodies[i], inputs, (*path, i), (*callers, eqn))
-        if node.name == "cond":
-            self._deciders |= inputs[0].sources
-            branches = [body(i, inputs[1:]) for i in range(len(bodies))]
-            return [_join(flows) for flows in zip(*branches, strict=True)]
-        if node.name == "scan":
-            consts, carry, stacked = compat.scan_split(eqn, inputs)
-            return _settle(lambda carry: body(0, consts + carry + stacked), carry)
-        if node.name == "while":
-            tested, consts, carry = compat.while_split(eqn, inputs)
-
-            def iterate(carry: list[_Flow]) -> list[_Flow]:
-                self._deciders |= body(0, tested + carry)[0].sources
-                return body(1, consts + carry)
-
-            return _settle(iterate, carry)
-        outputs = body(0, inputs)
-        return [_join([flow]) for flow in outputs] if node.name == "shard_map" else outputs
+        inputs = [_Sources(frozenset([(ARGUMENT, i)])) for i in range(len(jaxpr.jaxpr.invars))]
+        tracking = _Tracking()
+        outputs = tracking.run(jaxpr, inputs)
+        self.nodes, self._deciders = tracking.nodes, tracking.deciders
+        self.containers = dict(sorted(tracking.containers.items()))
+        self.results = [output.paths for output in outputs]
+        self.whole_results = [output.whole for output in outputs]
 
     @functools.cached_property
     def users(self) -> dict[Path, set[Path]]:
         users = collections.defaultdict(set)
         for path, node in self.nodes.items():
-            for source in node.sources:
-                users[source].add(path)
+            for origin in node.sources:
+                users[origin].add(path)
         return users
 
     @functools.cached_property
@@ -227,17 +204,3 @@ class Graph:
         container = self.containers.get(path)
         is_backward = container.is_transposed if container else path in self.backward
         return "backward" if is_backward else "forward"
-
-
-def _join(flows: Sequence[_Flow]) -> _Flow:
-    return _Flow(frozenset().union(*(flow.sources for flow in flows)))
-
-
-def _settle(iterate: Callable[[list[_Flow]], list[_Flow]], carry: list[_Flow]) -> list[_Flow]:
-    """Repeats a loop's body until the carry's sources are those of every iteration."""
-    while True:
-        outputs = iterate(carry)
-        widened = [_join(pair) for pair in zip(carry, outputs, strict=False)]
-        if widened == carry:
-            return carry + [_join([flow]) for flow in outputs[len(carry) :]]
-        carry = widened

@@ -29,6 +29,16 @@ class Program:
     nnx_argnums: frozenset[int]
     changed: tuple[str, ...]  # the paths of the NNX variables that make up the remaining outputs
 
+    def argument(self, argnum: int, keyword: str = "params_argnum") -> Any:
+        """A positional argument's part of `layout`."""
+        arguments = self.layout[0]
+        if not -len(arguments) <= argnum < len(arguments):
+            raise ValueError(
+                f"{keyword} is {argnum}, but the call has {len(arguments)} positional arguments. "
+                "Pass the parameters by position, or closed-over ones as params=."
+            )
+        return arguments[argnum]
+
 
 @dataclasses.dataclass(frozen=True)
 class Input:
@@ -44,6 +54,17 @@ def is_array(value: Any) -> bool:
 def is_nnx_object(value: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")  # Whoever holds one has imported it.
     return nnx is not None and isinstance(value, nnx.Pytree)
+
+
+def is_equinox_module(value: Any) -> bool:
+    equinox = sys.modules.get("equinox")
+    return equinox is not None and isinstance(value, equinox.Module)
+
+
+def is_module(value: Any) -> bool:
+    """Whether a callable holds its own parameters. Equinox's transforms are modules too."""
+    is_own = is_equinox_module(value) and not hasattr(value, "__wrapped__")
+    return is_nnx_object(value) or (is_own and any(map(is_array, jax.tree.leaves(value))))
 
 
 def is_nnx_variable(value: Any) -> bool:
@@ -104,7 +125,8 @@ def _split(objects: dict[int, Any]) -> tuple[dict[int, Any], Callable[[Any], dic
         return {}, lambda states: {}
     from flax import nnx
 
-    graph, state = nnx.split(objects)
+    # A hijax variable is one opaque value in a jaxpr, so a plain copy of it is traced.
+    graph, state = nnx.split(nnx.with_vars(objects, hijax=False, allow_duplicates=True))
     states = {i: state[i] if i in state else nnx.State({}) for i in objects}
     return states, lambda states: nnx.merge(graph, nnx.State(states), copy=True)
 

@@ -9,11 +9,9 @@ from jax import lax
 
 from fp8debug import compat
 from fp8debug.compat import Eqn
+from fp8debug.ir.primitives import Nature, nature_of
 from fp8debug.ir.values import is_float
 
-# Their meaning hangs on the dtype, or they call code that was built for it.
-_FIXED = {"bitcast_convert_type", "nextafter", "complex", "fft", "get", "swap", "addupdate"}
-_FIXED_WORDS = ("callback", "ffi", "custom", "new_ref", "rng_")
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
 _SCATTERS = {
     "scatter": lax.scatter,
@@ -40,7 +38,7 @@ def as_traced(arrays: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
 def is_fixed(eqn: Eqn) -> bool:
     """Whether the operation can run only in the dtypes it was traced in."""
     name = eqn.primitive.name
-    if name in _FIXED or any(word in name for word in _FIXED_WORDS):
+    if nature_of(eqn) in (Nature.DTYPE_BOUND, Nature.FOREIGN):
         return True
     is_complex = lambda atom: jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.complexfloating)
     holds_code = name not in _SCATTERS and bool(compat.inner_jaxprs(eqn))

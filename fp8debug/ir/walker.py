@@ -5,21 +5,26 @@ that holds a jaxpr and is not in `CONTAINERS` is opaque, and its matmuls are lis
 """
 
 import dataclasses
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.numerics.rounding import straight_through
 
 T = TypeVar("T")
 
 # The way to an equation: (equation, body) for each container on the way, then its own index.
 Path = tuple[int, ...]
+# Where a backward pass is a jaxpr of its own, its paths start with this.
+BACKWARD_PASS = 2**62
 # Runs body number `i` of a container: (i, inputs, lanes) -> (outputs, lanes). The lanes are a
-# pytree that rides along, with one more leading axis outside each loop or shard_map than inside.
+# pytree that rides along, with one more leading axis outside each scan or shard_map than inside.
 RunBody = Callable[[int, list[Any], Any], tuple[list[Any], Any]]
 Rebuild = Callable[[Eqn, RunBody, list[Any], Any], tuple[list[Any], Any]]
 
@@ -51,21 +56,66 @@ def walk(
     return [read(atom) for atom in body.outvars]
 
 
+class Control(enum.Enum):
+    CALL = "runs its body once"
+    CUSTOM = "runs its body once, and has a derivative of its own"
+    BRANCH = "runs the body that its first input names"
+    SCAN = "runs its body for each slice of the stacked inputs"
+    WHILE = "runs its second body as long as its first says so"
+    SHARDS = "runs its body on each shard"
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    """A container's jaxpr, and how its inputs and outputs bind."""
+
+    jaxpr: Jaxpr
+    inputs: Sequence[int]  # which of the container's inputs it takes
+    carry: range = range(0)  # among its own inputs; the loop's first outputs feed them
+    stacked: range = range(0)  # among its own inputs; a scan also stacks its other outputs
+    is_test: bool = False  # its result steers a loop
+
+
 @dataclasses.dataclass(frozen=True)
 class Container:
-    """A primitive that holds jaxprs: where they are, and how to build it again around new ones."""
+    """A primitive that holds jaxprs: how they bind, and how to build it again around new ones."""
 
-    params: tuple[str, ...]
-    rebuild: Rebuild | None = None
-    why_not: str = ""  # why nothing inside it can be tapped, when it cannot be rebuilt
+    control: Control
+    bodies: Callable[[Eqn], list[Body]]
+    rebuild: Rebuild
 
 
 def bodies(eqn: Eqn) -> list[Jaxpr]:
-    """The jaxprs of a container, in the order that a `Path` counts them."""
+    """The jaxprs of an equation, in the order that a `Path` counts them."""
     if eqn.primitive.name not in CONTAINERS:
         return compat.inner_jaxprs(eqn)
-    held = [eqn.params[name] for name in CONTAINERS[eqn.primitive.name].params]
-    return [compat.closed(j) for item in held for j in (item if type(item) is tuple else [item])]
+    return [body.jaxpr for body in CONTAINERS[eqn.primitive.name].bodies(eqn)]
+
+
+def _only_body(eqn: Eqn) -> list[Body]:
+    jaxpr = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+    return [Body(compat.closed(jaxpr), range(len(eqn.invars)))]
+
+
+def _branches(eqn: Eqn) -> list[Body]:
+    return [Body(compat.closed(j), range(1, len(eqn.invars))) for j in eqn.params["branches"]]
+
+
+def _scan_body(eqn: Eqn) -> list[Body]:
+    inputs = range(len(eqn.invars))
+    consts, carry, _ = map(len, compat.scan_split(eqn, inputs))
+    jaxpr = compat.closed(eqn.params["jaxpr"])
+    return [Body(jaxpr, inputs, inputs[consts : consts + carry], inputs[consts + carry :])]
+
+
+def _while_bodies(eqn: Eqn) -> list[Body]:
+    tested, consts, carry = compat.while_split(eqn, range(len(eqn.invars)))
+
+    def body(name: str, own: list[int], is_test: bool) -> Body:
+        carried = range(len(own), len(own) + len(carry))
+        return Body(compat.closed(eqn.params[name]), own + carry, carried, is_test=is_test)
+
+    return [body("cond_jaxpr", tested, True), body("body_jaxpr", consts, False)]
 
 
 def _rebuild_jit(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
@@ -83,9 +133,43 @@ def _rebuild_call(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tupl
     return run(0, inputs, lanes)
 
 
+def _rebuild_custom(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
+    """The values are the new body's, and the derivative is the user's rule."""
+    outputs, lanes = run(0, lax.stop_gradient(inputs), lanes)
+    return list(map(straight_through, compat.bind(eqn, inputs), outputs)), lanes
+
+
 def _rebuild_remat(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
-    options = {"policy": eqn.params["policy"], "prevent_cse": bool(eqn.params["prevent_cse"])}
+    apart = eqn.params["prevent_cse"]
+    if eqn.params["differentiated"]:  # Without a barrier, XLA would reuse the first computation.
+        flags = apart if isinstance(apart, tuple) else [apart] * len(inputs)
+        held = lax.optimization_barrier({i: x for i, x in enumerate(inputs) if flags[i]})
+        inputs = [held.get(i, x) for i, x in enumerate(inputs)]
+    options = {"policy": eqn.params["policy"], "prevent_cse": bool(apart)}
     return jax.checkpoint(lambda *args: run(0, *args), **options)(inputs, lanes)
+
+
+def _rebuild_while(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
+    tested, consts, init = compat.while_split(eqn, inputs)
+
+    def goes_on(state: tuple[list[Any], Any]) -> jax.Array:
+        return run(0, tested + state[0], state[1])[0][0]
+
+    def iteration(state: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+        carry, lanes = run(1, consts + state[0], state[1])
+        if not is_batched(eqn):
+            return carry, lanes
+        # Under vmap the loop runs until all examples are done, and the others keep their carry.
+        active = goes_on(state)
+        spread = lambda x: lax.broadcast_in_dim(active, x.shape, range(active.ndim))
+        return [lax.select(spread(a), a, b) for a, b in zip(carry, state[0], strict=True)], lanes
+
+    return lax.while_loop(lambda state: jnp.any(goes_on(state)), iteration, (init, lanes))
+
+
+def is_batched(loop: Eqn) -> bool:
+    """Whether `vmap` gave a while loop one test for each example."""
+    return bool(loop.params["cond_jaxpr"].out_avals[0].shape)
 
 
 def _rebuild_scan(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
@@ -134,18 +218,15 @@ def shard_axes(eqn: Eqn) -> tuple[str, ...]:
     return tuple(a for a in eqn.params["mesh"].axis_names if a in eqn.params["newly_manual_axes"])
 
 
-IN_CUSTOM_RULE = "it is inside a function with a custom derivative, which must not be inlined"
 CONTAINERS: dict[str, Container] = {
-    "jit": Container(("jaxpr",), _rebuild_jit),
-    "closed_call": Container(("call_jaxpr",), _rebuild_call),
-    "remat2": Container(("jaxpr",), _rebuild_remat),
-    "scan": Container(("jaxpr",), _rebuild_scan),
-    "cond": Container(("branches",), _rebuild_cond),
-    "shard_map": Container(("jaxpr",), _rebuild_shard_map),
-    "while": Container(
-        ("cond_jaxpr", "body_jaxpr"),
-        why_not="it is inside a while loop, whose length is unknown; use lax.scan",
-    ),
-    "custom_jvp_call": Container(("call_jaxpr",), why_not=IN_CUSTOM_RULE),
-    "custom_vjp_call": Container(("call_jaxpr",), why_not=IN_CUSTOM_RULE),
+    "jit": Container(Control.CALL, _only_body, _rebuild_jit),
+    "closed_call": Container(Control.CALL, _only_body, _rebuild_call),
+    "eval_jaxpr": Container(Control.CALL, _only_body, _rebuild_call),
+    "remat2": Container(Control.CALL, _only_body, _rebuild_remat),
+    "custom_jvp_call": Container(Control.CUSTOM, _only_body, _rebuild_custom),
+    "custom_vjp_call": Container(Control.CUSTOM, _only_body, _rebuild_custom),
+    "cond": Container(Control.BRANCH, _branches, _rebuild_cond),
+    "scan": Container(Control.SCAN, _scan_body, _rebuild_scan),
+    "while": Container(Control.WHILE, _while_bodies, _rebuild_while),
+    "shard_map": Container(Control.SHARDS, _only_body, _rebuild_shard_map),
 }

@@ -1,320 +1,293 @@
-"""Follows the parameters through a jaxpr to every matmul, and decides which of them are sites."""
+"""Follows the parameters through a program to every matmul, and decides which are sites."""
 
 import collections
-import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import DictKey, GetAttrKey
 
 from fp8debug import compat
-from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.compat import Eqn
+from fp8debug.config.kernels import Kernel
 from fp8debug.ir import walker
-from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, is_nnx_variable
-from fp8debug.ir.walker import Path
-from fp8debug.matmuls import origins
-from fp8debug.matmuls.audit import Auditor
-from fp8debug.matmuls.forms import MATMULS
-from fp8debug.matmuls.origins import Origin, Weight
-from fp8debug.matmuls.sites import Loop, Matmul
+from fp8debug.ir.expressions import Expression, Expressions
+from fp8debug.ir.flow import Flow, Frame, Scope
+from fp8debug.ir.primitives import Nature, mesh_axes, nature_of
+from fp8debug.ir.walker import Control, Path
+from fp8debug.matmuls import kernels, leaves, origins, reasons, stacks
+from fp8debug.matmuls.forms import Form
+from fp8debug.matmuls.leaves import Leaf, Parameters
+from fp8debug.matmuls.matmul import Matmul, flops_of
+from fp8debug.matmuls.origins import Data, Origin, Weight
+from fp8debug.matmuls.reasons import Reason
+from fp8debug.matmuls.stacks import Axis, Level, Split
+from fp8debug.names import LayerId
 from fp8debug.numerics.rounding import INPUT_DTYPES
 
-Argnums = int | Sequence[int]
-_NOT_ASKED_FOR = "it multiplies two activations; Config(attention=True) watches it"
-_OUTER = "it is an outer product of two activations, which sums nothing"
-NEED_NO_WARNING = (_NOT_ASKED_FOR, _OUTER)
-_NO_WEIGHT = (
-    "neither operand is made from parameters alone; if one is a weight, add its argument to "
-    "params_argnum, or else set Config(attention=True)"
-)
-BACKWARD = (
-    "it belongs to a backward pass inside the function; wrap the loss or the model instead, "
-    "and differentiate outside"
-)
-_CLOSED_OVER = "an operand is a closed-over array; if it is a weight, pass its tree as params="
-_WEIGHTS_ONLY = "it multiplies two values that are made from parameters alone"
 
+class Finder(Flow[Origin]):
+    """Collects in `found` every matmul, in the order of the program."""
 
-def find_matmuls(
-    program: Program,
-    params_argnum: Argnums | None = 0,
-    params: Any = None,
-    attention: bool = False,
-    audit: bool = False,
-) -> list[Matmul]:
-    """Every matmul of the program in trace order, named where a weight reaches it.
+    def __init__(
+        self, parameters: Parameters, expressions: Expressions, declared: Sequence[Kernel]
+    ) -> None:
+        self.parameters, self.expressions, self.declared = parameters, expressions, declared
+        self.found: dict[Path, Matmul] = {}
+        self._divergent: set[Path] = set()  # branches and loops about which shards disagree
 
-    With `audit`, those that the program quantizes itself are sites too. Otherwise they are skipped.
-    """
-    arguments = program.layout[0]
-    weights: dict[int, Weight] = {}
-    argnums = [params_argnum] if isinstance(params_argnum, int) else params_argnum
-    for argnum in argnums if argnums and params is None else ():
-        if not -len(arguments) <= argnum < len(arguments):
-            raise ValueError(
-                f"params_argnum is {argnum}, but the call has {len(arguments)} positional "
-                "arguments. Pass the parameters by position, or closed-over ones as params=."
+    def argument(self, aval: Any, leaf: Leaf | None, index: int | None = None) -> Origin:
+        varies, shape = compat.varying_axes(aval), getattr(aval, "shape", ())
+        dtype = getattr(aval, "dtype", bool)
+        if leaf:
+            weight = Weight(
+                names=(leaf.name,),
+                size=math.prod(shape),
+                rank=len(shape),
+                axes=stacks.whole(shape),
+                inputs=frozenset([] if index is None else [index]),
+                is_stored_narrow=leaf.is_quantized or origins.is_narrow(dtype),
             )
-        for leaf, name, narrow in _named_leaves(arguments[argnum]):
-            if isinstance(leaf, Input):
-                weights[leaf.index] = _weight(program.inputs[leaf.index], name, narrow)
-    by_identity = {
-        id(leaf): _weight(leaf, name, narrow)
-        for leaf, name, narrow in _named_leaves(params)
-        if is_array(leaf)
-    }
-    inputs = [
-        _input_origin(var.aval, weights.get(i) or by_identity.get(id(value)))
-        for i, (var, value) in enumerate(
-            zip(program.jaxpr.jaxpr.invars, program.inputs, strict=True)
-        )
-    ]
-    finder = _Finder(by_identity)
-    finder.body(program.jaxpr, inputs, _Scope())
-    matmuls = list(finder.found.values())
-    if finder.narrow_values:
-        auditor = Auditor(program.jaxpr, list(finder.found))
-        matmuls = [_audited(matmul, auditor, audit) for matmul in matmuls]
-    return _named(matmuls, attention)
-
-
-def _audited(matmul: Matmul, auditor: Auditor, wanted: bool) -> Matmul:
-    if matmul.why_skipped not in ("", walker.IN_CUSTOM_RULE):
-        return matmul
-    if not (audit := auditor.audit(matmul.path, matmul.side)):
-        return matmul
-    if not wanted:
-        return dataclasses.replace(matmul, why_skipped="the model quantizes it itself")
-    return dataclasses.replace(matmul, audit=audit, why_skipped="")
-
-
-def _named_leaves(tree: Any) -> list[tuple[Any, str, bool]]:
-    """(leaf, name, whether it is part of a quantized array) for each leaf of a parameter tree."""
-    if is_nnx_object(tree):
-        from flax import nnx
-
-        tree = nnx.state(tree)
-    is_quantized = lambda node: hasattr(node, "dequantize")
-    is_box = lambda node: is_quantized(node) or is_nnx_variable(node) or hasattr(node, "unbox")
-    # With the boxes taken off here, a field named "value" is a name, as in attention.
-    keep = lambda key: DictKey("value") if key == GetAttrKey("value") else key
-    return [
-        (leaf, origins.leaf_name([*map(keep, path)]), is_quantized(inner))
-        for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_box)
-        for inner in jax.tree.leaves(node, is_leaf=is_quantized)
-        for leaf in jax.tree.leaves(inner)
-    ]
-
-
-def _weight(array: Any, name: str, quantized: bool) -> Weight:
-    narrow = quantized or origins.is_narrow(array.dtype)
-    return Weight(name, math.prod(array.shape), len(array.shape), stored_narrow=narrow)
-
-
-def _input_origin(aval: Any, weight: Weight | None, closed_over: bool = False) -> Origin:
-    varies = compat.varying_axes(aval)
-    if weight:
-        return Origin(weight, varies=varies)
-    data = 1 if math.prod(aval.shape) == 1 else 2
-    if compat.manual_axes() and not compat.tracks_varying_axes():
-        # Types say nothing here, so assume data parallelism.
-        varies = frozenset(compat.manual_axes())
-    return Origin(data=data, closed_over=closed_over, varies=varies)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scope:
-    path: Path = ()
-    loops: tuple[Loop, ...] = ()
-    why_skipped: str = ""
-
-    def skipping(self, reason: str) -> "_Scope":
-        return dataclasses.replace(self, why_skipped=self.why_skipped or reason)
-
-    def into(self, *steps: int) -> "_Scope":
-        return dataclasses.replace(self, path=self.path + steps)
-
-    def looping(self, length: int, *mesh: Any) -> "_Scope":
-        return dataclasses.replace(self, loops=(*self.loops, Loop(self.path, length, *mesh)))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Finder:
-    closed_over: Mapping[int, Weight]
-    found: dict[Path, Matmul] = dataclasses.field(default_factory=dict)
-    narrow_values: list[Path] = dataclasses.field(default_factory=list)
-
-    def body(self, jaxpr: Jaxpr, inputs: Sequence[Origin], scope: _Scope) -> list[Origin]:
-        visit = lambda index, eqn, inputs: self.equation(eqn, inputs, scope.into(index))
-        return walker.walk(jaxpr, inputs, visit, self.constant)
+            return Origin(weight, varies=varies)
+        if compat.manual_axes() and not compat.tracks_varying_axes():
+            # Types say nothing here, so assume data parallelism.
+            varies = frozenset(compat.manual_axes())
+        data = Data.NUMBER if math.prod(shape) == 1 else Data.ARRAY
+        return Origin(data=data, varies=varies, is_rounded=origins.is_narrow_float(dtype))
 
     def constant(self, value: Any) -> Origin:
-        weight = self.closed_over.get(id(value))
-        if not weight and not np.ndim(value):
+        leaf = self.parameters.by_identity.get(id(value))
+        if not leaf and not np.ndim(value):
             return Origin()
-        return _input_origin(jax.typeof(value), weight, closed_over=True)
+        return replace(self.argument(jax.typeof(value), leaf), is_closed_over=not leaf)
 
-    def equation(self, eqn: Eqn, inputs: list[Origin], scope: _Scope) -> list[Origin]:
-        name = eqn.primitive.name
-        if name == "call_hi_primitive":
-            raise NotImplementedError(
-                "The function holds a call_hi_primitive, which hides its matmuls. "
-                "If jax_remat3 or jax_custom_vjp3 is on, turn it off."
-            )
-        if any(origins.is_narrow(getattr(atom.aval, "dtype", bool)) for atom in eqn.invars):
-            self.narrow_values.append(scope.path)
-        if compat.is_transposed(eqn):
-            scope = scope.skipping(BACKWARD)
-        if name in MATMULS:
-            return [self.matmul(eqn, inputs, scope)] * len(eqn.outvars)
-        if name in origins.SUMS_SHARDS:
-            self.note_sum(inputs, origins.mesh_axes(eqn))
-        if name in walker.CONTAINERS:
-            if why_not := walker.CONTAINERS[name].why_not:
-                scope = scope.skipping(why_not)
-            return self.container(eqn, inputs, scope)
-        for i, jaxpr in enumerate(walker.bodies(eqn)):
-            opaque = scope.into(i).skipping(f"it is inside {name}, which cannot be opened")
-            self.body(jaxpr, [Origin(data=2)] * len(jaxpr.jaxpr.invars), opaque)
-        return origins.follow(eqn, inputs)
+    def decide(self, predicate: Origin, scope: Scope) -> None:
+        if predicate.varies:
+            self._divergent.add(scope.path)
 
-    def container(self, eqn: Eqn, inputs: list[Origin], scope: _Scope) -> list[Origin]:
-        name, bodies = eqn.primitive.name, walker.bodies(eqn)
-        if name == "cond":
-            if inputs[0].varies:
-                scope = scope.skipping("it is in a branch that only some shards take")
-            branches = [self.body(b, inputs[1:], scope.into(i)) for i, b in enumerate(bodies)]
-            return [origins.join(outputs) for outputs in zip(*branches, strict=True)]
-        if name == "scan":
-            consts, carry, stacked = compat.scan_split(eqn, inputs)
-            layer = [origins.sliced(origin, scope.path) for origin in stacked]
-            inside = scope.looping(eqn.params["length"]).into(0)
-            outputs = self.settle(lambda c: self.body(bodies[0], consts + c + layer, inside), carry)
-            return [_leave_scan(origin, scope.path) for origin in outputs]
-        if name == "while":
-            tested, consts, carry = compat.while_split(eqn, inputs)
-            carry = self.settle(lambda c: self.body(bodies[1], consts + c, scope.into(1)), carry)
-            self.body(bodies[0], tested + carry, scope.into(0))
-            return carry
-        if name == "shard_map":
-            return self.shard_map(eqn, inputs, scope)
-        return self.body(bodies[0], inputs, scope.into(0))
+    def container(self, scope: Scope, inputs: list[Origin], outputs: list[Origin]) -> None:
+        for path, matmul in self.found.items() if scope.path in self._divergent else ():
+            if path[: len(scope.path)] == scope.path:
+                self.found[path] = replace(matmul, reason=matmul.reason or reasons.SOME_SHARDS)
 
-    def settle(self, iterate: Any, carry: list[Origin]) -> list[Origin]:
-        """Repeats a loop's body until what is known of its carry holds for every iteration."""
-        while True:
-            outputs = iterate(carry)
-            widened = [_widen(old, new) for old, new in zip(carry, outputs, strict=False)]
-            if widened == carry:
-                return outputs
-            carry = widened
+    def either(self, facts: Sequence[Origin], scope: Scope, inputs: list[Origin]) -> Origin:
+        origin = origins.either(facts)
+        return replace(origin, varies=origin.varies | inputs[0].varies)
 
-    def shard_map(self, eqn: Eqn, inputs: list[Origin], scope: _Scope) -> list[Origin]:
-        axes = walker.shard_axes(eqn)
-        split = lambda spec: frozenset(jax.tree.leaves(tuple(spec))) & frozenset(axes)
-        inputs = [
-            dataclasses.replace(origin, varies=origin.varies | split(spec))
-            for origin, spec in zip(inputs, eqn.params["in_specs"], strict=True)
-        ]
-        sizes = tuple(eqn.params["mesh"].shape[axis] for axis in axes)
-        inside = scope.looping(math.prod(sizes), axes, sizes).into(0)
-        outputs = self.body(walker.bodies(eqn)[0], inputs, inside)
-        return [dataclasses.replace(o, varies=o.varies - frozenset(axes)) for o in outputs]
+    def widen(self, entered: Origin, produced: Origin) -> Origin:
+        both = origins.join([entered, produced])
+        both = replace(both, is_rounded=entered.is_rounded or produced.is_rounded)
+        old, new = entered.weight, produced.weight
+        if old and new and (old == new or (produced.is_update and old.names == new.names)):
+            return replace(both, weight=replace(old, changes=new.changes or old.changes))
+        # Anything else that a loop carries changes from one iteration to the next.
+        return replace(both, weight=None, data=Data.ARRAY if old or new else both.data)
 
-    def matmul(self, eqn: Eqn, inputs: list[Origin], scope: _Scope) -> Origin:
-        left, right = inputs[:2]
-        ranks = [o.weight.rank if o.weight else -1 for o in (left, right)]
-        tiled = [bool(o.weight and o.weight.tiled) for o in (left, right)]
-        if min(ranks) >= 2 and sum(tiled) == 1:  # Learned queries are this product's activation.
-            ranks[tiled.index(True)] = -1
-        side = int(ranks[1] >= min(ranks[0], 2))
-        weight, reason = (left, right)[side].weight, scope.why_skipped
-        output = origins.join(inputs)
-        if min(ranks) >= 2:
-            reason, weight = reason or _WEIGHTS_ONLY, output.weight
-        else:
-            own = frozenset([scope.path])
-            output = Origin(data=2, upstream=own, varies=output.varies, addends=own)
-        if (
-            not weight
-            and eqn.primitive.name == "dot_general"
-            and not eqn.params["dimension_numbers"][0][0]
+    def enter(self, fact: Origin, frame: Frame, position: int, inputs: list[Origin]) -> Origin:
+        if frame.control is Control.SHARDS:
+            return _sharded(fact, frame, position)
+        if not fact.weight or position not in frame.body.stacked:
+            return fact
+        return replace(fact, weight=fact.weight.without(0, Level(fact.weight.axes[0], frame.path)))
+
+    def leave(self, fact: Origin, frame: Frame, position: int) -> Origin:
+        weight = fact.weight
+        if frame.control is Control.SHARDS:
+            fact = replace(fact, varies=fact.varies - frozenset(walker.shard_axes(frame.eqn)))
+            weight = weight and _assembled(weight, frame, position)
+        elif weight and frame.control is Control.SCAN:
+            weight = _restacked(weight, frame.path, position >= len(frame.body.carry))
+        if weight and weight.picks and frame.control not in (Control.CALL, Control.CUSTOM):
+            weight = replace(weight, picks=(), changes=True)  # The indices stay behind.
+        return replace(fact, weight=weight)
+
+    def operation(self, scope: Scope, inputs: list[Origin]) -> list[Origin]:
+        eqn, operands = scope.eqn, self.expressions.equations[scope.path].inputs
+        if form := kernels.form_of(eqn, self.declared):
+            return self._matmul(scope, form, inputs, operands)
+        if nature_of(eqn) is Nature.SUM_SHARDS:
+            self._note_sum(inputs, mesh_axes(eqn))
+        if reason := _hidden(eqn, inputs):
+            weight = max(_matrices(inputs), key=lambda w: w.size, default=None)
+            flops = _estimated_flops(inputs, operands)
+            self.found[scope.path] = Matmul(scope, None, operands, (), 0, reason, weight, flops)
+        return origins.follow(scope, inputs, operands)
+
+    def _matmul(
+        self, scope: Scope, form: Form, inputs: list[Origin], operands: Sequence[Expression]
+    ) -> list[Origin]:
+        pair = tuple(inputs[i] for i in form.operands)
+        side, weight, reason = _roles(scope, pair)
+        reason = reason or _obstacle(scope, form, side) if form.contracts else reasons.NOT_A_GEMM
+        flops = flops_of(scope.eqn, form, side)
+        self.found[scope.path] = Matmul(scope, form, operands, pair, side, reason, weight, flops)
+        if reason is reasons.WEIGHTS_ONLY or (
+            reason is reasons.NOT_A_GEMM and not scope.is_transposed
         ):
-            reason, output = reason or _OUTER, origins.join(inputs)
-        if not weight and (left.closed_over or right.closed_over):
-            reason = reason or _CLOSED_OVER
-        if MATMULS[eqn.primitive.name](eqn, side) is None:
-            reason = reason or f"this form of {eqn.primitive.name} cannot be watched"
-        operands: Any = eqn.invars[:2]
-        if odd := [a.aval.dtype for a in operands if not _is_measurable(a.aval.dtype)]:
-            reason = reason or f"its operands are {odd[0]}, and statistics stop at float32"
-        self.found[scope.path] = Matmul(
-            scope.path, eqn, (left, right), scope.loops, side, reason, weight
+            return origins.follow(scope, inputs, operands)
+        output = Origin(
+            data=Data.ARRAY,
+            upstream=frozenset([scope.path]),
+            varies=origins.join(inputs).varies,
+            addends=frozenset([(scope.path, frozenset())]),
+            is_update=reason is reasons.OPTIMIZER or (scope.is_transposed and not weight),
         )
-        return output
+        return [output] * len(scope.eqn.outvars)
 
-    def note_sum(self, inputs: Sequence[Origin], axes: frozenset[str]) -> None:
+    def _note_sum(self, inputs: Sequence[Origin], axes: frozenset[str]) -> None:
         """A sum over shards of a product whose operands are both split completes a contraction."""
-        for path in frozenset().union(*(origin.addends for origin in inputs)):
+        for path, weighed in frozenset().union(*(origin.addends for origin in inputs)):
             matmul = self.found[path]
-            split = axes & matmul.operands[0].varies & matmul.operands[1].varies
-            self.found[path] = dataclasses.replace(matmul, summed_over=matmul.summed_over | split)
+            split = (axes - weighed) & matmul.origins[0].varies & matmul.origins[1].varies
+            self.found[path] = replace(matmul, summed_over=matmul.summed_over | split)
 
 
-def _is_measurable(dtype: Any) -> bool:
-    return dtype in INPUT_DTYPES or origins.is_narrow(dtype)
+def _roles(scope: Scope, pair: Sequence[Origin]) -> tuple[int, Weight | None, Reason | None]:
+    """Which operand is the weight, that weight, and why the product is no site."""
+    ranks = [o.weight.rank if o.weight else -1 for o in pair]
+    spread = [bool(o.weight and o.weight.is_spread) for o in pair]
+    if min(ranks) >= 2 and sum(spread) == 1:  # Learned queries are this product's activation.
+        ranks[spread.index(True)] = -1
+    side = int(ranks[1] >= min(ranks[0], 2))
+    weight = pair[side].weight
+    is_differentiated = "jvp" in scope.names or scope.is_transposed
+    takes_update = pair[1 - side].is_update or (pair[side].is_update and not weight)
+    if takes_update and not is_differentiated:
+        return side, None, reasons.OPTIMIZER
+    if min(ranks) >= 2:
+        return side, origins.join(pair).weight, reasons.WEIGHTS_ONLY
+    if not weight and any(o.is_closed_over for o in pair):
+        return side, None, reasons.CLOSED_OVER
+    return side, weight, None
 
 
-def _widen(old: Origin, new: Origin) -> Origin:
-    both = origins.join([old, new])
-    if old.weight and old.weight == new.weight:
-        return both
-    # Anything else that a loop carries changes from one iteration to the next.
-    changed = bool(old.weight or new.weight)
-    return dataclasses.replace(both, weight=None, data=2 if changed else both.data)
+def _obstacle(scope: Scope, form: Form, side: int) -> Reason | None:
+    if any(frame.body.is_test for frame in scope.frames):
+        return reasons.LOOP_TEST
+    if any(walker.is_batched(frame.eqn) for frame in scope.within(Control.WHILE)):
+        return reasons.BATCHED_LOOP
+    if not scope.is_transposed and not form.views(side):
+        return reasons.unknown_form(scope.eqn.primitive.name)
+    for dtype in (scope.eqn.invars[i].aval.dtype for i in form.operands):  # pyright: ignore
+        if dtype not in INPUT_DTYPES and not origins.is_narrow(dtype):
+            return reasons.too_wide(dtype)
+    return None
 
 
-def _leave_scan(origin: Origin, scan: Path) -> Origin:
-    if not (weight := origin.weight) or scan not in weight.index:
+def _matrices(inputs: Sequence[Origin]) -> list[Weight]:
+    return [o.weight for o in inputs if o.weight and o.weight.rank >= 2]
+
+
+def _hidden(eqn: Eqn, inputs: Sequence[Origin]) -> Reason | None:
+    """Why an equation that may multiply matrices is not watched. None if it does not."""
+    name, nature = eqn.primitive.name, nature_of(eqn)
+    has_weight = bool(_matrices(inputs)) and bool(eqn.outvars)
+    has_data = any(not o.weight and o.data is Data.ARRAY for o in inputs)
+    if nature is Nature.FOREIGN and has_weight:
+        if any(o.is_update for o in inputs):
+            return reasons.OPTIMIZER
+        return reasons.undeclared(kernels.called(eqn)) if has_data else reasons.PREPARES
+    inside = (e for jaxpr in compat.inner_jaxprs(eqn) for e in kernels.equations(jaxpr))
+    if nature is Nature.PRODUCT:
+        reason = reasons.unknown_form(name)
+    elif any(nature_of(e) is Nature.PRODUCT for e in inside):
+        reason = reasons.opaque(kernels.called(eqn))
+    else:
+        return None
+    # A fused attention kernel takes only activations.
+    is_attention = not has_weight and all(o.upstream for o in inputs[:2] if o.data is Data.ARRAY)
+    return replace(reason, is_gap=not is_attention or name == "call_hi_primitive")
+
+
+def _estimated_flops(inputs: Sequence[Origin], operands: Sequence[Expression]) -> int:
+    """As if each matrix that enters a call met every row of its largest activation."""
+    pairs = list(zip(inputs, operands, strict=True))
+    arrays = [x.aval.shape for o, x in pairs if not o.weight and getattr(x.aval, "shape", ())]
+    rows = math.prod(max(arrays, key=math.prod, default=(1,))[:-1])
+    matrices = [x.aval.shape for o, x in pairs if o.weight and o.weight.rank >= 2]
+    return sum(2 * rows * math.prod(shape[-2:]) for shape in matrices)
+
+
+def _sharded(origin: Origin, frame: Frame, position: int) -> Origin:
+    manual = walker.shard_axes(frame.eqn)
+    spec = tuple(frame.eqn.params["in_specs"][position])
+    splits = [tuple(a for a in jax.tree.leaves(entry) if a in manual) for entry in spec]
+    origin = replace(origin, varies=origin.varies.union(*splits))
+    if not (weight := origin.weight):
         return origin
-    index = tuple(i for i in weight.index if i != scan)
-    strides = weight.strides[: len(index) + 1]
-    stack = dataclasses.replace(weight, index=index, strides=strides, rank=weight.rank + 1)
-    return dataclasses.replace(origin, weight=stack)
+    inside = kernels.equations(frame.body.jaxpr)
+    rings = {axis for e in inside if e.primitive.name == "ppermute" for axis in mesh_axes(e)}
+    axes, shape = list(weight.axes), frame.body.jaxpr.in_avals[position].shape
+    for i, names in enumerate(splits):
+        if names and shape[i] != frame.eqn.invars[position].aval.shape[i]:  # pyright: ignore
+            split = Split(frame.path, names, axes[i], shape[i], rings.issuperset(names))
+            axes[i] = Axis(axes[i].leaf, range(shape[i]), split)
+    return replace(origin, weight=replace(weight, axes=tuple(axes)))
 
 
-def _named(matmuls: Sequence[Matmul], attention: bool) -> list[Matmul]:
-    """Names the products of activations, and numbers the uses of each weight."""
-    named: dict[Path, Matmul] = {}
-    products, uses = collections.Counter[str](), collections.Counter[str]()
+def _assembled(weight: Weight, frame: Frame, position: int) -> Weight:
+    """A weight as it leaves a `shard_map`."""
+
+    def whole(axis: Axis, size: int) -> Axis:
+        split = axis.split
+        if not split or split.loop != frame.path:
+            return axis
+        is_back = axis.is_whole(split.part) and size == len(split.whole.places or ())
+        return split.whole if is_back else Axis(axis.leaf)
+
+    shape = frame.eqn.outvars[position].aval.shape  # pyright: ignore
+    inside = lambda level: level.axis.split and level.axis.split.loop == frame.path
+    levels = tuple(level for level in weight.levels if not inside(level))
+    rank = weight.rank + len(weight.levels) - len(levels)
+    return replace(weight, axes=tuple(map(whole, weight.axes, shape)), levels=levels, rank=rank)
+
+
+def _restacked(weight: Weight, scan: Path, is_stacked: bool) -> Weight:
+    """A weight as it leaves a scan."""
+    own = [level.axis for level in weight.levels if level.loop == scan]
+    levels = tuple(level for level in weight.levels if level.loop != scan)
+    if not is_stacked:
+        return replace(weight, levels=levels)
+    axes = (own[0] if own else Axis(), *weight.axes)
+    return replace(weight, axes=axes, levels=levels, rank=weight.rank + len(own))
+
+
+def named(matmuls: Sequence[Matmul], attention: bool) -> list[Matmul]:
+    """Names the forward products of activations, and numbers the uses of each weight."""
+    found: dict[Path, Matmul] = {}
+    products, uses = collections.Counter[Any](), collections.Counter[LayerId]()
     for matmul in matmuls:
-        if not matmul.weight and not matmul.why_skipped:
-            sources = origins.join(matmul.operands).upstream
-            before = [m for path, m in named.items() if path in sources and m.weight]
-            prefix = origins.shared_prefix([m.bare_name for m in before])
-            here = {loop.path for loop in matmul.loops}
-            like = max(
-                (m.weight for m in before if m.weight),
-                key=lambda w: len(w.index),
-                default=Weight("", 0, 2),
-            )
-            kept = [n for n, i in enumerate(like.index) if isinstance(i, int) or i in here]
-            index = tuple(like.index[n] for n in kept)
-            strides = (*(like.strides[n] for n in kept), (0, 1))
-            weight = Weight(f"{prefix}bmm{products[f'{prefix}{index}']}", 0, 2, index, strides)
-            products[f"{prefix}{index}"] += 1
-            both = all(operand.upstream for operand in matmul.operands)
-            reason = "" if attention else _NOT_ASKED_FOR if both else _NO_WEIGHT
-            matmul = dataclasses.replace(
-                matmul, weight=weight, is_attention=True, why_skipped=reason
-            )
-        if not matmul.why_skipped:
-            layers = set(map(matmul.layer, matmul.iterations()))
-            matmul = dataclasses.replace(matmul, use=max(map(uses.__getitem__, layers), default=0))
+        if not matmul.weight and not matmul.reason:
+            sources = origins.join(matmul.origins).upstream
+            before = [found[path].weight for path in sorted(sources & found.keys())]
+            matmul = _as_attention(matmul, [w for w in before if w], products, attention)
+        if not matmul.reason:
+            layers = matmul.layers
+            matmul = replace(matmul, use=max(map(uses.__getitem__, layers), default=0))
             for layer in layers:
                 uses[layer] = matmul.use + 1
-        named[matmul.path] = matmul
-    return list(named.values())
+        found[matmul.path] = matmul
+    return list(found.values())
+
+
+def _as_attention(
+    matmul: Matmul, before: Sequence[Weight], products: collections.Counter[Any], wanted: bool
+) -> Matmul:
+    """It is named after the sites that feed it, and stands where they do in a stack."""
+    prefix = leaves.shared_prefix([weight.name for weight in before])
+    here = {None, *(loop.path for loop in matmul.loops)}
+    deepest = max((weight.levels for weight in before), key=len, default=())
+    levels = tuple(level for level in deepest if level.loop in here)
+    name = f"{prefix}bmm{products[prefix, levels]}"
+    products[prefix, levels] += 1
+    reason = None if wanted else _why_not(matmul.origins)
+    weight = Weight((name,), 0, 2, levels=levels, changes=True)
+    return replace(matmul, weight=weight, is_attention=True, reason=reason)
+
+
+def _why_not(pair: Sequence[Origin]) -> Reason:
+    if mixed := pair[0].mixed_with or pair[1].mixed_with:
+        return reasons.mixed(mixed)
+    return reasons.ATTENTION if all(origin.upstream for origin in pair) else reasons.NO_WEIGHT

@@ -1,65 +1,120 @@
-"""The primitives that multiply matrices, and the part that each axis of their tensors plays."""
+"""The equations that multiply matrices, and the part that each axis of their tensors plays."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from fp8debug.compat import Eqn
 from fp8debug.numerics.view import View
 
+Labels = tuple[Hashable, ...]
+EXPERT = "expert"
+
+
+class Views(NamedTuple):
+    """A product as `[M, K]` times `[N, K]`, which gives `[M, N]`."""
+
+    first: View
+    second: View
+    result: View
+
 
 @dataclasses.dataclass(frozen=True)
-class Views:
-    """The activation as `[M, K]`, the weight as `[N, K]` and the output as `[M, N]`."""
+class Form:
+    """A product as an einsum: a label for each axis of its two operands and of its result.
 
-    activation: View
-    weight: View
-    output: View
+    In a grouped product each expert takes a run of rows, and the label EXPERT marks their axis.
+    """
+
+    labels: tuple[Labels, Labels, Labels]
+    operands: tuple[int, int] = (0, 1)  # among the equation's inputs
+    # From the equation's inputs: the first row of each expert, then the end of the last.
+    offsets: Callable[[Sequence[Any]], jax.Array] | None = None
+    is_opaque: bool = False  # a kernel, which takes no other dtype, and applies any scales itself
+
+    @property
+    def contracts(self) -> bool:
+        left, right, result = self.labels
+        return any(label in right and label not in result for label in left)
+
+    def views(self, second: int, order: Sequence[int] | None = None) -> Views | None:
+        """Axes that act as one are in the order in which operand `second` stores them, or `order`.
+
+        So blocks do not depend on how an einsum is spelt. None if the form is not covered.
+        """
+        a, b, result = self.labels[1 - second], self.labels[second], self.labels[2]
+        b = b if order is None else tuple(b[axis] for axis in order)
+        batch = [x for x in b if x in a and x in result]
+        depth = [x for x in b if x in a and x not in result]
+        m, n = (
+            [x for x in own if x not in other and x != EXPERT] for own, other in ((a, b), (b, a))
+        )
+        if EXPERT in a or (self.offsets and (batch or max(map(len, (m, n, depth))) > 1)):
+            return None
+
+        def view(labels: Labels, *groups: Sequence[Hashable]) -> View:
+            batched = [EXPERT] * (EXPERT in labels) + batch
+            return View(*(tuple(map(labels.index, group)) for group in (batched, *groups)))
+
+        return Views(view(a, m, depth), view(self.labels[second], n, depth), view(result, m, n))
 
 
-def _ranks(eqn: Eqn) -> list[int]:
-    return [atom.aval.ndim for atom in (*eqn.invars[:2], eqn.outvars[0])]  # pyright: ignore
+@dataclasses.dataclass(frozen=True)
+class Convolution(Form):
+    """Its labels are JAX's specs: the batch or output axis, the channels, then space."""
+
+    contracts = True  # pyright: ignore
+
+    def views(self, second: int, order: Sequence[int] | None = None) -> Views | None:
+        image, kernel, result = (tuple(map(int, spec)) for spec in self.labels)  # pyright: ignore
+        if second != 1:
+            return None
+        # Each tap of the filter is a matrix of its own, so that blocks run along the channels.
+        taps = View.of(len(image), kernel[1:2], sorted(kernel[2:]))
+        return Views(View.of(len(image), image[1:2]), taps, View.of(len(image), result[1:2]))
 
 
-def _dot(eqn: Eqn, weight: int) -> Views:
-    contracted, batch = eqn.params["dimension_numbers"]
-    ranks = _ranks(eqn)
-    operands = [View.of(ranks[i], contracted[i], batch[i]) for i in (0, 1)]
-    first = len(batch[0]) + weight * len(operands[0].rows)
-    features = range(first, first + len(operands[weight].rows))
-    output = View.of(ranks[2], features, range(len(batch[0])))
-    return Views(operands[1 - weight], operands[weight], output)
+def dot_labels(eqn: Eqn, numbers: Any, operands: Sequence[int] = (0, 1)) -> Any:
+    """The labels of `dot_general`'s dimension numbers."""
+    contracted, batch = numbers
+    sides = []
+    for side, position in enumerate(operands):
+        shared = {axis: ("k", i) for i, axis in enumerate(contracted[side])}
+        shared |= {axis: ("b", i) for i, axis in enumerate(batch[side])}
+        rank = eqn.invars[position].aval.ndim  # pyright: ignore
+        sides.append(tuple(shared.get(axis, (side, axis)) for axis in range(rank)))
+    free = [label for side in sides for label in side if label[0] not in ("k", "b")]
+    return *sides, (*(("b", i) for i in range(len(batch[0]))), *free)
 
 
-def _ragged_dot(eqn: Eqn, weight: int) -> Views | None:
-    numbers: Any = eqn.params["ragged_dot_dimension_numbers"]
-    contracted, batch = numbers.dot_dimension_numbers
-    if weight != 1 or not numbers.rhs_group_dimensions:
+def _dot(eqn: Eqn) -> Form:
+    return Form(dot_labels(eqn, eqn.params["dimension_numbers"]))
+
+
+def _ragged_dot(eqn: Eqn) -> Form | None:
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    left, right, result = dot_labels(eqn, numbers.dot_dimension_numbers)
+    if numbers.rhs_group_dimensions:
+        group = right[numbers.rhs_group_dimensions[0]]
+        right = tuple(EXPERT if label == group else label for label in right)
+        result = tuple(label for label in result if label != group)
+    elif left[numbers.lhs_ragged_dimensions[0]] not in result:  # a weight's gradient
+        result = (EXPERT, *result)
+    else:
         return None
-    ranks = _ranks(eqn)
-    experts = View.of(ranks[1], contracted[1], (*batch[1], *numbers.rhs_group_dimensions))
-    output = View.of(ranks[2], range(ranks[2] - len(experts.rows), ranks[2]), range(len(batch[0])))
-    return Views(View.of(ranks[0], contracted[0], batch[0]), experts, output)
+    offsets = lambda inputs: jnp.cumulative_sum(inputs[2], include_initial=True)
+    return Form((left, right, result), offsets=offsets) if eqn.invars[2].aval.ndim == 1 else None  # pyright: ignore
 
 
-def _convolution(eqn: Eqn, weight: int) -> Views | None:
-    if weight != 1:
-        return None
-    image, kernel, output = eqn.params["dimension_numbers"]
-    rank = len(image)
-    # Each tap of the filter is a matrix of its own, so that blocks run along the channels.
-    taps = View.of(rank, kernel[1:2], sorted(kernel[2:]))
-    return Views(View.of(rank, image[1:2]), taps, View.of(rank, output[1:2]))
-
-
-# Takes the equation and which operand is the weight. None means that this form is not covered.
-MATMULS: dict[str, Callable[[Eqn, int], Views | None]] = {
+FORMS: dict[str, Callable[[Eqn], Form | None]] = {
     "dot_general": _dot,
     "ragged_dot_general": _ragged_dot,
-    "conv_general_dilated": _convolution,
-    "scaled_dot": _dot,
-    # cuDNN's fused operations, whose operands cannot be seen as they are multiplied.
-    "scaled_matmul_wrapper": lambda eqn, weight: None,
-    "dot_product_attention_fwd_wrapper": lambda eqn, weight: None,
-    "dot_product_attention_fp8_fwd_wrapper": lambda eqn, weight: None,
+    "conv_general_dilated": lambda eqn: Convolution(tuple(eqn.params["dimension_numbers"])),
+    "scaled_dot": lambda eqn: dataclasses.replace(_dot(eqn), is_opaque=True),
+    "scaled_matmul_wrapper": lambda eqn: Form(
+        (tuple("bmk"), tuple("bnk"), tuple("bmn")), is_opaque=True
+    ),
 }

@@ -1,38 +1,56 @@
-"""The six tensors of a site: their shapes, their matrix views, and how shards divide them."""
+"""A GEMM's tensors: their shapes, their matrix views, and how shards divide them."""
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fp8debug.matmuls.sites import Matmul
+from fp8debug import compat
+from fp8debug.ir import walker
+from fp8debug.ir.walker import Control
+from fp8debug.matmuls.matmul import Matmul
 from fp8debug.numerics import shards
 from fp8debug.numerics.view import View
 from pallas_kernels.tile import Shape
 
 FORWARD = ("activation", "weight", "output")
-# Each backward tensor is the cotangent of a forward one.
-COTANGENT = {"output": "gradient", "activation": "dgrad", "weight": "wgrad"}
+BACKWARD = ("gradient", "dgrad", "wgrad")
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     type: jax.ShapeDtypeStruct  # of one shard
     view: View
-    shape: Shape  # of the whole, as [batch, rows, columns]
+    mesh: tuple[tuple[str, int], ...] = ()  # the shard_map axes around it, with their sizes
     addends: tuple[str, ...] = ()  # mesh axes over which each shard holds only a term of a sum
+    experts: int = 0  # on one shard, in a grouped product
+
+    @property
+    def shape(self) -> Shape:
+        """Of the whole, as `[batch, rows, columns]`."""
+        return shards.logical_shape(self.view, self.type.shape, dict(self.mesh))
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def held_as(self, shape: Sequence[int], dtype: Any, view: View) -> "Tensor":
+        """The same tensor where the program has it in another layout."""
+        axes = {"batch": view.batch, "rows": view.rows, "columns": view.columns}
+        type = jax.ShapeDtypeStruct(shape, dtype)
+        return dataclasses.replace(self, type=type, view=dataclasses.replace(self.view, **axes))
+
     def completed(self, x: jax.Array) -> jax.Array:
-        """This shard's part of the logical tensor, in a dtype that the kernels take."""
-        x = x.astype(self.type.dtype)
+        """This shard's part of the logical tensor."""
         return lax.psum(x.astype(jnp.float32), self.addends).astype(x.dtype) if self.addends else x
+
+    def as_addend(self, x: jax.Array) -> jax.Array:
+        """The inverse of `completed`: the first shard holds all of the sum."""
+        return jnp.where(lax.axis_index(self.addends) == 0, x, 0) if self.addends else x
 
     def gathered(self, x: jax.Array) -> jax.Array:
         """The whole tensor, from `completed`. The outermost axis of each group grows."""
@@ -54,34 +72,47 @@ class Tensor:
         return jax.ShapeDtypeStruct((*leading, *shape), self.type.dtype)
 
 
-def tensors_of(matmul: Matmul) -> dict[str, Tensor]:
+def tensors_of(site: Matmul) -> dict[str, Tensor]:
+    """All six, laid out as the forward product has them."""
+    assert site.form
     ambient = jax.sharding.get_abstract_mesh()
     sizes = {axis: ambient.shape[axis] for axis in ambient.manual_axes}
-    for loop in matmul.loops:
-        sizes |= dict(zip(loop.mesh_axes, loop.mesh_sizes, strict=True))
+    sizes |= {axis: size for loop in site.loops for axis, size in loop.mesh}
+    sizes = {axis: size for axis, size in sizes.items() if axis not in site.stage_axes}
     in_order = lambda axes: tuple(axis for axis in sizes if axis in axes)
-    x, w = (matmul.operands[side].varies for side in (1 - matmul.side, matmul.side))
-    m, n, k = in_order(x - w), in_order(w - x), in_order(matmul.summed_over)
-    batch = in_order((x & w) - matmul.summed_over)
+    x, w = (site.origins[side].varies for side in (1 - site.side, site.side))
+    atoms = [site.eqn.invars[site.form.operands[side]] for side in (1 - site.side, site.side)]
+    avals: list[Any] = [atom.aval for atom in (*atoms, site.eqn.outvars[0])]
+    experts = avals[1].shape[site.views.second.batch[0]] if site.form.offsets else 0
+    by_expert = _expert_axes(site) if experts else frozenset()
+    m, n, k = in_order(x - w), in_order(w - x - by_expert), in_order(site.summed_over - by_expert)
+    batch = in_order((x & w | by_expert) - set(k))
+    unchecked = _unchecked_axes(site)
 
-    def tensor(atom: Any, view: View, rows: Any, columns: Any, addends: Any = ()) -> Tensor:
+    def pair(aval: Any, view: View, rows: Any, columns: Any, differs: Any) -> list[Tensor]:
+        """A tensor and its cotangent. Copies of a value each get a term of its cotangent."""
         view = dataclasses.replace(view, batch_mesh=batch, row_mesh=rows, column_mesh=columns)
-        shape, dtype = atom.aval.shape, jnp.float32 if matmul.audit else atom.aval.dtype
-        whole = shards.logical_shape(view, shape, sizes)
-        return Tensor(jax.ShapeDtypeStruct(shape, dtype), view, whole, addends)
+        type = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+        value = Tensor(type, view, tuple(sizes.items()), experts=experts)
+        copies = (compat.varying_axes(aval) | unchecked) - differs - by_expert
+        return [value, dataclasses.replace(value, addends=in_order(copies))]
 
-    eqn, views = matmul.eqn, matmul.views
-    activation = eqn.invars[1 - matmul.side], views.activation, m, k
-    weight = eqn.invars[matmul.side], views.weight, n, k
-    output: Any = eqn.outvars[0], views.output, m, n
-    result: Any = (matmul.audit.eqn if matmul.audit else eqn).outvars[0]
-    if result.aval.shape != output[0].aval.shape:
-        output = result, View.of(result.aval.ndim), m, n  # The product is a sum over tiles.
-    return {
-        "activation": tensor(*activation),
-        "weight": tensor(*weight),
-        "output": dataclasses.replace(tensor(*output), addends=k),
-        "gradient": tensor(*output),
-        "dgrad": tensor(*activation, n),
-        "wgrad": tensor(*weight, m),
-    }
+    activation, dgrad = pair(avals[0], site.views.first, m, k, x)
+    weight, wgrad = pair(avals[1], site.views.second, n, k, w)
+    output, gradient = pair(avals[2], site.views.result, m, n, x | w)
+    tensors = activation, weight, dataclasses.replace(output, addends=k), gradient, dgrad, wgrad
+    return dict(zip(FORWARD + BACKWARD, tensors, strict=True))
+
+
+def _expert_axes(site: Matmul) -> frozenset[str]:
+    """The mesh axes whose shards hold different experts."""
+    weight = site.origins[site.side].weight
+    split = weight and weight.axes[site.views.second.batch[0]].split
+    return frozenset(split.mesh_axes if split else ())
+
+
+def _unchecked_axes(site: Matmul) -> frozenset[str]:
+    """Those of `shard_map(check_vma=False)`, where every value counts as varying."""
+    around = () if compat.tracks_varying_axes() else compat.manual_axes()
+    maps = (f.eqn for f in site.scope.within(Control.SHARDS) if not f.eqn.params["check_vma"])
+    return frozenset(around).union(*map(walker.shard_axes, maps))

@@ -1,199 +1,333 @@
-"""What each value of a jaxpr is made from: parameters, data, or neither.
+"""What each value of a program is made from: parameters, data, or neither.
 
-A value computed from parameters alone is a weight, and keeps the name of its largest leaf.
+A value computed from parameters is a weight, and keeps the name of its largest leaf. Data may scale
+it, mask it or pick from it. Anything else that data does to it makes an activation.
 """
 
 import dataclasses
-import itertools
+import enum
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from fp8debug.compat import Eqn
+from fp8debug.ir.expressions import Expression
+from fp8debug.ir.flow import Scope
+from fp8debug.ir.primitives import SAME_NUMBERS, Nature, mesh_axes, nature_of
 from fp8debug.ir.walker import Path
+from fp8debug.matmuls import leaves, stacks
+from fp8debug.matmuls.stacks import Axes, Axis, Level
+
+
+class Data(enum.IntEnum):
+    NONE = 0
+    NUMBER = 1  # such as a step's scale, which turns no weight into an activation
+    ARRAY = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    name: str
+    names: tuple[str, ...]  # of its leaves; several where they were concatenated
     size: int  # of the leaf
     rank: int  # of the leaf, less the stacking axes that were taken off
-    # Where it sits in a stack: a fixed position, or the path of the scan that slices it.
-    index: tuple[int | Path, ...] = ()
-    # For each of those, and then for the leading axis, the leaf's (first position, stride).
-    strides: tuple[tuple[int, int], ...] = ((0, 1),)
-    tiled: bool = False  # repeated over a batch, as learned queries are
-    selected: bool = False  # picked at run time, as in `experts[ids]`
-    stored_narrow: bool = False  # the leaf is already quantized
+    axes: Axes = ()  # of the value
+    levels: tuple[Level, ...] = ()
+    inputs: frozenset[int] = frozenset()  # the program's inputs that it is made from
+    picks: tuple[Expression, ...] = ()  # the run-time indices of the one matrix that it is
+    is_spread: bool = False  # repeated over a batch or scaled by one, so perhaps an activation
+    changes: bool = False  # within one call, in a way that no index tells
+    is_frozen: bool = False  # behind a stop_gradient
+    is_stored_narrow: bool = False  # the leaf is already quantized
+
+    @property
+    def name(self) -> str:
+        return leaves.fused_name(self.names)
+
+    @property
+    def is_one_matrix(self) -> bool:
+        """Whether every run of its layer in one step sees the same values."""
+        splits = (level.axis.split for level in self.levels if level.loop)
+        is_unnamed = any(level.loop and level.axis.places is None for level in self.levels)
+        return not (
+            self.changes or self.picks or is_unnamed or any(s and not s.is_pipeline for s in splits)
+        )
+
+    def without(self, dimension: int, level: Level, keep: bool = False) -> "Weight":
+        """One matrix of a stack. With `keep`, an axis of length 1 is left behind."""
+        axes = (*self.axes[:dimension], *[Axis()] * keep, *self.axes[dimension + 1 :])
+        levels = sorted([*self.levels, level], key=lambda level: level.axis.leaf or 0)
+        return replace(self, axes=axes, levels=tuple(levels), rank=self.rank - 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
     weight: Weight | None = None
-    data: int = 0  # 0: no data reaches it; 1: a single number does; 2: an array does
-    closed_over: bool = False  # made from closed-over arrays alone, which may be weights
+    data: Data = Data.NONE
+    is_closed_over: bool = False  # made from closed-over arrays alone, which may be weights
     upstream: frozenset[Path] = frozenset()  # the nearest matmuls before it
     varies: frozenset[str] = frozenset()  # shard_map axes along which its value differs
-    addends: frozenset[Path] = frozenset()  # matmuls whose outputs it is still linear in
+    # Matmuls whose outputs it is linear in, each with the axes along which its factor differs.
+    addends: frozenset[tuple[Path, frozenset[str]]] = frozenset()
+    is_update: bool = False  # made from a weight's gradient
+    is_rounded: bool = False  # its numbers were held in 8 bits or fewer
+    mixed_with: str = ""  # a weight of its shape that went into it
 
 
 def is_narrow(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.number) and jnp.dtype(dtype).itemsize == 1
 
 
-def leaf_name(path: Sequence[Any]) -> str:
-    """`params/mlp/up/kernel` becomes `mlp/up`."""
-    keys = list(path)
-    # Boxes: an NNX variable's or nn.Partitioned's `value`, and qwix's `array.qvalue`.
-    while keys and isinstance(keys[-1], jax.tree_util.GetAttrKey) and keys[-1].name in _BOXES:
-        keys.pop()
-    parts = [jax.tree_util.keystr((key,), simple=True) for key in keys]
-    if len(parts) > 1 and parts[0] == "params":
-        parts.pop(0)
-    if len(parts) > 1 and parts[-1] == "kernel":
-        parts.pop()
-    return "/".join(parts) or "weight"
-
-
-def shared_prefix(names: Sequence[str]) -> str:
-    """The folders that all the names lie in, with a trailing slash, or an empty string."""
-    levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
-    shared = itertools.takewhile(lambda level: len(set(level)) == 1, levels)
-    return "".join(f"{level[0]}/" for level in shared)
+def is_narrow_float(dtype: Any) -> bool:
+    return is_narrow(dtype) and jnp.issubdtype(dtype, jnp.floating)
 
 
 def join(origins: Sequence[Origin]) -> Origin:
     """The origin of a value computed from all of these."""
-    data = max((o.data for o in origins), default=0)
+    data = max((o.data for o in origins), default=Data.NONE)
     weights = [o.weight for o in origins if o.weight]
-    # One number, such as a step-dependent scale, does not turn a weight into an activation.
-    weight = max(weights, key=lambda w: w.size) if weights and data < 2 else None
+    weight = None
+    if weights and all(o.weight or o.data < Data.ARRAY for o in origins):
+        weight = max(weights, key=lambda w: w.size)
+        inputs = frozenset().union(*(w.inputs for w in weights))
+        weight = replace(weight, inputs=inputs, changes=any(w.changes for w in weights))
     return Origin(
         weight=weight,
         data=data,
-        closed_over=data > 0 and all(o.closed_over for o in origins if o.data),
+        is_closed_over=bool(data) and all(o.is_closed_over for o in origins if o.data),
         upstream=frozenset().union(*(o.upstream for o in origins)),
         varies=frozenset().union(*(o.varies for o in origins)),
+        is_update=any(o.is_update for o in origins),
     )
 
 
-def follow(eqn: Eqn, inputs: Sequence[Origin]) -> list[Origin]:
+def either(origins: Sequence[Origin]) -> Origin:
+    """The origin of a value that the run chooses among these."""
+    origin = replace(join(origins), is_rounded=any(o.is_rounded for o in origins))
+    if not (weight := origin.weight):
+        return origin
+    rivals = [o.weight for o in origins if o.weight and o.weight.size == weight.size]
+    names = tuple(dict.fromkeys(name for rival in rivals for name in rival.names))
+    if len({(rival.names, rival.levels) for rival in rivals}) > 1:
+        weight = replace(weight, names=names, levels=(), changes=True)
+    if len({rival.axes for rival in rivals}) > 1:
+        weight = replace(weight, axes=tuple(axis.taken(None) for axis in weight.axes))
+    return replace(origin, weight=weight)
+
+
+def follow(scope: Scope, inputs: Sequence[Origin], operands: Sequence[Expression]) -> list[Origin]:
     """The origins of the outputs of an equation that is neither a matmul nor a container."""
-    name, origin = eqn.primitive.name, join(inputs)
-    if name in _LINEAR:
-        addends = frozenset().union(*(o.addends for o in inputs))
-        origin = dataclasses.replace(origin, addends=addends)
-    if name == "select_n" and (masked := join(inputs[1:])).weight:
-        origin = dataclasses.replace(masked, varies=origin.varies)
-    elif name in ("gather", "dynamic_slice") and (weight := inputs[0].weight):
-        origin = _picked(eqn, weight, origin)
-    elif name in ("concatenate", "stack") and origin.weight:
-        fused = _concatenated([o.weight for o in inputs if o.weight])
-        origin = dataclasses.replace(origin, weight=fused)
-    elif origin.weight and inputs[0].weight:
-        origin = dataclasses.replace(origin, weight=_moved(eqn, origin.weight))
-    origin = dataclasses.replace(origin, varies=_varies(eqn, origin.varies))
+    eqn = scope.eqn
+    if eqn.primitive.name == "optimization_barrier":
+        return list(inputs)
+    origin = replace(
+        join(inputs),
+        addends=_addends(eqn, inputs),
+        is_rounded=_is_rounded(eqn, inputs, operands),
+    )
+    origin = replace(origin, varies=_varies(eqn, origin.varies))
+    if scope.is_transposed and eqn.primitive.name == "scatter-add":  # an embedding's gradient
+        origin = replace(origin, is_update=True)
     outputs = []
-    for i, var in enumerate(eqn.outvars):
-        output = origin
-        if origin.weight and (position := _position_in_stack(eqn, i)) is not None:
-            output = sliced(origin, position)
-        size = math.prod(getattr(var.aval, "shape", ()))
-        if output.weight and size == 1:  # A scale made from a long history must not name a site.
-            output = dataclasses.replace(output, weight=dataclasses.replace(output.weight, size=1))
-        if origin.data and size == 1:
-            output = dataclasses.replace(output, data=1)
-        elif origin.data and not origin.weight and name not in _SPREADS:
-            grew = name in ("concatenate", "stack", "random_bits") or origin.data == 2
-            output = dataclasses.replace(output, data=2 if grew or len(inputs) > 1 else 1)
-        outputs.append(output)
+    for position, var in enumerate(eqn.outvars):
+        shape = getattr(var.aval, "shape", ())
+        weight = _weight(eqn, inputs, operands, position) if inputs else None
+        if weight and len(weight.axes) != len(shape):
+            weight = replace(weight, axes=(Axis(),) * len(shape))
+        if weight and math.prod(shape) == 1:  # A scale made from a long history names no site.
+            weight = replace(weight, size=1)
+        data = _data(eqn, origin, inputs, shape, weight)
+        mixed = "" if weight else _mixed_with(inputs, operands, shape)
+        outputs.append(replace(origin, weight=weight, data=data, mixed_with=mixed))
     return outputs
 
 
-def sliced(origin: Origin, position: int | Path) -> Origin:
-    """The origin of one layer of a stack."""
-    if not (weight := origin.weight):
-        return origin
-    index, strides = (*weight.index, position), (*weight.strides, (0, 1))
-    if isinstance(position, int):
-        first, stride = weight.strides[-1]
-        index, strides = (*weight.index, first + stride * position), (*strides[:-2], (0, 1), (0, 1))
-    layer = dataclasses.replace(weight, index=index, strides=strides, rank=weight.rank - 1)
-    return dataclasses.replace(origin, weight=layer)
+def _data(
+    eqn: Eqn, origin: Origin, inputs: Sequence[Origin], shape: Any, weight: Weight | None
+) -> Data:
+    if origin.weight and not weight:
+        return Data.ARRAY  # rows of a table
+    if origin.data and math.prod(shape) == 1:
+        return Data.NUMBER
+    grows = len(inputs) > 1 or eqn.primitive.name == "random_bits"
+    return Data.ARRAY if origin.data and grows and not weight else origin.data
 
 
-def mesh_axes(eqn: Eqn) -> frozenset[str]:
-    """The mesh axes that a collective works over."""
-    axes = eqn.params.get("axis_name", eqn.params.get("axes", ()))
-    return frozenset(a for a in (axes if isinstance(axes, tuple) else [axes]) if type(a) is not int)
+def _weight(
+    eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expression], position: int
+) -> Weight | None:
+    name, first = eqn.primitive.name, inputs[0].weight
+    if name == "select_n":
+        return either(inputs[1:]).weight
+    if name == "gather" and (codes := inputs[1].weight) and operands[0].aval.ndim == 1:
+        return replace(codes, axes=codes.axes[:-1], is_stored_narrow=True)  # a codebook's
+    if name in ("gather", "dynamic_slice") and first:
+        return _picked(eqn, first, inputs, operands)
+    if not (weight := join(inputs).weight):
+        return _modulated(eqn, inputs, operands)
+    if name in ("concatenate", "stack"):
+        return _concatenated(eqn, inputs)
+    if name == "stop_gradient":
+        return replace(weight, is_frozen=True)
+    shapes = [operand.aval.shape for operand in operands]
+    main = next(i for i, o in enumerate(inputs) if o.weight and o.weight.names == weight.names)
+    if main:
+        after = eqn.outvars[position].aval.shape  # pyright: ignore
+        return replace(weight, axes=stacks.unchanged(weight.axes, shapes[main], after))
+    if name == "broadcast_in_dim" and len(eqn.params["shape"]) > len(shapes[0]) >= 2:
+        weight = replace(weight, is_spread=True)
+    return _moved(eqn, weight, operands, position)
 
 
-_BOXES = {"value", "array", "qvalue"}
-_SPREADS = {"broadcast_in_dim", "convert_element_type"}
-_LINEAR = {
-    *("convert_element_type", "reshape", "transpose", "squeeze", "broadcast_in_dim", "name"),
-    *("add", "add_any", "sub", "mul", "div", "neg", "pvary", "sharding_constraint"),
-}
-SUMS_SHARDS = {"psum", "psum_invariant", "reduce_scatter"}
-_EVENS_SHARDS = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
-_PARTS_SHARDS = {"axis_index", "reduce_scatter", "all_to_all"}
+def _moved(eqn: Eqn, weight: Weight, operands: Sequence[Expression], position: int) -> Weight:
+    """Takes the leading axis off where one matrix is left of it, as in `w[3]` or `for m in w`."""
+    name, before = eqn.primitive.name, operands[0].aval.shape
+    after = eqn.outvars[position].aval.shape  # pyright: ignore
+    moved = replace(weight, axes=stacks.moved(eqn, weight.axes, operands, position))
+    if len(before) < 3 or (leading := weight.axes[0]).leaf is None:
+        return moved
+    if name == "unstack" and eqn.params["axis"] == 0:
+        return weight.without(0, Level(leading.taken([position])))
+    if name in ("slice", "split", "dynamic_slice") and after == (1, *before[1:]):
+        return moved.without(0, Level(moved.axes[0]), keep=True)
+    if name in ("squeeze", "reshape") and before == (1, *after) and leading.split:
+        return weight.without(0, Level(leading))
+    return moved
+
+
+def _picked(
+    eqn: Eqn, weight: Weight, inputs: Sequence[Origin], operands: Sequence[Expression]
+) -> Weight | None:
+    """Whole matrices picked from a weight are still weights; rows of a table are activations."""
+    if weight.rank < 2:
+        return join(inputs).weight
+    if sum(size > 1 for size in eqn.params["slice_sizes"]) < 2:
+        return None
+    picked = _moved(eqn, weight, operands, 0)
+    unknown = tuple(index for index in operands[1:] if index.evaluated() is None)
+    if eqn.primitive.name == "dynamic_slice":
+        return replace(picked, picks=weight.picks + unknown)
+    return replace(picked, changes=True) if unknown else picked
+
+
+def _modulated(eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expression]) -> Weight | None:
+    """A matrix that data scales or masks, or that an optimizer has just updated."""
+    weights = [(o.weight, x) for o, x in zip(inputs, operands, strict=True) if o.weight]
+    if len(inputs) != 2 or len(weights) != 1 or weights[0][0].rank < 2:
+        return None
+    (weight, matrix), other = weights[0], int(bool(inputs[0].weight))
+    origin, array = inputs[other], operands[other]
+    if origin.is_update and nature_of(eqn) is Nature.ADD:
+        return replace(weight, changes=True) if array.aval.shape == matrix.aval.shape else None
+    if eqn.primitive.name == "dot_general":  # an einsum that contracts nothing
+        is_scale = array.extent < matrix.extent == math.prod(eqn.outvars[0].aval.shape)  # pyright: ignore
+        return replace(weight, axes=(), changes=True, is_spread=True) if is_scale else None
+    if nature_of(eqn) is not Nature.SCALE:
+        return None
+    sizes = zip(array.aval.shape, matrix.aval.shape, strict=False)
+    is_scale = array.extent < matrix.extent or any(own == 1 < size for own, size in sizes)
+    is_mask = array.extent == matrix.extent and not origin.upstream
+    return replace(weight, changes=True, is_spread=True) if is_scale or is_mask else None
+
+
+def _mixed_with(inputs: Sequence[Origin], operands: Sequence[Expression], shape: Any) -> str:
+    for origin, operand in zip(inputs, operands, strict=True):
+        name = origin.weight.name if origin.weight and origin.weight.rank >= 2 else ""
+        if (name or origin.mixed_with) and operand.extent == math.prod(shape):
+            return name or origin.mixed_with
+    return ""
+
+
+def _concatenated(eqn: Eqn, inputs: Sequence[Origin]) -> Weight:
+    weights = [o.weight for o in inputs if o.weight]
+    names = tuple(dict.fromkeys(name for weight in weights for name in weight.names))
+    first, axes = weights[0], ()
+    if eqn.primitive.name == "concatenate":
+        parts = [o.weight.axes if o.weight else (Axis(),) * len(first.axes) for o in inputs]
+        axes = stacks.concatenated(parts, eqn.params["dimension"])
+    if len({weight.levels for weight in weights}) > 1:  # Layers are put back into a stack.
+        return _restacked(eqn, weights) or replace(first, names=names, levels=(), axes=())
+    if len(names) > 1 and eqn.primitive.name == "stack":  # Leaves become layers of a new stack.
+        axes = (*first.axes[: eqn.params["axis"]], Axis(0, range(len(inputs))))
+        axes += first.axes[eqn.params["axis"] :]
+    elif len(names) > 1:
+        size, dimension = eqn.outvars[0].aval.shape, eqn.params["dimension"]  # pyright: ignore
+        fused = Axis(first.axes[dimension].leaf or 0, range(size[dimension]))
+        axes = (*axes[:dimension], fused, *axes[dimension + 1 :])
+    return replace(
+        first,
+        names=names,
+        axes=axes,
+        size=sum(weight.size for weight in weights),
+        inputs=frozenset().union(*(weight.inputs for weight in weights)),
+        rank=first.rank + (eqn.primitive.name == "stack"),
+    )
+
+
+def _restacked(eqn: Eqn, weights: Sequence[Weight]) -> Weight | None:
+    """Matrices and runs of one stack, joined again along its leading axis."""
+    if eqn.params.get("dimension", eqn.params.get("axis")) or len(weights) != len(eqn.invars):
+        return None
+    depth = min(len(weight.levels) for weight in weights)
+    if eqn.primitive.name == "stack" or all(w.axes[0].leaf is None for w in weights):
+        depth -= 1
+    rest = weights[0].axes[eqn.primitive.name != "stack" :]
+    parts = []
+    for weight in weights:
+        own = weight.levels[depth:]
+        same = (
+            weight.names == weights[0].names and weight.levels[:depth] == weights[0].levels[:depth]
+        )
+        if not same or len(own) > 1 or (own and own[0].loop):
+            return None
+        parts.append((own[0].axis if own else weight.axes[0], *rest))
+    first = weights[0]
+    rank = first.rank + len(first.levels) - depth
+    return replace(
+        first, axes=stacks.concatenated(parts, 0), levels=first.levels[:depth], rank=rank
+    )
+
+
+def _addends(eqn: Eqn, inputs: Sequence[Origin]) -> frozenset[tuple[Path, frozenset[str]]]:
+    if eqn.primitive.name in SAME_NUMBERS or nature_of(eqn) is Nature.ADD:
+        return frozenset().union(*(o.addends for o in inputs))
+    if nature_of(eqn) is not Nature.SCALE:
+        return frozenset()
+    # Terms that each shard weighs in its own way, as a router does, are no parts of one product.
+    pairs = [(inputs[0], inputs[1])] + [(inputs[1], inputs[0])] * (eqn.primitive.name == "mul")
+    return frozenset((path, axes | by.varies) for x, by in pairs for path, axes in x.addends)
+
+
+def _is_rounded(eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expression]) -> bool:
+    if not eqn.outvars or not operands:
+        return False
+    before, after = (
+        getattr(aval, "dtype", bool) for aval in (operands[0].aval, eqn.outvars[0].aval)
+    )
+    if eqn.primitive.name == "reduce_precision" and eqn.params["mantissa_bits"] < 7:
+        return True
+    if is_narrow_float(after) or (is_narrow(after) and jnp.issubdtype(before, jnp.floating)):
+        return True
+    keeps = (Nature.TAG, Nature.CAST, Nature.LAYOUT, Nature.MOVE, Nature.SCATTER, Nature.SCALE)
+    if nature_of(eqn) not in (*keeps, Nature.ADD, Nature.GATHER_SHARDS, Nature.EXCHANGE_SHARDS):
+        return False
+    largest = max(x.extent for x in operands)
+    is_written = eqn.primitive.name in ("dynamic_update_slice", "scatter", "concatenate")
+    main = [o for o, x in zip(inputs, operands, strict=True) if is_written or x.extent == largest]
+    if nature_of(eqn) is Nature.ADD and len({x.root for x in operands}) > 1 and len(main) > 1:
+        # Only `x + stop_gradient(q - x)` keeps the numbers of one term.
+        return any(
+            x.primitive == "stop_gradient" and o.is_rounded
+            for o, x in zip(inputs, operands, strict=True)
+        )
+    return any(o.is_rounded for o in main)
 
 
 def _varies(eqn: Eqn, varies: frozenset[str]) -> frozenset[str]:
     """Follows values, not types: a gathered weight is typed as varying, yet equal everywhere."""
-    if eqn.primitive.name in _EVENS_SHARDS:
-        return varies - mesh_axes(eqn)
-    return varies | mesh_axes(eqn) if eqn.primitive.name in _PARTS_SHARDS else varies
-
-
-def _picked(eqn: Eqn, weight: Weight, origin: Origin) -> Origin:
-    """Whole matrices picked from a weight are still weights; rows of a table are activations."""
-    if sum(size > 1 for size in eqn.params["slice_sizes"]) < 2 and weight.rank >= 2:
-        return dataclasses.replace(origin, weight=None, data=2, closed_over=False)
-    if weight.rank < 2:
-        return origin
-    return Origin(dataclasses.replace(weight, selected=True), varies=origin.varies)
-
-
-def _moved(eqn: Eqn, weight: Weight) -> Weight:
-    """Keeps track of a stack's layers through `w[2:]` and `w[::-1]`."""
-    name, params = eqn.primitive.name, eqn.params
-    before: Any = getattr(eqn.invars[0].aval, "shape", ())
-    if name == "broadcast_in_dim" and len(params["shape"]) > len(before) >= 2:
-        return dataclasses.replace(weight, tiled=True)
-    if name == "rev" and 0 in params["dimensions"]:
-        start, step = before[0] - 1, -1
-    elif name == "slice" and _position_in_stack(eqn, 0) is None:
-        start, step = params["start_indices"][0], (params["strides"] or [1])[0]
-    else:
-        return weight
-    first, stride = weight.strides[-1]
-    return dataclasses.replace(
-        weight, strides=(*weight.strides[:-1], (first + stride * start, stride * step))
-    )
-
-
-def _concatenated(weights: Sequence[Weight]) -> Weight:
-    names = list(dict.fromkeys(weight.name for weight in weights))
-    prefix = shared_prefix(names)
-    name = prefix + "+".join(name.removeprefix(prefix) for name in names)
-    first, size = weights[0], sum(weight.size for weight in weights)
-    if len({weight.index for weight in weights}) > 1:  # Layers are put back into a stack.
-        first = dataclasses.replace(first, index=(), strides=((0, 1),))
-    return dataclasses.replace(first, name=name, size=size)
-
-
-def _position_in_stack(eqn: Eqn, output: int) -> int | None:
-    """Which matrix of a stack this output is, as in `w[3]` or `for layer in w`."""
-    name, params = eqn.primitive.name, eqn.params
-    shape = getattr(eqn.invars[0].aval, "shape", ()) if eqn.invars else ()
-    if len(shape) < 3:
-        return None
-    if name == "unstack" and params["axis"] == 0:
-        return output
-    if name == "slice" and eqn.outvars[0].aval.shape == (1, *shape[1:]):  # pyright: ignore
-        return params["start_indices"][0]
-    return None
+    if eqn.primitive.name in ("axis_index", "reduce_scatter", "all_to_all", "ragged_all_to_all"):
+        return varies | mesh_axes(eqn)
+    evens = Nature.SUM_SHARDS, Nature.EXTREME_SHARDS, Nature.GATHER_SHARDS
+    return varies - mesh_axes(eqn) if nature_of(eqn) in evens else varies

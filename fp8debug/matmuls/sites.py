@@ -1,96 +1,20 @@
-"""Finds the matmuls of a traced function, and names the ones that can be watched."""
+"""The public account of a function's matmuls: which are watched, and which are not and why."""
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Sequence
+from typing import overload
 
-import jax
 import numpy as np
 
-from fp8debug import compat
-from fp8debug.compat import Eqn
 from fp8debug.display import Displayed, Parts, Table
-from fp8debug.ir.walker import Path
-from fp8debug.matmuls.audit import Audit
-from fp8debug.matmuls.forms import MATMULS, Views
-from fp8debug.matmuls.origins import Origin, Weight
-from fp8debug.messages import printable, typed
+from fp8debug.matmuls import reasons
+from fp8debug.matmuls.inventory import Inventory
+from fp8debug.matmuls.matmul import Matmul
+from fp8debug.messages import plural, printable, typed
 
-
-@dataclasses.dataclass(frozen=True)
-class Loop:
-    """A scan or a shard_map around a matmul."""
-
-    path: Path
-    length: int
-    mesh_axes: tuple[str, ...] = ()  # empty for a scan
-    mesh_sizes: tuple[int, ...] = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class Matmul:
-    """One matrix product of a jaxpr. It is a site unless `why_skipped` says otherwise."""
-
-    path: Path
-    eqn: Eqn
-    operands: tuple[Origin, Origin]
-    loops: tuple[Loop, ...]
-    side: int  # which operand has the weight's role
-    why_skipped: str
-    weight: Weight | None  # None for a product of two activations, until it is named
-    use: int = 0  # how many earlier sites have this weight
-    is_attention: bool = False
-    summed_over: frozenset[str] = frozenset()  # mesh axes that split the contraction
-    audit: Audit | None = None  # if the program quantizes it itself
-
-    @property
-    def tap_path(self) -> Path:
-        """The equation to tap: the product, or the call with a custom derivative that holds it."""
-        return self.audit.path if self.audit else self.path
-
-    @property
-    def views(self) -> Views:
-        views = MATMULS[self.eqn.primitive.name](self.eqn, self.side)
-        assert views is not None
-        return views
-
-    @property
-    def stack(self) -> tuple[int | Path, ...]:
-        return self.weight.index if self.weight else ()
-
-    def layer(self, iteration: Sequence[int] | None = None) -> str:
-        """The name at one iteration of `loops`, as in `up@3`; with None, the stack's name."""
-        at: dict[Any, int] = dict(
-            zip((loop.path for loop in self.loops), iteration or (), strict=False)
-        )
-        strides = self.weight.strides if self.weight else ()
-        index = [
-            str(i if isinstance(i, int) else first + stride * at[i])
-            for i, (first, stride) in zip(self.stack, strides, strict=False)
-            if isinstance(i, int) or i in at
-        ]
-        suffix = f"@{'.'.join(index)}" if index else ""
-        return f"{self.bare_name}{suffix}#{self.use}" if self.use else self.bare_name + suffix
-
-    @property
-    def key(self) -> str:
-        """Unique, even where two scans share a stack: one that starts late has its first name."""
-        starts_late = self.weight and any(first for first, _ in self.weight.strides[:-1])
-        return self.layer([0] * len(self.loops) if starts_late else None)
-
-    @property
-    def bare_name(self) -> str:
-        return self.weight.name if self.weight else ""
-
-    def iterations(self) -> Iterator[tuple[int, ...]]:
-        return itertools.product(*(range(loop.length) for loop in self.loops))
-
-    @property
-    def is_repeated(self) -> bool:
-        """Whether a scan applies the same weight several times."""
-        return any(not loop.mesh_axes and loop.path not in self.stack for loop in self.loops)
+Warn = Callable[[str], None]
+_LISTED = 5  # in the one warning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,10 +51,14 @@ class Skipped:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Sites(Displayed, Sequence[Site]):
-    """The sites of a function in trace order, and the matmuls that were `skipped`."""
+    """The sites of a function in trace order, and the matmuls that were `skipped`.
+
+    `coverage` is the share of weight-matmul FLOPs that is watched, from 0 to 1.
+    """
 
     found: tuple[Site, ...]
     skipped: tuple[Skipped, ...]
+    coverage: float
 
     @overload
     def __getitem__(self, index: int) -> Site: ...
@@ -154,32 +82,81 @@ class Sites(Displayed, Sequence[Site]):
         ]
         yield Table(("site", "activation", "weight", "layers"), rows, text_columns=3)
         yield from (f"skipped {skipped}" for skipped in self.skipped)
+        yield f"coverage: {_percent(self.coverage)} of weight-matmul FLOPs"
 
 
-def describe(matmuls: Sequence[Matmul]) -> Sites:
-    """The public account of a function's matmuls."""
-    skipped = [
-        Skipped(m.layer(), m.eqn.primitive.name, m.why_skipped, compat.source_of(m.eqn))
-        for m in matmuls
-        if m.why_skipped
+def describe(inventory: Inventory) -> Sites:
+    found = tuple(_site(gemm.site) for gemm in inventory.sites)
+    return Sites(found, tuple(map(_skipped, _unwatched(inventory))), _coverage(inventory))
+
+
+def check(inventory: Inventory, warn: Warn, strict: bool = False) -> None:
+    """Refuses a function that has no site, and sums up what goes unwatched."""
+    unwatched = _unwatched(inventory)
+    if not inventory.sites:
+        raise ValueError(
+            "Found no matmul of a weight. The parameters are looked for in argument params_argnum "
+            "(the first, by default); pass closed-over ones as params=."
+            + "".join(f"\n  skipped {_skipped(matmul)}" for matmul in unwatched[:10])
+        )
+    if not (gaps := [matmul for matmul in unwatched if matmul.reason and matmul.reason.is_gap]):
+        return
+    gaps.sort(key=lambda matmul: -_flops(matmul))
+    lines = [
+        f"Not watching or quantizing {len(gaps)} {plural('matmul', len(gaps))}, which leaves "
+        f"{_percent(_coverage(inventory))} of weight-matmul FLOPs covered:",
+        *(f"  {_skipped(matmul)}." for matmul in gaps[:_LISTED]),
+        *[f"  fd.sites lists the other {len(gaps) - _LISTED}."] * (len(gaps) > _LISTED),
     ]
-    return Sites(tuple(_site(m) for m in matmuls if not m.why_skipped), tuple(skipped))
+    if strict:
+        raise ValueError("\n".join([*lines, "Mend these, or drop strict=True."]))
+    warn("\n".join(lines))
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that a gap never reads as 100%."""
+    return f"{math.floor(1000 * share) / 10:g}%"
+
+
+def _unwatched(inventory: Inventory) -> list[Matmul]:
+    matmuls = [*(gemm.site for gemm in inventory.forward), *inventory.others]
+    listed = (m for m in matmuls if m.reason and m.reason is not reasons.NOT_A_GEMM)
+    return sorted(listed, key=lambda matmul: matmul.path)
+
+
+def _flops(matmul: Matmul) -> int:
+    return matmul.flops * math.prod(loop.length for loop in matmul.loops)
+
+
+def _coverage(inventory: Inventory) -> float:
+    fates = [(gemm.matmul, gemm.site) for gemm in inventory.gemms]
+    fates += [(matmul, matmul) for matmul in inventory.others]
+    watched = sum(_flops(m) for m, site in fates if not site.reason and not site.is_attention)
+    missed = sum(_flops(m) for m, site in fates if site.reason and site.reason.is_gap)
+    return watched / (watched + missed) if watched + missed else float(bool(inventory.sites))
+
+
+def _skipped(matmul: Matmul) -> Skipped:
+    assert matmul.reason
+    name = "" if matmul.reason is reasons.UNPAIRED else str(matmul.id())
+    return Skipped(name, matmul.eqn.primitive.name, matmul.reason.text, matmul.source)
 
 
 def _site(matmul: Matmul) -> Site:
-    eqn = matmul.eqn
-    atoms = eqn.invars[1 - matmul.side], eqn.invars[matmul.side], eqn.outvars[0]
-    x, w, y = (jax.ShapeDtypeStruct(a.aval.shape, a.aval.dtype) for a in atoms)  # pyright: ignore
-    layers = tuple(dict.fromkeys(map(matmul.layer, matmul.iterations())))
-    taps, _, depth = matmul.views.weight.shape(w.shape)
-    depth *= taps if eqn.primitive.name == "conv_general_dilated" else 1
-    runs = math.prod(loop.length for loop in matmul.loops) // max(len(layers), 1)
-    partial = matmul.is_repeated or bool(matmul.weight and matmul.weight.selected)
+    x, w = (matmul.operand(side).aval for side in (1 - matmul.side, matmul.side))
+    y = matmul.eqn.outvars[0].aval
+    is_picked = bool(matmul.weight and not matmul.is_attention and not matmul.weight.is_one_matrix)
     return Site(
-        *(matmul.layer(), layers, eqn.primitive.name),
-        *(x.shape, w.shape, y.shape),
-        *(x.dtype, w.dtype, y.dtype),
-        flops=2 * y.size * depth * runs,
-        wgrad_partial=partial,
-        source=compat.source_of(eqn),
+        name=str(matmul.id()),
+        layers=tuple(map(str, matmul.layers)),
+        primitive=matmul.eqn.primitive.name,
+        activation_shape=x.shape,
+        weight_shape=w.shape,
+        output_shape=y.shape,  # pyright: ignore
+        activation_dtype=x.dtype,
+        weight_dtype=w.dtype,
+        output_dtype=y.dtype,  # pyright: ignore
+        flops=_flops(matmul) // max(len(matmul.layers), 1),
+        wgrad_partial=matmul.is_repeated or is_picked,
+        source=matmul.source,
     )

@@ -55,6 +55,10 @@ class Histogram:
         low += (high & 0xFFF) << 12
         return jnp.concatenate([(high >> 12) + low // WORD, low % WORD])
 
+    def merge(self, summaries: jax.Array) -> jax.Array:
+        high, low = jnp.split(summaries.sum(0), 2)
+        return jnp.concatenate([high + low // WORD, low % WORD])
+
     def read(self, summary: Any) -> dict[Term, Any]:
         return {Term("histogram"): (summary[:BINS], summary[BINS:])}
 
@@ -77,6 +81,9 @@ class Channels:
         if view.column_mesh:
             amax = shards.stack_shards(amax.reshape(-1), view.column_mesh)
         return amax.reshape(-1)
+
+    def merge(self, summaries: jax.Array) -> jax.Array:
+        return summaries.max(0)
 
     def read(self, summary: Any) -> dict[Term, Any]:
         return {Term("channels"): summary.view(jnp.float32)}

@@ -81,16 +81,22 @@ def turned(matrices: jax.Array, method: Method) -> jax.Array:
     return matrices.mT if method.columnwise else matrices
 
 
-@functools.partial(jax.jit, static_argnames=("method", "view", "impl"))
+@functools.partial(jax.jit, static_argnames=("method", "view", "impl", "dtype"))
 def round_trip(
-    x: jax.Array, settings: jax.Array, method: Method, view: View, impl: Implementation = "auto"
+    x: jax.Array,
+    settings: jax.Array,
+    method: Method,
+    view: View,
+    impl: Implementation = "auto",
+    dtype: Any = None,
 ) -> jax.Array:
-    """What is left of `x` after quantizing it, in its own shape and dtype. No gradient flows."""
+    """What is left of `x` after quantizing it, in `dtype` or its own. No gradient flows."""
+    dtype = x.dtype if dtype is None else jnp.dtype(dtype)
     if x.size == 0:
-        return x
+        return x.astype(dtype)
     if isinstance(method.quantizer, Scheme):
         whole = shards.gather(view.matrices(shards.replicated(lax.stop_gradient(x))), view)
-        restored = from_scheme(*by_scheme(whole, method), method).astype(x.dtype)
+        restored = from_scheme(*by_scheme(whole, method), method).astype(dtype)
         return view.restore(shards.own_part(restored, view, view.shape(x.shape)), x.shape)
     if view.is_stored_transposed:  # Turning the blocks is free; turning the tensor is not.
         view, method = view.T, method.T
@@ -100,10 +106,10 @@ def round_trip(
         y = hadamard.rotate(matrices, method.columnwise) if method.rotated else matrices
         needs = given(y, [quantizer], settings, axes, impl)[quantizer]
         if not method.rotated:
-            return operations.round_trip(y, quantizer, needs, x.dtype, impl)
+            return operations.round_trip(y, quantizer, needs, dtype, impl)
         y = operations.round_trip(y, quantizer, needs, jnp.float32, impl)
         y = hadamard.unrotate(y, method.columnwise)
-        return lax.slice(y, (0, 0, 0), matrices.shape).astype(x.dtype)
+        return lax.slice(y, (0, 0, 0), matrices.shape).astype(dtype)
 
     rotation = rotation_block(method.columnwise) if method.rotated else ELEMENT
     block = covering([quantizer.block or ELEMENT, rotation])

@@ -172,7 +172,16 @@ class Survey:
         block = covering([*body.blocks, turned])
         return shards.OnShards(local, view, block, impl=self.impl)(x, settings)
 
-    def read(self, summary: Any, xp: Any = np) -> dict[str, Partial]:
+    def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """The summary of two tensors of this shape, on the device."""
+        both, parts, start = jnp.stack([a, b]), [a[:0]], 0
+        for body in self.passes.values():
+            parts.append(body.merge(both[:, start : start + body.pooled_size]))
+            start += body.pooled_size
+        return jnp.concatenate(parts)
+
+    def read(self, summary: Any, xp: Any = np, runs: int = 1) -> dict[str, Partial]:
+        """`runs` is how many tensors were merged into the summary."""
         if not math.prod(self.shape):
             return {request.name: Partial("empty") for request, _ in self.items}
         fields, start = {}, 0
@@ -181,8 +190,10 @@ class Survey:
             start += body.pooled_size
         with np.errstate(all="ignore"):
             return {
-                item[0].name: item[0].definition.partial(Totals(xp, fields, places, *extent))
-                for item, places, extent in self._readings
+                request.name: request.definition.partial(
+                    Totals(xp, fields, places, runs * elements, runs * blocks)
+                )
+                for (request, _), places, (elements, blocks) in self._readings
             }
 
     @cached_property

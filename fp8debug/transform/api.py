@@ -1,57 +1,110 @@
 """The public transforms."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fp8debug.config.rules import Config, Rule, as_config
-from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, trace
-from fp8debug.matmuls import finder
-from fp8debug.matmuls.finder import Argnums
-from fp8debug.matmuls.sites import Sites, describe
+from fp8debug.compat import Jaxpr
+from fp8debug.config.rules import Config, Quantize, Rule, as_config
+from fp8debug.ir.program import Program, is_module, is_nnx_variable, trace
+from fp8debug.matmuls import sites as listing
+from fp8debug.matmuls.inventory import BackwardPass, Inventory
+from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.matmuls.sites import Sites
 from fp8debug.numerics.record import print_records
-from fp8debug.transform import envelope, scaling
+from fp8debug.transform import derivative, envelope, gradients, jitted, scaling
+from fp8debug.transform.derivative import Flat
 from fp8debug.transform.envelope import Sink
+from fp8debug.transform.jitted import Function
 from fp8debug.transform.scaling import Scaling
-from fp8debug.transform.snapshot import Snapshot
+from fp8debug.transform.snapshot import Snapshot, members
 from fp8debug.transform.treatment import treat
-from fp8debug.transform.watched import Watched, any_open, checked_step
+from fp8debug.transform.watched import Step, Watched, any_open, checked_step
 
-Function = Callable[..., Any]
 AnyConfig = Config | Rule | None
 _check_scaling, _next_scaling = scaling.check, scaling.updated
 
 
-def _traced(
-    fn: Function, args: Sequence[Any], kwargs: Any, argnum: Argnums, params: Any
-) -> tuple[Program, Argnums, Any]:
-    """The program, and where its parameters are. An NNX module as `fn` holds its own."""
-    if is_nnx_object(fn):
-        return trace(lambda module, *a, **k: module(*a, **k), (fn, *args), kwargs), 0, None
-    return trace(fn, args, kwargs), argnum, params
+@dataclasses.dataclass(frozen=True)
+class _Wrapping:
+    """A function and a config. Each warning is given once."""
 
+    fn: Function
+    config: Config
+    params: Any
+    said: set[str] = dataclasses.field(default_factory=set)
 
-def _watcher(fn: Function, config: AnyConfig, params: Any) -> Callable[..., Watched]:
-    if not callable(fn):
-        raise TypeError(f"Expected a function such as model.apply, not {type(fn).__name__}.")
-    rules, said = as_config(config), set()
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(
+                f"Expected a function such as model.apply, not {type(self.fn).__name__}."
+            )
 
-    def warn_once(message: str) -> None:
-        if message not in said:
-            said.add(message)
+    def trace(self, args: Sequence[Any], kwargs: Any, argnum: Argnums) -> tuple[Program, Flat]:
+        """A module as `fn` holds its own parameters."""
+        if is_module(self.fn):
+            program = trace(lambda module, *a, **k: module(*a, **k), (self.fn, *args), kwargs)
+            return program, Flat.of(program, Parameters.of(program, 0, None))
+        program = trace(self.fn, args, kwargs)
+        return program, Flat.of(program, Parameters.of(program, argnum, self.params))
+
+    def inventory(
+        self, flat: Flat, jaxpr: Jaxpr, backward: BackwardPass | None = None
+    ) -> Inventory:
+        return Inventory.of(
+            jaxpr, flat.parameters, self.config.attention, self.config.kernels, backward
+        )
+
+    def watch(self, flat: Flat, jaxpr: Jaxpr, backward: BackwardPass | None = None) -> Watched:
+        return Watched.of(self.inventory(flat, jaxpr, backward), self.config, self.warn)
+
+    def warn(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def watch(args: Sequence[Any], kwargs: Any, argnum: Argnums) -> Watched:
-        return Watched.of(*_traced(fn, args, kwargs, argnum, params), rules, warn_once)
+    def call(
+        self, args: Sequence[Any], kwargs: Any, argnum: Argnums, step: Step, sink: Sink | None
+    ) -> tuple[Any, Watched, Any]:
+        """The function's result, and its packed words unless they go to a sink."""
+        program, flat = self.trace(args, kwargs, argnum)
+        watched = self.watch(flat, flat.jaxpr)
+        _check_scaling(watched.treated, None)
+        quantizes = any(isinstance(rule, Quantize) and rule.recipe for rule in self.config.rules)
+        if quantizes or (sink and any_open(watched.gates(step)) is not False):
+            outputs, packed = envelope.call(
+                flat, watched, functools.partial(self.watch, flat), step, sink
+            )
+        else:  # A derivative of it needs no treatment.
+            outputs, measured = watched.run(flat.jaxpr, flat.inputs, step, watched.gates(step))
+            ids = members(flat.inputs, watched.weight_inputs)
+            packed = None if sink else watched.pack(watched.completed(measured), ids)
+        return program.finish(outputs), watched, packed
 
-    return watch
+
+def _step_of(fn: Function, args: Any, kwargs: Any, step: Any, step_from: Function | None) -> Step:
+    if step_from is None:
+        return _own_step(fn, args, step)
+    if step is not None:
+        raise TypeError("The step comes from step_from=, so do not pass step= as well.")
+    found = step_from(*args, **kwargs)
+    return checked_step(found[...] if is_nnx_variable(found) else found)
+
+
+def _check_step_from(step_from: Any) -> None:
+    if step_from is not None and not callable(step_from):
+        raise TypeError(
+            "step_from is a function of the call's own arguments, such as "
+            f"lambda state, batch: state.step; not {step_from!r}."
+        )
 
 
 def _own_step(fn: Function, args: Sequence[Any], step: Any) -> Any:
@@ -68,21 +121,6 @@ def _own_step(fn: Function, args: Sequence[Any], step: Any) -> Any:
     return checked_step(step)
 
 
-def _likely_params(args: Sequence[Any], argnums: Argnums) -> int:
-    first = argnums if isinstance(argnums, int) else argnums[0]
-    is_input = 0 < first < len(args) and is_array(args[first]) and not is_array(args[0])
-    return 0 if is_input else first
-
-
-def _like(fn: Function) -> Callable[[Function], Function]:
-    def rename(wrapper: Function) -> Function:
-        # Not `functools.wraps`: the wrapper's signature has keywords that `fn` lacks.
-        wrapper.__name__ = wrapper.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
-        return wrapper
-
-    return rename
-
-
 def instrument(
     fn: Function,
     config: AnyConfig = None,
@@ -90,138 +128,156 @@ def instrument(
     params_argnum: Argnums = 0,
     *,
     params: Any = None,
+    step_from: Function | None = None,
 ) -> Function:
-    """`fn` with a `step=` keyword, sending each logged call's records to `sink` in one callback.
+    """Wraps a model, a loss or a whole train step, so that it sends its records to a sink.
 
-    Differentiated, it reports the backward tensors too. Forward-mode `jax.jvp` is not supported.
-    Callbacks are asynchronous: call `jax.effects_barrier()` before reading what the sink holds.
+    If the function differentiates inside, or is differentiated, the backward tensors are seen too.
+    Forward-mode `jax.jvp` is not supported. Callbacks are asynchronous: call
+    `jax.effects_barrier()` before reading what the sink holds.
+
+    Args:
+        fn: The function, unedited. If it is jitted, so is the result.
+        config: Its rules. By default, the default statistics are watched.
+        sink: Called once for each logged call, with a list of records. By default they are printed.
+        params_argnum: The argument, or several, that holds the parameters or the train state.
+        params: The parameters, if `fn` closes over them. Or a name for each array of
+            `params_argnum`, if that is a flat list.
+        step_from: Reads the step from the function's own arguments.
+
+    Returns:
+        `fn` with one more keyword, `step=`.
+
+    >>> rows = []
+    >>> model = instrument(lambda p, x: x @ p["w"], sink=rows.extend)
+    >>> _ = model({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
+    >>> jax.effects_barrier()
+    >>> [(record.layer, record.tensor) for record in rows]
+    [('w', 'activation'), ('w', 'weight')]
     """
-    watch = _watcher(fn, config, params)
+    wrapping = _Wrapping(fn, as_config(config), params)
+    _check_step_from(step_from)
     if sink is not None and not callable(sink):
         raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
+    send = lambda records: (print_records if sink is None else sink)(records)
 
-    @_like(fn)
     def instrumented(*args: Any, step: Any = None, **kwargs: Any) -> Any:
-        step, watched = _own_step(fn, args, step), watch(args, kwargs, params_argnum)
-        _check_scaling(watched.sites, None)
-        outputs = envelope.call(watched, step, print_records if sink is None else sink)
-        return watched.program.finish(outputs)
+        step = _step_of(fn, args, kwargs, step, step_from)
+        return wrapping.call(args, kwargs, params_argnum, step, send)[0]
 
-    return instrumented
+    return jitted.like(fn, instrumented)
 
 
 def collect(
-    fn: Function, config: AnyConfig = None, params_argnum: Argnums = 0, *, params: Any = None
+    fn: Function,
+    config: AnyConfig = None,
+    params_argnum: Argnums = 0,
+    *,
+    params: Any = None,
+    step_from: Function | None = None,
 ) -> Function:
-    """`fn`, returning `(its result, a Snapshot)` of the forward tensors. There is no callback."""
-    watch = _watcher(fn, config, params)
+    """Wraps a model, a loss or a whole train step, so that it returns its records too.
 
-    @_like(fn)
+    There is no callback. The backward tensors are seen if the function differentiates inside.
+
+    Args:
+        fn: The function, unedited. If it is jitted, so is the result.
+        config: Its rules. By default, the default statistics are watched.
+        params_argnum: As for `instrument`.
+        params: As for `instrument`.
+        step_from: As for `instrument`.
+
+    Returns:
+        A function with one more keyword, `step=`, that returns `(fn's result, a Snapshot)`.
+
+    >>> y, snapshot = collect(lambda p, x: x @ p["w"])({"w": 3 * jnp.eye(4)}, jnp.ones((2, 4)))
+    >>> snapshot.records()[1].stats["cur_amax"]
+    3.0
+    """
+    wrapping = _Wrapping(fn, as_config(config), params)
+    _check_step_from(step_from)
+
     def collecting(*args: Any, step: Any = None, **kwargs: Any) -> tuple[Any, Snapshot]:
-        step, watched = _own_step(fn, args, step), watch(args, kwargs, params_argnum)
-        _check_scaling(watched.sites, None)
-        gates = watched.gates(step)
-        outputs, forward = watched.run(watched.inputs, None, step, gates)
-        snapshot = _snapshot(watched, step, watched.pack(watched.words(forward, None)), None)
-        return watched.program.finish(outputs), snapshot
+        step = _step_of(fn, args, kwargs, step, step_from)
+        result, watched, packed = wrapping.call(args, kwargs, params_argnum, step, None)
+        return result, _snapshot(watched, step, packed, None)
 
-    return collecting
+    return jitted.like(fn, collecting)
 
 
 def value_and_grad(
     fn: Function,
     config: AnyConfig = None,
-    argnums: int | Sequence[int] = 0,
+    argnums: Any = 0,
     has_aux: bool = False,
     params_argnum: Argnums | None = None,
     *,
     params: Any = None,
 ) -> Function:
-    """Like `jax.value_and_grad`, returning `((value, grads), a Snapshot)` of all six tensors.
+    """Like `jax.value_and_grad`, with the records of all six tensors.
 
     A step that is not logged runs the plain program. The gradient of an NNX module is the `State`
-    of its `Param`s, as `nnx.grad` gives it. Delayed scaling's state goes in as `scaling=`.
-    `params_argnum` defaults to the first of `argnums`, unless that is a lone array after a tree.
-    """
-    watch = _watcher(fn, config, params)
+    of its `Param`s, as `nnx.grad` gives it; that of an Equinox module is as `eqx.filter_grad`'s.
 
-    @_like(fn)
+    Args:
+        fn: The loss, unedited. If it is jitted, so is the result.
+        config: Its rules. By default, the default statistics are watched.
+        argnums: The arguments to differentiate, as integers or `nnx.DiffState`s.
+        has_aux: Whether `fn` returns `(loss, aux)`.
+        params_argnum: As for `instrument`. By default it is the first of `argnums`, unless that is
+            a lone array after a tree.
+        params: As for `instrument`.
+
+    Returns:
+        A function that returns `((value, grads), a Snapshot)`. It takes two more keywords: `step=`,
+        and `scaling=` for delayed scaling's state.
+
+    >>> train = value_and_grad(lambda p, x: (x @ p["w"]).sum())
+    >>> (loss, grads), snapshot = train({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
+    >>> [record.tensor for record in snapshot.records()]
+    ['activation', 'weight', 'gradient']
+    """
+    wrapping = _Wrapping(fn, as_config(config), params)
+
     def differentiated(
         *args: Any, step: Any = None, scaling: Scaling | None = None, **kwargs: Any
     ) -> tuple[Any, Snapshot]:
-        where = _likely_params(args, argnums) if params_argnum is None else params_argnum
-        step, watched = _own_step(fn, args, step), watch(args, kwargs, where)
-        _check_scaling(watched.sites, scaling)
-        _check_loss(watched.program, has_aux)
-        wanted = _differentiated_inputs(watched.program, argnums)
-        inputs, held = watched.inputs, len(watched.program.jaxpr.consts)
+        where = gradients.likely_params(args, argnums) if params_argnum is None else params_argnum
+        step, (program, flat) = _own_step(fn, args, step), wrapping.trace(args, kwargs, where)
+        gradients.check_loss(program, has_aux)
+        wanted = gradients.differentiated_inputs(program, argnums)
+        indices = sorted({leaf.index for leaf in jax.tree.leaves(wanted)})
+        plain = derivative.nudged(flat.jaxpr, wrapping.inventory(flat, flat.jaxpr), wrapping.config)
+        jaxpr = gradients.with_gradients(plain, flat.inputs, indices)
+        watched = wrapping.watch(flat, jaxpr)
+        _check_scaling(watched.treated, scaling)
 
         def run(gates: Any) -> Any:
-            def loss(varied: dict[int, Any], slots: Any) -> tuple[Any, Any]:
-                full = [varied.get(i - held, value) for i, value in enumerate(inputs)]
-                outputs, forward = watched.run(full, slots, step, gates, scaling)
-                return outputs[0], (outputs, forward)
+            outputs, measured = watched.run(jaxpr, flat.inputs, step, gates, scaling)
+            words = watched.completed(measured)
+            state = scaling and _next_scaling(watched.treated, scaling, words, step)
+            return outputs, watched.pack(words, ids), state
 
-            varied = {leaf.index: inputs[held + leaf.index] for leaf in jax.tree.leaves(wanted)}
-            gradient = jax.grad(loss, (0, 1), has_aux=True)
-            (gradients, slots), (outputs, forward) = gradient(varied, watched.slots())
-            words = watched.words(forward, slots)
-            state = scaling and _next_scaling(watched.sites, scaling, words, step)
-            return outputs, gradients, watched.pack(words), state
-
-        gates = watched.gates(step)
+        gates, ids = watched.gates(step), members(flat.inputs, watched.weight_inputs)
         if isinstance(logged := any_open(gates), bool):
-            outputs, gradients, packed, state = run(gates)
+            outputs, packed, state = run(gates)
         else:
             on = dict.fromkeys(gates, True) if len(gates) == 1 else gates
             off = dict.fromkeys(gates, False)
-            outputs, gradients, packed, state = lax.cond(logged, lambda: run(on), lambda: run(off))
-        gradients = jax.tree.map(lambda leaf: gradients[leaf.index], wanted)
-        return (watched.program.finish(outputs), gradients), _snapshot(watched, step, packed, state)
-
-    return differentiated
-
-
-def _snapshot(watched: Watched, step: Any, packed: jax.Array, state: Any) -> Snapshot:
-    valid = jnp.asarray(any_open(watched.gates(step)))
-    step = None if step is None else jnp.asarray(step, jnp.int32)
-    return Snapshot(valid, step, state, packed, watched.layout)
-
-
-def _check_loss(program: Program, has_aux: bool) -> None:
-    result = program.result
-    is_pair = isinstance(result, tuple | list) and len(result) == 2
-    loss = result[0] if has_aux and is_pair else result
-    is_scalar = isinstance(loss, jax.ShapeDtypeStruct) and not loss.shape
-    if not is_scalar or has_aux != is_pair:
-        raise TypeError(
-            "The function must return a scalar loss or, with has_aux=True, a pair (loss, aux). "
-            f"With has_aux={has_aux} it returned {jax.tree.map(jnp.shape, result)} (as shapes)."
+            outputs, packed, state = lax.cond(logged, lambda: run(on), lambda: run(off))
+        found = dict(zip(indices, outputs, strict=False))
+        grads = jax.tree.map(lambda leaf: found[leaf.index], wanted)
+        return (program.finish(outputs[len(indices) :]), grads), _snapshot(
+            watched, step, packed, state
         )
 
+    return jitted.like(fn, differentiated, donate=False)
 
-def _differentiated_inputs(program: Program, argnums: int | Sequence[int]) -> Any:
-    """The gradients' pytree, with an `Input` at each leaf."""
-    arguments = program.layout[0]
 
-    def one(argnum: int) -> Any:
-        if not -len(arguments) <= argnum < len(arguments):
-            raise ValueError(
-                f"argnums is {argnum}, but the call has {len(arguments)} positional arguments."
-            )
-        tree = arguments[argnum]
-        if argnum % len(arguments) in program.nnx_argnums:
-            from flax import nnx
-
-            is_state = lambda node: isinstance(node, nnx.State)
-            only_params = lambda node: nnx.filter_state(node, nnx.Param) if is_state(node) else node
-            tree = jax.tree.map(only_params, tree, is_leaf=is_state)
-        for leaf in jax.tree.leaves(tree):
-            if not isinstance(leaf, Input):
-                raise TypeError(f"Cannot differentiate with respect to {leaf!r}. Make it an array.")
-        return tree
-
-    return one(argnums) if isinstance(argnums, int) else tuple(map(one, argnums))
+def _snapshot(watched: Watched, step: Step, packed: jax.Array, state: Any) -> Snapshot:
+    valid = jnp.asarray(any_open(watched.gates(step)))
+    number = None if step is None else jnp.asarray(step, jnp.int32)
+    return Snapshot(valid, number, state, packed, watched.layout)
 
 
 def init_scaling(
@@ -232,8 +288,22 @@ def init_scaling(
     params: Any = None,
     **kwargs: Any,
 ) -> Scaling:
-    """Delayed scaling's first state: nested dictionaries of arrays, by site and operand."""
-    return scaling.initial(_watcher(fn, config, params)(args, kwargs, params_argnum).sites)
+    """Makes the first state of delayed scaling.
+
+    Args:
+        fn: The loss that `value_and_grad` will wrap.
+        config: The same rules.
+        *args: The loss's arguments, or their shapes.
+        params_argnum: As for `instrument`.
+        params: As for `instrument`.
+        **kwargs: The loss's keyword arguments.
+
+    Returns:
+        Nested dictionaries of arrays, by site and operand.
+    """
+    wrapping = _Wrapping(fn, as_config(config), params)
+    _, flat = wrapping.trace(args, kwargs, params_argnum)
+    return scaling.initial(wrapping.watch(flat, flat.jaxpr).treated)
 
 
 def sites(
@@ -244,13 +314,28 @@ def sites(
     params: Any = None,
     **kwargs: Any,
 ) -> Sites:
-    """The matmuls of `fn` that can be watched, and in `.skipped` the others. Nothing is computed.
+    """Lists the matmuls of a function that can be watched, without computing anything.
 
-    The arguments may be `ShapeDtypeStruct`s. A `config` is checked against the sites.
+    Args:
+        fn: A model, a loss or a whole train step.
+        *args: Its arguments, which may be `ShapeDtypeStruct`s.
+        config: If given, its rules are checked against the sites.
+        params_argnum: As for `instrument`.
+        params: As for `instrument`.
+        **kwargs: The function's keyword arguments.
+
+    Returns:
+        A sequence of sites, with the other matmuls in `.skipped`, and the `.coverage`.
+
+    >>> found = sites(lambda p, x: x @ p["w"], {"w": jnp.eye(4)}, jnp.ones((2, 4)))
+    >>> found[0].name, found.coverage
+    ('w', 1.0)
     """
-    rules = as_config(config)
-    traced = _traced(fn, args, kwargs, params_argnum, params)
-    matmuls = finder.find_matmuls(*traced, rules.attention, audit=True)
+    wrapping = _Wrapping(fn, as_config(config), params)
+    _, flat = wrapping.trace(args, kwargs, params_argnum)
+    inventory = wrapping.inventory(flat, flat.jaxpr)
     if config is not None:
-        treat(matmuls, rules, functools.partial(warnings.warn, stacklevel=2))
-    return describe(matmuls)
+        if wrapping.config.strict:
+            listing.check(inventory, wrapping.warn, strict=True)
+        treat(inventory.watchable, wrapping.config, wrapping.warn)
+    return listing.describe(inventory)

@@ -1,41 +1,30 @@
-"""A probe turns one tensor of one site into an int32 vector, and reads it back on the host."""
+"""A probe turns one tensor of one GEMM into an int32 vector, and reads it back on the host."""
 
 import abc
 import dataclasses
-import inspect
-import math
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp8debug.config.rules import HOOK_KEYWORDS
 from fp8debug.config.schedule import Schedule
 from fp8debug.matmuls.geometry import Tensor
-from fp8debug.messages import nearest
-from fp8debug.numerics import recipes, rounding, shards
-from fp8debug.numerics.host_copy import HostCopy
+from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
-from fp8debug.numerics.quantized import quantized
-from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
+from fp8debug.numerics.recipes import Method
 from fp8debug.numerics.statistics import Request
 from fp8debug.numerics.survey import Outcome, Survey
-from pallas_kernels import floats
+from fp8debug.transform import experts, quantizing
+from fp8debug.transform.stages import GemmCall
+from pallas_kernels.summary import recentre
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Seen:
-    """What a probe may need besides its own tensor."""
-
-    step: Any
-    settings: dict[str, jax.Array]  # for each operand: its delayed scale and the site's seed
-    operands: tuple[Any, ...] = ()  # the activation, the weight and the primitive's other inputs
-    outcome: Outcome | None = None  # what the program's own cast did to the tensor
+class Measurement(NamedTuple):
+    partials: dict[str, Partial]
+    count: int  # of elements
+    expert: int | None = None  # if it is of one expert alone
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +33,6 @@ class Probe(abc.ABC):
     geometry: Tensor
     schedule: Schedule
 
-    needs_operands = False
     logs = True
 
     @property
@@ -52,11 +40,17 @@ class Probe(abc.ABC):
     def size(self) -> int: ...
 
     @abc.abstractmethod
-    def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
+    def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
         """`x` is this shard's part of the tensor. Every shard returns the same vector."""
 
     @abc.abstractmethod
-    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]: ...
+    def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """The vector of two runs, on the device."""
+
+    @abc.abstractmethod
+    def read(
+        self, vector: np.ndarray, runs: int, layer: LayerId, step: int | None
+    ) -> list[Measurement]: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +61,17 @@ class Statistics(Probe):
     def size(self) -> int:
         return self.survey.size
 
-    def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
-        settings = seen.settings.get(self.tensor, np.zeros(2, np.int32))
-        return self.survey.measure(x, settings, seen.outcome)
+    def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
+        x = x if x.dtype.itemsize > 1 else x.astype(jnp.float32)
+        return self.survey.measure(x, call.state.settings(self.tensor), outcome)
 
-    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
-        return self.survey.read(vector)
+    def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return self.survey.merge(a, b)
+
+    def read(
+        self, vector: np.ndarray, runs: int, layer: LayerId, step: int | None
+    ) -> list[Measurement]:
+        return [Measurement(self.survey.read(vector, runs=runs), runs * self.geometry.size)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,163 +85,108 @@ class Amax(Statistics):
         survey = Survey(((Request("amax", "finite_amax"), None),), geometry.view, geometry.shape)
         return cls(tensor, geometry, Schedule(), survey)
 
-    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
-        return {}
+    def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
+        return super().measure(only_grouped_rows(x, self.geometry, call), call, outcome)
 
 
 @dataclasses.dataclass(frozen=True)
-class Harm(Probe):
+class ExpertStatistics(Statistics):
+    """Those of a grouped product's tensor. The survey is of one expert's part."""
+
+    fill: experts.Fill
+    per_expert: bool
+
+    @property
+    def size(self) -> int:
+        return experts.count(self.geometry) * (2 + self.survey.size)
+
+    def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
+        of_one = lambda part: Statistics.measure(self, part, call, None)
+        offsets = call.gemm.offsets(call.inputs)
+        return experts.measured(of_one, x, self.geometry, offsets, self.fill).reshape(-1)
+
+    def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        def of_one(a: jax.Array, b: jax.Array) -> jax.Array:
+            both = jnp.concatenate([a[:2] + b[:2], self.survey.merge(a[2:], b[2:])])
+            return jnp.where(a[0] == 0, b, jnp.where(b[0] == 0, a, both))
+
+        shape = -1, 2 + self.survey.size
+        return jax.vmap(of_one)(a.reshape(shape), b.reshape(shape)).reshape(-1)
+
+    def read(
+        self, vector: np.ndarray, runs: int, layer: LayerId, step: int | None
+    ) -> list[Measurement]:
+        found, columns = [], self.survey.shape[2]
+        for expert, row in enumerate(vector.reshape(-1, 2 + self.survey.size)):
+            rows, partials = int(row[0]), self._partials(int(row[0]), int(row[1]), row[2:])
+            found.append(Measurement(partials, rows * columns))
+            if self.per_expert:
+                tokens = {} if self.geometry.view.batch else {"tokens": Partial("sum", (rows,))}
+                found.append(Measurement(partials | tokens, rows * columns, expert))
+        return found
+
+    def _partials(self, rows: int, buffered: int, summary: np.ndarray) -> dict[str, Partial]:
+        """With the buffer's spare rows taken out."""
+        if not rows:
+            return {request.name: Partial("empty") for request, _ in self.survey.items}
+        columns = self.survey.shape[2]
+        shape = 1, buffered if self.fill == "mean" else rows, columns
+        partials = dataclasses.replace(self.survey, shape=shape).read(summary)
+        for name, (kind, values) in partials.items():
+            if kind == "histogram":
+                values[0][0] -= (buffered - rows) * columns
+            elif self.fill == "mean":  # About the mean, the spare rows add nothing to any sum.
+                centre, unit, *sums = values
+                shift = sums[1] / sums[0]
+                about_mean = recentre(sums, -shift)[1:]
+                partials[name] = Partial(
+                    kind, (centre + shift * unit, unit, rows * columns, *about_mean)
+                )
+        return partials
+
+
+def fill_for(request: Request, method: Method | str | None) -> experts.Fill:
+    """What a buffer's spare rows must hold, to leave this statistic as it is."""
+    if request.base in ("scale_inv_min", "scale_inv_max") and isinstance(method, Method):
+        return (getattr(method.oriented, "block", None) or (1, 1))[0]
+    return {"min": 1, "max": 1, "std": "mean", "kurtosis": "mean"}.get(request.base, "zeros")  # pyright: ignore
+
+
+@dataclasses.dataclass(frozen=True)
+class Harm(Statistics):
     """The sum of (gradient x error)^2, the error being what a recipe adds to the site's output."""
 
-    survey: Survey
     name: str
-    casts: tuple[tuple[Method, Tensor], ...]  # of the activation and of the weight
+    methods: tuple[tuple[str, Method], ...]  # of the activation and of the weight
 
-    needs_operands = True
+    def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
+        forward = forward_call(call)
+        operands = forward.gemm.operands(forward.inputs)
+        rounded = {k: quantizing.rounded(forward, k, operands[k], m) for k, m in self.methods}
+        exact, changed = (
+            forward.gemm.multiply(
+                {k: v.astype(jnp.float32) for k, v in each.items()}, forward.inputs
+            )[0]
+            for each in (operands, rounded)
+        )
+        error = forward.gemm.tensors["output"].completed(changed - exact)
+        weighed = only_grouped_rows(error * x.astype(jnp.float32), self.geometry, call)
+        return super().measure(weighed, call, None)
 
-    @property
-    def size(self) -> int:
-        return self.survey.size
-
-    def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
-        rounded = [
-            rounding.round_trip(operand, seen.settings[name], method, tensor.view)
-            for name, operand, (method, tensor) in zip(
-                OPERANDS, seen.operands, self.casts, strict=False
-            )
-        ]
-        exact = multiply(*seen.operands).astype(jnp.float32)
-        error = multiply(*rounded, *seen.operands[2:]).astype(jnp.float32) - exact
-        if split := self.casts[0][1].view.column_mesh:
-            error = lax.psum(error, split)
-        return self.survey.measure(error * x.astype(jnp.float32), seen.settings["gradient"])
-
-    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
+    def read(
+        self, vector: np.ndarray, runs: int, layer: LayerId, step: int | None
+    ) -> list[Measurement]:
         (norm,) = self.survey.read(vector).values()
-        return {self.name: Partial("sum", (norm.value() ** 2,))}
+        count = 0 if self.geometry.experts else runs * self.geometry.size
+        return [Measurement({self.name: Partial("sum", (norm.value() ** 2,))}, count)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Hook(Probe):
-    hook: Callable[..., Any]
-    merge: str | Mapping[str, str]
-    recipe: AnyRecipe | None  # None for a tensor that is never quantized
-    layer_name: str
-
-    @cached_property
-    def keywords(self) -> list[str]:
-        parameters = inspect.signature(self.hook).parameters.values()
-        if any(p.kind is p.VAR_KEYWORD for p in parameters):
-            return list(HOOK_KEYWORDS)
-        for p in parameters:
-            if p.name not in HOOK_KEYWORDS and p.default is p.empty and p.kind != p.VAR_POSITIONAL:
-                raise TypeError(
-                    f"The hook {self.hook!r} needs {p.name!r}, which Inspect does not pass. "
-                    f"{nearest(p.name, HOOK_KEYWORDS)}"
-                )
-        return [p.name for p in parameters if p.name in HOOK_KEYWORDS]
-
-    def arrays(self, whole: jax.Array, settings: jax.Array) -> dict[str, Any]:
-        """The arrays that the hook names. A copy is of the `[rows, columns]` view."""
-        found: dict[str, Any] = {"tensor": whole}
-        for orientation in ("rowwise", "columnwise"):
-            if (keyword := f"{orientation}_quantized_tensor") in self.keywords:
-                found[keyword] = self.recipe and self._copy(whole, settings, orientation)
-        return {keyword: array for keyword, array in found.items() if keyword in self.keywords}
-
-    def _copy(self, whole: jax.Array, settings: jax.Array, orientation: str) -> Any:
-        assert self.recipe is not None
-        view, columnwise = self.geometry.view, orientation == "columnwise"
-        method = recipes.method(self.recipe, self.tensor, columnwise)
-        scale = floats.from_bits(settings[0]) if recipes.is_delayed(self.recipe) else None
-        turned = whole.ndim == 2 and view.is_stored_transposed  # an [in, out] kernel
-        if turned or view.columns != (whole.ndim - 1,):
-            whole = view.matrices(whole).reshape(-1, self.geometry.shape[2])
-        if method.rotated and (missing := -math.prod(whole.shape[:-1]) % 16):
-            whole = jnp.pad(whole.reshape(-1, whole.shape[-1]), ((0, missing), (0, 0)))
-        methods = [None, method] if columnwise else [method, None]
-        copy = quantized(whole, self.recipe, methods, scale, None, "auto")
-        return copy.T if turned else copy
-
-    def call(self, arrays: Mapping[str, Any], layer: str, step: Any) -> dict[str, Any]:
-        facts = {"layer_name": layer, "tensor_name": self.tensor, "iteration": step}
-        offered = {**facts, "quantizer": self.recipe, **arrays}
-        result = self.hook(**{keyword: offered[keyword] for keyword in self.keywords})
-        if not isinstance(result, Mapping | None):
-            raise TypeError(f"The hook {self.hook!r} must return None or a dictionary of scalars.")
-        for name, value in (result or {}).items():
-            shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(value)]
-            if shapes != [()] * (2 if self._merge(name) == "ratio" else 1):
-                raise TypeError(
-                    f"{name!r} from {self.hook!r} must be a scalar, or two under merge='ratio'; "
-                    f"got shapes {shapes}. Reduce it, as with .mean()."
-                )
-        return dict(result or {})
-
-    def _merge(self, name: str) -> str:
-        return self.merge if isinstance(self.merge, str) else self.merge.get(name, "mean")
-
-    def partials(self, results: Mapping[str, Any]) -> dict[str, Partial]:
-        def partial(kind: str, value: Any) -> Partial:
-            weight = [float(self.geometry.size)] if kind == "mean" else []
-            return Partial(kind, (*map(float, jax.tree.leaves(value)), *weight))
-
-        return {name: partial(self._merge(name), value) for name, value in results.items()}
-
-    @abc.abstractmethod
-    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
-        """The pytree of arrays that travels to the host."""
-
-    @cached_property
-    def _types(self) -> Any:
-        integers = lambda *shape: jax.ShapeDtypeStruct(shape, jnp.int32)
-        return jax.eval_shape(self.payload, self.geometry.gathered_type, integers(2), integers())
-
-    @property
-    def size(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self._types))
-
-    def measure(self, x: jax.Array, seen: Seen, multiply: Any) -> jax.Array:
-        settings = seen.settings.get(self.tensor, np.zeros(2, np.int32))
-        payload = self.payload(
-            self.geometry.gathered(x), settings, jnp.int32(-1) if seen.step is None else seen.step
-        )
-        words = [_to_words(leaf).reshape(-1) for leaf in jax.tree.leaves(payload)]
-        return jnp.concatenate([jnp.zeros(0, jnp.int32), *words])
-
-    def received(self, vector: np.ndarray) -> Any:
-        types, tree = jax.tree.flatten(self._types)
-        parts = np.split(vector, np.cumsum([t.size for t in types]))
-        unsigned = lambda t: f"uint{8 * t.dtype.itemsize}"
-        return tree.unflatten(
-            part.astype(unsigned(t)).view(t.dtype).reshape(t.shape)
-            for part, t in zip(parts, types, strict=False)
-        )
+def forward_call(call: GemmCall) -> GemmCall:
+    """The site's forward product, as it can be run again from one of its backward GEMMs."""
+    inputs = lax.stop_gradient([x.value(call.known) for x in call.gemm.forward_inputs])
+    return dataclasses.replace(call, gemm=call.gemm.forward(), inputs=inputs)
 
 
-def _to_words(x: jax.Array) -> jax.Array:
-    """One int32 for each element, holding its bits."""
-    x = shards.replicated(x)
-    return lax.bitcast_convert_type(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}").astype(jnp.int32)
-
-
-class TracedHook(_Hook):
-    @property
-    def names(self) -> list[str]:
-        return list(self._types)
-
-    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
-        results = self.call(self.arrays(whole, settings), self.layer_name, step)
-        return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), results)
-
-    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
-        return self.partials(self.received(vector))
-
-
-class HostHook(_Hook):
-    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
-        arrays = self.arrays(whole, settings).items()
-        return {k: v if k == "tensor" or v is None else HostCopy.of(v) for k, v in arrays}
-
-    def read(self, vector: np.ndarray, layer: str, step: int | None) -> dict[str, Partial]:
-        return self.partials(self.call(self.received(vector), layer, step))
+def only_grouped_rows(x: jax.Array, tensor: Tensor, call: GemmCall) -> jax.Array:
+    offsets = call.gemm.offsets(call.inputs)
+    return x if offsets is None else experts.without_spare_rows(x, tensor, offsets)

@@ -2,27 +2,39 @@
 
 import collections
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.core
+import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.record import Record
-from fp8debug.transform.treatment import Treatment
+from fp8debug.transform.probes import Measurement, Probe
+from fp8debug.transform.probing import HEADER, PICK, RUNS
+from fp8debug.transform.treatment import Facts
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Where one run of a tensor's probes lies in the array."""
+
+    start: int
+    probes: tuple[Probe, ...]
+    matrix: Hashable  # which matrix of its stack the weight is
+    members: tuple[int, ...]  # where the array says which member of a vmapped ensemble it is
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """Where one tensor of one layer lies in the array: once for each time that the layer ran."""
+    """One tensor of one layer."""
 
-    layer: str
-    tensor: str
-    treatment: Treatment
-    starts: tuple[int, ...]
+    layer: LayerId
+    facts: Facts
+    parts: tuple[Part, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,36 +49,70 @@ class Layout:
     def __repr__(self) -> str:
         return f"<{len(self.entries)} tensors>"
 
-    def records(self, parts: np.ndarray, step: int | None) -> list[Record]:
-        """The records of one call, from a `[parts, words]` array."""
-        found = (self._record(entry, parts, step) for entry in self.entries)
-        return [record for record in found if record]
+    def records(self, calls: np.ndarray, step: int | None) -> list[Record]:
+        """The records of one step, from a `[calls, words]` array."""
+        return [record for entry in self.entries for record in self._records(entry, calls, step)]
 
-    def _record(self, entry: Entry, parts: np.ndarray, step: int | None) -> Record | None:
-        partials: dict[str, Partial] = {}
-        facts = dict(dict(entry.treatment.facts)[entry.tensor])
-        count, offset, ran = 0, 0, False
-        for probe in entry.treatment.probes_of(entry.tensor):
-            vectors = list(_vectors(entry, parts, offset, probe.size))
-            offset += 1 + probe.size
-            if facts.get("constant"):  # A weight that is applied again is not more weight.
-                vectors = list({vector.tobytes(): vector for vector in vectors}.values())
-            if readings := [probe.read(vector, entry.layer, step) for vector in vectors]:
-                for name in readings[0]:
-                    partials[name] = functools.reduce(Partial.merge, (r[name] for r in readings))
-                count, ran = max(count, probe.geometry.size * len(vectors)), ran or probe.logs
-        if not ran or not (partials or facts["unavailable"]):
-            return None
-        return Record(
-            step, entry.layer, entry.tensor, partials, count, context=self.context, **facts
+    def _records(self, entry: Entry, calls: np.ndarray, step: int | None) -> Iterator[Record]:
+        partials: dict[int | None, dict[str, Partial]] = collections.defaultdict(dict)
+        counts: dict[int | None, collections.Counter[int]] = collections.defaultdict(
+            collections.Counter
         )
+        for position, found in _measurements(entry, calls, step):
+            merged = partials[found.expert]
+            for name, partial in found.partials.items():
+                merged[name] = merged[name].merge(partial) if name in merged else partial
+            counts[found.expert][position] += found.count
+        facts = dataclasses.asdict(entry.facts)
+        for expert, stats in partials.items():
+            if stats or entry.facts.unavailable:
+                layer, count = (
+                    dataclasses.replace(entry.layer, expert=expert),
+                    max(counts[expert].values()),
+                )
+                yield Record(
+                    step, str(layer), partials=stats, count=count, context=self.context, **facts
+                )
 
 
-def _vectors(entry: Entry, parts: np.ndarray, offset: int, size: int) -> Iterator[np.ndarray]:
-    for part in parts:
-        for start in entry.starts:
-            if part[start + offset]:
-                yield part[start + offset + 1 :][:size]
+def _measurements(
+    entry: Entry, calls: np.ndarray, step: int | None
+) -> Iterator[tuple[int, Measurement]]:
+    """Each with its probe's position. A weight that is applied again is not more weight."""
+    seen = set()
+    for words in calls:
+        for part in entry.parts:
+            start = part.start
+            for position, probe in enumerate(part.probes):
+                header, vector = np.split(words[start : start + HEADER + probe.size], [HEADER])
+                start += HEADER + probe.size
+                if not (header[RUNS] and probe.logs):
+                    continue
+                if entry.facts.constant:
+                    which = position, part.matrix, header[PICK], *words[list(part.members)]
+                    if (identity := (*which, vector.tobytes())) in seen:
+                        continue
+                    seen.add(identity)
+                for found in probe.read(vector, int(header[RUNS]), entry.layer, step):
+                    yield position, found
+
+
+def members(inputs: Sequence[Any], weights: Sequence[int]) -> jax.Array:
+    """A zero, and for each weight a number that tells a vmapped ensemble's members apart."""
+
+    @jax.custom_batching.custom_vmap
+    def numbers(arrays: list[Any]) -> jax.Array:
+        return jnp.zeros(1 + len(arrays), jnp.int32)
+
+    @numbers.def_vmap
+    def _(size: int, batched: Sequence[Any], arrays: list[Any]) -> tuple[jax.Array, bool]:
+        inner = numbers(arrays)  # An outer vmap numbers them further.
+        own = np.arange(size, dtype=np.int32)[:, None] * np.array([False, *batched[0]])
+        return inner * size + own, True
+
+    arrays = [inputs[i] for i in weights]
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+    return numbers(jax.lax.stop_gradient(arrays)) if is_traced else numbers.fun(arrays)
 
 
 @jax.tree_util.register_dataclass

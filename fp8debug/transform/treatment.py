@@ -1,79 +1,95 @@
-"""Applies a config's rules to the sites: what each layer quantizes, and which probes it has."""
+"""Applies a config's rules to the GEMMs: the stages of each, at each iteration of its loops."""
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.config.rules import GEMMS, Config, Inspect, Quantize, Rule, Watch
+from fp8debug.config.rules import GEMMS, Config, Rule
 from fp8debug.config.schedule import Schedule
-from fp8debug.matmuls import geometry
+from fp8debug.matmuls.gemm import Gemm
 from fp8debug.matmuls.geometry import Tensor
-from fp8debug.matmuls.sites import Matmul
+from fp8debug.matmuls.sites import Warn
 from fp8debug.messages import nearest
-from fp8debug.numerics import recipes, statistics
-from fp8debug.numerics.recipes import OPERANDS, TENSORS, AnyRecipe, Method, Recipe
+from fp8debug.numerics import statistics
+from fp8debug.numerics.recipes import OPERANDS, Method, Recipe
 from fp8debug.numerics.statistics import HARM, Request, Statistic
-from fp8debug.numerics.survey import PROGRAM, Survey, can_audit, method_for
-from fp8debug.numerics.tensors import DEFAULT_RECIPE
-from fp8debug.transform.probes import Amax, Harm, HostHook, Probe, Statistics, TracedHook
+from fp8debug.numerics.survey import PROGRAM, Item, Survey, can_audit, method_for
+from fp8debug.numerics.view import View
+from fp8debug.transform import experts
+from fp8debug.transform.hooks import HostHook, TracedHook
+from fp8debug.transform.policy import Policy, asked
+from fp8debug.transform.probes import Amax, ExpertStatistics, Harm, Probe, Statistics, fill_for
+from fp8debug.transform.probing import Probing, is_constant
+from fp8debug.transform.quantizing import Quantizing, is_stochastic
+from fp8debug.transform.stages import Stage
 
-Warn = Callable[[str], None]
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """The fields of a tensor's records that never change."""
+
+    tensor: str
+    constant: bool
+    unavailable: tuple[str, ...]
+    recipe: str = ""
+    quantized: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Treatment:
-    """What is done to one layer."""
+    """What is done to one GEMM of one layer."""
 
-    methods: tuple[tuple[tuple[str, str], Method], ...] = ()  # by (GEMM, operand)
-    seed: int = 0
-    probes: tuple[Probe, ...] = ()
-    delayed: tuple[tuple[str, Recipe], ...] = ()  # the operands that keep a delayed scale
-    # For each watched tensor, the fields of its records that never change.
-    facts: tuple[tuple[str, tuple[tuple[str, Any], ...]], ...] = ()
+    probing: Probing
+    quantizing: Quantizing
+    seed: int
+    delayed: tuple[tuple[str, Recipe], ...]  # the layer's operands that keep a delayed scale
+    facts: tuple[Facts, ...]  # of each tensor that is logged
 
-    def probes_of(self, tensor: str) -> list[Probe]:
-        return [probe for probe in self.probes if probe.tensor == tensor]
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.probing, *[self.quantizing] * bool(self.quantizing.methods)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Treated:
-    """A site, and the treatment of each iteration of its loops."""
+    """A GEMM, and the treatment of each iteration of its loops."""
 
-    matmul: Matmul
-    tensors: dict[str, Tensor]
+    gemm: Gemm
     treatments: tuple[Treatment, ...]
     choice: np.ndarray  # one index into `treatments` for each iteration
 
-    def width(self, tensor: str) -> int:
-        """How many words a tensor's probes need: each has one that says that it ran."""
-        return max(sum(1 + p.size for p in t.probes_of(tensor)) for t in self.treatments)
+    @property
+    def widths(self) -> dict[str, int]:
+        """How many words each measured tensor needs."""
+        width = lambda tensor: max(t.probing.width(tensor) for t in self.treatments)
+        return {tensor: width(tensor) for tensor in self.gemm.reports if width(tensor)}
 
 
-def treat(matmuls: Sequence[Matmul], config: Config, warn: Warn) -> list[Treated]:
-    """The sites that some rule does something to."""
-    treated, unused, every_name = [], dict(enumerate(config.rules)), []
-    for matmul in (m for m in matmuls if not m.why_skipped):
-        tensors, treatments, choice = geometry.tensors_of(matmul), {}, []
+def treat(gemms: Sequence[Gemm], config: Config, warn: Warn) -> list[Treated]:
+    """The GEMMs of the sites that some rule selects."""
+    treated, unused, every_name = [], dict(enumerate(config.rules)), set()
+    for gemm in gemms:
+        treatments: dict[Treatment, int] = {}
         by_rules: dict[tuple[int, ...], int] = {}
-        for iteration in matmul.iterations():
-            names = (matmul.bare_name, matmul.layer(), matmul.layer(iteration))
-            every_name += names
+        choice = np.zeros([loop.length for loop in gemm.loops], np.int32)
+        for iteration in gemm.iterations():
+            every_name.update(names := gemm.names(iteration))
             selected = tuple(i for i, rule in enumerate(config.rules) if rule.selects(names))
             if selected not in by_rules:
-                rules = [config.rules[i] for i in selected]
-                treatment = _Layer(matmul, tensors, rules, config, warn).treatment()
+                policy = Policy.of([config.rules[i] for i in selected], config, gemm.layer())
+                treatment = _Planner(gemm, policy, warn).treatment()
                 by_rules[selected] = treatments.setdefault(treatment, len(treatments))
                 unused = {i: rule for i, rule in unused.items() if i not in selected}
-            choice.append(by_rules[selected])
-        if any(t.methods or t.probes for t in treatments):
-            lengths = [loop.length for loop in matmul.loops]
-            choices = np.array(choice, np.int32).reshape(lengths)
-            treated.append(Treated(matmul, tensors, tuple(treatments), choices))
+            choice[iteration] = by_rules[selected]
+        if any(by_rules):
+            treated.append(Treated(gemm, tuple(treatments), choice))
     for rule in unused.values():
-        _refuse_unused(rule, every_name, warn)
+        _refuse_unused(rule, sorted(every_name), warn)
     return treated
 
 
@@ -84,120 +100,84 @@ def _refuse_unused(rule: Rule, names: Sequence[str], warn: Warn) -> None:
     warn(f"{rule.layers} selects no site. {offer}")
 
 
-class _Layer:
-    """The rules that select one layer, resolved."""
+class _Planner:
+    """Turns a layer's policy into the stages of one of its GEMMs."""
 
-    def __init__(
-        self,
-        matmul: Matmul,
-        tensors: dict[str, Tensor],
-        rules: list[Rule],
-        config: Config,
-        warn: Warn,
-    ):
-        self.matmul, self.tensors, self.rules, self.warn = matmul, tensors, rules, warn
-        self.name = matmul.layer()
-        self.default = config.recipe or recipes.recipe(DEFAULT_RECIPE)
-        self.used: dict[tuple[str, str], AnyRecipe | None] = {}
-        self.delayed: dict[str, Recipe] = {}
+    def __init__(self, gemm: Gemm, policy: Policy, warn: Warn):
+        self.gemm, self.policy, self.warn, self.name = gemm, policy, warn, gemm.layer()
+        self.casts = gemm.audit.casts if gemm.audit else {}
         self.unavailable: dict[str, list[str]] = collections.defaultdict(list)
-        self.audited = matmul.audit.formats if matmul.audit else {}
-        self.seed = 0
-        self.trained_with: set[str] = set()
-        for rule in rules:
-            if isinstance(rule, Quantize):
-                self._apply(rule)
 
-    def _apply(self, rule: Quantize) -> None:
-        if rule.only_under and rule.only_under not in self.trained_with:
-            raise ValueError(
-                f"{rule} applies only under {rule.only_under}, which {self.name!r} does not use. "
-                f"Put fd.Quantize({rule.only_under!r}) before it."
-            )
-        chosen = None if rule.recipe is None else recipes.as_recipe(rule.recipe)
-        if chosen and self.matmul.audit:
+    def treatment(self) -> Treatment:
+        quantizing = self._quantizing(self.gemm.role)
+        if quantizing.methods and self.gemm.audit and self.gemm.audit.is_quantized:
             raise ValueError(
                 f"{self.name!r} is already quantized by the model. Narrow Quantize's layers."
             )
-        for gemm, tensor in ((g, t) for g in rule.gemms for t in rule.tensors if t in GEMMS[g]):
-            recipe, earlier = chosen, self.own(tensor)[0]
-            if rule.keep_format and isinstance(recipe, Recipe) and isinstance(earlier, Recipe):
-                recipe = dataclasses.replace(recipe, formats=earlier.formats)
-            self.used[gemm, tensor] = recipe
-        if chosen:
-            self.seed = rule.seed
-            self.trained_with.add(chosen.name)
-
-    def own(self, tensor: str, columnwise: bool = False) -> tuple[AnyRecipe, bool]:
-        """This copy's recipe, else the other copy's, else the config's; and if it is in use."""
-        gemms = sorted(
-            (g for g in GEMMS if tensor in GEMMS[g]), key=lambda g: GEMMS[g][tensor] != columnwise
-        )
-        found = [recipe for gemm in gemms if (recipe := self.used.get((gemm, tensor)))]
-        return (found[0], True) if found else (self.default, False)
-
-    def _needs_scale(self, tensor: str, recipe: Any) -> None:
-        if recipes.is_delayed(recipe):
-            self.delayed[tensor] = recipe
-
-    def treatment(self) -> Treatment:
-        methods = {}
-        for (gemm, tensor), recipe in sorted(self.used.items(), key=lambda item: item[0]):
-            if recipe:
-                self._needs_scale(tensor, recipe)
-                noisy = _is_stochastic(recipe, tensor)
-                methods[gemm, tensor] = recipes.method(recipe, tensor, GEMMS[gemm][tensor], noisy)
-        probes = [probe for tensor in TENSORS for probe in self._probes(tensor)]
-        watched = dict.fromkeys(probe.tensor for probe in probes)
-        facts = tuple((tensor, tuple(self._facts(tensor).items())) for tensor in watched)
+        probes = [probe for tensor in self.gemm.reports for probe in self._probes(tensor)]
+        facts = tuple(map(self._facts, dict.fromkeys(probe.tensor for probe in probes)))
+        delayed = self.policy.delayed
         # An amax comes first, so that its place in the tensor's words is known.
-        amaxes = [Amax.of(tensor, self.tensors[tensor]) for tensor in self.delayed]
-        delayed = tuple(self.delayed.items())
-        return Treatment(tuple(methods.items()), self.seed, (*amaxes, *probes), delayed, facts)
+        amaxes = [Amax.of(t, self._geometry(t)) for t in self.gemm.reports if t in delayed]
+        absent = [role for role in GEMMS if role in self.gemm.reports and role != self.gemm.role]
+        probing = Probing((*amaxes, *probes), tuple(map(self._quantizing, absent)))
+        return Treatment(probing, quantizing, self.policy.seed, tuple(delayed.items()), facts)
 
-    def _facts(self, tensor: str) -> dict[str, Any]:
-        weight = self.matmul.weight
-        fixed = not (self.matmul.is_attention or (weight and weight.selected))
-        facts: dict[str, Any] = {"constant": tensor == "weight" and fixed}
-        facts["unavailable"] = tuple(dict.fromkeys(self.unavailable[tensor]))
-        if tensor in self.audited:
-            facts |= {"recipe": f"{PROGRAM}:{self.audited[tensor]}", "quantized": True}
-        elif tensor in OPERANDS:
-            own, facts["quantized"] = self.own(tensor)
-            element = f":{own.formats[OPERANDS.index(tensor)]}" if isinstance(own, Recipe) else ""
-            facts["recipe"] = own.name + element
-        return facts
+    def _quantizing(self, role: str) -> Quantizing:
+        return Quantizing.of(role, {t: self.policy.used.get((role, t)) for t in GEMMS[role]})
+
+    def _geometry(self, tensor: str) -> Tensor:
+        found = (
+            self.gemm.as_forward(tensor)[0]
+            if tensor == self.gemm.result
+            else self.gemm.tensors[tensor]
+        )
+        if (cast := self.casts.get(tensor)) and cast.is_written:
+            found = found.held_as(cast.shape, jnp.float32, View.of(len(cast.shape)))
+        if self.gemm.audit and (
+            cast or tensor == self.gemm.result or found.type.dtype.itemsize == 1
+        ):
+            return dataclasses.replace(
+                found, type=jax.ShapeDtypeStruct(found.type.shape, jnp.float32)
+            )
+        return found
+
+    def _facts(self, tensor: str) -> Facts:
+        unavailable = tuple(dict.fromkeys(self.unavailable[tensor]))
+        facts = Facts(tensor, is_constant(self.gemm, tensor), unavailable)
+        if self._is_cast(tensor):
+            cast = self.casts.get(tensor)
+            recipe = f"{PROGRAM}:{cast.format}" if cast else PROGRAM
+            return dataclasses.replace(facts, recipe=recipe, quantized=True)
+        if tensor not in OPERANDS:
+            return facts
+        own, in_use = self.policy.own(tensor)
+        element = f":{own.formats[OPERANDS.index(tensor)]}" if isinstance(own, Recipe) else ""
+        return dataclasses.replace(facts, recipe=own.name + element, quantized=in_use)
 
     def _probes(self, tensor: str) -> list[Probe]:
-        where, probes = self.tensors[tensor], []
-        asked: dict[Schedule, dict[Any, None]] = collections.defaultdict(dict)
-        for rule in self.rules:
-            if isinstance(rule, Watch) and tensor in rule.tensors and self._applies(rule):
-                parse = lambda s: s if isinstance(s, Statistic) else statistics.parse(s, tensor)
-                asked[rule.schedule] |= dict.fromkeys(map(parse, rule.stats))
-            elif isinstance(rule, Inspect) and tensor in rule.tensors and not self._exists(tensor):
+        where, probes = self._geometry(tensor), self._hooks(tensor)
+        wanted: dict[Schedule, dict[Any, None]] = collections.defaultdict(dict)
+        for rule in self.policy.watches(tensor):
+            if self.policy.admits(rule):
+                wanted[rule.schedule] |= dict.fromkeys(asked(rule, tensor))
+            else:
                 self.warn(
-                    f"Inspect skips the {tensor} of {self.name!r}: the model scales it itself."
+                    f"{self.name!r} is not quantized with {rule.only_under}, "
+                    f"so it does not log {list(rule.stats)}."
                 )
-            elif isinstance(rule, Inspect) and tensor in rule.tensors:
-                own = self.own(tensor)[0] if tensor in OPERANDS else None
-                self._needs_scale(tensor, own)
-                kind = HostHook if rule.on_host else TracedHook
-                probes.append(
-                    kind(tensor, where, rule.schedule, rule.hook, rule.merge, own, self.name)
-                )
-        for schedule, stats in asked.items():
-            requests = [s for s in stats if isinstance(s, Request) and self._fits(s, tensor)]
-            items = tuple((r, self._method(r, tensor)) for r in requests if r.base != HARM)
+        for schedule, stats in wanted.items():
+            self.unavailable[tensor] += [s.name for s in stats if not self._can_give(s, tensor)]
+            given = [stat for stat in stats if self._can_give(stat, tensor)]
+            requests = [stat for stat in given if isinstance(stat, Request)]
+            items = [(r, self._method(r, tensor)) for r in requests if r.base != HARM]
             if items or self.unavailable[tensor]:
-                probes.append(
-                    Statistics(tensor, where, schedule, Survey(items, where.view, where.shape))
-                )
+                probes += self._statistics(tensor, schedule, items)
             probes += [self._harm(r, schedule) for r in requests if r.base == HARM]
             probes += [
                 TracedHook(tensor, where, schedule, _AsHook(s), s.merge, None, self.name)
-                for s in stats
-                if isinstance(s, Statistic) and self._exists(tensor)
+                for s in given
+                if isinstance(s, Statistic)
             ]
         owners: dict[str, Any] = {}
         for probe in probes:
@@ -206,59 +186,73 @@ class _Layer:
                     raise ValueError(f"Two hooks log {name!r} for {self.name!r}. Rename one.")
         return probes
 
-    def _applies(self, rule: Watch) -> bool:
-        if rule.only_under and rule.only_under not in self.trained_with:
-            self.warn(
-                f"{self.name!r} is not quantized with {rule.only_under}, "
-                f"so it does not log {list(rule.stats)}."
+    def _hooks(self, tensor: str) -> list[Probe]:
+        rules = self.policy.inspects(tensor)
+        if rules and not self._exists(tensor):
+            self.warn(f"Inspect skips the {tensor} of {self.name!r}: the model scales it itself.")
+            return []
+        own = self.policy.own(tensor)[0] if tensor in OPERANDS else None
+        return [
+            (HostHook if rule.on_host else TracedHook)(
+                tensor, self._geometry(tensor), rule.schedule, rule.hook, rule.merge, own, self.name
             )
-            return False
-        return True
+            for rule in rules
+        ]
 
-    def _fits(self, request: Request, tensor: str) -> bool:
-        if request.needs_recipe and tensor not in (
-            ["gradient"] if request.base == HARM else OPERANDS
-        ):
-            return False
-        if not (available := self._is_available(request, tensor)):
-            self.unavailable[tensor].append(request.name)
-        return available
-
-    def _is_available(self, request: Request, tensor: str) -> bool:
-        stored = self.matmul.weight and self.matmul.weight.stored_narrow
-        if not self._exists(tensor):
-            return False
-        if request.base == HARM:
-            return not (stored or self.matmul.audit)
-        if not request.needs_recipe:
-            return True
-        if tensor in self.audited and not request.prefix:
-            return can_audit(request)
-        return not (stored and tensor == "weight")
+    def _statistics(self, tensor: str, schedule: Schedule, items: Sequence[Item]) -> list[Probe]:
+        where = self._geometry(tensor)
+        if not where.experts or not items or tensor in self.casts:
+            return [
+                Statistics(tensor, where, schedule, Survey(tuple(items), where.view, where.shape))
+            ]
+        by_fill, part = collections.defaultdict(list), experts.one_expert(where)
+        for item in items:
+            by_fill["zeros" if where.view.batch else fill_for(*item)].append(item)
+        rules = self.policy.watches(tensor)
+        apart = any(rule.per_expert and rule.schedule == schedule for rule in rules)
+        return [
+            ExpertStatistics(
+                tensor, where, schedule, Survey(tuple(own), part.view, part.shape), fill, apart
+            )
+            for fill, own in by_fill.items()
+        ]
 
     def _exists(self, tensor: str) -> bool:
-        return not (self.matmul.audit and tensor in self.matmul.audit.unavailable)
+        return not (self.gemm.audit and tensor in self.gemm.audit.unavailable)
+
+    def _is_cast(self, tensor: str) -> bool:
+        """Whether a bare statistic is about what the program does to it, and not about a recipe."""
+        is_unfollowed = bool(self.gemm.audit and tensor in self.gemm.audit.unfollowed)
+        return tensor in self.casts or (is_unfollowed and not self.policy.own(tensor)[1])
+
+    def _can_give(self, stat: Request | Statistic, tensor: str) -> bool:
+        is_stored_narrow = bool(self.gemm.site.weight and self.gemm.site.weight.is_stored_narrow)
+        if not self._exists(tensor):
+            return False
+        if isinstance(stat, Statistic) or not stat.needs_recipe:
+            return True
+        if stat.base == HARM:
+            return bool(self.gemm.forward_inputs) and not is_stored_narrow
+        if self._is_cast(tensor) and not stat.prefix:
+            return tensor in self.casts and can_audit(stat)
+        if tensor in self.casts:  # A cache's new entries are not laid out as the GEMM takes them.
+            return not self.casts[tensor].is_written
+        return not (is_stored_narrow and tensor == "weight")
 
     def _method(self, request: Request, tensor: str) -> Method | str | None:
         if not request.needs_recipe:
             return None
-        if tensor in self.audited and not request.prefix:
+        if tensor in self.casts and not request.prefix:
             return PROGRAM
-        own, in_use = self.own(tensor, request.columnwise)
-        if request.prefix in (None, own.name):
-            self._needs_scale(tensor, own)
-        return method_for(request, tensor, own, in_use, in_use and _is_stochastic(own, tensor))
+        own, in_use = self.policy.own(tensor, request.columnwise)
+        return method_for(request, tensor, own, in_use, in_use and is_stochastic(own, tensor))
 
     def _harm(self, request: Request, schedule: Schedule) -> Harm:
         as_error = dataclasses.replace(request, base="mse", columnwise=False)
-        casts: Any = tuple((self._method(as_error, t), self.tensors[t]) for t in OPERANDS[:2])
-        where = self.tensors["gradient"]
+        methods: Any = tuple((t, self._method(as_error, t)) for t in OPERANDS[:2])
+        where = self.gemm.tensors["gradient"]
         survey = Survey(((statistics.parse("l2_norm"), None),), where.view, where.shape)
-        return Harm("gradient", where, schedule, survey, request.name, casts)
-
-
-def _is_stochastic(recipe: AnyRecipe, tensor: str) -> bool:
-    return isinstance(recipe, Recipe) and recipe.stochastic_rounding and tensor == "gradient"
+        return Harm("gradient", where, schedule, survey, request.name, methods)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,12 +1,11 @@
-"""A traced call together with what a config does to it. Every public transform builds on this."""
+"""A program together with what a config does to it. Every public transform builds on this."""
 
 import collections
 import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,38 +15,30 @@ import numpy as np
 from jax import lax
 
 from fp8debug import compat
+from fp8debug.compat import Jaxpr
 from fp8debug.config.rules import Config
 from fp8debug.config.schedule import LAST_STEP
-from fp8debug.ir.program import Program
-from fp8debug.matmuls import finder, sites
-from fp8debug.matmuls.geometry import COTANGENT, FORWARD
-from fp8debug.matmuls.sites import Matmul
+from fp8debug.ir.expressions import Known
+from fp8debug.ir.rewrite import Rewrite, varying
+from fp8debug.ir.walker import BACKWARD_PASS, Path
+from fp8debug.matmuls import sites
+from fp8debug.matmuls.inventory import Inventory
+from fp8debug.matmuls.sites import Warn
 from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
-from fp8debug.transform import rewrite, scaling, tap
-from fp8debug.transform.snapshot import Entry, Layout
-from fp8debug.transform.tap import Gates, Lane
-from fp8debug.transform.treatment import Treated, Warn, treat
+from fp8debug.transform import scaling, stages
+from fp8debug.transform.scaling import Scaling
+from fp8debug.transform.snapshot import Entry, Layout, Part
+from fp8debug.transform.stages import Gates, GemmCall, State, Words
+from fp8debug.transform.treatment import Treated, Treatment, treat
+from pallas_kernels import floats
 
-# For each site, an array for each of its tensors, with a leading axis for each loop.
-PerSite = list[dict[str, jax.Array]]
-
-
-def check_sites(matmuls: Sequence[Matmul], warn: Warn) -> None:
-    """Refuses a function that has no site, and says which matmuls go unwatched."""
-    skipped = sites.describe(matmuls).skipped
-    if all(matmul.why_skipped for matmul in matmuls):
-        raise ValueError(
-            "Found no matmul of a weight. The parameters are looked for in argument params_argnum "
-            "(the first, by default); pass closed-over ones as params=."
-            + "".join(f"\n  skipped {matmul}" for matmul in skipped[:10])
-        )
-    for matmul in skipped:
-        if matmul.reason not in finder.NEED_NO_WARNING:
-            warn(f"Not watching or quantizing {matmul}.")
+Step = int | jax.Array | None
+# For each GEMM, an array for each of its tensors, with a leading axis for each loop.
+Measured = Mapping[Path, Words]
 
 
-def checked_step(step: Any) -> Any:
+def checked_step(step: Any) -> Step:
     """None, a Python integer where the step is known, or a traced int32."""
     if step is None:
         return None
@@ -60,143 +51,231 @@ def checked_step(step: Any) -> Any:
     return int(step)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Watched:
-    program: Program
-    matmuls: Sequence[Matmul]
-    config: Config
-    sites: Sequence[Treated]
-
-    @classmethod
-    def of(
-        cls, program: Program, argnum: finder.Argnums, params: Any, config: Config, warn: Warn
-    ) -> "Watched":
-        matmuls = finder.find_matmuls(program, argnum, params, config.attention, audit=True)
-        check_sites(matmuls, warn)
-        watched = cls(program, matmuls, config, treat(matmuls, config, warn))
-        for entry in watched.layout.entries:
-            if names := dict(dict(entry.treatment.facts)[entry.tensor])["unavailable"]:
-                warn(
-                    f"{', '.join(names)} of the {entry.tensor} of {entry.layer!r} are unavailable: "
-                    "the model quantizes it itself, or stores it without its original values."
-                )
-        return watched
-
-    @property
-    def inputs(self) -> list[Any]:
-        """Closed-over values come first. They are inputs too, because they may be tracers."""
-        return [*self.program.jaxpr.consts, *self.program.inputs]
-
-    def gates(self, step: Any) -> Gates:
-        probes = (p for site in self.sites for t in site.treatments for p in t.probes if p.logs)
-        return {
-            schedule: schedule.is_active(step)
-            for schedule in dict.fromkeys(p.schedule for p in probes)
-        }
-
-    def _zeros(self, tensors: Any, dtype: Any, copies: int = 1) -> PerSite:
-        zeros = lambda site, width: jnp.zeros((*site.choice.shape, copies * width), dtype)
-        return rewrite.varying(
-            [{t: zeros(site, w) for t in tensors if (w := site.width(t))} for site in self.sites]
-        )
-
-    def slots(self) -> PerSite:
-        return self._zeros(COTANGENT.values(), jnp.float32, copies=2)
-
-    def run(
-        self,
-        inputs: Sequence[Any],
-        slots: PerSite | None,
-        step: Any,
-        gates: Gates,
-        state: Any = None,
-    ) -> tuple[list[Any], PerSite]:
-        """The program's outputs and its forward words. With no slots there are no backward taps."""
-        words = self._zeros(FORWARD, jnp.int32)
-        lanes = {
-            site.matmul.tap_path: Lane(
-                words[i],
-                slots[i] if slots else {},
-                scaling.in_use(site, state, step),
-                site.choice if len(site.treatments) > 1 else None,
-                _positions(site),
-            )
-            for i, site in enumerate(self.sites)
-            if any(t.methods or t.delayed for t in site.treatments)
-            or any(gate is not False for gate in gates.values())
-        }
-        by_path = {site.matmul.tap_path: site for site in self.sites}
-        step = None if step is None else jnp.asarray(step, jnp.int32)
-        known = {} if any(site.matmul.audit for site in self.sites) else None
-        on_site = lambda path, *rest: tap.run_site(by_path[path], step, gates, known, *rest)
-        held = len(self.program.jaxpr.consts)
-        jaxpr = compat.closed(self.program.jaxpr, list(inputs[:held]))
-        outputs, lanes = rewrite.evaluate(jaxpr, inputs[held:], lanes, on_site, known)
-        paths = zip(by_path, words, strict=True)
-        return outputs, [lanes[path].words if path in lanes else blank for path, blank in paths]
-
-    def words(self, forward: PerSite, cotangents: PerSite | None) -> PerSite:
-        """All six tensors' words, equal on every shard of an enclosing `shard_map`."""
-        backward = self._zeros(COTANGENT.values(), jnp.int32)
-        if cotangents is not None:
-            backward = jax.tree.map(tap.from_slot, cotangents)
-        words = [a | b for a, b in zip(forward, backward, strict=True)]
-        return lax.pmax(words, axes) if (axes := compat.manual_axes()) else words
-
-    def pack(self, words: PerSite) -> jax.Array:
-        """One vector, in the order of `layout`. Shards agree, so a maximum picks one's words."""
-        parts = [
-            shards.replicated(found[tensor].max(_shard_axes(site))).reshape(-1)
-            for site, found in zip(self.sites, words, strict=True)
-            for tensor in TENSORS
-            if tensor in found
-        ]
-        return jnp.concatenate([jnp.zeros(1, jnp.int32), *parts])
-
-    @cached_property
-    def layout(self) -> Layout:
-        entries, start = [], 1
-        for site in self.sites:
-            split = _shard_axes(site)
-            runs = [i for i in site.matmul.iterations() if not any(i[axis] for axis in split)]
-            starts = collections.defaultdict(lambda: collections.defaultdict(list))
-            for tensor in TENSORS:
-                width = site.width(tensor)
-                for iteration in runs if width else ():
-                    layer = site.matmul.layer(iteration), int(site.choice[iteration])
-                    starts[layer][tensor].append(start)
-                    start += width
-            entries += [
-                Entry(layer, tensor, site.treatments[choice], tuple(places))
-                for (layer, choice), tensors in starts.items()
-                for tensor, places in tensors.items()
-                if tensor in dict(site.treatments[choice].facts)
-            ]
-        described = [dataclasses.asdict(site) for site in sites.describe(self.matmuls)]
-        plain = jax.tree.map(lambda v: str(v) if isinstance(v, np.dtype) else v, described)
-        return Layout(
-            tuple(entries),
-            {"config": repr(self.config), "sites": plain},
-            bool(compat.manual_axes()),
-        )
-
-
 def any_open(gates: Gates) -> Any:
     if any(gate is True for gate in gates.values()):
         return True
     return functools.reduce(lambda a, b: a | b, gates.values(), False)
 
 
-def _shard_axes(site: Treated) -> tuple[int, ...]:
-    return tuple(axis for axis, loop in enumerate(site.matmul.loops) if loop.mesh_axes)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Lane:
+    """What the containers carry to one GEMM, and back."""
+
+    words: Words
+    scales: dict[str, jax.Array]  # the delayed ones
+    choice: Any  # which treatment this iteration has
+    position: Any  # a number for the iteration, which seeds its stochastic rounding
 
 
-def _positions(site: Treated) -> np.ndarray | None:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Watched:
+    inventory: Inventory
+    config: Config
+    treated: Sequence[Treated]
+
+    @classmethod
+    def of(cls, inventory: Inventory, config: Config, warn: Warn) -> "Watched":
+        sites.check(inventory, warn, config.strict)
+        watched = cls(inventory, config, treat(inventory.watchable, config, warn))
+        if missing := [entry for entry in watched.layout.entries if entry.facts.unavailable]:
+            first, more = (
+                missing[0],
+                f", and more of {len(missing) - 1} other tensors" * bool(missing[1:]),
+            )
+            warn(
+                f"{', '.join(first.facts.unavailable)} of the {first.facts.tensor} of "
+                f"{str(first.layer)!r} are unavailable{more}: the model quantizes it in a way that "
+                "cannot be followed, or does not keep the values. See each record's .unavailable."
+            )
+        return watched
+
+    @property
+    def treatments(self) -> list[Treatment]:
+        return [treatment for each in self.treated for treatment in each.treatments]
+
+    def gates(self, step: Step) -> Gates:
+        # From the rules, since they may log only GEMMs that differentiation has yet to add.
+        schedules = (getattr(rule, "schedule", None) for rule in self.config.rules)
+        return {s: s.is_active(step) for s in dict.fromkeys(schedules) if s}
+
+    def run(
+        self,
+        jaxpr: Jaxpr,
+        inputs: Sequence[Any],
+        step: Step,
+        gates: Gates,
+        state: Scaling | None = None,
+        at: Path = (),
+    ) -> tuple[list[Any], Measured]:
+        """The outputs and the words of the inventory's jaxpr, or with `at` of its backward pass."""
+        is_logged = any(gate is not False for gate in gates.values())
+
+        def is_active(treatment: Treatment) -> bool:
+            probes = (probe for probe in treatment.probing.probes if is_logged or not probe.logs)
+            return bool(treatment.quantizing.methods) or any(probes)
+
+        active = {
+            each.gemm.path: each
+            for each in self.treated
+            if (each.gemm.path[0] == BACKWARD_PASS) == bool(at)
+            and any(map(is_active, each.treatments))
+        }
+        lanes = {path: _lane(each, state, step) for path, each in active.items()}
+        traced = None if step is None else jnp.asarray(step, jnp.int32)
+
+        def replace(
+            path: Path, inputs: list[Any], lane: Lane, known: Known
+        ) -> tuple[list[Any], Lane]:
+            each = active[path]
+
+            def under(
+                treatment: Treatment, inputs: list[Any], lane: Lane
+            ) -> tuple[list[Any], Lane]:
+                given = _here((traced, dict(enumerate(gates.values())), lane))
+                now = dict(zip(gates, given[1].values(), strict=True))
+                seed = _seed(treatment.seed, given[2].position, given[0])
+                state = State(given[0], now, seed, given[2].scales, given[2].words)
+                product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, known))
+                return product.outputs, dataclasses.replace(
+                    lane, words=_like(product.words, lane.words)
+                )
+
+            branches = [functools.partial(under, treatment) for treatment in each.treatments]
+            return (
+                lax.switch(lane.choice, branches, inputs, lane)
+                if branches[1:]
+                else branches[0](inputs, lane)
+            )
+
+        gemms = [each.gemm for each in active.values()]
+        looks_back = any(
+            g.audit or g.forward_inputs or (g.site.weight and g.site.weight.picks) for g in gemms
+        )
+        rewrite = Rewrite(replace, self.inventory.expressions if looks_back else None)
+        outputs, lanes = rewrite.run(jaxpr, inputs, lanes, at)
+        return outputs, {path: lane.words for path, lane in lanes.items()}
+
+    def completed(self, measured: Measured) -> Measured:
+        """Every GEMM's words, equal on all shards of an enclosing `shard_map`."""
+        words = {
+            each.gemm.path: measured.get(each.gemm.path) or _blank(each) for each in self.treated
+        }
+        return lax.pmax(words, axes) if (axes := compat.manual_axes()) else words
+
+    def pack(self, measured: Measured, members: jax.Array) -> jax.Array:
+        """One vector, in the order of `layout`. Shards agree, so a maximum picks one's words."""
+        parts = [
+            shards.replicated(measured[each.gemm.path][tensor].max(_agreeing_loops(each))).reshape(
+                -1
+            )
+            for each in self.treated
+            for tensor in each.widths
+        ]
+        return jnp.concatenate([members, *parts])
+
+    @functools.cached_property
+    def weight_inputs(self) -> list[int]:
+        weights = (each.gemm.site.weight for each in self.treated if "weight" in each.widths)
+        return sorted({index for weight in weights if weight for index in weight.inputs})
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        parts = collections.defaultdict(list)
+        members = {index: place for place, index in enumerate(self.weight_inputs, 1)}
+        start = 1 + len(members)
+        for each in self.treated:
+            gemm, merged = each.gemm, _agreeing_loops(each)
+            runs = [i for i in gemm.iterations() if not any(i[axis] for axis in merged)]
+            inputs = gemm.site.weight.inputs if gemm.site.weight else ()
+            own_members = tuple(members[i] for i in sorted(inputs) if i in members)
+            for tensor, width in each.widths.items():
+                for iteration in runs:
+                    treatment = each.treatments[each.choice[iteration]]
+                    facts = next((f for f in treatment.facts if f.tensor == tensor), None)
+                    if facts and gemm.is_first_shard(iteration):
+                        matrix = tuple(
+                            gemm.at(iteration).get(p) for p in sorted(gemm.site.stack_loops)
+                        )
+                        part = Part(start, tuple(treatment.probing.of(tensor)), matrix, own_members)
+                        parts[gemm.site.path, gemm.id(iteration), facts].append(part)
+                    start += width
+        layers = {key: i for i, key in enumerate(dict.fromkeys(key[:2] for key in parts))}
+        order = sorted(parts, key=lambda k: (k[0], layers[k[:2]], TENSORS.index(k[2].tensor)))
+        entries = tuple(
+            Entry(layer, facts, tuple(parts[path, layer, facts])) for path, layer, facts in order
+        )
+        return Layout(entries, self._context(), bool(compat.manual_axes()))
+
+    def _context(self) -> dict[str, Any]:
+        found = sites.describe(self.inventory)
+        described = [dataclasses.asdict(site) for site in found]
+        return {
+            "config": repr(self.config),
+            "sites": jax.tree.map(lambda v: str(v) if isinstance(v, np.dtype) else v, described),
+            "skipped": [dataclasses.asdict(matmul) for matmul in found.skipped],
+            "coverage": found.coverage,
+        }
+
+
+def _blank(each: Treated) -> Words:
+    shape = each.choice.shape
+    return varying({t: jnp.zeros((*shape, width), jnp.int32) for t, width in each.widths.items()})
+
+
+def _lane(each: Treated, state: Scaling | None, step: Step) -> Lane:
+    choice = each.choice if len(each.treatments) > 1 else None
+    return Lane(_blank(each), scaling.in_use(each, state, step), choice, _positions(each))
+
+
+def _here(tree: Any) -> Any:
+    """Small arrays from outside, typed for the current mesh, whose axes `auto_axes` may change."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def retyped(x: Any) -> Any:
+        own = jax.typeof(x).sharding.mesh
+        is_foreign = not (own.empty or mesh.empty or own == mesh or mesh.manual_axes)
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if is_foreign else x
+
+    return jax.tree.map(lambda x: retyped(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def _like(words: Words, earlier: Words) -> Words:
+    """The inverse of `_here`."""
+
+    def retyped(x: jax.Array, like: jax.Array) -> jax.Array:
+        own, sharding = jax.typeof(x).sharding, jax.typeof(like).sharding
+        is_same = own.mesh == sharding.mesh or sharding.mesh.empty or own.mesh.manual_axes
+        return x if is_same else jax.sharding.reshard(x, sharding)
+
+    return jax.tree.map(retyped, words, earlier)
+
+
+def _agreeing_loops(each: Treated) -> tuple[int, ...]:
+    """The `shard_map`s whose shards all hold the words of one whole tensor."""
+    stages = each.gemm.site.stage_axes
+    return tuple(
+        i
+        for i, loop in enumerate(each.gemm.loops)
+        if loop.mesh and not stages & dict(loop.mesh).keys()
+    )
+
+
+def _positions(each: Treated) -> np.ndarray | None:
     """Differs by site and scan iteration, but not by shard: replicas must round alike."""
-    quantizers: Callable[[Any], Any] = lambda t: (method.quantizer for _, method in t.methods)
-    if not any(getattr(q, "stochastic", False) for t in site.treatments for q in quantizers(t)):
+    stages = [stage for t in each.treatments for stage in (t.quantizing, *t.probing.absent)]
+    methods = [method for stage in stages for _, method in getattr(stage, "methods", ())]
+    watches = "gradient" in each.widths  # It may be quantized in the site's other backward GEMM.
+    if not watches and not any(getattr(m.quantizer, "stochastic", False) for m in methods):
         return None
-    scans = [1 if loop.mesh_axes else loop.length for loop in site.matmul.loops]
-    first = zlib.crc32(site.matmul.key.encode())
+    scans = [1 if loop.mesh else loop.length for loop in each.gemm.loops]
+    first = zlib.crc32(each.gemm.site.key.encode())
     numbers = (first + np.arange(math.prod(scans))).astype(np.uint32).view(np.int32)
-    return np.broadcast_to(numbers.reshape(scans), site.choice.shape)
+    return np.broadcast_to(numbers.reshape(scans), each.choice.shape)
+
+
+def _seed(seed: int, position: Any, step: Any) -> Any:
+    if position is None:
+        return None
+    base = floats.mix(jnp.asarray(position) + np.uint32(seed * 0x9E3779B1 % 2**32).view(np.int32))
+    return base if step is None else floats.mix(base + step)

@@ -39,7 +39,8 @@ def test_the_plugin_loads_by_entry_point_without_jax(pytester):
             assert request.config.getoption("--fp8debug-update") is False
             assert not {"jax", "numpy", "fp8debug.testing"} & set(sys.modules)
     """)
-    pytester.runpytest_subprocess().assert_outcomes(passed=1)
+    # The plugin of jaxtyping, which Equinox installs, imports NumPy.
+    pytester.runpytest_subprocess("-p", "no:jaxtyping").assert_outcomes(passed=1)
 
 
 def test_a_baselines_life(pytester, run, monkeypatch):

@@ -125,19 +125,11 @@ def test_a_batched_weight_is_blocked_within_each_matrix():
     assert snapshot.records()[0].stats["mxfp8_mse"] == pytest.approx(want, rel=1e-5)
 
 
-@jax.custom_jvp
-def custom(x, w):
-    return x @ w
-
-
-custom.defjvp(lambda primals, tangents: (custom(*primals), custom(*tangents)))
-
-
 @pytest.mark.parametrize(
     ("hidden", "reason"),
     [
-        (lambda w, x: lax.while_loop(lambda h: h[0, 0] > 1e9, lambda h: h @ w, x), "while loop"),
-        (lambda w, x: custom(x, w), "custom derivative"),
+        (lambda w, x: lax.while_loop(lambda h: (h @ w).max() > 1e9, jnp.sin, x), "while loop"),
+        (lambda w, x: jax.pure_callback(np.dot, x, x, w), "fd.Kernel"),
         (lambda w, x: x @ W, "params="),
         (lambda w, x: (w @ w)[:4], "parameters alone"),
     ],

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
@@ -24,24 +23,20 @@ from fp8debug.analysis.float16.ranges import census, float_dtype
 from fp8debug.analysis.replay import Subject
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.ir import retype, values, walker
+from fp8debug.ir.primitives import MATMULS, Nature, named
 from fp8debug.ir.program import trace
-from fp8debug.ir.walker import Path
-from fp8debug.matmuls.forms import MATMULS
+from fp8debug.ir.walker import Control, Path
+from fp8debug.matmuls.forms import FORMS
 from fp8debug.messages import nearest, printable
 
 Keep = RangeReport | str
 _FLOAT32 = np.dtype(np.float32)
 # They cost little range or precision. Whatever else computes on floats does so in float32.
-_FOLLOWS = {
-    *("add", "add_any", "sub", "mul", "div", "neg", "abs", "sign", "max", "min", "clamp"),
-    *("tanh", "logistic", "erf", "sin", "cos", "floor", "ceil", "round", "select_n"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "argmax", "argmin", "sort", "top_k"),
-    *("reduce_max", "reduce_min", "reduce_window_max", "reduce_window_min"),
-    *("broadcast_in_dim", "reshape", "transpose", "squeeze", "rev", "slice", "dynamic_slice"),
-    *("dynamic_update_slice", "gather", "concatenate", "split", "stack", "unstack", "pad", "tile"),
-    *("copy", "stop_gradient", "name", "sharding_constraint", "reshard", "pvary", "all_gather"),
-    *("all_to_all", "ppermute"),
-}
+_FOLLOWS = named(
+    *(Nature.TAG, Nature.LAYOUT, Nature.MOVE, Nature.ADD, Nature.SCALE, Nature.SIGN, Nature.CLIP),
+    *(Nature.ROUND, Nature.SATURATE, Nature.WAVE, Nature.TEST, Nature.EXTREME, Nature.ORDER),
+    *(Nature.GATHER_SHARDS, Nature.EXCHANGE_SHARDS),
+)
 
 
 def autocast(
@@ -165,9 +160,11 @@ class _Caster:
         sizes = {dtype.itemsize for dtype in self.graph.nodes[path].floats}
         adapts = all(x.adapts for x in floats)
         is_kept = path in self.kept or site in self.kept_sites
+        if is_kept and not floats and sizes == {4}:  # an integer that would not fit, as a float
+            return None, False
         if not floats or not sizes <= {2, 4} or path in self.untouched:  # FP8 and float64 are meant
             return None, adapts
-        if name in MATMULS:
+        if self.is_gemm(eqn, path):
             is_kept = is_kept or bool(self.graph.nodes[path].sources & self.large)
             return _FLOAT32 if is_kept else self.narrow, False
         if is_kept:
@@ -185,42 +182,38 @@ class _Caster:
         is_narrow = all(x.adapts or x.array.dtype == self.narrow for x in floats)
         return self.narrow if is_narrow else _FLOAT32, False
 
+    def is_gemm(self, eqn: Eqn, path: Path) -> bool:
+        """A product that sums nothing is none, unless it is the derivative of one that does."""
+        if eqn.primitive.name != "dot_general" or path in self.matmuls:
+            return eqn.primitive.name in MATMULS
+        form = FORMS["dot_general"](eqn)
+        return bool(form and form.contracts)
+
     def container(self, eqn: Eqn, inputs: list[_Value], path: Path) -> list[_Value]:
-        name, bodies = eqn.primitive.name, walker.bodies(eqn)
-        site = max((x.site for x in inputs), default=())
-        rebuild = walker.CONTAINERS[name].rebuild
-        if rebuild and name in ("jit", "closed_call", "remat2"):
+        container = walker.CONTAINERS[eqn.primitive.name]
+        bodies, site = container.bodies(eqn), max((x.site for x in inputs), default=())
+        if container.control is Control.CALL:
             inside: list[_Value] = []
 
             def run_open(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
                 given = [x._replace(array=array) for x, array in zip(inputs, arrays, strict=True)]
-                inside[:] = self.body(bodies[i], given, (*path, i))
+                inside[:] = self.body(bodies[i].jaxpr, given, (*path, i))
                 return [x.array for x in inside], lanes
 
-            arrays, _ = rebuild(eqn, run_open, [x.array for x in inputs], ())
+            arrays, _ = container.rebuild(eqn, run_open, [x.array for x in inputs], ())
             return [x._replace(array=array) for x, array in zip(inside, arrays, strict=True)]
         arrays = retype.as_traced([x.array for x in inputs], eqn.invars)
-        carry = range(0)
-        if name in ("scan", "while"):
-            split = compat.scan_split if name == "scan" else compat.while_split
-            carry = split(eqn, range(len(inputs)))[1 if name == "scan" else 2]
-        adapts = [x.adapts and i not in carry for i, x in enumerate(inputs)]
-
-        def run(i: int, arrays: list[Any], adapts: list[bool]) -> list[Any]:
-            given = [_Value(*pair, site) for pair in zip(arrays, adapts, strict=True)]
-            return self.bounded(bodies[i], given, (*path, i))
-
         within = [p for p in self.graph.nodes if p[: len(path)] == path]
-        if name == "while":
-            tested, consts, init = compat.while_split(eqn, arrays)
-            flags = compat.while_split(eqn, adapts)
-            test = lambda carry: run(0, tested + carry, flags[0] + flags[2])[0]
-            arrays = lax.while_loop(test, lambda c: run(1, consts + c, flags[1] + flags[2]), init)
-        elif rebuild:
-            flags = adapts[1:] if name == "cond" else adapts
-            arrays, _ = rebuild(eqn, lambda i, xs, lanes: (run(i, xs, flags), lanes), arrays, ())
-        else:
+        if container.control is Control.CUSTOM:
             return self.custom(eqn, inputs, arrays, within, site)
+
+        def run(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
+            body = bodies[i]
+            adapts = [inputs[k].adapts and n not in body.carry for n, k in enumerate(body.inputs)]
+            given = [_Value(*pair, site) for pair in zip(arrays, adapts, strict=True)]
+            return self.bounded(body.jaxpr, given, (*path, i)), lanes
+
+        arrays, _ = container.rebuild(eqn, run, arrays, ())
         site = max([site, *(p for p in within if p in self.matmuls)])
         return [_Value(array, False, site) for array in arrays]
 

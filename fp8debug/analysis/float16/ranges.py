@@ -15,8 +15,8 @@ from fp8debug.analysis.float16.range_report import OpRange, RangeReport, RangeWa
 from fp8debug.analysis.replay import Observer, Step, Subject, replay
 from fp8debug.ir import values
 from fp8debug.ir.graph import ARGUMENT, Graph
+from fp8debug.ir.primitives import MATMULS
 from fp8debug.ir.program import trace
-from fp8debug.matmuls.forms import MATMULS
 
 _CHOSEN = "the function chose float32 for it"
 

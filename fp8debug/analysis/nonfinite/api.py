@@ -19,8 +19,8 @@ from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.display import Displayed, Parts
 from fp8debug.ir import values, walker
 from fp8debug.ir.graph import Direction
+from fp8debug.ir.primitives import MATMULS
 from fp8debug.ir.program import Program, trace
-from fp8debug.matmuls.forms import MATMULS
 from fp8debug.messages import typed
 
 # An element of their result is not made from the operands' elements at the same index.

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from fp8debug.matmuls.forms import MATMULS
+from fp8debug.ir.primitives import MATMULS
 
 _TWO_WHERES = (
     " A jnp.where around the result does not protect a derivative: replace the input as well, as "

@@ -16,8 +16,10 @@ from fp8debug.analysis.plan import qwix_rules, search
 from fp8debug.analysis.plan.result import Layer, Plan, Point, mean_bits, shares
 from fp8debug.analysis.sensitivity import api, exact, subject
 from fp8debug.analysis.sensitivity.result import Sensitivity
-from fp8debug.analysis.sensitivity.subject import Batch, Call, Product
+from fp8debug.analysis.sensitivity.subject import Batch, Call, Model
 from fp8debug.config.rules import Quantize
+from fp8debug.matmuls.gemm import Gemm
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.messages import nearest
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Scheme
 from pallas_kernels.formats import FORMATS
@@ -37,6 +39,7 @@ def plan(
     validation: Iterable[Batch] | None = None,
     logits_fn: Callable[..., Any] | None = None,
     harm: Sensitivity | None = None,
+    params_argnum: Argnums = 0,
 ) -> Plan:
     """Chooses one of `recipes`, or full precision, for each layer, and measures the result.
 
@@ -44,7 +47,7 @@ def plan(
     `max_bits`, it seeks the least harm at that many bits an operand, averaged over the FLOPs.
     `pin` maps regular expressions to the recipe that those layers must have; the later one wins.
     `validation` batches take no part in the choice. `harm` is a result of `sensitivity` to use in
-    place of a new estimate.
+    place of a new estimate. `params_argnum` is as for `sensitivity`.
 
     >>> import jax.numpy as jnp
     >>> params = {"up": jnp.eye(32) * 0.7, "down": jnp.eye(32) * 0.7}
@@ -58,7 +61,7 @@ def plan(
     definitions = _with_pinned(offered, pins)
     data = subject.batches_of(batch, batches, "batches")
     held_out = [] if validation is None else subject.batches_of((), validation, "validation")
-    calls = subject.loss_calls(loss_fn, params, data + held_out)
+    calls = subject.loss_calls(loss_fn, Model(params, params_argnum), data + held_out)
     calls, held_out = calls[: len(data)], calls[len(data) :]
     menu = _Menu.of(calls, definitions, qwix_rules.modules_of(params))
     allowed = menu.allowed(offered, pins)
@@ -69,7 +72,12 @@ def plan(
         )
     if harm is None:
         harm = api.sensitivity(
-            loss_fn, params, batches=data, recipes=list(offered.values()), logits_fn=logits_fn
+            loss_fn,
+            params,
+            batches=data,
+            recipes=list(offered.values()),
+            logits_fn=logits_fn,
+            params_argnum=params_argnum,
         )
     scores, run = _scores(harm, offered, menu.names), exact.runner(list(definitions.values()))
     meter = _Meter(run, calls, "The loss")
@@ -157,16 +165,21 @@ class _Menu:
     @classmethod
     def of(cls, calls: Sequence[Call], named: Mapping[str, AnyRecipe], modules: Mapping[str, str]):
         traced, flops = calls[0].traced, np.mean([call.traced.flops for call in calls], axis=0)
-        products = {int(i): product for product in traced.products for i in product.layers.flat}
+        places = {
+            int(i): (site.gemm, at)
+            for site in traced.sites
+            for at, i in np.ndenumerate(site.layers)
+        }
         choices, options, aliases = {None: None, **named}, [], []
         for i, name in enumerate(traced.layers):
-            matmul, size = products[i].matmul, products[i].tensors["weight"].size
-            module, row = modules.get(matmul.bare_name, matmul.bare_name), []
+            gemm, iteration = places[i]
+            leaf, size, row = gemm.id().path, gemm.tensors["weight"].size, []
             for label, recipe in choices.items():
-                x, w = (_bits(products[i], recipe, operand) for operand in OPERANDS[:2])
-                row.append(Layer(name, label, (x + w) / 2, float(flops[i]), size * w / 8, module))
+                x, w = (_bits(gemm, recipe, operand) for operand in OPERANDS[:2])
+                cost = (x + w) / 2, float(flops[i]), size * w / 8
+                row.append(Layer(name, label, *cost, modules.get(leaf, leaf)))
             options.append(row)
-            aliases.append((matmul.bare_name, matmul.layer(), name))
+            aliases.append(gemm.names(iteration))
         return cls(options, list(choices.values()), aliases)
 
     @property
@@ -194,8 +207,8 @@ class _Menu:
         return mean_bits(self.layers(np.where(allowed, self.cost, np.inf).argmin(1)))
 
 
-def _bits(product: Product, recipe: AnyRecipe | None, operand: str) -> int:
-    tensor = product.tensors[operand]
+def _bits(gemm: Gemm, recipe: AnyRecipe | None, operand: str) -> int:
+    tensor = gemm.tensors[operand]
     if recipe is None:
         return jax.dtypes.itemsize_bits(tensor.type.dtype)
     if isinstance(recipe, Scheme):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fp8debug.ir.program import is_nnx_object
-from fp8debug.matmuls.origins import leaf_name
+from fp8debug.matmuls.leaves import leaf_name
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 
 _FP8 = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
@@ -61,7 +61,7 @@ def of(layers: Sequence[Any], definitions: Mapping[str, AnyRecipe]) -> list[Any]
             f"widest format of theirs: {', '.join(map(repr, changed))}.",
             stacklevel=3,
         )
-    is_kernel = lambda layer: re.split("[@#]", layer.name)[0] == layer.module
+    is_kernel = lambda layer: layer.id.path == layer.module
     if odd := [layer.name for layer in layers if widest[layer.module] and not is_kernel(layer)]:
         warnings.warn(
             f"qwix may leave {', '.join(map(repr, odd))} unquantized: it sees lax.dot_general and "

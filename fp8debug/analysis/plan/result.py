@@ -13,6 +13,7 @@ from fp8debug.config.rules import Config, Quantize
 from fp8debug.config.yaml_writer import to_yaml
 from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.files import stored
+from fp8debug.names import LayerId
 from fp8debug.numerics.recipes import AnyRecipe, Recipe, recipe
 
 FORMAT, VERSION = "fp8debug plan", 1
@@ -29,6 +30,11 @@ class Layer:
     flops: float
     weight_bytes: float  # in its format, without the scales
     module: str  # the path of the Flax module that holds the weight
+
+    @property
+    def id(self) -> LayerId:
+        """From the name, which is what a plan's file holds."""
+        return LayerId.parse(self.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +75,7 @@ class Plan(Displayed):
     @property
     def weight_bytes_share(self) -> dict[str | None, float]:
         """Several uses of one weight in one format count once."""
-        copies = {(re.sub(r"#\d+$", "", each.name), each.recipe): each for each in self.layers}
+        copies = {(each.id.path, each.id.index, each.recipe): each for each in self.layers}
         return shares(tuple(copies.values()), "weight_bytes", self.definitions)
 
     @property
@@ -78,8 +84,7 @@ class Plan(Displayed):
         groups = collections.defaultdict(list)
         for layer in self.layers:
             # A rule for `proj` also selects `proj#1` and `proj@3`, so these must come later.
-            suffix = re.search(r"(@[\d.]+)?(#\d+)?$", layer.name)
-            depth = len(re.findall(r"\d+", suffix[0] if suffix else ""))
+            depth = len(layer.id.index) + bool(layer.id.use)
             groups[depth, layer.recipe].append(re.escape(layer.name))
         return Config(
             *(

@@ -12,7 +12,8 @@ from fp8debug.analysis.sensitivity.causes import cause_of, score_of
 from fp8debug.analysis.sensitivity.estimate import Question, estimator
 from fp8debug.analysis.sensitivity.exact import each_alone
 from fp8debug.analysis.sensitivity.result import GradientHarm, Sensitivity
-from fp8debug.analysis.sensitivity.subject import Batch, Call
+from fp8debug.analysis.sensitivity.subject import Batch, Call, Model
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.numerics.recipes import AnyRecipe, as_recipe, is_delayed
 
 DEFAULT_RECIPES = ("mxfp8", "nvfp4")
@@ -36,6 +37,7 @@ def sensitivity(
     exact: bool = False,
     progress: bool = True,
     seed: int = 0,
+    params_argnum: Argnums = 0,
 ) -> Sensitivity:
     """How much each recipe harms each layer of `loss_fn(params, *batch)`, and why.
 
@@ -43,6 +45,7 @@ def sensitivity(
     which takes the same arguments, a score is a KL divergence, and less noisy. `training` also
     scores the dgrad and wgrad GEMMs. `exact` runs the model once for each layer and recipe, with
     a `progress` bar. `seed` drives the probe of the logits, and stochastic rounding.
+    `params_argnum` counts `params` as 0, and adds arguments of the batch that hold frozen weights.
 
     >>> import jax
     >>> x, up, down = jax.random.normal(jax.random.key(0), (3, 32, 32))
@@ -52,8 +55,9 @@ def sensitivity(
     """
     definitions, data = named(recipes), subject.batches_of(batch, batches, "batches")
     chosen = tuple(definitions.values())
-    calls = subject.loss_calls(loss_fn, params, data)
-    layers, scored = calls[0].traced.layers, _scored_calls(calls, logits_fn, params, data)
+    model = Model(params, params_argnum)
+    calls = subject.loss_calls(loss_fn, model, data)
+    layers, scored = calls[0].traced.layers, _scored_calls(calls, logits_fn, model, data)
     order = [scored[0].traced.layers.index(layer) for layer in layers]
 
     def by_name(rows: Any, convert: Callable[[Any], Any]) -> dict[str, dict[str, Any]]:
@@ -94,12 +98,12 @@ def named(given: Any) -> dict[str, AnyRecipe]:
 
 
 def _scored_calls(
-    calls: list[Call], logits_fn: Any, params: Any, data: Sequence[Batch]
+    calls: list[Call], logits_fn: Any, model: Model, data: Sequence[Batch]
 ) -> list[Call]:
     """The calls whose result the forward GEMMs are judged by: the logits', if there are any."""
     if logits_fn is None:
         return calls
-    scored = subject.logits_calls(logits_fn, params, data)
+    scored = subject.logits_calls(logits_fn, model, data)
     subject.check_same_layers(
         calls[0].traced.layers, scored[0].traced.layers, "loss_fn and logits_fn"
     )

@@ -21,10 +21,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.analysis.sensitivity import causes, sums
-from fp8debug.analysis.sensitivity.subject import Call, Product, Traced, check_finite
+from fp8debug.analysis.sensitivity.subject import Call, Numbered, Traced, check_finite
+from fp8debug.ir.rewrite import varying
+from fp8debug.matmuls.gemm import Gemm
 from fp8debug.numerics import rounding
 from fp8debug.numerics.recipes import AnyRecipe
-from fp8debug.transform.rewrite import varying
+from fp8debug.transform import stages
+from fp8debug.transform.stages import GemmCall, State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,14 +50,14 @@ def estimator(question: Question) -> Callable[[Sequence[Call], int], Figures]:
 
     @functools.partial(jax.jit, static_argnums=0)
     def one_batch(traced: Traced, inputs: list[Any], seed: Any, batch: Any) -> tuple[Any, Any]:
-        def multiply(product: Product, lane: Any, x: Any, w: Any, *others: Any) -> jax.Array:
-            return _tapped(product, question, lane[0], (x, w, others, lane[1]))
+        def multiply(call: GemmCall, lane: Any) -> jax.Array:
+            return _tapped(call.gemm, question, lane[0], list(call.inputs), lane[1])
 
         key = jax.random.fold_in(jax.random.key(seed), batch)
         first = rounding.seed_of(key)
-        seeds = [first + product.layers for product in traced.products]
+        seeds = [first + site.layers for site in traced.sites]
         run = lambda slots: traced.run(inputs, list(zip(slots, seeds, strict=True)), multiply)
-        result, pull = jax.vjp(run, [_slot(product, question) for product in traced.products])
+        result, pull = jax.vjp(run, [_slot(site, question) for site in traced.sites])
         cotangent = _fisher_sample(result, key) if result.ndim else jnp.ones_like(result)
         return jnp.abs(cotangent).max() if result.ndim else result, pull(cotangent)[0]
 
@@ -66,27 +69,26 @@ def estimator(question: Question) -> Callable[[Sequence[Call], int], Figures]:
             check_finite(
                 check, "A logit" if call.traced.program.result.shape else "The loss", batch
             )
-            for product, slot in zip(call.traced.products, found, strict=True):
+            for site, slot in zip(call.traced.sites, found, strict=True):
                 with np.errstate(all="ignore"):  # An overflow shows in the figures.
-                    _add(total, product, question, slot)
+                    _add(total, site, question, slot)
         return Figures(total.forward / len(calls), total.backward / len(calls))
 
     return over_batches
 
 
-def _slot(product: Product, question: Question) -> Any:
+def _slot(site: Numbered, question: Question) -> Any:
     one = (
-        sums.forward_zeros(product) if question.forward else None,
+        sums.forward_zeros(site.gemm) if question.forward else None,
         sums.backward_zeros() if question.backward else None,
     )
-    stacked = lambda zero: jnp.zeros(product.layers.shape + zero.shape, zero.dtype)
+    stacked = lambda zero: jnp.zeros(site.layers.shape + zero.shape, zero.dtype)
     return [jax.tree.map(stacked, one)] * len(question.recipes)
 
 
-def _add(total: Figures, product: Product, question: Question, slot: Any) -> None:
-    sharded = [axis for axis, loop in enumerate(product.matmul.loops) if loop.mesh_axes]
-    for iteration, layer in np.ndenumerate(product.layers):
-        if any(iteration[axis] for axis in sharded):
+def _add(total: Figures, site: Numbered, question: Question, slot: Any) -> None:
+    for iteration, layer in np.ndenumerate(site.layers):
+        if not site.gemm.is_first_shard(iteration):
             continue  # Shards agree.
         found = jax.tree.map(lambda array, at=iteration: np.asarray(array[at], float), slot)
         for i, (forward, backward) in enumerate(found):
@@ -108,28 +110,27 @@ def _fisher_sample(logits: jax.Array, key: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _tapped(product: Product, question: Question, slot: Any, saved: Any) -> jax.Array:
-    x, w, others, _ = saved
-    return product.multiply(x, w, *others)
+def _tapped(gemm: Gemm, question: Question, slot: Any, inputs: list[Any], seed: Any) -> jax.Array:
+    return stages.run([], GemmCall(gemm, inputs)).outputs[0]
 
 
-def _forward(product: Product, question: Question, slot: Any, saved: Any) -> tuple[jax.Array, Any]:
-    x, w, others, _ = saved
-    return product.multiply(x, w, *others), saved
+def _forward(gemm: Gemm, question: Question, slot: Any, *saved: Any) -> tuple[jax.Array, Any]:
+    return stages.run([], GemmCall(gemm, saved[0])).outputs[0], saved
 
 
-def _backward(product: Product, question: Question, saved: Any, dy: jax.Array) -> tuple[Any, Any]:
-    x, w, others, _ = saved
-    dx, dw = jax.vjp(lambda x, w: product.multiply(x, w, *others), x, w)[1](dy)
-    exact = sums.completed(product, dx, dw)
+def _backward(gemm: Gemm, question: Question, saved: Any, dy: jax.Array) -> tuple[Any, ...]:
+    call = GemmCall(gemm, saved[0], State(seed=saved[1]))
+    gradients = sums.derivatives(call, dy, None)
+    exact = sums.completed(gemm, *gradients)
     slot = [
         (
-            sums.forward(product, recipe, x, w, *exact) if question.forward else None,
-            sums.backward(product, recipe, saved, dy, exact) if question.backward else None,
+            sums.forward(call, recipe, *exact) if question.forward else None,
+            sums.backward(call, recipe, dy, exact) if question.backward else None,
         )
         for recipe in question.recipes
     ]
-    return varying(slot), (dx, dw, None, None)
+    ordered = gradients if gemm.side else gradients[::-1]
+    return varying(slot), [*ordered, *[None] * (len(call.inputs) - 2)], None
 
 
 _tapped.defvjp(_forward, _backward)

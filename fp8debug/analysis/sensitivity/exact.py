@@ -13,8 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp8debug.analysis.sensitivity.subject import Call, Product, Traced, check_finite
-from fp8debug.numerics.recipes import AnyRecipe
+from fp8debug.analysis.sensitivity.subject import Call, Traced, check_finite
+from fp8debug.numerics.recipes import OPERANDS, AnyRecipe
+from fp8debug.transform import stages
+from fp8debug.transform.quantizing import Quantizing
+from fp8debug.transform.stages import GemmCall
 
 T = TypeVar("T")
 Runner = Callable[[Call, np.ndarray], jax.Array]
@@ -23,20 +26,20 @@ Runner = Callable[[Call, np.ndarray], jax.Array]
 def runner(recipes: Sequence[AnyRecipe]) -> Runner:
     """A function from a call and an assignment to the call's result."""
 
-    def multiply(product: Product, choice: jax.Array, *operands: Any) -> jax.Array:
-        def under(recipe: AnyRecipe, x: jax.Array, w: jax.Array, *others: Any) -> jax.Array:
-            x, w = product.rounded("activation", x, recipe), product.rounded("weight", w, recipe)
-            return product.multiply(x, w, *others)
+    options = [Quantizing.of("fprop", dict.fromkeys(OPERANDS, r)) for r in (None, *recipes)]
 
-        branches = [product.multiply, *(functools.partial(under, recipe) for recipe in recipes)]
-        return lax.switch(choice, branches, *operands)
+    def multiply(call: GemmCall, choice: jax.Array) -> jax.Array:
+        def under(stage: Quantizing) -> jax.Array:
+            return stages.run([stage], call).outputs[0]
+
+        return lax.switch(choice, [functools.partial(under, stage) for stage in options])
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(traced: Traced, inputs: list[Any], choices: list[Any]) -> jax.Array:
         return traced.run(inputs, choices, multiply)
 
     def call(call: Call, assignment: np.ndarray) -> jax.Array:
-        choices = [assignment.astype(np.int32)[p.layers] for p in call.traced.products]
+        choices = [assignment.astype(np.int32)[site.layers] for site in call.traced.sites]
         return run(call.traced, call.inputs, choices)
 
     return call

@@ -2,42 +2,35 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug import compat
+from fp8debug.ir.expressions import Known
 from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, trace
-from fp8debug.matmuls import finder, geometry, sites
-from fp8debug.matmuls.sites import Matmul
+from fp8debug.ir.rewrite import Rewrite
+from fp8debug.ir.walker import Control, Path
+from fp8debug.matmuls import reasons, sites
+from fp8debug.matmuls.gemm import Gemm
+from fp8debug.matmuls.inventory import Inventory
+from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.matmuls.reasons import Reason
 from fp8debug.messages import typed
-from fp8debug.numerics import recipes, rounding
-from fp8debug.numerics.recipes import AnyRecipe
-from fp8debug.transform import rewrite
-from fp8debug.transform.watched import check_sites
+from fp8debug.transform.derivative import Flat
+from fp8debug.transform.stages import GemmCall
 
 Batch = tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Product:
+class Numbered:
     """A site, and the number of the layer that it is at each iteration of its loops."""
 
-    matmul: Matmul
-    tensors: Mapping[str, geometry.Tensor]
+    gemm: Gemm
     layers: np.ndarray
-
-    def multiply(self, x: jax.Array, w: jax.Array, *others: Any) -> jax.Array:
-        operands = (x, w) if self.matmul.side else (w, x)
-        return compat.bind(self.matmul.eqn, [*operands, *others])[0]
-
-    def rounded(self, name: str, operand: jax.Array, recipe: AnyRecipe) -> jax.Array:
-        """The activation or the weight, as the forward GEMM sees it under `recipe`."""
-        method = recipes.method(recipe, name)
-        return rounding.round_trip(operand, rounding.settings(), method, self.tensors[name].view)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,28 +38,38 @@ class Traced:
     """The function at one shape of batch. It is hashed by identity, as a static argument."""
 
     program: Program
-    products: tuple[Product, ...]
+    flat: Flat
+    sites: tuple[Numbered, ...]
     layers: tuple[str, ...]
     flops: np.ndarray  # of each layer's forward product
 
-    def run(self, inputs: Sequence[Any], lanes: Sequence[Any], multiply: Any) -> jax.Array:
-        """The result, with `multiply(product, lane, x, w, *others)` in place of each site."""
-        by_path = {product.matmul.path: product for product in self.products}
+    def run(
+        self,
+        inputs: Sequence[Any],
+        lanes: Sequence[Any],
+        multiply: Callable[[GemmCall, Any], jax.Array],
+    ) -> jax.Array:
+        """The result, with `multiply(call, lane)` in place of each site."""
+        gemms = {site.gemm.path: site.gemm for site in self.sites}
 
-        def on_site(path: Any, operands: list[Any], lane: Any) -> tuple[list[Any], Any]:
-            product, side = by_path[path], by_path[path].matmul.side
-            x, w = operands[1 - side], operands[side]
-            return [multiply(product, lane, x, w, *operands[2:])], lane
+        def replace(path: Path, inputs: list[Any], lane: Any, known: Known) -> Any:
+            return [multiply(GemmCall(gemms[path], inputs), lane)], lane
 
-        held = len(self.program.jaxpr.consts)
-        jaxpr = compat.closed(self.program.jaxpr, list(inputs[:held]))
-        lanes_by_path = dict(zip(by_path, lanes, strict=True))
-        return rewrite.evaluate(jaxpr, inputs[held:], lanes_by_path, on_site)[0][0]
+        by_path = dict(zip(gemms, lanes, strict=True))
+        return Rewrite(replace).run(self.flat.jaxpr, inputs, by_path)[0][0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """The first argument of the user's functions, and which of their arguments hold weights."""
+
+    params: Any
+    params_argnum: Argnums = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """One batch, as the inputs of the traced function. Closed-over arrays come first."""
+    """One batch, as the inputs of the traced function. Closed-over weights come last."""
 
     traced: Traced
     inputs: list[Any]
@@ -91,7 +94,7 @@ def batches_of(batch: Batch, batches: Iterable[Batch] | None, keyword: str) -> l
     return listed
 
 
-def loss_calls(loss_fn: Any, params: Any, batches: Sequence[Batch]) -> list[Call]:
+def loss_calls(loss_fn: Any, model: Model, batches: Sequence[Batch]) -> list[Call]:
     def check(result: Any) -> None:
         if not _is_float_array(result) or result.shape:
             raise TypeError(
@@ -99,10 +102,10 @@ def loss_calls(loss_fn: Any, params: Any, batches: Sequence[Batch]) -> list[Call
                 "Take the mean, and drop any auxiliary outputs."
             )
 
-    return _calls("loss_fn", loss_fn, params, batches, check)
+    return _calls("loss_fn", loss_fn, model, batches, check)
 
 
-def logits_calls(logits_fn: Any, params: Any, batches: Sequence[Batch]) -> list[Call]:
+def logits_calls(logits_fn: Any, model: Model, batches: Sequence[Batch]) -> list[Call]:
     def check(result: Any) -> None:
         if not _is_float_array(result) or not result.shape or result.shape[-1] < 2:
             raise TypeError(
@@ -110,7 +113,7 @@ def logits_calls(logits_fn: Any, params: Any, batches: Sequence[Batch]) -> list[
                 f"its last axis, not {_describe(result)}."
             )
 
-    return _calls("logits_fn", logits_fn, params, batches, check)
+    return _calls("logits_fn", logits_fn, model, batches, check)
 
 
 def check_same_layers(first: Sequence[str], second: Sequence[str], which: str) -> None:
@@ -137,7 +140,7 @@ def _describe(result: Any) -> str:
 
 
 def _calls(
-    name: str, fn: Any, params: Any, batches: Sequence[Batch], check: Callable[[Any], None]
+    name: str, fn: Any, model: Model, batches: Sequence[Batch], check: Callable[[Any], None]
 ) -> list[Call]:
     if not callable(fn):
         raise TypeError(f"{name} must be a function of (params, *batch), not {type(fn).__name__}.")
@@ -148,41 +151,43 @@ def _calls(
         kind = tree, [jax.typeof(leaf) if is_array(leaf) else (type(leaf), leaf) for leaf in leaves]
         traced = next((traced for other, traced in seen if other == kind), None)
         if traced is None:
-            program = trace(fn, (params, *batch))
+            program = trace(fn, (model.params, *batch))
             check(program.result)
-            traced = _numbered(program, seen[0][1].layers if seen else None)
+            traced = _numbered(program, model, seen[0][1].layers if seen else None)
             seen.append((kind, traced))
-        inputs = list(traced.program.inputs)
+        inputs = list(traced.flat.inputs)
         places = tree.flatten_up_to(traced.program.layout[0][1:])
         for place, leaf in zip(places, leaves, strict=True):
             if isinstance(place, Input):
                 inputs[place.index] = leaf
-        calls.append(Call(traced, [*traced.program.jaxpr.consts, *inputs]))
+        calls.append(Call(traced, inputs))
     return calls
 
 
-def _numbered(program: Program, order: tuple[str, ...] | None) -> Traced:
+def _numbered(program: Program, model: Model, order: tuple[str, ...] | None) -> Traced:
     """Every shape of batch numbers its layers in the `order` of the first."""
-    matmuls = [_unless_quantized(matmul) for matmul in finder.find_matmuls(program)]
-    check_sites(matmuls, lambda message: warnings.warn(message, stacklevel=2))
-    flops = {layer: site.flops for site in sites.describe(matmuls) for layer in site.layers}
+    flat = Flat.of(program, Parameters.of(program, model.params_argnum, None))
+    inventory = Inventory.of(flat.jaxpr, flat.parameters)
+    unfit = {gemm.site: reason for gemm in inventory.sites if (reason := _why_unfit(gemm))}
+    inventory = inventory.skipping(unfit)
+    sites.check(inventory, lambda message: warnings.warn(message, stacklevel=2))
+    flops = {layer: site.flops for site in sites.describe(inventory) for layer in site.layers}
     layers = order or tuple(flops)
     check_same_layers(layers, list(flops), "All batches")
     numbers = {layer: i for i, layer in enumerate(layers)}
 
-    def product(matmul: Matmul) -> Product:
-        found = np.array([numbers[matmul.layer(i)] for i in matmul.iterations()], np.int32)
-        lengths = [loop.length for loop in matmul.loops]
-        return Product(matmul, geometry.tensors_of(matmul), found.reshape(lengths))
+    def numbered(gemm: Gemm) -> Numbered:
+        found = np.array([numbers[gemm.layer(i)] for i in gemm.iterations()], np.int32)
+        return Numbered(gemm, found.reshape([loop.length for loop in gemm.loops]))
 
-    products = tuple(product(matmul) for matmul in matmuls if not matmul.why_skipped)
-    return Traced(program, products, layers, np.array([flops[name] for name in layers], float))
+    found = tuple(map(numbered, inventory.sites))
+    return Traced(program, flat, found, layers, np.array([flops[name] for name in layers], float))
 
 
-def _unless_quantized(matmul: Matmul) -> Matmul:
-    atoms: Any = matmul.eqn.invars[:2]
-    wide = all(atom.aval.dtype in rounding.INPUT_DTYPES for atom in atoms)
-    stored_narrow = matmul.weight and matmul.weight.stored_narrow
-    if matmul.why_skipped or (wide and not stored_narrow):
-        return matmul
-    return dataclasses.replace(matmul, why_skipped="the model has already quantized it")
+def _why_unfit(gemm: Gemm) -> Reason | None:
+    scope, weight = gemm.site.scope, gemm.site.weight
+    if (gemm.audit and gemm.audit.is_quantized) or (weight and weight.is_stored_narrow):
+        return reasons.QUANTIZED
+    if scope.within(Control.WHILE):
+        return reasons.IN_WHILE
+    return reasons.IN_CUSTOM_RULE if gemm.is_kernel or scope.within(Control.CUSTOM) else None

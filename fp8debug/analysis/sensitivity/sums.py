@@ -4,6 +4,7 @@ Each site compiles its own copy of this, so it is kept to a few fused reductions
 `shard_map`, every shard ends with the sums of the whole.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp8debug.analysis.sensitivity.subject import Product
-from fp8debug.config.rules import GEMMS
-from fp8debug.numerics import recipes, rounding
-from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method, Recipe
+from fp8debug.ir.rewrite import varying
+from fp8debug.matmuls.gemm import Gemm
+from fp8debug.numerics import recipes
+from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
 from fp8debug.numerics.view import View
-from fp8debug.transform import emulate
-from fp8debug.transform.rewrite import varying
+from fp8debug.transform import quantizing, stages
+from fp8debug.transform.quantizing import Quantizing
+from fp8debug.transform.stages import GemmCall
 from pallas_kernels.scaling import Quantizer, SharedExponent
 
 
@@ -54,8 +56,8 @@ class Moments(NamedTuple):
     dd: Any
 
 
-def forward_zeros(product: Product) -> Forward:
-    x, w = (product.tensors[name].shape for name in OPERANDS[:2])
+def forward_zeros(gemm: Gemm) -> Forward:
+    x, w = (gemm.tensors[name].shape for name in OPERANDS[:2])
     zeros = lambda *shape: np.zeros(shape, np.float32)
     operand = lambda shape: Operand(Channels(*[zeros(shape[2])] * 6), zeros(), zeros())
     return Forward(operand(x), operand(w), zeros(math.prod(x[:2])))
@@ -66,14 +68,29 @@ def backward_zeros() -> tuple[Moments, Moments]:
     return zeros, zeros
 
 
-def completed(product: Product, dx: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
-    whole = lambda name, d: product.tensors[name].completed(d).astype(jnp.float32)
+def derivatives(call: GemmCall, dy: jax.Array, recipe: AnyRecipe | None) -> list[jax.Array]:
+    """The site's dgrad and wgrad, as `Quantize` computes them."""
+    tensors = call.gemm.operands(call.inputs) | {"gradient": dy}
+
+    def result(gemm: Gemm) -> jax.Array:
+        stage = Quantizing.of(gemm.role, dict.fromkeys(OPERANDS, recipe))
+        operands = {name: tensors[name] for name in gemm.sides}
+        return stages.run([stage], dataclasses.replace(call, gemm=gemm), operands).outputs[0]
+
+    return [result(call.gemm.derivative(role)) for role in ("dgrad", "wgrad")]
+
+
+def completed(gemm: Gemm, dx: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
+    whole = lambda name, d: gemm.tensors[name].completed(d).astype(jnp.float32)
     return whole("dgrad", dx), whole("wgrad", dw)
 
 
-def forward(product: Product, recipe: AnyRecipe, x: Any, w: Any, dx: Any, dw: Any) -> Forward:
+def forward(call: GemmCall, recipe: AnyRecipe, dx: jax.Array, dw: jax.Array) -> Forward:
+    tensors, (x, w) = call.gemm.tensors, call.gemm.operands(call.inputs).values()
+
     def operand(name: str, plain: jax.Array, d: jax.Array) -> tuple[Operand, jax.Array]:
-        view, rounded = product.tensors[name].view, product.rounded(name, plain, recipe)
+        view = tensors[name].view
+        rounded = quantizing.rounded(call, name, plain, recipes.method(recipe, name))
         plain, rounded = plain.astype(jnp.float32), rounded.astype(jnp.float32)
         moved = d * (rounded - plain)
         terms = [plain, plain * plain, d, d * d, d * moved, harm := moved * moved]
@@ -85,34 +102,25 @@ def forward(product: Product, recipe: AnyRecipe, x: Any, w: Any, dx: Any, dw: An
         return Operand(channels, *blocks), harm
 
     (of_x, harm), (of_w, _) = operand("activation", x, dx), operand("weight", w, dw)
-    view = product.tensors["activation"].view
+    view = tensors["activation"].view
     (rows,) = _sum([harm], view.columns, view.column_mesh)
     return Forward(of_x, of_w, _whole(rows, view.batch_mesh + view.row_mesh))
 
 
 def backward(
-    product: Product, recipe: AnyRecipe, saved: Any, dy: Any, exact: Sequence[jax.Array]
+    call: GemmCall, recipe: AnyRecipe, dy: jax.Array, exact: Sequence[jax.Array]
 ) -> tuple[Moments, ...]:
-    """Compares dgrad and wgrad, as `Quantize` computes them, with the `exact` ones."""
-    x, w, others, seed = saved
-    noisy = isinstance(recipe, Recipe) and recipe.stochastic_rounding
-    methods = {
-        (gemm, name): recipes.method(recipe, name, columnwise, noisy and name == "gradient")
-        for gemm in ("dgrad", "wgrad")
-        for name, columnwise in GEMMS[gemm].items()
-    }
-    is_dot = product.matmul.eqn.primitive.name == "dot_general"
-    site = emulate.Emulation(product.multiply, methods, product.tensors, is_dot)
-    settings = dict.fromkeys(OPERANDS, rounding.settings(seed=seed))
-    _, pull = jax.vjp(lambda x, w: emulate.product(site, x, w, others, settings), x, w)
+    """Compares the quantized dgrad and wgrad with the `exact` ones."""
 
     def moments(name: str, quantized: jax.Array, d: jax.Array) -> Moments:
-        view, error = product.tensors[name].view, quantized - d
+        view, error = call.gemm.tensors[name].view, quantized - d
         # In two steps, as one long float32 sum stops growing.
         lines = _sum([error * error, error * d, d * d], [d.ndim - 1], ())
         return Moments(*_sum(lines, range(d.ndim - 1), sum(view.meshes, ())))
 
-    return tuple(map(moments, OPERANDS[:2], completed(product, *pull(dy)), exact))
+    return tuple(
+        map(moments, OPERANDS[:2], completed(call.gemm, *derivatives(call, dy, recipe)), exact)
+    )
 
 
 def _sum(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...]) -> list[Any]:

@@ -1,0 +1,91 @@
+"""The one table of what each primitive is like. Containers are in `walker.CONTAINERS`."""
+
+import enum
+
+from fp8debug import compat
+from fp8debug.compat import Eqn
+
+
+class Nature(enum.Enum):
+    TAG = "gives its operand back, with another name, type or sharding"
+    CAST = "rounds to another precision"
+    LAYOUT = "keeps every number, under other axes"
+    MOVE = "picks, drops or joins numbers, and makes none"
+    SCATTER = "writes numbers into an array"
+    ADD = "adds or negates"
+    SCALE = "multiplies or divides"
+    POWER = "raises to a whole power"
+    SIGN = "takes a sign, or takes it off"
+    CLIP = "limits"
+    ROUND = "rounds to whole numbers"
+    SATURATE = "levels off for large inputs"
+    WAVE = "is periodic"
+    TEST = "compares"
+    EXTREME = "keeps the largest or the smallest of many"
+    ORDER = "sorts, or gives places"
+    SUM = "sums along axes"
+    GATHER_SHARDS = "gives every shard the parts of all"
+    EXCHANGE_SHARDS = "sends parts to other shards"
+    SUM_SHARDS = "sums over shards"
+    EXTREME_SHARDS = "keeps the extreme of all shards"
+    PRODUCT = "multiplies matrices"
+    FOREIGN = "calls code that is no jaxpr of arrays"
+    DTYPE_BOUND = "means something else in another dtype"
+
+
+_TABLE = {
+    Nature.TAG: """copy stop_gradient name sharding_constraint layout_constraint reshard mesh_cast
+        pvary device_put""",
+    Nature.CAST: "convert_element_type reduce_precision",
+    Nature.LAYOUT: "reshape transpose squeeze broadcast_in_dim",
+    Nature.MOVE: """rev slice dynamic_slice dynamic_update_slice gather concatenate split stack
+        unstack pad tile select_n""",
+    Nature.SCATTER: "scatter scatter-add scatter-mul scatter-min scatter-max",
+    Nature.ADD: "add add_any sub neg",
+    Nature.SCALE: "mul div",
+    Nature.POWER: "square integer_pow",
+    Nature.SIGN: "abs sign",
+    Nature.CLIP: "max min clamp",
+    Nature.ROUND: "floor ceil round",
+    Nature.SATURATE: "tanh logistic erf erfc",
+    Nature.WAVE: "sin cos",
+    Nature.TEST: "eq ne lt le gt ge is_finite",
+    Nature.EXTREME: "reduce_max reduce_min reduce_window_max reduce_window_min cummax cummin",
+    Nature.ORDER: "argmax argmin sort top_k",
+    Nature.SUM: "reduce_sum",
+    Nature.GATHER_SHARDS: "all_gather all_gather_invariant all_gather_reduced",
+    Nature.EXCHANGE_SHARDS: "all_to_all ragged_all_to_all ppermute",
+    Nature.SUM_SHARDS: "psum psum_invariant reduce_scatter",
+    Nature.EXTREME_SHARDS: "pmax pmin",
+    Nature.PRODUCT: """dot_general ragged_dot_general conv_general_dilated scaled_dot
+        scaled_matmul_wrapper dot_product_attention_fwd_wrapper
+        dot_product_attention_fp8_fwd_wrapper""",
+    Nature.FOREIGN: """ffi_call pallas_call mpmd_map core_map custom_partitioning pure_callback
+        io_callback debug_callback buffer_callback""",
+    Nature.DTYPE_BOUND: """bitcast_convert_type nextafter complex fft get swap addupdate new_ref
+        rng_uniform rng_bit_generator""",
+}
+NATURES = {name: nature for nature, names in _TABLE.items() for name in names.split()}
+
+
+def named(*natures: Nature) -> frozenset[str]:
+    """The names of the primitives that have one of these natures."""
+    return frozenset(name for name, nature in NATURES.items() if nature in natures)
+
+
+def nature_of(eqn: Eqn) -> Nature | None:
+    """A primitive that another library defines is foreign."""
+    if (name := eqn.primitive.name) in NATURES:
+        return NATURES[name]
+    return None if name in compat.primitives_of_jax() else Nature.FOREIGN
+
+
+def mesh_axes(eqn: Eqn) -> frozenset[str]:
+    """The mesh axes that a collective works over."""
+    axes = eqn.params.get("axis_name", eqn.params.get("axes", ()))
+    return frozenset(a for a in (axes if isinstance(axes, tuple) else [axes]) if type(a) is not int)
+
+
+MATMULS = named(Nature.PRODUCT)
+# They leave each number as it is, or as near as its new dtype allows.
+SAME_NUMBERS = named(Nature.TAG, Nature.CAST, Nature.LAYOUT)

@@ -1,0 +1,95 @@
+"""Matmuls that are kernels or foreign calls. They are watched and quantized at their boundary."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from fp8debug import compat
+from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.config.kernels import Kernel, fits
+from fp8debug.ir.primitives import Nature, nature_of
+from fp8debug.matmuls.forms import EXPERT, FORMS, Form, dot_labels
+
+
+def form_of(eqn: Eqn, declared: Sequence[Kernel]) -> Form | None:
+    """How an equation multiplies matrices, if it does and that is known."""
+    name = eqn.primitive.name
+    if name in FORMS:
+        return FORMS[name](eqn)
+    if nature_of(eqn) is not Nature.FOREIGN:
+        return None
+    if kernels := [kernel for kernel in declared if kernel.name == called(eqn)]:
+        return _declared(eqn, kernels)
+    if name.startswith("te_gemm") and "contracting_dims" in eqn.params:
+        return _transformer_engine(eqn)
+    return _megablox(eqn) if name == "pallas_call" else None
+
+
+def called(eqn: Eqn) -> str:
+    """The name by which a `Kernel` declares the call."""
+    return eqn.params.get("target_name") or compat.kernel_name(eqn) or eqn.primitive.name
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
+    """Those of a jaxpr at any depth."""
+    for eqn in jaxpr.jaxpr.eqns:
+        yield eqn
+        for inner in compat.inner_jaxprs(eqn):
+            yield from equations(inner)
+
+
+def _declared(eqn: Eqn, kernels: Sequence[Kernel]) -> Form:
+    shapes = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
+    result = eqn.outvars[0].aval.shape  # pyright: ignore
+    for kernel in kernels:
+        if max(kernel.operands) < len(shapes) and fits(
+            kernel.labels, [*(shapes[i] for i in kernel.operands), result]
+        ):
+            return Form(kernel.labels, kernel.operands, is_opaque=True)
+    raise ValueError(
+        f"{kernels[0]} does not fit the call, which takes arrays of shapes {shapes} and first "
+        f"gives one of {result}. Correct its subscripts or operands."
+    )
+
+
+def _transformer_engine(eqn: Eqn) -> Form | None:
+    """Each operand is followed by its scales. The result is as `dot_general`'s."""
+    operands, contracted = (0, 2), []
+    for position, axes in zip(operands, eqn.params["contracting_dims"], strict=True):
+        rank = eqn.invars[position].aval.ndim  # pyright: ignore
+        contracted.append([axis % rank for axis in jax.tree.leaves(axes)])
+    labels = dot_labels(eqn, (contracted, ((), ())), operands)
+    return _if_it_fits(eqn, Form(labels, operands, is_opaque=True))
+
+
+def _megablox(eqn: Eqn) -> Form | None:
+    """JAX's and MaxText's `gmm` and `tgmm`.
+
+    Their inputs are the number of tiles, three arrays about the groups, the first group, the two
+    operands and perhaps an array to add to.
+    """
+    (kernel,) = compat.inner_jaxprs(eqn)
+    if f"{os.sep}megablox{os.sep}" not in compat.file_of(kernel) or len(eqn.invars) != 7:
+        return None
+    right, result = (atom.aval.shape for atom in (eqn.invars[6], eqn.outvars[0]))  # pyright: ignore
+    if len(result) == 3:
+        labels, experts = (tuple("mk"), tuple("mn"), (EXPERT, "k", "n")), result[0]
+    else:
+        dot = next(e for e in equations(kernel) if e.primitive.name == "dot_general")
+        is_transposed = tuple(dot.params["dimension_numbers"][0][1]) == (1,)
+        weight = (EXPERT, "n", "k") if is_transposed else (EXPERT, "k", "n")
+        labels, experts = (tuple("mk"), weight, tuple("mn")), right[0]
+
+    def offsets(inputs: Sequence[Any]) -> jax.Array:
+        return lax.dynamic_slice_in_dim(inputs[1], inputs[4][0], experts + 1)
+
+    return _if_it_fits(eqn, Form(labels, (5, 6), offsets, is_opaque=True))
+
+
+def _if_it_fits(eqn: Eqn, form: Form) -> Form | None:
+    """Another version of a library, or operands packed in pairs, must not be misread."""
+    atoms: list[Any] = [*(eqn.invars[i] for i in form.operands), eqn.outvars[0]]
+    return form if fits(form.labels, [atom.aval.shape for atom in atoms]) else None
