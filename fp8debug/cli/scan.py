@@ -1,37 +1,38 @@
 """`fp8debug scan CHECKPOINT`: audits stored weights, one tensor in memory at a time."""
 
+from __future__ import annotations
+
 import argparse
 import collections
 import json
 import math
-import re
-import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import fp8debug as fd
 from fp8debug.display import Table, as_text
-from fp8debug.messages import check_name, plural, printable
+from fp8debug.messages import check_name, plural, typed
+
+if TYPE_CHECKING:
+    from fp8debug.analysis.checkpoints.audit import CheckpointAudit
+    from fp8debug.analysis.checkpoints.pairing import Weight
+    from fp8debug.analysis.checkpoints.weight_audit import Audited
 
 JSON_VERSION = 1
 RECIPES = ("fp8_current_scaling", "fp8_block_scaling", "mxfp8", "nvfp4")
-_STATS = ("sqnr_db", "mse", "underflows%")
-_FLUSH_FINDING = 0.01  # of a tensor. Any large one has a few values too near zero to matter.
 _SHOWN = 15
-
-Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", help="safetensors (a file, an index or a folder), .npz, or an Orbax folder")
+    add("checkpoint", help="a file or a folder: safetensors, .npz, .npy, Flax's msgpack, or Orbax")
+    add("--against", metavar="ORIGINAL", help="measure each weight's error against this checkpoint")
     add("--dtype", default="float16", help="the range to check against (default: float16)")
     add(
         "--recipes",
         nargs="*",
-        default=RECIPES,
         metavar="NAME",
-        help=f"whose error to measure (default: {' '.join(RECIPES)})",
+        help=f"whose error to measure (default: {' '.join(RECIPES)}; none with --against)",
     )
     add(
         "--layout",
@@ -39,103 +40,165 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="the order of a matrix's axes; auto is in-out for a Flax `kernel`, else out-in",
     )
+    add(
+        "--axes",
+        action="append",
+        default=[],
+        metavar="REGEX=AXES",
+        help="the contracted axes of the weights whose names match, such as 'attn/out=0,1'",
+    )
     add("--all", action="store_true", help=f"list every tensor, not the {_SHOWN} worst")
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.progress import track
-
+    from fp8debug.analysis.checkpoints.audit import audit_checkpoint
+    from fp8debug.analysis.checkpoints.axes import StatedAxes
+    from fp8debug.analysis.checkpoints.weight_audit import Questions
     from fp8debug.analysis.float16.weights import weight_dtype
     from fp8debug.files.checkpoints import open_checkpoint
+
+    dtype, recipes = weight_dtype(arguments.dtype), _recipes(arguments)
+    axes = [StatedAxes.parse(text) for text in arguments.axes]
+    checkpoint = open_checkpoint(arguments.checkpoint)
+    against = None if arguments.against is None else open_checkpoint(arguments.against)
+    questions = Questions(dtype, recipes, arguments.layout, axes)
+    audit = audit_checkpoint(checkpoint, questions, against, _with_progress)
+    if not audit.weights and not audit.faults:
+        said = [
+            f"{arguments.checkpoint} holds no float tensor.",
+            *_left_out(audit),
+            *_skipped(audit),
+        ]
+        raise ValueError("\n".join(said))
+    status = 1 if audit.faults else 2 if audit.left_out else 0
+    if arguments.json:
+        print(json.dumps(_document(audit, str(dtype), status), indent=1, allow_nan=False))
+    else:
+        limit = len(audit.weights) if arguments.all else _SHOWN
+        table = _table(audit.weights, recipes, against is not None, limit)
+        print(as_text([*_verdict(audit, str(dtype)), *table, *audit.notes, *_skipped(audit)]))
+    return status
+
+
+def _recipes(arguments: argparse.Namespace) -> list[str]:
     from fp8debug.numerics.recipes import RECIPE_NAMES
 
-    dtype, recipes = weight_dtype(arguments.dtype), list(dict.fromkeys(arguments.recipes))
+    default = RECIPES if arguments.against is None else ()
+    recipes = list(dict.fromkeys(default if arguments.recipes is None else arguments.recipes))
     for name in recipes:
         check_name("recipe", name, RECIPE_NAMES)
         if fd.recipe(name).is_delayed:
             raise ValueError(f"{name} needs a training history. Use fp8_current_scaling.")
+    return recipes
+
+
+def _with_progress(weights: Sequence[Weight]) -> Iterable[Weight]:
+    from rich.console import Console
+    from rich.progress import track
+
     console = Console(stderr=True)
-    with open_checkpoint(arguments.checkpoint) as tensors:
-        hidden = not console.is_terminal
-        shown = track(tensors, "Scanning", console=console, transient=True, disable=hidden)
-        rows = [_audit(t.name, t.read(), dtype, recipes, arguments.layout) for t in shown]
-    skipped = [row for row in rows if "shape" not in row]
-    rows = sorted((row for row in rows if "shape" in row), key=_severity, reverse=True)
-    if not rows:
-        raise ValueError(f"{arguments.checkpoint} holds no float tensor. {_skipped(skipped)}")
-    is_fine = not any(row["finding"] for row in rows)
-    if arguments.json:
-        document = {"version": JSON_VERSION, "ok": is_fine, "dtype": str(dtype)}
-        json.dump(document | {"tensors": rows, "skipped": skipped}, sys.stdout, indent=1)
-        print()
+    hidden = not console.is_terminal
+    return track(weights, "Scanning", console=console, transient=True, disable=hidden)
+
+
+def _document(audit: CheckpointAudit, dtype: str, status: int) -> dict[str, object]:
+    return {
+        "version": JSON_VERSION,
+        "ok": status == 0,
+        "dtype": dtype,
+        "findings": [fault._asdict() for fault in audit.faults],
+        "left_out": [item._asdict() for item in audit.left_out],
+        "notes": audit.notes,
+        "tensors": [_entry(audited) for audited in audit.weights],
+        "skipped": [{"name": tensor.name, "dtype": tensor.dtype} for tensor in audit.skipped],
+    }
+
+
+def _entry(audited: Audited) -> dict[str, object]:
+    def strict(figures: Mapping[str, float]) -> dict[str, float | str]:
+        """JSON has no NaN and no Inf."""
+        return {name: x if math.isfinite(x) else str(x) for name, x in figures.items()}
+
+    weight = audited.weight
+    unknown = dict.fromkeys(("amax", "saturated", "flushed", "nonfinite"))
+    return {
+        "name": weight.name,
+        "dtype": weight.stored.dtype,
+        "shape": weight.shape,
+        **(audited.damage._asdict() if audited.damage else unknown),
+        "size": math.prod(weight.shape),
+        "finding": "; ".join(fault.cause for fault in audited.faults) or None,
+        "recipes": {name: strict(stats) for name, stats in audited.recipes.items()},
+        "contracted": audited.contracted,
+        "layout": weight.layout.name if weight.layout else None,
+        "scales": [scale.name for scale in weight.scales],
+        "block": audited.block,
+        "dead_blocks": audited.dead_blocks,
+        "error": strict(audited.error._asdict()) if audited.error else None,
+    }
+
+
+def _verdict(audit: CheckpointAudit, dtype: str) -> Iterator[str]:
+    count, found = len(audit.weights), len(audit.faults)
+    if any(fault.kind != "range" for fault in audit.faults):
+        verdict = f"{found:,} {plural('finding', found)}:"
+    elif found:
+        verdict = f"Not fit for {dtype} ({found:,}):"
+    elif audit.left_out:
+        verdict = "No finding, but the scan is incomplete."
     else:
-        print(_report(rows, str(dtype), recipes, len(rows) if arguments.all else _SHOWN))
-        if skipped:
-            print(printable(_skipped(skipped)))
-    return int(not is_fine)
+        verdict = f"All fit {dtype}."
+        if all(audited.error for audited in audit.weights):
+            verdict += " All agree with the original."
+    values = sum(math.prod(audited.weight.shape) for audited in audit.weights)
+    yield f"{count:,} float {plural('tensor', count)}, {values:,} values. {verdict}"
+    yield from (f"  {fault.tensor}: {fault.cause}" for fault in audit.faults)
+    yield from _left_out(audit)
+    if peaks := [(a.damage.amax, a.weight.name) for a in audit.weights if a.damage]:
+        amax, name = max(peaks, key=lambda peak: peak[0])
+        yield f"Largest finite magnitude: {amax:.6g}, in {name}"
 
 
-def _audit(name: str, x: Any, dtype: Any, recipes: Sequence[str], layout: str) -> Row:
-    import jax.numpy as jnp
-    import numpy as np
-
-    from fp8debug.analysis.float16.weights import damage_of
-
-    if isinstance(x, str) or not jnp.issubdtype(x.dtype, jnp.floating):
-        return {"name": name, "dtype": x if isinstance(x, str) else str(x.dtype)}
-    row = {"name": name, "dtype": str(x.dtype), "shape": list(x.shape)}
-    damage = damage_of(x, dtype)
-    is_finding = damage.nonfinite or damage.saturated or damage.flushed > _FLUSH_FINDING * x.size
-    row |= damage._asdict() | {"finding": str(damage) if is_finding else None, "recipes": {}}
-    fits_float32 = not damage.nonfinite and damage.amax <= np.finfo(np.float32).max.item()
-    # The error of what is stored in FP8 was made before it was saved, and cannot be seen here.
-    if x.ndim > 1 and x.size and x.itemsize > 1 and fits_float32 and recipes:
-        if layout == "in-out" or (layout == "auto" and re.search(r"kernel([./]value)?$", name)):
-            x = np.swapaxes(x, -1, -2)
-        x = jnp.asarray(x, np.float32 if x.itemsize == 8 else None)
-        found = fd.stats(x, [f"{r}_{stat}" for r in recipes for stat in _STATS], tensor="weight")
-        strict = lambda value: value if math.isfinite(value) else str(value)  # as JSON must be
-        for recipe in recipes:
-            row["recipes"][recipe] = {s: strict(float(found[f"{recipe}_{s}"])) for s in _STATS}
-    return row
+def _left_out(audit: CheckpointAudit) -> Iterator[str]:
+    if audit.left_out:
+        yield f"Left out ({len(audit.left_out):,}):"
+    yield from (f"  {name}: {reason}." for name, reason in audit.left_out[:_SHOWN])
+    if more := len(audit.left_out[_SHOWN:]):
+        yield f"  ... and {more:,} more; --json lists them."
 
 
-def _severity(row: Row) -> tuple[Any, ...]:
-    worst = min((float(stats["sqnr_db"]) for stats in row["recipes"].values()), default=math.inf)
-    return row["nonfinite"], row["saturated"], bool(row["finding"]), -worst
-
-
-def _report(rows: Sequence[Row], dtype: str, recipes: Sequence[str], limit: int) -> str:
-    findings = [f"  {row['name']}: {row['finding']}" for row in rows if row["finding"]]
-    peak = max(rows, key=lambda row: row["amax"])
-    verdict = f"Not fit for {dtype} ({len(findings)}):" if findings else f"All fit {dtype}."
-    tensors = f"{len(rows):,} float {plural('tensor', len(rows))}"
-    cells = [
-        (
-            *(row["name"], f"{row['dtype']}{row['shape']}", row["amax"], row["flushed"]),
-            *(float(row["recipes"][r]["sqnr_db"]) if row["recipes"] else "-" for r in recipes),
+def _table(
+    weights: Sequence[Audited], recipes: Sequence[str], is_compared: bool, limit: int
+) -> Iterator[str | Table]:
+    def cells(audited: Audited) -> Iterator[object]:
+        weight, damage, error = audited.weight, audited.damage, audited.error
+        is_packed = weight.layout is not None and weight.layout.bits == 4
+        yield weight.name
+        yield typed("float4_e2m1fn" if is_packed else weight.stored.dtype, weight.shape)
+        yield from (damage.amax, damage.flushed) if damage else "--"
+        if is_compared:
+            yield from (error.sqnr_db, error.max_error) if error else "--"
+        yield from (
+            audited.recipes[name]["sqnr_db"] if audited.recipes else "-" for name in measured
         )
-        for row in rows[:limit]
-    ]
-    lines = [
-        f"{tensors}, {sum(row['size'] for row in rows):,} values. {verdict}",
-        *findings,
-        f"Largest finite magnitude: {peak['amax']:.6g}, in {peak['name']}",
-        "",
-        Table(("tensor", "type", "amax", "flushed", *recipes), cells, text_columns=2),
-    ]
-    if len(rows) > limit:
-        lines.append(f"... and {len(rows) - limit:,} more; --all lists them.")
-    if recipes:
-        lines.append("Under each recipe: signal to quantization noise, in dB. Higher is better.")
-    return as_text(lines)
+
+    measured = recipes if any(audited.recipes for audited in weights[:limit]) else ()
+    errors = ("sqnr_db", "max_error") if is_compared else ()
+    header = "tensor", "type", "amax", "flushed", *errors, *measured
+    yield from ("", Table(header, map(cells, weights[:limit]), text_columns=2))
+    if len(weights) > limit:
+        yield f"... and {len(weights) - limit:,} more; --all lists them."
+    if is_compared:
+        yield "sqnr_db: the original's signal to the real error, in dB. Higher is better."
+    if measured:
+        yield "Under each recipe: signal to quantization noise, in dB. Higher is better."
 
 
-def _skipped(rows: Sequence[Row]) -> str:
-    kinds = collections.defaultdict(list)
-    for row in rows:
-        kinds[row["dtype"]].append(row["name"])
+def _skipped(audit: CheckpointAudit) -> Iterator[str]:
+    kinds = collections.defaultdict[str, list[str]](list)
+    for tensor in audit.skipped:
+        kinds[tensor.dtype].append(tensor.name)
     listed = (f"{len(names)} of type {kind} (first: {names[0]})" for kind, names in kinds.items())
-    return f"Not scanned: {', '.join(listed)}." if rows else ""
+    if kinds:
+        yield f"Not scanned: {', '.join(listed)}."

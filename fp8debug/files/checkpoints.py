@@ -1,193 +1,198 @@
-"""The tensors of a checkpoint, read one at a time, with no model code and no unpickling."""
+"""A checkpoint as a whole: its shards and subfolders, and whatever of it cannot be read."""
 
-import contextlib
+import collections
 import dataclasses
-import functools
-import json
 import os
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import ml_dtypes
-import numpy as np
+from fp8debug.files import arrays
+from fp8debug.files.arrays import Stored
 
-_FORMATS = "safetensors (a file, an index or a folder), .npz, or an Orbax folder"
-_MAX_INDEX_BYTES = 2**28
-_SAFETENSORS_FLOATS = {
-    "F64": np.float64,
-    "F32": np.float32,
-    "F16": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E5M2": ml_dtypes.float8_e5m2,
-    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
-    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
+_READ = (".safetensors", ".npz", ".npy", ".msgpack")
+_PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".distcp")
+_FOREIGN = (".gguf", ".h5", ".hdf5", ".keras", ".onnx", ".onnx_data", ".ot", ".tflite", ".nemo")
+_UNFINISHED = (".incomplete", ".part", ".partial", ".crdownload", ".aria2")
+_LARGER_THAN_A_TOKENIZER = 10**8  # bytes
+_SHARD = re.compile(r"(?P<start>.*-)(?P<number>\d+)(?P<end>-of-(?P<count>\d+)\..+)")
+_STEP = re.compile(r"(?P<prefix>.+_)?(?P<step>\d+)")
+
+
+class LeftOut(NamedTuple):
+    """Something that may hold weights, and was not checked."""
+
+    name: str
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
-    """One tensor. `read` returns its values, or else the name of a type that cannot be read."""
+class Part:
+    """The tensors of one model, by their names in its files. `Stored.name` adds which file."""
 
-    name: str
-    read: Callable[[], np.ndarray | str]
+    folder: Path
+    tensors: Mapping[str, Stored]
 
 
-@contextlib.contextmanager
-def open_checkpoint(path: str | os.PathLike[str]) -> Iterator[list[Stored]]:
-    """Checks what can be checked without reading values. The kind is told from the content."""
-    path = Path(path)
-    if path.is_dir():
-        yield _folder(path)
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    parts: tuple[Part, ...]
+    left_out: tuple[LeftOut, ...] = ()
+
+    @property
+    def is_one_shard(self) -> bool:
+        """Whether it is a single file, named as one of several."""
+        shard = _SHARD.fullmatch(self.path.name)
+        return shard is not None and int(shard["count"]) > 1 and self.path.is_file()
+
+
+class _Source(NamedTuple):
+    """A file, a set of shards, or an Orbax item."""
+
+    path: Path
+    tensors: list[Stored]
+
+
+def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
+    """Lists the tensors, and refuses a checkpoint with a shard that is missing or cut short."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        tensors = _indexed(path)[0] if path.suffix == ".json" else arrays.tensors_of(path)
+        return Checkpoint(path, (Part(path.parent, _by_name(path, tensors)),))
+    found = list(_walk(path, set()))
+    sources = [item for item in found if isinstance(item, _Source)]
+    left_out = tuple(item for item in found if isinstance(item, LeftOut))
+    if not sources:
+        raise ValueError(
+            f"The folder {path} holds no checkpoint of a known kind: {arrays.FORMATS}."
+            + "".join(f"\n  {name}: {reason}" for name, reason in left_out)
+        )
+    return Checkpoint(path, tuple(_parts(sources)), left_out)
+
+
+def _by_name(path: Path, tensors: Sequence[Stored], prefix: str = "") -> dict[str, Stored]:
+    for name, count in collections.Counter(tensor.name for tensor in tensors).items():
+        if count > 1:
+            raise ValueError(f"{path} holds {name!r} {count} times. Scan its files one by one.")
+    return {t.name: dataclasses.replace(t, name=prefix + t.name) for t in tensors}
+
+
+def _parts(sources: Sequence[_Source]) -> Iterator[Part]:
+    root = os.path.commonpath([source.path.absolute().parent for source in sources])
+    folders = collections.defaultdict[Path, list[dict[str, Stored]]](list)
+    for path, tensors in sources:
+        place = path.absolute().relative_to(root).as_posix()
+        if path.is_dir():
+            prefix = f"{place}/"
+        elif path.suffix == ".npy":  # Its one tensor bears the file's name already.
+            prefix = place.removesuffix(path.name)
+        else:
+            prefix = f"{place}:"
+        named = _by_name(path, tensors, prefix if len(sources) > 1 else "")
+        folders[path if path.is_dir() else path.parent].append(named)
+    for folder, files in folders.items():
+        # Files that share no name are pieces of one model: a weight's scale may be in any of them.
+        merged = {name: tensor for file in files for name, tensor in file.items()}
+        is_one_model = len(merged) == sum(map(len, files))
+        yield from (Part(folder, tensors) for tensors in ([merged] if is_one_model else files))
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[_Source | LeftOut]:
+    if folder.resolve() in seen:  # through a link
         return
-    with path.open("rb") as file:
-        head = file.read(64)
-    if head.startswith(b"PK\3\4") or head.startswith(b"PK\5\6"):
-        with _damaged(path), zipfile.ZipFile(path) as archive:
-            members = archive.namelist()
-        if not all(member.endswith(".npy") for member in members):
-            raise ValueError(
-                f"{path} is a zip archive but no .npz file. If PyTorch wrote it, convert it to "
-                "safetensors: reading it would run its pickled code."
-            )
-        with zipfile.ZipFile(path) as archive:
-            yield [Stored(m[:-4], functools.partial(_read_npy, archive, m)) for m in members]
-    elif head[8:9] == b"{" and 0 in head[:8]:
-        yield _safetensors(path)
-    elif path.suffix == ".json":
-        yield _sharded(path)
-    elif head.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
-    elif len(head) <= 8:
-        raise ValueError(f"{path} is empty or truncated: it has {len(head)} bytes.")
+    seen.add(folder.resolve())
+    if ".orbax-checkpoint-tmp" in folder.name:
+        yield LeftOut(str(folder), "Orbax has not finished saving it")
+    elif (folder / "_METADATA").is_file():
+        yield _Source(folder, arrays.orbax_tensors(folder))
+    elif any((folder / name).exists() for name in ("manifest.ocdbt", ".zarray", "zarr.json")):
+        yield LeftOut(str(folder), "it holds arrays, but not Orbax's _METADATA, which lists them")
     else:
-        raise ValueError(f"{path} is not a checkpoint of a known kind: {_FORMATS}.")
+        children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+        subfolders = [child for child in children if child.is_dir()]
+        _refuse_several_steps(folder, subfolders)
+        yield from _files([child for child in children if not child.is_dir()])
+        for subfolder in subfolders:
+            yield from _walk(subfolder, seen)
 
 
-@contextlib.contextmanager
-def _damaged(what: object, *others: type[Exception]) -> Iterator[None]:
-    faults = ValueError, KeyError, TypeError, AttributeError, EOFError, RecursionError
-    try:
-        yield
-    except (*faults, zipfile.BadZipFile, zlib.error, *others) as error:
-        cause = str(error).partition(" [")[0][:300]  # TensorStore appends its source locations
+def _refuse_several_steps(folder: Path, subfolders: Sequence[Path]) -> None:
+    steps = sorted(
+        (int(match["step"]), path)
+        for path in subfolders
+        if (match := _STEP.fullmatch(path.name))
+        and any([*path.glob("_*METADATA"), *path.glob("*/_METADATA")])
+    )
+    if len(steps) > 1:
         raise ValueError(
-            f"{what} is truncated or damaged ({cause}). Copy or save it again."
-        ) from None
-
-
-def _folder(folder: Path) -> list[Stored]:
-    if indexes := sorted(folder.glob("*.safetensors.index*.json")):
-        return _sharded(_only(folder, indexes))
-    if files := sorted(folder.glob("*.safetensors")):
-        prefix = lambda file: f"{file.name}:" if len(files) > 1 else ""
-        return [Stored(prefix(f) + t.name, t.read) for f in files for t in _safetensors(f)]
-    if (folder / "_METADATA").is_file():
-        return _orbax(folder, "")
-    steps = [child for child in folder.iterdir() if child.name.isdecimal() and child.is_dir()]
-    if steps:
-        return _folder(_only(folder, sorted(steps, key=lambda step: int(step.name))))
-    if items := sorted(file.parent for file in folder.glob("*/_METADATA")):
-        return [t for item in items for t in _orbax(item, f"{item.name}/" * (len(items) > 1))]
-    raise ValueError(f"The folder {folder} holds no checkpoint of a known kind: {_FORMATS}.")
-
-
-def _only(folder: Path, candidates: list[Path]) -> Path:
-    if len(candidates) > 1:
-        raise ValueError(
-            f"{folder} holds {len(candidates)} checkpoints. Name one, such as {candidates[-1]}."
+            f"{folder} holds {len(steps)} checkpoints. Name one, such as {steps[-1][1]}."
         )
-    return candidates[0]
 
 
-def _safetensors(path: Path) -> list[Stored]:
-    """The library checks the header. Its reader has no FP8, and maps the file into memory."""
-    from safetensors import SafetensorError, safe_open
-
-    with _damaged(path, SafetensorError), safe_open(path, "numpy"), path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
-
-    def read(entry: dict[str, Any]) -> np.ndarray | str:
-        if entry["dtype"] not in _SAFETENSORS_FLOATS:
-            return entry["dtype"]
-        first, last = entry["data_offsets"]
-        with _damaged(path):
-            raw = np.fromfile(path, np.uint8, last - first, offset=start + first)
-            return raw.view(_SAFETENSORS_FLOATS[entry["dtype"]]).reshape(entry["shape"])
-
-    header.pop("__metadata__", None)
-    return [Stored(name, functools.partial(read, entry)) for name, entry in header.items()]
+def _files(files: Sequence[Path]) -> Iterator[_Source | LeftOut]:
+    done = set[Path]()
+    for index in files:
+        if re.search(r"\.(safetensors|msgpack)\.index.*\.json$", index.name):
+            tensors, shards = _indexed(index)
+            done.update(shards)
+            yield _Source(index, tensors)
+    for file in files:
+        if file in done:
+            continue
+        if file.suffix in _READ or _is_bare_checkpoint(file):
+            shards = _numbered_shards(file)
+            done.update(shards)
+            yield _Source(file, [tensor for path in shards for tensor in arrays.tensors_of(path)])
+        elif reason := _why_unread(file):
+            yield LeftOut(str(file), reason)
 
 
-def _read_json(path: Path) -> Any:
-    if path.stat().st_size > _MAX_INDEX_BYTES:
-        raise ValueError(
-            f"{path} is larger than the limit for an index, {_MAX_INDEX_BYTES:,} bytes."
-        )
-    with _damaged(path):
-        return json.loads(path.read_bytes())
+def _is_bare_checkpoint(file: Path) -> bool:
+    """Such as Flax's `checkpoint_100`."""
+    return not file.suffix and file.is_file() and arrays.reader_for(file) is not None
 
 
-def _sharded(index: Path) -> list[Stored]:
-    content = _read_json(index)
+def _why_unread(file: Path) -> str | None:
+    if file.suffix in _PICKLED and file.name != "training_args.bin":
+        return "it may be pickled, and is not read. Convert it to safetensors"
+    if file.suffix in _UNFINISHED:
+        return "its download has not finished"
+    is_large = file.is_file() and file.stat().st_size > _LARGER_THAN_A_TOKENIZER
+    return "that kind of file is not read" if file.suffix in _FOREIGN or is_large else None
+
+
+def _numbered_shards(file: Path) -> list[Path]:
+    """All the files of the set that `file` begins, where no index lists them."""
+    if not (shard := _SHARD.fullmatch(file.name)):
+        return [file]
+    count, first = int(shard["count"]), min(int(shard["number"]), 1)  # Some sets count from 0.
+    shards = []
+    for number in range(first, count + 1):
+        path = file.with_name(f"{shard['start']}{number:0{len(shard['number'])}}{shard['end']}")
+        if path.is_file():
+            shards.append(path)
+        elif number < first + count:
+            raise ValueError(f"The shard {path}, one of {count}, is missing. Download it again.")
+    return shards
+
+
+def _indexed(index: Path) -> tuple[list[Stored], list[Path]]:
+    """The tensors of the shards that an index lists, and those shards."""
+    content = arrays.read_json(index)
     files = content.get("weight_map") if isinstance(content, dict) else None
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(f"{index} is no index of safetensors shards: it has no weight_map.")
-    shards = {}
-    for file in dict.fromkeys(files.values()):
-        if not (index.parent / file).is_file():
-            raise ValueError(f"The shard {file}, which {index} lists, is missing.")
-        shards[file] = {tensor.name: tensor for tensor in _safetensors(index.parent / file)}
+    shards = {file: index.parent / file for file in files.values()}
+    if missing := [file for file, path in shards.items() if not path.is_file()]:
+        others = f", with {len(missing) - 1} more" if missing[1:] else ""
+        raise ValueError(
+            f"The shard {missing[0]}, which {index} lists, is missing{others}. Download it again."
+        )
+    held = {file: arrays.tensors_of(path) for file, path in shards.items()}
+    places = {(tensor.name, file) for file, tensors in held.items() for tensor in tensors}
     for name, file in files.items():
-        if name not in shards[file]:
+        if (name, file) not in places:
             raise ValueError(f"{index} says that {name!r} is in {file}, but it is not.")
-    return [tensor for shard in shards.values() for tensor in shard.values()]
-
-
-def _read_npy(archive: zipfile.ZipFile, member: str) -> np.ndarray | str:
-    with _damaged(f"{member} of {archive.filename}"), archive.open(member) as file:
-        if b"'|O'" in file.peek(128).partition(b"\n")[0]:  # pyright: ignore
-            return "pickled objects"
-        array = np.lib.format.read_array(file, allow_pickle=False)
-    # NumPy saves bfloat16 as two nameless bytes. One nameless byte could be any of the FP8 types.
-    if array.dtype == "V2":
-        return array.view(ml_dtypes.bfloat16)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def _orbax(folder: Path, prefix: str) -> list[Stored]:
-    """Through TensorStore, in which Orbax keeps its arrays: Orbax itself restores whole trees."""
-    import tensorstore
-
-    about = _read_json(folder / "_METADATA")
-    files = {"driver": "file", "path": f"{folder.absolute()}/"}
-    is_database = about.get("use_ocdbt", (folder / "manifest.ocdbt").exists())
-
-    def read(key: str) -> np.ndarray:
-        if is_database:
-            store = {"driver": "ocdbt", "base": files, "path": key}
-        else:
-            store = {"driver": "file", "path": files["path"] + key}
-        spec = {
-            "driver": "zarr3" if about.get("use_zarr3") else "zarr",
-            "kvstore": store,
-            "fill_missing_data_reads": False,  # or a lost chunk would read as zeros
-        }
-        with _damaged(f"{key} of {folder}"):
-            return tensorstore.open(spec, open=True, read=True).result().read().result()
-
-    tensors = []
-    with _damaged(folder / "_METADATA"):
-        for entry in about["tree_metadata"].values():
-            keys, value = [str(k["key"]) for k in entry["key_metadata"]], entry["value_metadata"]
-            name, kind = prefix + "/".join(keys), value["value_type"]
-            if kind in ("jax.Array", "np.ndarray", "scalar"):
-                tensors.append(Stored(name, functools.partial(read, ".".join(keys))))
-            elif not value.get("skip_deserialize"):  # which marks None and empty containers
-                tensors.append(Stored(name, functools.partial(str, kind)))
-    return tensors
+    return [tensor for tensors in held.values() for tensor in tensors], list(shards.values())

@@ -1,7 +1,9 @@
 """`cast_weights`: converts weights to a narrow dtype, and says what that destroys."""
 
 import functools
+import math
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +28,11 @@ class Damage(NamedTuple):
     flushed: int  # not zero before, and zero after
     nonfinite: int  # NaN or Inf already
     size: int
+
+    @classmethod
+    def total(cls, pieces: Iterable["Damage"]) -> "Damage":
+        amaxes, *counts = zip(*pieces, strict=True)
+        return cls(max(amaxes), *map(sum, counts))
 
     def __str__(self) -> str:
         counts = {
@@ -85,10 +92,33 @@ def weight_dtype(dtype: Any) -> np.dtype:
 
 
 def damage_of(x: np.ndarray, dtype: np.dtype) -> Damage:
-    """A piece at a time, so that it takes next to no memory."""
-    pieces = np.array_split(x.ravel("K"), x.size // _PIECE + 1)
-    amaxes, *counts = zip(*(_cast(piece, dtype)[1] for piece in pieces), strict=True)
-    return Damage(max(amaxes), *map(sum, counts))
+    """What `cast_weights` would report, from comparisons alone, which cost far less than a cast.
+
+    It goes a piece at a time, so that it takes next to no memory.
+    """
+    wide, flat = np.float64 if x.itemsize == 8 else np.float32, x.ravel("K")
+    with np.errstate(all="ignore"):
+        # A tie rounds to even, so half of the smallest value becomes zero.
+        tiny, huge = wide(float(jnp.finfo(dtype).smallest_subnormal) / 2), wide(_overflow(dtype))
+
+    def of_piece(piece: np.ndarray) -> Damage:
+        sizes = abs(piece.astype(wide, copy=False))
+        if not np.isfinite(amax := sizes.max(initial=0)):
+            sizes = sizes[np.isfinite(sizes)]
+            amax = sizes.max(initial=0)
+        saturated = np.count_nonzero(sizes >= huge) if amax >= huge else 0
+        flushed = np.count_nonzero(sizes <= tiny) - np.count_nonzero(sizes == 0)
+        return Damage(
+            float(amax), int(saturated), int(flushed), piece.size - sizes.size, piece.size
+        )
+
+    return Damage.total(of_piece(flat[i : i + _PIECE]) for i in range(0, x.size or 1, _PIECE))
+
+
+def _overflow(dtype: np.dtype) -> float:
+    """The least magnitude that is too large to round to the dtype's largest."""
+    info = jnp.finfo(dtype)
+    return float(info.max) + 2.0 ** (math.frexp(float(info.max))[1] - 2 - info.nmant)
 
 
 def _cast(x: Any, dtype: np.dtype) -> tuple[Any, Damage]:
@@ -102,10 +132,8 @@ def _cast(x: Any, dtype: np.dtype) -> tuple[Any, Damage]:
 
 def _convert(xp: Any, x: Any, dtype: np.dtype, zero: Any) -> tuple[Any, Any, list[Any]]:
     wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
-    info, finite = jnp.finfo(dtype), xp.isfinite(wide)
-    largest = float(info.max)
-    half_step = 2.0 ** (np.frexp(largest)[1] - 2 - info.nmant)
-    beyond = abs(wide) >= np.asarray(largest + half_step).astype(wide.dtype)
+    largest, finite = float(jnp.finfo(dtype).max), xp.isfinite(wide)
+    beyond = abs(wide) >= np.asarray(_overflow(dtype)).astype(wide.dtype)
     has_inf = np.isinf(np.asarray(np.inf).astype(dtype).astype(float))
     clipped = beyond & finite if has_inf else beyond
     result = xp.where(clipped, xp.sign(wide) * largest, wide).astype(dtype)

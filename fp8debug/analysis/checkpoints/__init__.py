@@ -1,0 +1,1 @@
+"""What `fp8debug scan` asks of stored weights, quantized or not."""

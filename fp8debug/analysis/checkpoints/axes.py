@@ -1,0 +1,76 @@
+"""Which axes of a stored weight a matmul contracts, as far as its name and shape tell.
+
+The views are those that `Watch` gives the same weight in a program. Several contracted axes flatten
+in their stored order, and each tap of a convolution or member of a stack is a matrix of its own.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fp8debug.analysis.checkpoints.pairing import Weight
+from fp8debug.numerics.view import View
+
+_KERNEL = r"kernel([./]value)?$"
+_INTO_HEADS = re.compile(rf"(^|[./_])(query|key|value|[qkv]|kv|qkv)(_proj)?[./]{_KERNEL}")
+_FROM_HEADS = re.compile(rf"(^|[./_])(out|o)(_proj)?[./]{_KERNEL}")
+
+
+class StatedAxes(NamedTuple):
+    """The user's word on the weights whose names match."""
+
+    pattern: re.Pattern[str]
+    contracted: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "StatedAxes":
+        pattern, _, axes = text.rpartition("=")
+        try:
+            return cls(re.compile(pattern), tuple(map(int, axes.split(","))))
+        except (ValueError, re.error) as error:
+            raise ValueError(
+                f"--axes takes REGEX=AXES, such as 'attn/out=0,1'; got {text!r} ({error})."
+            ) from None
+
+
+def view_of(weight: Weight, order: str, stated: Sequence[StatedAxes]) -> View:
+    """For two axes or more. `order` is "in-out", "out-in" or "auto"."""
+    rank = len(weight.shape)
+    if found := next((axes for axes in stated if axes.pattern.search(weight.name)), None):
+        contracted = sorted({axis % rank for axis in found.contracted})
+        if len(contracted) == rank or not all(-rank <= axis < rank for axis in found.contracted):
+            raise ValueError(
+                f"--axes cannot contract {list(found.contracted)} of {weight.name}, whose shape is "
+                f"{list(weight.shape)}. Narrow the pattern."
+            )
+    elif order == "in-out" or (order == "auto" and re.search(_KERNEL, weight.key)):
+        contracted = _of_kernel(weight)
+    elif _is_pytorch_convolution(weight):
+        return View.of(rank, [1], range(2, rank))
+    else:
+        contracted = [rank - 1]
+    # Axes before the matrix make a stack. Its rows follow the contracted axes, or else precede them.
+    start = contracted[0] if contracted[-1] < rank - 1 else max(contracted[0] - 1, 0)
+    return View.of(rank, contracted, range(start))
+
+
+def _of_kernel(weight: Weight) -> list[int]:
+    shape, key, last = weight.shape, weight.key, len(weight.shape) - 1
+    if last < 2 or re.search("conv|expert", key, re.IGNORECASE):
+        return [last - 1]
+    # A stack of flat kernels has these ranks too, but has fewer layers than inputs.
+    if _FROM_HEADS.search(key) and 2 * shape[-2] <= shape[-1]:
+        is_stack = last == 2 and weight.bias_shape == (shape[0], shape[2])
+        return [last - 1] if is_stack else [last - 2, last - 1]
+    if last == 2 and weight.bias_shape is not None and shape[0] != shape[1]:
+        return [0] if weight.bias_shape == shape[1:] else [1]
+    has_heads = (last == 2 or _INTO_HEADS.search(key)) and shape[-3] > shape[-2]
+    return [last - 2] if has_heads else [last - 1]
+
+
+def _is_pytorch_convolution(weight: Weight) -> bool:
+    """`[out, in, *taps]`, as opposed to a stack `[experts, out, in]`."""
+    shape, key = weight.shape, weight.key.lower()
+    if len(shape) < 3 or not key.endswith("weight") or "expert" in key:
+        return False
+    return "conv" in key or weight.bias_shape == shape[:1] or shape[-1] <= 16
