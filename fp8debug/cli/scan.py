@@ -60,10 +60,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     dtype, recipes = weight_dtype(arguments.dtype), _recipes(arguments)
     axes = [StatedAxes.parse(text) for text in arguments.axes]
-    checkpoint = open_checkpoint(arguments.checkpoint)
-    against = None if arguments.against is None else open_checkpoint(arguments.against)
     questions = Questions(dtype, recipes, arguments.layout, axes)
-    audit = audit_checkpoint(checkpoint, questions, against, _with_progress)
+    try:
+        checkpoint = open_checkpoint(arguments.checkpoint)
+        against = None if arguments.against is None else open_checkpoint(arguments.against)
+        audit = audit_checkpoint(checkpoint, questions, against, _with_progress)
+    except MemoryError:
+        raise ValueError(f"An array of {arguments.checkpoint} does not fit in memory.") from None
     if not audit.weights and not audit.faults:
         said = [
             f"{arguments.checkpoint} holds no float tensor.",

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import math
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -169,16 +170,15 @@ def _npz(path: Path) -> list[Stored]:
 
 def _numpy_array(name: str, where: object, length: int, opened: Callable[[], IO[bytes]]) -> Stored:
     npy = np.lib.format
-    with _damaged(where), opened() as file:
+    with _damaged(where, SyntaxError, tokenize.TokenError), opened() as file:
         is_short = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
         try:
-            shape, _, saved = (
-                npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
-            )(file)
+            shape, _, saved = read_header(file)
         except ValueError as error:
             if "not a valid dtype descriptor" not in str(error):
                 raise
-            return Stored(name, "unknown to NumPy", obstacle=_NAMELESS)  # as E5M2 is saved
+            return Stored(name, "(unnamed)", obstacle=_NAMELESS)  # as E5M2 is saved
         needed, held = math.prod(shape) * saved.itemsize, length - file.tell()
         if not saved.hasobject and not 0 <= needed <= held:
             raise ValueError(f"its shape {shape} needs {needed:,} bytes, and it holds {held:,}")

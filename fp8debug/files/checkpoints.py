@@ -175,7 +175,7 @@ def _numbered_shards(file: Path) -> list[Path]:
             shards.append(path)
         elif number < first + count:
             raise ValueError(f"The shard {path}, one of {count}, is missing. Download it again.")
-    return shards
+    return shards if file in shards else [file]
 
 
 def _indexed(index: Path) -> tuple[list[Stored], list[Path]]:

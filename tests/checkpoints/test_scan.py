@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import tracemalloc
@@ -7,9 +8,8 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from flax import serialization
 from safetensors.numpy import save_file
-
-from fp8debug.cli import main
 
 MATRIX = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
 TENSORS = {
@@ -19,17 +19,6 @@ TENSORS = {
     "tiny": np.array([1e-10, 1, 0], ml_dtypes.bfloat16),
     "ids": np.arange(3),
 }
-
-
-@pytest.fixture
-def scan(capsys):
-    def scan(path, *options, status=1):
-        found = main(["scan", str(path), *(options or ["--json", "--recipes"])])
-        out, err = capsys.readouterr()
-        assert found == status, err
-        return err if status == 2 else json.loads(out) if out[0] == "{" else out
-
-    return scan
 
 
 def one_file(folder, tensors=TENSORS):
@@ -50,6 +39,26 @@ def npz(folder):
     return folder / "model.npz"
 
 
+def npy(folder):
+    for name, x in TENSORS.items():
+        np.save(folder / f"{name}.npy", x)
+    return folder
+
+
+def msgpack(folder, name="model.msgpack"):
+    (folder / name).write_bytes(serialization.msgpack_serialize(TENSORS | {"nothing": None}))
+    return folder / name
+
+
+def orbax_steps(folder):
+    import orbax.checkpoint as ocp
+
+    options = ocp.CheckpointManagerOptions(step_prefix="step", step_format_fixed_length=4)
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        manager.save(7, args=ocp.args.StandardSave(TENSORS))
+    return folder
+
+
 def orbax(folder, **options):
     import orbax.checkpoint as ocp
 
@@ -63,6 +72,10 @@ WRITERS = {
     "folder of shards": shards,
     "index": lambda folder: shards(folder) / "model.safetensors.index.json",
     "npz": npz,
+    "npy": npy,
+    "msgpack": msgpack,
+    "msgpack in a folder": lambda folder: msgpack(folder, "checkpoint_7").parent,
+    "orbax step prefix": orbax_steps,
     "orbax": lambda folder: orbax(folder) / "7" / "params",
     "orbax zarr3": lambda folder: orbax(folder, use_zarr3=True) / "7",
     "orbax files": lambda folder: orbax(folder, use_ocdbt=False),
@@ -104,18 +117,21 @@ def test_the_report_names_findings_as_text(scan, tmp_path):
     assert "Not scanned: 1 of type I64 (first: ids)" in said
 
 
-def test_one_tensor_is_in_memory_at_a_time(scan, tmp_path):
+@pytest.mark.parametrize(("kind", "copies"), [("safetensors", 4), ("msgpack", 9)])
+def test_one_tensor_is_in_memory_at_a_time(scan, tmp_path, kind, copies):
     x = np.ones(2**18, np.float32)
     scan(one_file(tmp_path, {"warm": x}), status=0)
-    path = one_file(tmp_path, {str(i): x for i in range(24)})
+    path = one_file(tmp_path, tensors := {str(i): x for i in range(24)})
+    if kind == "msgpack":
+        path.write_bytes(serialization.msgpack_serialize(tensors))
     tracemalloc.start()
     scan(path, status=0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert x.nbytes <= peak < 4 * x.nbytes
+    assert x.nbytes <= peak < copies * x.nbytes
 
 
-@pytest.mark.parametrize("write", [one_file, npz])
+@pytest.mark.parametrize("write", [one_file, npz, msgpack])
 @pytest.mark.parametrize("kept", [0, 5, 40, -3])
 def test_a_truncated_file(scan, tmp_path, write, kept):
     path = write(tmp_path)
@@ -153,3 +169,112 @@ def test_foreign_files(scan, tmp_path):
     assert "PyTorch" in scan(tmp_path / "model.pt", status=2)
     np.savez(tmp_path / "objects.npz", tree={"w": MATRIX})
     assert "1 of type pickled objects" in scan(tmp_path / "objects.npz", status=2)
+
+
+def test_a_msgpack_tree_with_lists_and_chunked_arrays(scan, tmp_path, monkeypatch):
+    monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 300)
+    tree = {"a": {"big": MATRIX, "b": [np.float32([2]), {"c": np.float16(3)}]}, "step": 4, "e": {}}
+    (path := tmp_path / "state").write_bytes(serialization.msgpack_serialize(tree))
+    found = scan(path, status=0)
+    assert {row["name"]: (row["shape"], row["amax"]) for row in found["tensors"]} == {
+        "a/big": ([8, 64], abs(MATRIX).max()),
+        "a/b/0": ([1], 2),
+        "a/b/1/c": ([], 3),
+    }
+    assert found["skipped"] == [{"name": "step", "dtype": "int"}]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "missing"), [([1, 2], 3), ([2, 3], 1), ([0, 2, 3], 1), ([0, 1, 2, 3], None)]
+)
+def test_numbered_shards_need_no_index_to_be_missed(scan, tmp_path, numbers, missing):
+    for n in numbers:
+        save_file({f"w{n}": MATRIX}, tmp_path / f"model-0000{n}-of-00003.safetensors")
+    if missing:
+        assert f"0000{missing}-of-00003.safetensors, one of 3, is" in scan(tmp_path, status=2)
+    else:
+        assert {row["name"] for row in scan(tmp_path, status=0)["tensors"]} == {
+            f"w{n}" for n in numbers
+        }
+
+
+def test_subfolders_and_files_outside_the_index_are_read(scan, tmp_path):
+    (tmp_path / "unet").mkdir()
+    (tmp_path / "unet" / "loop").symlink_to(tmp_path)
+    one_file(tmp_path / "unet", {"fine": np.float32([np.nan])})
+    save_file({"extra": MATRIX}, shards(tmp_path) / "adapter.safetensors")
+    (tmp_path / "README.md").write_text("A model.")
+    found = scan(tmp_path)
+    names = {row["name"] for row in found["tensors"]}
+    assert {"unet/model.safetensors:fine", "adapter.safetensors:extra"} < names
+    assert len(names) == 6 and not found["left_out"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("vae/pytorch_model.bin", "pickled"),
+        ("model.gguf", "not read"),
+        ("more.safetensors.part", "download has not finished"),
+        ("8.orbax-checkpoint-tmp-1/x", "not finished saving"),
+        ("old/manifest.ocdbt", "_METADATA"),
+    ],
+)
+def test_what_a_folder_leaves_out_is_named_and_is_no_all_clear(scan, tmp_path, name, reason):
+    one_file(tmp_path, {"fine": MATRIX})
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("content")
+    found = scan(tmp_path, status=2)
+    ((place, why),) = [item.values() for item in found["left_out"]]
+    assert name.split("/")[0] in place and reason in why and not found["ok"]
+    said = scan(tmp_path, "--recipes", status=2)
+    assert "the scan is incomplete" in said and reason in said and "All fit" not in said
+
+
+def test_several_steps_under_a_prefix(scan, tmp_path):
+    shutil.copytree(orbax_steps(tmp_path) / "step_0007", tmp_path / "step_0010")
+    assert f"Name one, such as {tmp_path / 'step_0010'}" in scan(tmp_path, status=2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reason"),
+    [
+        (ml_dtypes.float8_e5m2, "name of its type"),
+        (ml_dtypes.float8_e4m3fn, "name of its type"),
+        ([("a", "f4")], "records"),
+        (object, "unpickling"),
+        *[(np.longdouble, "wider than float64")] * (np.dtype(np.longdouble).itemsize > 8),
+    ],
+)
+def test_an_odd_array_is_left_out_with_the_reason(scan, tmp_path, dtype, reason):
+    np.savez(tmp_path / "odd.npz", odd=np.ones(2, dtype), fine=MATRIX.astype(">f4", order="F"))
+    found = scan(tmp_path / "odd.npz", status=2)
+    assert found["left_out"][0]["name"] == "odd" and reason in found["left_out"][0]["reason"]
+    assert [row["amax"] for row in found["tensors"]] == [abs(MATRIX).max()]
+
+
+def test_a_header_that_claims_more_than_its_file_holds(scan, tmp_path):
+    header = io.BytesIO()
+    about = {"descr": "<f4", "fortran_order": False, "shape": (2**22, 2**22)}
+    np.lib.format.write_array_header_1_0(header, about)
+    (tmp_path / "huge.npy").write_bytes(header.getvalue())
+    assert "needs 70,368,744,177,664 bytes, and it holds 0" in scan(tmp_path / "huge.npy", status=2)
+
+
+def test_an_array_too_large_for_memory(scan, tmp_path):
+    about = orbax(tmp_path, use_ocdbt=False) / "7" / "params" / "fine" / ".zarray"
+    about.write_text(json.dumps(json.loads(about.read_text()) | {"shape": [2**28, 2**28]}))
+    (item,) = scan(tmp_path)["left_out"]
+    assert item["name"] == "fine" and "do not fit in memory" in item["reason"]
+
+
+@pytest.mark.filterwarnings("ignore")  # NumPy remarks on some headers.
+@pytest.mark.parametrize("write", [one_file, npz, msgpack, lambda folder: npy(folder) / "big.npy"])
+def test_a_changed_byte_never_gives_a_traceback(scan, tmp_path, write):
+    path, rng = write(tmp_path), np.random.default_rng(0)
+    sound = path.read_bytes()
+    for position in rng.integers(-130, 130, 40):
+        content = bytearray(sound)
+        content[position] = rng.integers(256)
+        path.write_bytes(content)
+        assert scan(path, status=None)

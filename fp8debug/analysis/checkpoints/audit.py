@@ -32,6 +32,9 @@ def audit_checkpoint(
 ) -> CheckpointAudit:
     models = [take_inventory(part) for part in checkpoint.parts]
     weights = [weight for model in models for weight in model.weights]
+    for pattern, _ in questions.axes:
+        if not any(pattern.search(weight.name) for weight in weights):
+            raise ValueError(f"--axes {pattern.pattern!r} matches no weight. --all lists them.")
     left_out = [*checkpoint.left_out, *(item for model in models for item in model.left_out)]
     others = [fault for model in models for fault in _of_lone_scales(model)]
     sources = {}
@@ -43,7 +46,7 @@ def audit_checkpoint(
     unlike = collections.defaultdict[str, list[Fault]](list)
     for model in models:
         members = (audits[weight.name] for weight in model.weights)
-        family = (siblings.Sibling(m.weight, m.sizes, m.input_scale) for m in members)
+        family = (siblings.Sibling(m.weight, m.rms, m.input_scale) for m in members)
         for fault in siblings.of_siblings(family):
             unlike[fault.tensor].append(fault)
     audited = [_concluded(audit, unlike[name]) for name, audit in audits.items()]

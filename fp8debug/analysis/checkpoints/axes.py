@@ -49,7 +49,7 @@ def view_of(weight: Weight, order: str, stated: Sequence[StatedAxes]) -> View:
         return View.of(rank, [1], range(2, rank))
     else:
         contracted = [rank - 1]
-    # Axes before the matrix make a stack. Its rows follow the contracted axes, or else precede them.
+    # Axes before the matrix make a stack. Rows follow the contracted axes, or else precede them.
     start = contracted[0] if contracted[-1] < rank - 1 else max(contracted[0] - 1, 0)
     return View.of(rank, contracted, range(start))
 

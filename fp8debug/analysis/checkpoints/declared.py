@@ -61,7 +61,7 @@ def _section(config: _Json) -> _Json | None:
 
 def _groups(section: _Json) -> tuple[Declared, ...]:
     if groups := section.get("config_groups"):
-        # A group may be only a preset's name with its targets, which says nothing that is used here.
+        # A group may be just a preset's list of targets, which says nothing that is used here.
         return tuple(_group(group) for group in groups.values() if not isinstance(group, list))
     if (algorithm := section.get("quant_algo")) in ("NVFP4", "FP8"):
         block = _block(1, section.get("group_size") or 16) if algorithm == "NVFP4" else None

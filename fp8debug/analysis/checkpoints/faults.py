@@ -15,8 +15,8 @@ from fp8debug.analysis.float16.weights import Damage, damage_of
 from fp8debug.files.arrays import Stored
 from fp8debug.messages import plural
 
-# Trained weights stay under this, and inverted scales of such weights mostly take them far past it.
-_PLAUSIBLE = 1000.0
+# Trained weights stay under these, and inverted scales take them far past.
+_PLAUSIBLE_AMAX, _PLAUSIBLE_RMS = 1000.0, 50.0
 # By the bits of a code: the share at the largest code that even uniform weights stay under.
 _SHARE_AT_THE_TOP = {8: 0.2, 4: 0.4}
 _LARGE_BLOCK = 128  # values. A smaller one may be saturated by chance.
@@ -36,6 +36,7 @@ class Blocks(NamedTuple):
     damage: Damage
     energy: np.ndarray  # the sum of the squared codes
     at_top: np.ndarray  # how many codes have the largest magnitude
+    rms: list[float]  # the root mean square of the weights of each matrix
 
 
 def measure(scaled: Scaled, dtype: np.dtype) -> Blocks:
@@ -46,15 +47,12 @@ def measure(scaled: Scaled, dtype: np.dtype) -> Blocks:
         energy[rows] = np.einsum("rbc,rbc->rb", codes, codes)
         at_top[rows] = np.einsum("rbc->rb", (abs(codes) == largest).astype(np.float32))
         damages.append(damage_of(scaled.scale(codes, rows), dtype))
-    return Blocks(Damage.total(damages), scaled.sum_down(energy), scaled.sum_down(at_top))
-
-
-def sizes(scaled: Scaled, blocks: Blocks) -> list[float]:
-    """The root mean square of each matrix."""
-    return [
-        math.sqrt(np.sum(energy * multipliers.astype(float) ** 2) / math.prod(scaled.shape[-2:]))
-        for energy, multipliers in zip(blocks.energy, scaled.multipliers, strict=True)
+    energy, at_top = scaled.sum_down(energy), scaled.sum_down(at_top)
+    rms = [
+        math.sqrt(np.sum(squares * multipliers.astype(float) ** 2) / math.prod(scaled.shape[-2:]))
+        for squares, multipliers in zip(energy, scaled.multipliers, strict=True)
     ]
+    return Blocks(Damage.total(damages), energy, at_top, rms)
 
 
 def of_layout(weight: Weight) -> Iterator[Fault]:
@@ -87,21 +85,26 @@ def of_layout(weight: Weight) -> Iterator[Fault]:
 
 
 def of_unscaled(weight: Weight, damage: Damage) -> Iterator[Fault]:
-    """FP8 with no scale is a plain cast, unless something stretched it to the format's range."""
+    """A weight that no scale applies to is taken as stored, unless it fills the range of FP8."""
     is_matrix = weight.key.endswith(("weight", "kernel")) and len(weight.shape) > 1
     is_fp8 = weight.stored.dtype in layouts.FP8
     if is_matrix and is_fp8 and damage.amax >= float(ml_dtypes.finfo(weight.stored.dtype).max) / 2:
         cause = f"its scale is missing: it has none, yet its codes reach {damage.amax:g}"
         yield Fault(weight.name, "missing_scale", cause)
+    elif weight.idle_scale and 224 <= damage.amax <= 448:
+        cause = f"it reaches {damage.amax:g} beside {_leaf(weight.idle_scale)}, so it is probably "
+        yield Fault(weight.name, "implausible", cause + "FP8 codes, widened without their scale")
 
 
 def of_scale(owner: str, scale: Stored, weights: np.ndarray | None = None) -> Iterator[Fault]:
     """Scales that are not finite and positive.
 
-    `weights` counts what each scale multiplies, and is 0 for a block of zeros, whose scale may be 0.
+    `weights` counts what each scale multiplies, and is 0 for a block of zeros: its scale may be 0.
     """
     found = layouts.scale_values(scale.read()).ravel()
-    is_zero = found == 0 if weights is None else (found == 0) & (weights.ravel() > 0)
+    is_zero = found == (2.0**-127 if scale.dtype in layouts.E8M0 else 0)  # E8M0's byte 0
+    if weights is not None:
+        is_zero &= weights.ravel() > 0
     for kind, word, effect, is_bad in (
         ("nonfinite_scale", "NaN", "spoils", np.isnan(found)),
         ("nonfinite_scale", "Inf", "spoils", np.isinf(found)),
@@ -131,18 +134,18 @@ def of_magnitude(weight: Weight, scaled: Scaled, blocks: Blocks) -> Iterator[Fau
     outer, amax = weight.tensor_scale or weight.scale, blocks.damage.amax
     assert outer is not None
     factors = scaled.factors if weight.tensor_scale else scaled.scales
-    if amax > _PLAUSIBLE:
+    if amax >= max(scaled.largest_code / 2, _PLAUSIBLE_RMS) and np.all(factors == 1):
+        cause = f"{_leaf(outer)} is 1, as if never set, and weights reach {amax:.3g}"
+        yield Fault(weight.name, "implausible", cause)
+    elif amax > _PLAUSIBLE_AMAX or max(blocks.rms) > _PLAUSIBLE_RMS:
         # The reciprocal of the factor that made the peak divides it by that factor twice.
         other = amax / float(factors.max()) ** 2
-        if other < min(_PLAUSIBLE, amax / 2):
+        if other < min(_PLAUSIBLE_AMAX, amax / 2):
             cause = f"{_leaf(outer)} looks inverted: weights reach {amax:.3g}, and with its "
             yield Fault(weight.name, "inverted_scale", cause + f"reciprocal about {other:.2g}")
         else:
             cause = f"weights reach {amax:.3g}, so {_leaf(outer)} is probably wrong"
             yield Fault(weight.name, "implausible", cause)
-    elif scaled.largest_code > 6 and amax >= scaled.largest_code / 2 and np.all(factors == 1):
-        cause = f"{_leaf(outer)} is 1, as if never set, and weights reach {amax:.3g}"
-        yield Fault(weight.name, "implausible", cause)
 
 
 def of_dead_blocks(weight: Weight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:

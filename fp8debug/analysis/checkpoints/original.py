@@ -2,7 +2,7 @@
 
 import collections
 import math
-import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -40,10 +40,16 @@ def match(weights: Sequence[Weight], originals: Sequence[Weight]) -> dict[str, W
     matched = {}
     for weight in weights:
         # Where a folder holds several models, the nearest path tells them apart.
-        nearness = [len(os.path.commonprefix([weight.name, o.name])) for o in by_key[weight.key]]
+        nearness = [_nearness(weight, original) for original in by_key[weight.key]]
         if nearness and nearness.count(max(nearness)) == 1:
             matched[weight.name] = by_key[weight.key][nearness.index(max(nearness))]
     return matched
+
+
+def _nearness(weight: Weight, original: Weight) -> int:
+    """How many folders and files their names share."""
+    ours, theirs = (set(re.split("[/:]", w.name)) for w in (weight, original))
+    return len(ours & theirs)
 
 
 def oriented(loaded: Plain | Scaled, other: Weight) -> Plain | Scaled:

@@ -35,6 +35,7 @@ class Weight:
     zero_point: Stored | None = None
     declared: Declared = dataclasses.field(default_factory=Declared)
     bias_shape: tuple[int, ...] | None = None
+    idle_scale: Stored | None = None  # beside a weight that is not stored as codes
 
     @property
     def name(self) -> str:
@@ -93,7 +94,8 @@ def take_inventory(part: Part) -> Inventory:
         else:
             bias = tensors.get(re.sub(r"(kernel|weight)(?=([./]value)?$)", "bias", key))
             bias_shape = bias.shape if bias and bias is not tensor else None
-            found.weights.append(Weight(key, tensor, bias_shape=bias_shape))
+            idle = tensors.get(f"{key}_scale") or tensors.get(f"{key}_scale_inv")
+            found.weights.append(Weight(key, tensor, bias_shape=bias_shape, idle_scale=idle))
         if key in unknown:
             beside = ", ".join(f"{split(k)[1]} {tensors[k].dtype}" for k in unknown[key])
             reason = f"{typed(tensor.dtype, tensor.shape)} with {beside} is no known layout"
@@ -148,10 +150,12 @@ def _quantized(
     def lacks_its_scale(weight: Weight) -> bool:
         """FP8 may also be a plain cast, and bytes may be anything."""
         assert weight.layout is not None
-        if weight.layout.codes or weight.tensor_scale or weight.input_scale:
+        if weight.tensor_scale or weight.input_scale:
             return True
+        if weight.layout.has_block_axis:
+            return weight.stored.shape[-1] * 2 == weight.layout.blocks[0][1]
         is_matrix = weight.stored.dtype in FP8 or weight.key.endswith("weight")
-        return is_matrix and (config is not None or weight.layout in in_use)
+        return is_matrix and bool(weight.layout.codes or config or weight.layout in in_use)
 
     weights = []
     for found in readings.values():

@@ -20,8 +20,8 @@ _INPUT_SPREAD = 10_000
 
 class Sibling(NamedTuple):
     weight: Weight
-    sizes: Sequence[float] = ()  # the root mean square of each matrix, if it is otherwise sound
-    input_scale: float | None = None
+    rms: Sequence[float]  # the root mean square of each matrix, if it is otherwise sound
+    input_scale: float | None
 
 
 def of_siblings(members: Iterable[Sibling]) -> Iterator[Fault]:
@@ -59,14 +59,14 @@ def _unlike(size: float, usual: float, kind: str) -> str:
 
 
 def _of_stack(member: Sibling) -> Iterator[Fault]:
-    if outliers := list(_outliers(member.sizes, _SPREAD["experts"])):
+    if outliers := list(_outliers(member.rms, _SPREAD["experts"])):
         (index, usual), more = outliers[0], len(outliers) - 1
-        cause = f"expert {index} is {_unlike(member.sizes[index], usual, 'experts')}"
+        cause = f"expert {index} is {_unlike(member.rms[index], usual, 'experts')}"
         yield Fault(member.weight.name, "unusual_size", cause + f"; {more} more too" * (more > 0))
 
 
 def _of_sizes(family: Sequence[Sibling], kind: str) -> Iterator[Fault]:
-    sizes = [statistics.median_low(member.sizes or [math.nan]) for member in family]
+    sizes = [statistics.median_low(member.rms or [math.nan]) for member in family]
     for index, usual in _outliers(sizes, _SPREAD[kind]):
         yield Fault(family[index].weight.name, "unusual_size", _unlike(sizes[index], usual, kind))
 
@@ -89,7 +89,9 @@ def _of_inputs(family: Sequence[Sibling], kind: str) -> Iterator[Fault]:
     name = split(present[0].name)[1]
     for member in family:
         if member.weight.input_scale is None and member.weight.declared.has_input_scale is None:
-            cause = f"{name} is missing, and {len(present):,} of its sibling {kind} had one"
+            cause = (
+                f"{name} is missing, though it is there in {len(present):,} of its sibling {kind}"
+            )
             yield Fault(member.weight.name, "missing_scale", cause)
     scales = [member.input_scale or math.nan for member in family]
     for index, usual in _outliers(scales, _INPUT_SPREAD):

@@ -36,7 +36,7 @@ class Audited:
     damage: Damage | None = None  # None for a weight that lacks the scales to have values
     block: layouts.BlockShape | None = None
     dead_blocks: int | None = None
-    sizes: Sequence[float] = ()  # the root mean square of each matrix, if it has no other fault
+    rms: Sequence[float] = ()  # of each matrix, if its scales and range are sound
     input_scale: float | None = None
     contracted: tuple[int, ...] | None = None
     recipes: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
@@ -135,7 +135,7 @@ def _quantized(weight: Weight, scaled: Scaled | None, dtype: np.dtype) -> Audite
         blocks.damage,
         block=scaled.block,
         dead_blocks=int(np.count_nonzero(blocks.energy == 0)),
-        sizes=() if of_values else faults.sizes(scaled, blocks),
+        rms=() if of_values else blocks.rms,
         input_scale=input_scale,
     )
 
