@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fp8debug.analysis.checkpoints.pairing import Weight
     from fp8debug.analysis.checkpoints.weight_audit import Audited
 
-JSON_VERSION = 1
+JSON_VERSION = 2
 RECIPES = ("fp8_current_scaling", "fp8_block_scaling", "mxfp8", "nvfp4")
 _SHOWN = 15
 

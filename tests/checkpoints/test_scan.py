@@ -93,6 +93,7 @@ def test_every_kind_of_checkpoint_gives_the_same_audit(scan, tmp_path, kind):
         ("fine", "float32", 0, 0, 0, abs(MATRIX).max()),
     ]
     assert [row["name"] for row in found["skipped"]] == ["ids"]
+    assert found["version"] == 2
 
 
 def test_the_error_of_a_recipe_follows_the_contracted_axis(scan, tmp_path):
