@@ -15,7 +15,7 @@ from fp8debug.messages import check_name, plural, typed
 
 if TYPE_CHECKING:
     from fp8debug.analysis.checkpoints.audit import CheckpointAudit
-    from fp8debug.analysis.checkpoints.pairing import Weight
+    from fp8debug.analysis.checkpoints.pairing import StoredWeight
     from fp8debug.analysis.checkpoints.weight_audit import Audited
 
 JSON_VERSION = 2
@@ -88,7 +88,8 @@ def _recipes(arguments: argparse.Namespace) -> list[str]:
     from fp8debug.numerics.recipes import RECIPE_NAMES
 
     default = RECIPES if arguments.against is None else ()
-    recipes = list(dict.fromkeys(default if arguments.recipes is None else arguments.recipes))
+    asked: Sequence[str] = default if arguments.recipes is None else arguments.recipes
+    recipes = list[str](dict.fromkeys(asked))
     for name in recipes:
         check_name("recipe", name, RECIPE_NAMES)
         if fd.recipe(name).is_delayed:
@@ -96,7 +97,7 @@ def _recipes(arguments: argparse.Namespace) -> list[str]:
     return recipes
 
 
-def _with_progress(weights: Sequence[Weight]) -> Iterable[Weight]:
+def _with_progress(weights: Sequence[StoredWeight]) -> Iterable[StoredWeight]:
     from rich.console import Console
     from rich.progress import track
 
@@ -124,12 +125,12 @@ def _entry(audited: Audited) -> dict[str, object]:
         return {name: x if math.isfinite(x) else str(x) for name, x in figures.items()}
 
     weight = audited.weight
-    unknown = dict.fromkeys(("amax", "saturated", "flushed", "nonfinite"))
+    counts = "amax", "saturated", "flushed", "nonfinite"
     return {
         "name": weight.name,
         "dtype": weight.stored.dtype,
         "shape": weight.shape,
-        **(audited.damage._asdict() if audited.damage else unknown),
+        **{name: getattr(audited.damage, name, None) for name in counts},
         "size": math.prod(weight.shape),
         "finding": "; ".join(fault.cause for fault in audited.faults) or None,
         "recipes": {name: strict(stats) for name, stats in audited.recipes.items()},

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fp8debug.analysis.checkpoints import faults, original, siblings
 from fp8debug.analysis.checkpoints.faults import Fault
 from fp8debug.analysis.checkpoints.layouts import FP8
-from fp8debug.analysis.checkpoints.pairing import Inventory, Weight, take_inventory
+from fp8debug.analysis.checkpoints.pairing import Contents, StoredWeight, contents_of
 from fp8debug.analysis.checkpoints.weight_audit import Audited, Questions, audit_weight
 from fp8debug.files.arrays import Stored
 from fp8debug.files.checkpoints import Checkpoint, LeftOut
@@ -28,9 +28,9 @@ def audit_checkpoint(
     checkpoint: Checkpoint,
     questions: Questions,
     against: Checkpoint | None = None,
-    progress: Callable[[Sequence[Weight]], Iterable[Weight]] = iter,
+    progress: Callable[[Sequence[StoredWeight]], Iterable[StoredWeight]] = iter,
 ) -> CheckpointAudit:
-    models = [take_inventory(part) for part in checkpoint.parts]
+    models = [contents_of(part) for part in checkpoint.parts]
     weights = [weight for model in models for weight in model.weights]
     for pattern, _ in questions.axes:
         if not any(pattern.search(weight.name) for weight in weights):
@@ -60,7 +60,7 @@ def audit_checkpoint(
     )
 
 
-def _of_lone_scales(model: Inventory) -> Iterator[Fault]:
+def _of_lone_scales(model: Contents) -> Iterator[Fault]:
     for scale in model.orphans:
         yield Fault(scale.name, "missing_weight", "it is a scale, and its weight is missing")
     for scale in model.scales:
@@ -68,10 +68,10 @@ def _of_lone_scales(model: Inventory) -> Iterator[Fault]:
 
 
 def _originals(
-    checkpoint: Checkpoint, weights: Sequence[Weight], against: Checkpoint
-) -> tuple[dict[str, Weight], list[Fault], list[LeftOut]]:
+    checkpoint: Checkpoint, weights: Sequence[StoredWeight], against: Checkpoint
+) -> tuple[dict[str, StoredWeight], list[Fault], list[LeftOut]]:
     """Each weight's original, the originals that have no weight, and what is not compared."""
-    originals = [weight for part in against.parts for weight in take_inventory(part).weights]
+    originals = [weight for part in against.parts for weight in contents_of(part).weights]
     sources = original.match(weights, originals)
     if not sources:
         theirs = repr(originals[0].key) if originals else "no weight"
@@ -107,7 +107,7 @@ def _severity(audit: Audited) -> tuple[float, ...]:
 
 
 def _notes(
-    checkpoint: Checkpoint, models: Sequence[Inventory], audits: Sequence[Audited], compared: bool
+    checkpoint: Checkpoint, models: Sequence[Contents], audits: Sequence[Audited], compared: bool
 ) -> Iterator[str]:
     """How the checkpoint was understood, and what a clean result does not rule out."""
     weights = [audit.weight for audit in audits]

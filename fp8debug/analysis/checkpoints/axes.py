@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fp8debug.analysis.checkpoints.pairing import Weight
+from fp8debug.analysis.checkpoints.pairing import StoredWeight
 from fp8debug.numerics.view import View
 
 _KERNEL = r"kernel([./]value)?$"
@@ -33,7 +33,7 @@ class StatedAxes(NamedTuple):
             ) from None
 
 
-def view_of(weight: Weight, order: str, stated: Sequence[StatedAxes]) -> View:
+def view_of(weight: StoredWeight, order: str, stated: Sequence[StatedAxes]) -> View:
     """For two axes or more. `order` is "in-out", "out-in" or "auto"."""
     rank = len(weight.shape)
     if found := next((axes for axes in stated if axes.pattern.search(weight.name)), None):
@@ -54,7 +54,7 @@ def view_of(weight: Weight, order: str, stated: Sequence[StatedAxes]) -> View:
     return View.of(rank, contracted, range(start))
 
 
-def _of_kernel(weight: Weight) -> list[int]:
+def _of_kernel(weight: StoredWeight) -> list[int]:
     shape, key, last = weight.shape, weight.key, len(weight.shape) - 1
     if last < 2 or re.search("conv|expert", key, re.IGNORECASE):
         return [last - 1]
@@ -68,7 +68,7 @@ def _of_kernel(weight: Weight) -> list[int]:
     return [last - 2] if has_heads else [last - 1]
 
 
-def _is_pytorch_convolution(weight: Weight) -> bool:
+def _is_pytorch_convolution(weight: StoredWeight) -> bool:
     """`[out, in, *taps]`, as opposed to a stack `[experts, out, in]`."""
     shape, key = weight.shape, weight.key.lower()
     if len(shape) < 3 or not key.endswith("weight") or "expert" in key:

@@ -83,7 +83,7 @@ def _group(group: _Json) -> Declared:
     patterns = [t[3:] if t.startswith("re:") else re.escape(t) + "$" for t in targets]
     return Declared(
         block=block,
-        bits=weights.get("num_bits"),
+        bits=int(weights.get("num_bits") or 0) or None,
         # NVFP4's "local" is dynamic for each block, under a stored scale for the tensor.
         has_input_scale=bool(inputs) and inputs.get("dynamic") in (None, False, "local"),
         names=tuple(map(re.compile, patterns)),

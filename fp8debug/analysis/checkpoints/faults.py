@@ -9,7 +9,7 @@ import numpy as np
 
 from fp8debug.analysis.checkpoints import layouts, values
 from fp8debug.analysis.checkpoints.layouts import ALL, BlockShape
-from fp8debug.analysis.checkpoints.pairing import Weight, split
+from fp8debug.analysis.checkpoints.pairing import StoredWeight, split
 from fp8debug.analysis.checkpoints.values import Scaled
 from fp8debug.analysis.float16.weights import Damage, damage_of
 from fp8debug.files.arrays import Stored
@@ -55,7 +55,7 @@ def measure(scaled: Scaled, dtype: np.dtype) -> Blocks:
     return Blocks(Damage.total(damages), energy, at_top, rms)
 
 
-def of_layout(weight: Weight) -> Iterator[Fault]:
+def of_layout(weight: StoredWeight) -> Iterator[Fault]:
     """Scales that are missing or misshapen. No value is read."""
     assert weight.layout is not None
     layout, leaf = weight.layout, split(weight.key)[1]
@@ -84,7 +84,7 @@ def of_layout(weight: Weight) -> Iterator[Fault]:
         yield Fault(weight.name, "missing_scale", cause)
 
 
-def of_unscaled(weight: Weight, damage: Damage) -> Iterator[Fault]:
+def of_unscaled(weight: StoredWeight, damage: Damage) -> Iterator[Fault]:
     """A weight that no scale applies to is taken as stored, unless it fills the range of FP8."""
     is_matrix = weight.key.endswith(("weight", "kernel")) and len(weight.shape) > 1
     is_fp8 = weight.stored.dtype in layouts.FP8
@@ -120,7 +120,7 @@ def of_scale(owner: str, scale: Stored, weights: np.ndarray | None = None) -> It
             yield Fault(owner, kind, cause)
 
 
-def of_scales(weight: Weight, live: np.ndarray | None) -> Iterator[Fault]:
+def of_scales(weight: StoredWeight, live: np.ndarray | None) -> Iterator[Fault]:
     """`live` is the size of each block that has a code other than zero, if blocks are known."""
     for scale in weight.scales:
         counts = None
@@ -129,7 +129,7 @@ def of_scales(weight: Weight, live: np.ndarray | None) -> Iterator[Fault]:
         yield from of_scale(weight.name, scale, counts)
 
 
-def of_magnitude(weight: Weight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
+def of_magnitude(weight: StoredWeight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
     """For a weight whose scales are all finite and positive."""
     outer, amax = weight.tensor_scale or weight.scale, blocks.damage.amax
     assert outer is not None
@@ -148,7 +148,7 @@ def of_magnitude(weight: Weight, scaled: Scaled, blocks: Blocks) -> Iterator[Fau
             yield Fault(weight.name, "implausible", cause)
 
 
-def of_dead_blocks(weight: Weight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
+def of_dead_blocks(weight: StoredWeight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
     """Zeros may be pruning or padding. But then the quantizer saw them, and the scale shows it."""
     assert weight.scale is not None
     is_dead = blocks.energy == 0
@@ -170,7 +170,7 @@ def of_dead_blocks(weight: Weight, scaled: Scaled, blocks: Blocks) -> Iterator[F
         yield Fault(weight.name, "dead_blocks", cause)
 
 
-def of_saturated_blocks(weight: Weight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
+def of_saturated_blocks(weight: StoredWeight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
     assert weight.layout is not None
 
     def is_piled_up(at_top: np.ndarray, size: np.ndarray | int) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fp8debug.analysis.checkpoints import values
 from fp8debug.analysis.checkpoints.faults import Fault
-from fp8debug.analysis.checkpoints.pairing import Weight
+from fp8debug.analysis.checkpoints.pairing import StoredWeight
 from fp8debug.analysis.checkpoints.values import Plain, Scaled
 
 
@@ -32,9 +32,11 @@ class RealError(NamedTuple):
     gain: float  # the multiple of the original that is nearest to the weight
 
 
-def match(weights: Sequence[Weight], originals: Sequence[Weight]) -> dict[str, Weight]:
+def match(
+    weights: Sequence[StoredWeight], originals: Sequence[StoredWeight]
+) -> dict[str, StoredWeight]:
     """By the name of each weight that has one, its original."""
-    by_key = collections.defaultdict[str, list[Weight]](list)
+    by_key = collections.defaultdict[str, list[StoredWeight]](list)
     for original in originals:
         by_key[original.key].append(original)
     matched = {}
@@ -46,13 +48,13 @@ def match(weights: Sequence[Weight], originals: Sequence[Weight]) -> dict[str, W
     return matched
 
 
-def _nearness(weight: Weight, original: Weight) -> int:
+def _nearness(weight: StoredWeight, original: StoredWeight) -> int:
     """How many folders and files their names share."""
     ours, theirs = (set(re.split("[/:]", w.name)) for w in (weight, original))
     return len(ours & theirs)
 
 
-def oriented(loaded: Plain | Scaled, other: Weight) -> Plain | Scaled:
+def oriented(loaded: Plain | Scaled, other: StoredWeight) -> Plain | Scaled:
     """With its axes in the order of the weight that it is compared with."""
     is_transposed = other.layout is not None and other.layout.is_transposed
     if is_transposed and isinstance(loaded, Plain) and len(loaded.shape) > 1:
@@ -61,7 +63,7 @@ def oriented(loaded: Plain | Scaled, other: Weight) -> Plain | Scaled:
 
 
 def compare(
-    weight: Weight, ours: Plain | Scaled, theirs: Plain | Scaled
+    weight: StoredWeight, ours: Plain | Scaled, theirs: Plain | Scaled
 ) -> tuple[RealError, list[Fault]] | None:
     """Of two tensors of one shape. None if the original is not finite."""
     rows, columns = values.matrix_shape(ours.shape)
@@ -90,7 +92,7 @@ def compare(
 
 
 def _causes(
-    weight: Weight,
+    weight: StoredWeight,
     error: RealError,
     noise: np.ndarray,
     signal: np.ndarray,

@@ -23,7 +23,7 @@ _MARK_OF_QUANTIZATION = re.compile(r"scale|absmax|codebook|g_idx|scb", re.IGNORE
 
 
 @dataclasses.dataclass(frozen=True)
-class Weight:
+class StoredWeight:
     """A tensor to audit. One with a `layout` is quantized, though its scales may be missing."""
 
     key: str  # its name in the unquantized model
@@ -50,10 +50,10 @@ class Weight:
         return [scale for scale in (self.scale, self.tensor_scale, self.input_scale) if scale]
 
 
-class Inventory(NamedTuple):
+class Contents(NamedTuple):
     """Every tensor of a model is in one of these lists, or belongs to a weight."""
 
-    weights: list[Weight]
+    weights: list[StoredWeight]
     scales: list[Stored]  # that are checked alone, such as those of a KV cache
     orphans: list[Stored]  # scales of a weight that is not there
     skipped: list[Stored]
@@ -67,7 +67,7 @@ def split(key: str) -> tuple[str, str]:
     return key[:start], key[start:]
 
 
-def take_inventory(part: Part) -> Inventory:
+def contents_of(part: Part) -> Contents:
     tensors = part.tensors
     has_codes = any(tensor.dtype in FP8 + PACKED for tensor in tensors.values())
     config = read_declarations(part.folder) if has_codes else None
@@ -82,7 +82,7 @@ def take_inventory(part: Part) -> Inventory:
     unread = {*unknown, *(mark for found in unknown.values() for mark in found)}
     is_quantized = bool(quantized or unknown) or any(map(_is_surely_a_scale, tensors))
 
-    found = Inventory(quantized, [], [], [], [], config)
+    found = Contents(quantized, [], [], [], [], config)
     for key, tensor in rest.items():
         is_scale = _is_surely_a_scale(key) or (is_quantized and _OTHER_SCALE.fullmatch(key))
         if key not in unread and _is_orphan(key, tensors):
@@ -95,7 +95,7 @@ def take_inventory(part: Part) -> Inventory:
             bias = tensors.get(re.sub(r"(kernel|weight)(?=([./]value)?$)", "bias", key))
             bias_shape = bias.shape if bias and bias is not tensor else None
             idle = tensors.get(f"{key}_scale") or tensors.get(f"{key}_scale_inv")
-            found.weights.append(Weight(key, tensor, bias_shape=bias_shape, idle_scale=idle))
+            found.weights.append(StoredWeight(key, tensor, bias_shape=bias_shape, idle_scale=idle))
         if key in unknown:
             beside = ", ".join(f"{split(k)[1]} {tensors[k].dtype}" for k in unknown[key])
             reason = f"{typed(tensor.dtype, tensor.shape)} with {beside} is no known layout"
@@ -143,11 +143,11 @@ def _marks(key: str, neighbours: Sequence[str], tensors: Mapping[str, Stored]) -
 
 def _quantized(
     tensors: Mapping[str, Stored], marks: Mapping[str, list[str]], config: Declarations | None
-) -> list[Weight]:
+) -> list[StoredWeight]:
     readings = {key: _readings(key, tensors, marks[key], config) for key in tensors}
     in_use = {w.layout for found in readings.values() for w in found if w.scale}
 
-    def lacks_its_scale(weight: Weight) -> bool:
+    def lacks_its_scale(weight: StoredWeight) -> bool:
         """FP8 may also be a plain cast, and bytes may be anything."""
         assert weight.layout is not None
         if weight.tensor_scale or weight.input_scale:
@@ -167,7 +167,7 @@ def _quantized(
 
 def _readings(
     key: str, tensors: Mapping[str, Stored], marks: Sequence[str], config: Declarations | None
-) -> list[Weight]:
+) -> list[StoredWeight]:
     """The tensor as the codes of each layout that would account for all of its scales."""
     stored, readings = tensors[key], []
     if _MARK_OF_QUANTIZATION.search(split(key)[1]) or _AUXILIARY.fullmatch(key) or not stored.size:
@@ -193,6 +193,8 @@ def _readings(
             input_scale = next((found for found in inputs if found and found.is_float), None)
             zero_point = tensors.get(stem + "_zero_point")
             readings.append(
-                Weight(stem, stored, layout, scale, tensor_scale, input_scale, zero_point, declared)
+                StoredWeight(
+                    stem, stored, layout, scale, tensor_scale, input_scale, zero_point, declared
+                )
             )
     return readings

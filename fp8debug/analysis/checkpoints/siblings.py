@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from fp8debug.analysis.checkpoints.faults import Fault
-from fp8debug.analysis.checkpoints.pairing import Weight, split
+from fp8debug.analysis.checkpoints.pairing import StoredWeight, split
 
 _INDEX = re.compile(r"(?<![^./])\d+(?![^./])")
 _EXPERT = re.compile(r"(?<=experts[./])\d+|(?<=expert[_./])\d+")
@@ -19,7 +19,7 @@ _INPUT_SPREAD = 10_000
 
 
 class Sibling(NamedTuple):
-    weight: Weight
+    weight: StoredWeight
     rms: Sequence[float]  # the root mean square of each matrix, if it is otherwise sound
     input_scale: float | None
 
@@ -71,7 +71,7 @@ def _of_sizes(family: Sequence[Sibling], kind: str) -> Iterator[Fault]:
         yield Fault(family[index].weight.name, "unusual_size", _unlike(sizes[index], usual, kind))
 
 
-def _of_storage(experts: Sequence[Weight]) -> Iterator[Fault]:
+def _of_storage(experts: Sequence[StoredWeight]) -> Iterator[Fault]:
     # Quantized ones come first, so that they win a tie.
     experts = sorted(experts, key=lambda weight: weight.scale is None)
     forms = [f"{w.layout.name if w.layout else w.stored.dtype} {list(w.shape)}" for w in experts]

@@ -12,7 +12,7 @@ import numpy as np
 
 from fp8debug.analysis.checkpoints import layouts
 from fp8debug.analysis.checkpoints.layouts import ALL, BlockShape
-from fp8debug.analysis.checkpoints.pairing import Weight
+from fp8debug.analysis.checkpoints.pairing import StoredWeight
 
 _SLAB = 2**16  # values, so that each pass over them stays in the cache
 
@@ -103,26 +103,26 @@ def in_blocks(rows: np.ndarray, width: int) -> np.ndarray:
     return rows.reshape(len(rows), -1, width)
 
 
-def blocks_to_try(weight: Weight) -> tuple[BlockShape, ...]:
+def blocks_to_try(weight: StoredWeight) -> tuple[BlockShape, ...]:
     assert weight.layout is not None
     return (weight.declared.block,) if weight.declared.block else weight.layout.blocks
 
 
-def block_of(weight: Weight) -> BlockShape | None:
+def block_of(weight: StoredWeight) -> BlockShape | None:
     """None if the scales are missing, or fit no block."""
     scale, shape = weight.scale, weight.shape
     fitting = (b for b in blocks_to_try(weight) if scale and layouts.fits(scale.shape, b, shape))
     return next(fitting, None)
 
 
-def has_its_tensor_scale(weight: Weight) -> bool:
+def has_its_tensor_scale(weight: StoredWeight) -> bool:
     assert weight.layout is not None
     if weight.tensor_scale is None:
         return weight.layout.tensor_scale is None
     return layouts.fits(weight.tensor_scale.shape, (ALL, ALL), weight.shape)
 
 
-def load(weight: Weight) -> Plain | Scaled | None:
+def load(weight: StoredWeight) -> Plain | Scaled | None:
     """None if a scale is missing or misshapen, so that the weight has no values."""
     if weight.layout is None:
         return Plain(weight.stored.read())

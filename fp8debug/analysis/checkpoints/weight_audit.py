@@ -10,9 +10,10 @@ import numpy as np
 
 from fp8debug.analysis.checkpoints import axes, faults, layouts, original, values
 from fp8debug.analysis.checkpoints.faults import Fault
-from fp8debug.analysis.checkpoints.pairing import Weight
+from fp8debug.analysis.checkpoints.pairing import StoredWeight
 from fp8debug.analysis.checkpoints.values import Plain, Scaled
 from fp8debug.analysis.float16.weights import Damage, damage_of
+from fp8debug.files.arrays import Stored
 from fp8debug.numerics import recipes, rounding, statistics
 from fp8debug.numerics.survey import Survey
 from fp8debug.numerics.view import View
@@ -31,7 +32,7 @@ class Questions:
 
 @dataclasses.dataclass(frozen=True)
 class Audited:
-    weight: Weight
+    weight: StoredWeight
     faults: tuple[Fault, ...] = ()
     damage: Damage | None = None  # None for a weight that lacks the scales to have values
     block: layouts.BlockShape | None = None
@@ -49,49 +50,59 @@ class Audited:
 
 
 @np.errstate(all="ignore")  # NaN and Inf are counted, and reported as findings.
-def audit_weight(weight: Weight, questions: Questions, source: Weight | None) -> Audited:
+def audit_weight(
+    weight: StoredWeight, questions: Questions, source: StoredWeight | None
+) -> Audited:
     try:
-        if weight.zero_point and not _is_zero(weight):
-            return Audited(weight, unchecked="it has zero points, which are not applied")
-        loaded = values.load(weight)
-        if isinstance(loaded, Plain):
-            audited = _plain(weight, loaded.array, questions)
-        else:
-            audited = _quantized(weight, loaded, questions.dtype)
-        return _compared(audited, loaded, source) if source and loaded else audited
+        return _with_recipes(_of_values(weight, questions.dtype, source), questions)
     except MemoryError:
         return Audited(weight, unchecked=f"its {weight.stored.size:,} values do not fit in memory")
 
 
-def _is_zero(weight: Weight) -> bool:
-    points = weight.zero_point
-    return points is not None and points.is_float and not points.read().astype(np.float32).any()
+def _of_values(weight: StoredWeight, dtype: np.dtype, source: StoredWeight | None) -> Audited:
+    if _has_zero_points(weight):
+        return Audited(weight, unchecked="it has zero points, which are not applied")
+    loaded = values.load(weight)
+    if isinstance(loaded, Plain):
+        damage = damage_of(loaded.array, dtype)
+        found = *_of_range(weight, damage), *faults.of_unscaled(weight, damage)
+        audited = Audited(weight, found, damage)
+    else:
+        audited = _quantized(weight, loaded, dtype)
+    return _compared(audited, loaded, source) if source and loaded else audited
 
 
-def _of_range(weight: Weight, damage: Damage) -> list[Fault]:
+def _has_zero_points(weight: StoredWeight) -> bool:
+    """Other than 0, which some writers store for symmetric codes."""
+    if (points := weight.zero_point) is None:
+        return False
+    return not points.is_float or bool(points.read().astype(np.float32).any())
+
+
+def _of_range(weight: StoredWeight, damage: Damage) -> list[Fault]:
     if damage.nonfinite or damage.saturated or damage.flushed > _FLUSH_FINDING * damage.size:
         return [Fault(weight.name, "range", str(damage))]
     return []
 
 
-def _plain(weight: Weight, x: np.ndarray, questions: Questions) -> Audited:
-    damage = damage_of(x, questions.dtype)
-    found = *_of_range(weight, damage), *faults.of_unscaled(weight, damage)
-    audited = Audited(weight, found, damage)
-    fits_float32 = not damage.nonfinite and damage.amax <= np.finfo(np.float32).max.item()
-    # The error of what is stored in FP8 was made before it was saved, and cannot be seen here.
-    if not (x.ndim > 1 and x.size and x.itemsize > 1 and fits_float32 and questions.recipes):
+def _with_recipes(audited: Audited, questions: Questions) -> Audited:
+    weight, damage = audited.weight, audited.damage
+    # The error of what is stored in FP8 or FP4 was made before it was saved, and is not seen here.
+    is_wide_matrix = len(weight.shape) > 1 and np.dtype(weight.stored.dtype).itemsize > 1
+    if not (questions.recipes and is_wide_matrix and damage and damage.size):
+        return audited
+    if damage.nonfinite or damage.amax > np.finfo(np.float32).max.item():
         return audited
     view = axes.view_of(weight, questions.order, questions.axes)
     try:
-        errors = _recipe_errors(x, view, questions.recipes)
+        errors = _recipe_errors(weight.stored, view, questions.recipes)
     except jax.errors.JaxRuntimeError as error:
         cause = str(error).partition("\n")[0]
         return dataclasses.replace(audited, unchecked=f"no recipe was measured ({cause})")
     return dataclasses.replace(audited, contracted=view.columns, recipes=errors)
 
 
-def _recipe_errors(x: np.ndarray, view: View, names: Sequence[str]) -> dict[str, dict[str, float]]:
+def _recipe_errors(stored: Stored, view: View, names: Sequence[str]) -> dict[str, dict[str, float]]:
     items = tuple(
         (
             statistics.parse(f"{name}_{stat}", "weight"),
@@ -100,9 +111,10 @@ def _recipe_errors(x: np.ndarray, view: View, names: Sequence[str]) -> dict[str,
         for name in names
         for stat in STATS
     )
-    survey = Survey(items, view, view.shape(x.shape))
-    summary = _summarize(jnp.asarray(x, np.float32 if x.itemsize == 8 else None), survey)
-    found = survey.read(np.asarray(summary))
+    survey = Survey(items, view, view.shape(stored.shape))
+    # It is read anew, so that no copy on the host outlives the transfer.
+    x = jnp.asarray(stored.read(), np.float32 if stored.dtype == "float64" else None)
+    found = survey.read(np.asarray(_summarize(x, survey)))
     return {name: {stat: found[f"{name}_{stat}"].value() for stat in STATS} for name in names}
 
 
@@ -111,7 +123,7 @@ def _summarize(x: jax.Array, survey: Survey) -> jax.Array:
     return survey.measure(x, rounding.settings(None))
 
 
-def _quantized(weight: Weight, scaled: Scaled | None, dtype: np.dtype) -> Audited:
+def _quantized(weight: StoredWeight, scaled: Scaled | None, dtype: np.dtype) -> Audited:
     found = list(faults.of_layout(weight))
     input_scale = None
     if weight.input_scale and weight.input_scale.size == 1:
@@ -140,9 +152,9 @@ def _quantized(weight: Weight, scaled: Scaled | None, dtype: np.dtype) -> Audite
     )
 
 
-def _compared(audited: Audited, ours: Plain | Scaled, source: Weight) -> Audited:
+def _compared(audited: Audited, ours: Plain | Scaled, source: StoredWeight) -> Audited:
     weight = audited.weight
-    theirs = None if source.zero_point and not _is_zero(source) else values.load(source)
+    theirs = None if _has_zero_points(source) else values.load(source)
     if theirs is None:
         return dataclasses.replace(audited, unchecked="its original cannot be decoded. Scan that")
     ours, theirs = original.oriented(ours, source), original.oriented(theirs, weight)
