@@ -142,7 +142,9 @@ def count_wrong(folder, seeds, verbose):
                 misses += not is_right
             else:
                 if not np.mean(losses[-10:]) < np.mean(losses[:10]):
-                    sys.exit(f"{name}, {course}, seed {seed} is not healthy: its loss did not fall.")
+                    sys.exit(
+                        f"{name}, {course}, seed {seed} is not healthy: its loss did not fall."
+                    )
                 is_right = not findings
                 alarms += not is_right
             if verbose or not is_right:

@@ -57,7 +57,9 @@ class Model:
 
         @jax.jit
         def train_step(params, moments, scaling, step, x, y, knobs):
-            (value, grads), snapshot = differentiate(params, x, y, knobs, step=step, scaling=scaling)
+            (value, grads), snapshot = differentiate(
+                params, x, y, knobs, step=step, scaling=scaling
+            )
             unscaled = jax.tree.map(lambda g: g / knobs.loss_scale, grads)
             updates, new_moments = optax.scale_by_adam().update(unscaled, moments)
             new = jax.tree.map(lambda p, u: p - knobs.rate * u, params, updates)

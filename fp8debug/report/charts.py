@@ -2,72 +2,55 @@
 
 import base64
 import math
+import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from fp8debug.findings import Finding, Findings
 from fp8debug.numerics.distribution import BINS
 from fp8debug.report import limits
-from fp8debug.report.findings import Findings
+from fp8debug.report.findings import harm_ranking
 from fp8debug.report.timeline import Series, Timeline
 from fp8debug.runs import run as runs
 from pallas_kernels.formats import FORMATS
 
-MAX_COLUMNS = 200
-MAX_CELLS = 900_000  # series x statistics x columns, at four bytes each
+MAX_BYTES = 5_500_000  # of the statistics over time, as the page holds them
+MAX_COLUMNS = 5_000
+MAX_CELLS = 8_000_000  # series x statistics x columns, which the browser unpacks
 MAX_TRACKS = 60_000  # series x statistics
 MAX_SERIES = 10_000
 MAX_HISTOGRAMS = 2_000
 _NOT_LOGGED = 0x7FC00001  # a NaN that no statistic is
-_COMPARED = ("underflows%", "overflows%", "sqnr_db", "mse")
+
+Json = dict[str, Any]
 
 
 def is_worse_low(stat: str) -> bool:
     return "sqnr_db" in stat or stat == "min" or "scale_inv_min" in stat
 
 
-def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, Any], list[str]]:
+def data(timeline: Timeline, findings: Findings) -> tuple[Json, list[str]]:
     """What the page's script draws from, and a note on whatever had to be left out."""
-    stats = timeline.numbers
-    room = max(min(MAX_SERIES, MAX_TRACKS // max(len(stats), 1)), 1)
-    urgent = _most_urgent(timeline.series, findings)
-    chosen = set(urgent[:room])
+    flagged = _flagged(timeline, findings)
+    ranks = {place: rank for rank, place in enumerate(flagged)}
+    room = max(min(MAX_SERIES, MAX_TRACKS // max(len(timeline.numbers), 1)), 1)
+    urgent = sorted(timeline.series, key=lambda s: ranks.get((s.layer, s.tensor), len(ranks)))
+    chosen = set(urgent := urgent[:room])
     shown = [series for series in timeline.series if series in chosen]
-    index = {series: i for i, series in enumerate(shown)}
-    columns = min(timeline.moments, MAX_COLUMNS, MAX_CELLS // (len(shown) * len(stats) or 1) or 1)
-    width = -(-timeline.moments // columns)  # Equal columns, but for the last.
-    starts = range(0, timeline.moments, width)
-
-    rows = np.concatenate([series.rows for series in shown])
-    owner = np.repeat(np.arange(len(shown)), [len(series.rows) for series in shown])
-    cell = owner * len(starts) + timeline.moment[rows] // width
+    index = {(series.layer, series.tensor): i for i, series in enumerate(shown)}
     has_histogram = runs.rows_with_array(timeline.run, "exponent_histogram")
-    drawn = [series for series in urgent[:room] if has_histogram[series.rows].any()]
+    drawn = [series for series in urgent if has_histogram[series.rows].any()]
 
-    def stat(name: str) -> dict[str, Any]:
-        values, logged = (part[rows] for part in timeline.column(name))
-        values, worst = values[logged], np.minimum if is_worse_low(name) else np.maximum
-        return {
-            "name": name,
-            "low": is_worse_low(name),
-            "cells": _reduced(values, cell[logged], len(shown) * len(starts), worst),
-            "last": _reduced(values, owner[logged], len(shown), None),
-        }
+    def focus(finding: Finding) -> Json:
+        series = index.get((finding.layer, finding.tensor))
+        moment = _moment(timeline, finding.since)
+        return {"series": series, "stat": finding.stat, "limit": finding.limit, "moment": moment}
 
-    def focus(finding: Any) -> dict[str, Any]:
-        same = [s for s in shown if (s.layer, s.tensor) == (finding.layer, finding.tensor)]
-        times = [(timeline.moment[s.rows], s) for s in same]
-        steps = np.flatnonzero(timeline.steps == finding.step)
-        moment = steps[0] if len(steps) else len(timeline.steps) + int(finding.since.split()[1])
-        series = next((s for moments, s in times if moment in moments), None)
-        column = int(moment) // width
-        return {
-            "series": series and index[series],
-            "stat": finding.stat,
-            "limit": finding.limit,
-            "column": column,
-        }
+    def ranked(scores: Sequence[tuple[str, float]]) -> list[tuple[int, str]]:
+        # As text, since JSON has no Inf.
+        return [(index[at], str(x)) for layer, x in scores if (at := (layer, "gradient")) in index]
 
     omitted = []
     if len(shown) < len(timeline.series):
@@ -78,15 +61,20 @@ def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, Any], list[s
     if len(drawn) > MAX_HISTOGRAMS:
         omitted.append(f"Histograms are kept for {MAX_HISTOGRAMS:,} of {len(drawn):,} tensors.")
     return {
-        "series": [[s.layer, s.tensor, _recipe(s)] for s in shown],
-        "columns": [
-            [timeline.label(start), timeline.label(min(start + width, timeline.moments) - 1)]
-            for start in starts
+        "series": [
+            [s.layer, s.tensor, _recipes(timeline, s), flagged.get((s.layer, s.tensor))]
+            for s in shown
         ],
-        "stats": list(map(stat, stats)),
+        "steps": len(timeline.steps),
+        "times": _packed(timeline.times.astype("<f8")),
+        **_over_time(timeline, shown),
         "findings": list(map(focus, findings)),
+        "harm": [[stat, ranked(scores)] for stat, scores in harm_ranking(timeline).items()],
         "histograms": [
-            {"series": index[s], **_histogram(timeline, s, s.rows[has_histogram[s.rows]])}
+            {
+                "series": index[s.layer, s.tensor],
+                **_histogram(timeline, s, s.rows[has_histogram[s.rows]]),
+            }
             for s in drawn[:MAX_HISTOGRAMS]
         ],
         "formats": {
@@ -96,29 +84,103 @@ def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, Any], list[s
     }, omitted
 
 
-def _recipe(series: Series) -> str:
-    is_what_if = series.recipe and not series.quantized
-    return f"{series.recipe} (what-if)" if is_what_if else series.recipe
+def _flagged(timeline: Timeline, findings: Findings) -> dict[tuple[str, str], int]:
+    """Each tensor that a finding names, the leading ones first, and from which moment."""
+    found: dict[tuple[str, str], int] = {}
+    for each in (*findings, *(place for finding in findings for place in finding.others)):
+        place, moment = (each.layer, each.tensor), _moment(timeline, each.since)
+        found[place] = min(found.get(place, moment), moment)
+    return found
 
 
-def _most_urgent(series: Sequence[Series], findings: Findings) -> list[Series]:
-    named = [(f.layer, f.tensor) for f in findings]
-    named += [(place.layer, place.tensor) for f in findings for place in f.others]
-    ranks = {place: rank for rank, place in enumerate(dict.fromkeys(named))}
-    return sorted(series, key=lambda s: ranks.get((s.layer, s.tensor), len(ranks)))
+def _moment(timeline: Timeline, label: str) -> int:
+    """The inverse of `Timeline.label`."""
+    unit, count = label.split()
+    if unit == "call":
+        return len(timeline.steps) + int(count)
+    return int(np.searchsorted(timeline.steps, int(count)))
 
 
-def _reduced(values: np.ndarray, cells: np.ndarray, size: int, worst: np.ufunc | None) -> str:
-    """As float32 in base64: each cell's worst value, or with None its last. `cells` is sorted."""
+def _recipes(timeline: Timeline, series: Series) -> str:
+    """The recipes that a tensor had. One that it only might have is named if it was measured."""
+    bare = [r.name for r in timeline.known.values() if r.needs_recipe and not r.prefix]
+
+    def described(spell: Series) -> str:
+        if spell.quantized or not spell.recipe:
+            return spell.recipe
+        is_measured = any(timeline.column(name).logged[spell.rows].any() for name in bare)
+        return f"none (what if {spell.recipe})" if is_measured else "none"
+
+    first, *later = timeline.spells(series)
+    changes = (f"{described(spell)} from {timeline.when(spell.rows[0])}" for spell in later)
+    return ", then ".join([described(first), *changes])
+
+
+def _over_time(timeline: Timeline, shown: Sequence[Series]) -> Json:
+    """Every logged value if they fit, and else the worst of each `width` moments."""
+    rows = np.concatenate([series.rows for series in shown])
+    owners = np.repeat(np.arange(len(shown)), [len(series.rows) for series in shown])
+
+    def stat(name: str, width: int) -> Json:
+        logged = timeline.column(name).logged[rows]
+        values, owner = _values(timeline, name, rows[logged]), owners[logged]
+        columns = -(-timeline.moments // width)
+        column, offset = np.divmod(timeline.moment[rows[logged]], width)
+        cell = owner * columns + column
+        worst = _worst_of_each(cell, -values if is_worse_low(name) else values)
+        last = np.flatnonzero(np.diff(owner, append=-1))
+        offsets = np.zeros(len(shown) * columns if width > 1 else 0, "<u4")
+        if width > 1:
+            offsets[cell[worst]] = offset[worst]
+        return {
+            "name": name,
+            "low": is_worse_low(name),
+            "cells": _packed(_cells(values[worst], cell[worst], len(shown) * columns)),
+            "offsets": _packed(offsets),
+            "last": _packed(_cells(values[last], owner[last], len(shown))),
+        }
+
+    most = min(MAX_COLUMNS, MAX_CELLS // (len(shown) * len(timeline.numbers) or 1) or 1)
+    width = -(-timeline.moments // most)
+    while True:
+        stats = [stat(name, width) for name in timeline.numbers]
+        size = sum(len(each["cells"]) + len(each["offsets"]) for each in stats)
+        if size <= MAX_BYTES or width >= timeline.moments:
+            return {"width": width, "stats": stats}
+        width = math.ceil(width * size / MAX_BYTES)
+
+
+def _values(timeline: Timeline, name: str, rows: np.ndarray) -> np.ndarray:
+    """A tensor of NaN has no underflow or error, whatever the counts say. Inf does overflow."""
+    values, request = timeline.at(name, rows), timeline.known.get(name)
+    if request is None or not request.needs_recipe:
+        return values
+    has_overflowed = (request.base == "overflows%") & (values > 0)
+    return np.where(timeline.nonfinite[rows] & ~has_overflowed, np.nan, values)
+
+
+def _worst_of_each(cells: np.ndarray, badness: np.ndarray) -> np.ndarray:
+    """The position of each cell's worst value, which is NaN if it has one. `cells` is sorted."""
+    if not len(cells):
+        return cells
+    starts = np.flatnonzero(np.diff(cells, prepend=-1))
+    worst = np.repeat(np.maximum.reduceat(badness, starts), np.diff(starts, append=len(cells)))
+    found = np.flatnonzero((badness == worst) | np.isnan(badness))
+    return found[np.diff(cells[found], prepend=-1) > 0]
+
+
+def _cells(values: np.ndarray, positions: np.ndarray, size: int) -> np.ndarray:
+    largest = np.finfo(np.float32).max  # Clipped, so that no finite value shows as Inf.
+    values = np.where(np.isinf(values), values, values.clip(-largest, largest))
     words = np.full(size, _NOT_LOGGED, "<u4")
-    if len(values):
-        starts = np.flatnonzero(np.diff(cells, prepend=-1))
-        with np.errstate(all="ignore"):
-            kept = worst.reduceat(values, starts) if worst else values[np.append(starts[1:], 0) - 1]
-            largest = np.finfo(np.float32).max  # Clipped, so that no finite value shows as Inf.
-            kept = np.where(np.isfinite(kept), kept.clip(-largest, largest), kept)
-        words[cells[starts]] = np.where(np.isnan(kept), np.nan, kept).astype("<f4").view("<u4")
-    return base64.b64encode(words.tobytes()).decode()
+    words[positions] = np.where(np.isnan(values), np.nan, values).astype("<f4").view("<u4")
+    return words
+
+
+def _packed(array: np.ndarray) -> str:
+    """All first bytes, then all second bytes and so on, which compresses well; in base64."""
+    planes = array.view(np.uint8).reshape(-1, array.itemsize).T
+    return base64.b64encode(zlib.compress(planes.tobytes(), 4)).decode()
 
 
 def _histogram(timeline: Timeline, series: Series, rows: np.ndarray) -> dict[str, Any]:
@@ -139,64 +201,18 @@ def _histogram(timeline: Timeline, series: Series, rows: np.ndarray) -> dict[str
             "nonfinite": share[-1],
         }
 
-    use = limits.use_of(series, None)
-    amax, scale_inv = (timeline.column(name).values[last] for name in ("cur_amax", "scale_inv_max"))
+    spell = next(spell for spell in timeline.spells(series) if last in spell.rows)
+    use = limits.use_of(spell, None)
+    amax, scale_inv = (timeline.at(name, last) for name in ("cur_amax", "scale_inv_max"))
     stored = scale_inv * FORMATS[use.format].max if use.may_lag and use.format else math.nan
-    log2 = lambda x: math.log2(x) if 0 < x < math.inf else None
     return {
         "last": shares(last),
         "first": shares(first) if first != last else None,
-        "format": use.format,
-        "amax": log2(amax),
-        "stored": log2(stored),
+        "format": use.format if use.is_real else "",
+        "amax": _log2(amax),
+        "stored": _log2(stored),
     }
 
 
-class Spread(NamedTuple):
-    """A statistic's median over layers and steps, its worst value, and the layer that had that."""
-
-    typical: float
-    worst: float
-    layer: str
-
-
-class Contender(NamedTuple):
-    use: limits.Use
-    columnwise: bool
-    layers: int
-    over_limit: int
-    spreads: dict[str, Spread]
-
-
-def recipes(timeline: Timeline) -> dict[str, Any]:
-    """One row for each recipe on each kind of tensor."""
-    found: dict[tuple[limits.Use, bool], dict[str, dict[str, Spread]]] = {}
-    for base in _COMPARED:
-        for request in limits.requests(timeline, base):
-            for series in timeline.series:
-                if len(values := timeline.track(series, request.name).values):
-                    key = limits.use_of(series, request.prefix), request.columnwise
-                    layers = found.setdefault(key, {}).setdefault(base, {})
-                    worst = values.min() if is_worse_low(base) else values.max()
-                    layers[series.layer] = Spread(_middle(values), float(worst), series.layer)
-
-    def spread(base: str, layers: dict[str, Spread]) -> Spread:
-        worst = (min if is_worse_low(base) else max)(layers.values(), key=lambda s: s.worst)
-        return worst._replace(typical=_middle(np.array([s.typical for s in layers.values()])))
-
-    rows = [
-        Contender(
-            *(use, columnwise, max(map(len, stats.values()))),
-            sum(s.worst > use.underflow_limit for s in stats.get("underflows%", {}).values()),
-            {base: spread(base, layers) for base, layers in stats.items()},
-        )
-        for (use, columnwise), stats in found.items()
-    ]
-    tensors = list(dict.fromkeys(series.tensor for series in timeline.series))
-    rows.sort(key=lambda row: (tensors.index(row.use.tensor), not row.use.is_real, -row.use.bits))
-    return {"rows": rows, "stats": [b for b in _COMPARED if any(b in row.spreads for row in rows)]}
-
-
-def _middle(values: np.ndarray) -> float:
-    """A median that is one of the values, and so survives an infinite SQNR."""
-    return float(np.sort(values)[len(values) // 2])
+def _log2(x: float) -> float | None:
+    return math.log2(x) if 0 < x < math.inf else None

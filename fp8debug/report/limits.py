@@ -1,21 +1,82 @@
-"""What is ordinary in each format, and so what deserves a finding."""
+"""Every threshold of the findings, and what is ordinary in each format.
+
+The table in docs/report.md has the same names and values, and a test holds it to them.
+"""
 
 import dataclasses
 import math
 
-from fp8debug.numerics import statistics
-from fp8debug.report.timeline import Series, Timeline
+from fp8debug.report.timeline import Series
 from pallas_kernels.formats import FORMATS
 
-# The underflows% above which a format is in trouble: for activations and weights, for gradients.
+# Percent of values that underflow: for activations and weights, and for gradients.
 # Gaussian values lose 7% in NVFP4 and none in 8 bits; a trained GPT-2 loses up to 19% and 0.3%.
-_UNDERFLOW = {"e2m1": (30, 40), "e2m3": (15, 25), "e3m2": (5, 10), "fp16": (5, 10), "bf16": (1, 1)}
-_UNDERFLOW_FP8 = {"per tensor": (5, 20), "per block": (3, 5)}
-_UNDERFLOW_UNKNOWN = (50, 50)
-# A softmax's gradient has one large value a row, and in 4 bits a healthy one loses three quarters.
-LOGITS_IN_4_BITS = 90
-# A gated MLP multiplies two activations, and in 4 bits a healthy product loses about a third.
-_ACTIVATIONS_IN_4_BITS = 40
+UNDERFLOW_FP8 = 5, 20
+UNDERFLOW_FP8_BLOCKS = 3, 5
+UNDERFLOW_E2M1 = 30, 40
+UNDERFLOW_E2M1_ACTIVATION = 40  # A gated MLP's product of two activations loses about a third.
+UNDERFLOW_E2M3 = 15, 25
+UNDERFLOW_E3M2_FP16 = 5, 10
+UNDERFLOW_BF16 = 1, 1
+UNDERFLOW_OTHER = 50, 50
+UNDERFLOW_SOFTMAX = 90  # A softmax has one large value a row, and the rest are next to nothing.
+SOFTMAX_CREEP = 50  # One that passed through this share on its way up has just become sure.
+UNDERFLOW_FITTED_E5M2 = 50  # What E5M2 loses under a scale that fits is below 2^-32 of the amax.
+PROBABILITY = 2  # the largest amax of attention's probabilities, which dropout scales up
+FEWEST_LOST = 3  # Fewer values of a small tensor are chance, whatever their percentage.
+
+# Percent of values that are clipped.
+CLIPPED = 1
+CLIPPED_IN_BLOCKS = 10  # Block scales that round down clip a block's largest values by design.
+
+# Decibels: the first two below the format's ordinary SQNR, and the others above 0.
+COSTLY_DB = 9
+NOISY_DB = 12
+POOR_DB = 10
+RUINED_DB = 3
+
+# A limit must be passed at several logged steps, or at one by this factor.
+LASTING = 3
+FAR_UNDERFLOW = 2
+FAR_CLIPPED = 10
+
+# Delayed scales.
+SLACK = 64  # times the tensor's amax, for which the scale is made
+SETTLING_STEPS = 50
+WARMING_STEPS = 10  # A weight that starts small outruns its scale within these logged steps,
+WARMING_RISE = 3  # and by less than this factor a step.
+
+# Factors by which an amax grows.
+GROWTH = 100
+PAST_PEERS = 10  # Below this, a tensor that began small has only caught up with its kind.
+LEAST_PEER = 0.1  # an ordinary amax of a forward tensor, where all of its kind began smaller
+SUDDEN_AFTER = 5  # logged steps, before which a jump may be the start of a warm-up
+OUTLIER_GROWTH = 4, 20  # from the first quarter, and from the first step, which is lower
+SPIKY_GROWTH = 8
+CHANNEL_RATIO = 10
+CHANNEL_RISE = 4
+CREST = 8  # Gaussian values stay under 6.
+CREST_RISE = 2
+KURTOSIS_RISE = 4
+ATTENTION_SCORE = 100
+ATTENTION_GROWTH = 8, 30  # from the first quarter, and from the first step
+SOURCE_SHARE = 0.1  # of the largest growth, for a tensor upstream to be called its source
+
+DEAD_STEPS = 8  # Each zero-initialized layer in a row delays a gradient by a step or two.
+
+# Dynamic loss scaling.
+SCALED_GRADIENT = 256  # Only a loss scale brings a gradient's amax this near to float16's 65,504.
+SCALE_SEARCH = 24  # steps, as in halving from 2^24
+SKIPPED_IN_A_ROW = 3
+SKIPPED_SHARE = 25  # percent of the logged steps
+
+_UNDERFLOW_OF_FORMAT = {
+    "e2m1": UNDERFLOW_E2M1,
+    "e2m3": UNDERFLOW_E2M3,
+    "e3m2": UNDERFLOW_E3M2_FP16,
+    "fp16": UNDERFLOW_E3M2_FP16,
+    "bf16": UNDERFLOW_BF16,
+}
 _BLOCKED = ("mxfp8", "fp8_block_scaling", "nvfp4")
 _OWN_FORMAT = {"mxfp8": "e4m3", "fp8_block_scaling": "e4m3", "nvfp4": "e2m1"}
 
@@ -51,17 +112,16 @@ class Use:
     @property
     def underflow_limit(self) -> float:
         if (self.format, self.tensor) == ("e2m1", "activation"):
-            return _ACTIVATIONS_IN_4_BITS
+            return UNDERFLOW_E2M1_ACTIVATION
         if self.bits == 8:
-            limits = _UNDERFLOW_FP8["per block" if self.is_blocked else "per tensor"]
+            limits = UNDERFLOW_FP8_BLOCKS if self.is_blocked else UNDERFLOW_FP8
         else:
-            limits = _UNDERFLOW.get(self.format, _UNDERFLOW_UNKNOWN)
+            limits = _UNDERFLOW_OF_FORMAT.get(self.format, UNDERFLOW_OTHER)
         return limits[self.tensor == "gradient"]
 
     @property
     def overflow_limit(self) -> float:
-        """Block scales that round down clip a block's largest values by design."""
-        return 0 if self.format in ("fp16", "bf16") else 10 if self.is_blocked else 1
+        return 0 if self.bits == 16 else CLIPPED_IN_BLOCKS if self.is_blocked else CLIPPED
 
     @property
     def ordinary_sqnr(self) -> float:
@@ -82,14 +142,3 @@ def use_of(series: Series, prefix: str | None) -> Use:
     if series.quantized and "fp8" in prefix and format and recipe != "program":
         default = format if recipe.startswith("fp8_") else "e4m3"
     return Use(prefix, default, series.tensor, is_real=False)
-
-
-def requests(timeline: Timeline, base: str) -> list[statistics.Request]:
-    """The run's statistics of this base, under any recipe and in either orientation."""
-    found = []
-    for name in timeline.numbers:
-        try:
-            found += [statistics.parse(name)] if base in name else []
-        except ValueError:  # one of the user's own
-            continue
-    return [request for request in found if request.base == base]

@@ -1,22 +1,28 @@
 """A run seen as one series in time for each tensor of each layer, in forward order."""
 
+import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fp8debug.numerics import statistics
 from fp8debug.numerics.recipes import TENSORS
 from fp8debug.runs import run as runs
 from fp8debug.runs.rows import NO_STEP, groups
-from fp8debug.runs.run import Column, Run
+from fp8debug.runs.run import Run
+
+COUNT_NONFINITE = ("nan_count", "inf_count")
+SHOW_NONFINITE = ("cur_amax", "max", "min", "mean", "l1_norm", "l2_norm")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Series:
-    """One tensor of one layer, for as long as it keeps one recipe."""
+    """One tensor of one layer. If its recipe changed, `recipe` is the latest."""
 
     layer: str
     tensor: str
@@ -25,10 +31,17 @@ class Series:
     depth: int  # the layer's position in the forward pass
     rows: np.ndarray  # its records, in order of time
 
+    def __str__(self) -> str:
+        return f"{self.layer} {self.tensor}"
+
+    @property
+    def is_backward(self) -> bool:
+        return self.tensor in ("gradient", "dgrad", "wgrad")
+
     @property
     def turn(self) -> tuple[int, int, int]:
         """Sorts tensors as one step makes them: weights, the forward pass, the backward pass."""
-        if self.tensor in ("gradient", "dgrad", "wgrad"):
+        if self.is_backward:
             return 2, -self.depth, TENSORS.index(self.tensor)
         return self.tensor != "weight", self.depth, self.tensor != "activation"
 
@@ -55,24 +68,78 @@ class Timeline:
         for _, calls in groups(place[stepped:]):
             self.moment[stepped + calls] = len(self.steps) + np.arange(len(calls))
         self.moments = int(self.moment.max(initial=-1)) + 1
+        # Each moment's step. Calls count on from the last step.
+        first_call = self.steps[-1] + 1 if len(self.steps) else 0
+        self.times: Any = np.append(
+            self.steps, first_call + np.arange(self.moments - len(self.steps))
+        )
 
-        self.layers = _in_forward_order(run, [layer for layer, _ in rows.places])
+        self.sites = list(dict.fromkeys(_layers_of_sites(run)))  # watched or not
+        logged = dict.fromkeys(layer for layer, _ in rows.places)
+        self.layers = [layer for layer in dict.fromkeys([*self.sites, *logged]) if layer in logged]
         depths = {layer: depth for depth, layer in enumerate(self.layers)}
         uses = [(layout.recipe, layout.quantized) for layout in rows.layouts]
-        numbered = {use: i for i, use in enumerate(dict.fromkeys(uses))}
-        use = np.array([numbered[use] for use in uses], int)[rows.index["layout"]]
+        self._uses = list(dict.fromkeys(uses))
+        self._use = np.array([self._uses.index(use) for use in uses], int)[rows.index["layout"]]
         self.series: list[Series] = []
-        for _, found in groups(place * len(numbered) + use):
-            layer, tensor = rows.places[place[found[0]]]
-            recipe, quantized = uses[rows.index["layout"][found[0]]]
-            self.series.append(Series(layer, tensor, recipe, quantized, depths[layer], found))
+        for number, found in groups(place):
+            layer, tensor = rows.places[number]
+            use = self._uses[self._use[found[-1]]]
+            self.series.append(Series(layer, tensor, *use, depths[layer], found))
         position = {tensor: i for i, tensor in enumerate(TENSORS)}
         self.series.sort(key=lambda s: (s.depth, position.get(s.tensor, len(position))))
+
+    def without(self, left_out: np.ndarray) -> Self:
+        """The same run, whose series lack the records of this mask."""
+        if not left_out.any():
+            return self
+        view = copy.copy(self)
+        kept = ((series, series.rows[~left_out[series.rows]]) for series in self.series)
+        view.series = [self._part(series, rows) for series, rows in kept if len(rows)]
+        return view
+
+    def spells(self, series: Series) -> list[Series]:
+        """The records of a series under each recipe that it had, the latest recipe last."""
+        uses = self._use[series.rows]
+        if (uses == uses[0]).all():
+            return [series]
+        found = [self._part(series, series.rows[positions]) for _, positions in groups(uses)]
+        return sorted(found, key=lambda spell: spell.rows[-1])
+
+    def _part(self, series: Series, rows: np.ndarray) -> Series:
+        recipe, quantized = self._uses[self._use[rows[-1]]]
+        return dataclasses.replace(series, recipe=recipe, quantized=quantized, rows=rows)
+
+    def rows(self, series: Iterable[Series]) -> np.ndarray:
+        """Which records are of these series."""
+        found = np.zeros(len(self.run), bool)
+        for each in series:
+            found[each.rows] = True
+        return found
 
     @property
     def numbers(self) -> list[str]:
         """The statistics whose value is one number."""
         return [name for name, is_number in self.stats.items() if is_number]
+
+    @functools.cached_property
+    def known(self) -> dict[str, statistics.Request]:
+        """Those of `numbers` that are fp8debug's, and not the user's own."""
+        found = {}
+        for name in self.numbers:
+            try:
+                found[name] = statistics.parse(name)
+            except ValueError:
+                continue
+        return found
+
+    def requests(self, base: str) -> list[statistics.Request]:
+        """The run's statistics of this base, under any recipe and in either orientation."""
+        return [request for request in self.known.values() if request.base == base]
+
+    def at(self, stat: str, rows: Any) -> Any:
+        """A statistic of these records: NaN where it was not logged."""
+        return self.column(stat).values[rows]
 
     def step(self, moment: int) -> int | None:
         return int(self.steps[moment]) if moment < len(self.steps) else None
@@ -84,37 +151,51 @@ class Timeline:
     def when(self, row: int) -> str:
         return self.label(self.moment[row])
 
+    def time(self, rows: Any) -> Any:
+        return self.times[self.moment[rows]]
+
     @functools.cached_property
     def nonfinite(self) -> np.ndarray:
         """Which records are of a tensor that holds a NaN or an Inf."""
         found = np.zeros(len(self.run), bool)
-        for name in ("nan_count", "inf_count"):
+        for name in COUNT_NONFINITE:
             found |= self.column(name).values > 0
-        for name in SHOW_NONFINITE[2:]:
+        for name in SHOW_NONFINITE:
             values, logged = self.column(name)
             found |= logged & ~np.isfinite(values)
         return found
 
-    def track(self, series: Series, stat: str | Column) -> Track:
+    @functools.cached_property
+    def is_float16(self) -> bool:
+        """Whether a matmul computes in float16, or emulates it. Then a loss scale is likely."""
+        sites = (site for context in self.run.contexts for site in listed(context, "sites"))
+        is_emulated = any(recipe.endswith(":fp16") and is_used for recipe, is_used in self._uses)
+        return is_emulated or any(site.get("activation_dtype") == "float16" for site in sites)
+
+    def track(self, series: Series, stat: str) -> Track:
         """Leaves out empty tensors and those with a NaN or Inf, whose other figures mean little."""
-        values, logged = self.column(stat) if isinstance(stat, str) else stat
+        values, logged = self.column(stat)
         rows = series.rows[logged[series.rows]]
         rows = rows[~self.nonfinite[rows] & (self.counts[rows] > 0) & ~np.isnan(values[rows])]
         return Track(rows, values[rows])
 
 
-SHOW_NONFINITE = ("nan_count", "inf_count", "cur_amax", "max", "min", "mean", "l1_norm", "l2_norm")
+def attention_product(layer: str) -> str | None:
+    """Which of attention's two products a layer is, "scores" or "values", if it is one."""
+    found = re.search(r"(?:^|/)bmm(\d+)(@[\d.]+)?(#\d+)?$", layer)
+    return ("scores", "values")[int(found[1]) % 2] if found else None
 
 
-def _in_forward_order(run: Run, seen: Sequence[str]) -> list[str]:
-    """By the stored sites, and failing that as the records came."""
-    listed: list[str] = []
+def listed(context: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
+    """A context's sites, or its skipped matmuls. Older runs and made-up records may lack them."""
+    entries = context.get(key)
+    return [e for e in entries if isinstance(e, dict)] if isinstance(entries, list | tuple) else []
+
+
+def _layers_of_sites(run: Run) -> Iterable[str]:
     for context in run.contexts:
-        sites = context.get("sites")
-        sites = [s for s in sites if isinstance(s, dict)] if isinstance(sites, list) else []
-        listed += _interleaved([site.get("layers") or [site.get("name")] for site in sites])
-    known = set(seen)
-    return [layer for layer in dict.fromkeys([*map(str, listed), *seen]) if layer in known]
+        stacks = [site.get("layers") or [site.get("name")] for site in listed(context, "sites")]
+        yield from map(str, _interleaved(stacks))
 
 
 def _interleaved(stacks: Sequence[Sequence[Any]]) -> Iterable[str]:

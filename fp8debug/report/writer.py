@@ -1,20 +1,30 @@
 """Writes the report: one HTML page that needs nothing else."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from fp8debug.files import stored
 from fp8debug.findings import Findings
 from fp8debug.numerics.record import Record
-from fp8debug.report import charts
-from fp8debug.report.findings import find, harm_ranking
+from fp8debug.report import charts, coverage, recipes
+from fp8debug.report.checks.signs import number
+from fp8debug.report.findings import find
 from fp8debug.report.timeline import Timeline
 from fp8debug.runs.run import as_run
 
 
 def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Findings:
-    """Writes a page about a loaded run, or any records, and returns its findings."""
+    """Writes one HTML page about a run, and returns its findings.
+
+    Args:
+        records: A run from `load_run`, or any records.
+        path: The file to write, such as `report.html`.
+
+    Returns:
+        The findings, worst first. Their `notes` say what was not checked, and what was excused.
+    """
     import jinja2
 
     if isinstance(records, str | os.PathLike):
@@ -37,13 +47,16 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         lstrip_blocks=True,
     )
     pages.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
+    pages.filters |= {"number": number, "code_spans": _code_spans}
     page = pages.get_template("report.html").render(
         run=run,
         timeline=timeline,
         findings=findings,
         notes=[*findings.notes, *omitted],
-        recipes=charts.recipes(timeline),
-        harm=harm_ranking(timeline),
+        gaps=dict(coverage.gaps(timeline)),
+        share=coverage.share(timeline),
+        contenders=recipes.contenders(timeline, findings),
+        compared=recipes.COMPARED,
         data=data,
     )
     stored.write(path, page.encode(errors="backslashreplace"))
@@ -53,3 +66,9 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
 def check_destination(path: Path) -> None:
     if path.is_dir() or path.suffix == ".jsonl":
         raise ValueError(f"Cannot write the report to {path}. Name a file such as report.html.")
+
+
+def _code_spans(text: str) -> list[str]:
+    """Prose and code by turns. As in Markdown, code that holds a backtick has a longer fence."""
+    parts = re.split(r"(`+)(.+?)(?<!`)\1(?!`)", text)
+    return [part for i, part in enumerate(parts) if i % 3 != 1]

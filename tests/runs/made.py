@@ -4,6 +4,9 @@ import numpy as np
 
 import fp8debug as fd
 from fp8debug.numerics.partials import Partial
+from fp8debug.report.findings import find
+from fp8debug.report.timeline import Timeline
+from fp8debug.runs.run import as_run
 
 SIZE = 10_000
 HOSTILE = '</script><img src=x onerror="document.title=`hit`">\x1b[31m{{7*7}}'
@@ -40,6 +43,10 @@ def stated(step, stats, layer="fc1", tensor="activation", recipe="mxfp8:e4m3", *
 def course(name, values, also=None, **where):
     """One record a step, in which a statistic takes these values."""
     return [stated(i, {name: value, **(also or {})}, **where) for i, value in enumerate(values)]
+
+
+def findings(*courses):
+    return find(Timeline(as_run(record for records in courses for record in records)))
 
 
 def assert_same(found, expected):

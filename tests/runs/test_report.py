@@ -2,6 +2,7 @@ import base64
 import json
 import math
 import re
+import zlib
 
 import numpy as np
 import pytest
@@ -21,6 +22,11 @@ def stored(folder, records):
 
 def data_of(page):
     return json.loads(re.search('"application/json">(.*?)</script>', page.read_text())[1])
+
+
+def unpacked(text, dtype="<f4"):
+    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+    return planes.reshape(np.dtype(dtype).itemsize, -1).T.copy().view(dtype).ravel()
 
 
 def test_the_command_prints_the_findings_and_its_status_tells(tmp_path, capsys):
@@ -70,16 +76,23 @@ def test_names_stay_text(tmp_path, capsys):
     assert "\x1b" not in printed and "\\x1b[31m" in printed
 
 
-def test_a_long_run_is_thinned_to_its_worst_values(tmp_path):
-    values = np.ones(1000)
-    values[[7, 503]] = 9, math.nan
-    records = [stated(i, {"my": x, "sqnr_db": 40 - x}) for i, x in enumerate(values)]
+@pytest.mark.parametrize(("room", "is_thinned"), [(charts.MAX_BYTES, False), (4000, True)])
+def test_a_run_that_does_not_fit_keeps_its_worst_steps(tmp_path, monkeypatch, room, is_thinned):
+    monkeypatch.setattr(charts, "MAX_BYTES", room)
+    values = np.random.default_rng(0).uniform(1, 9, 1000).astype("f4")
+    values[[7, 502, 503]] = 99, math.inf, math.nan
+    records = [stated(3 * i, {"my": x, "sqnr_db": -x}) for i, x in enumerate(values)]
     fd.write_report(records, tmp_path / "r.html")
     data = data_of(tmp_path / "r.html")
-    high, low = (np.frombuffer(base64.b64decode(s["cells"]), "<f4") for s in data["stats"])
-    np.testing.assert_array_equal(high, values.reshape(200, 5).max(1))
-    np.testing.assert_array_equal(low, (40 - values).reshape(200, 5).min(1))
-    assert data["columns"][1] == ["step 5", "step 9"]
+    assert (data["width"] > 1) == is_thinned
+    assert sum(len(stat["cells"] + stat["offsets"]) for stat in data["stats"]) <= room
+    np.testing.assert_array_equal(unpacked(data["times"], "<f8"), 3 * np.arange(1000))
+    starts = np.arange(0, 1000, data["width"])
+    for stat, sign in zip(data["stats"], (1, -1), strict=True):
+        cells = sign * unpacked(stat["cells"])
+        np.testing.assert_array_equal(cells, np.maximum.reduceat(values, starts))
+        moments = starts + unpacked(stat["offsets"], "<u4") if is_thinned else starts
+        np.testing.assert_array_equal(cells, values[moments])
 
 
 def test_too_many_tensors_keep_those_with_findings_and_say_so(tmp_path, monkeypatch):
