@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from fp8debug.display import Displayed, Parts, Table
+from fp8debug.files import stored
 from fp8debug.messages import plural
 from fp8debug.numerics.partials import KINDS, Partial
-from fp8debug.numerics.record import Record
+from fp8debug.numerics.record import Record, collision
 from fp8debug.runs import encoding
 from fp8debug.runs.rows import NO_STEP, Builder, Rows, groups
 
@@ -41,6 +43,7 @@ class Run(Displayed, Sequence[Record]):
     ):
         self._rows, self.name, self.headers, self.notes = rows, name, tuple(headers), tuple(notes)
         self.contexts = tuple(rows.contexts)
+        self.notes += tuple(collisions(rows))
 
     def __len__(self) -> int:
         return len(self._rows.index)
@@ -96,7 +99,8 @@ class Run(Displayed, Sequence[Record]):
             return ["" if a is None else f"[{' '.join(map(str, a.tolist()))}]" for a in found]
 
         as_text = functools.cache(_as_text)
-        with open(path, "w", newline="", encoding="utf-8", errors="backslashreplace") as stream:
+        content = io.BytesIO()
+        with io.TextIOWrapper(content, "utf-8", "backslashreplace", newline="") as stream:
             writer = csv.writer(stream)
             writer.writerow([*_LABELS, *(as_text(_heading(name)) for name in names)])
             for start in range(0, len(self), 10_000):
@@ -106,6 +110,8 @@ class Run(Displayed, Sequence[Record]):
                 writer.writerows(
                     zip(*labels.values(), *(cells(n, rows) for n in names), strict=True)
                 )
+            stream.flush()
+            stored.write(path, content.getvalue())
 
     def _labels(self, rows: slice) -> dict[str, list[Any]]:
         index = self._rows.index[rows]
@@ -123,6 +129,11 @@ class Run(Displayed, Sequence[Record]):
     @functools.cached_property
     def _by_layout(self) -> list[tuple[encoding.Layout, np.ndarray]]:
         return [(self._rows.layouts[i], rows) for i, rows in groups(self._rows.index["layout"])]
+
+
+def collisions(rows: Rows) -> list[str]:
+    """A note, if different weights were logged under one name."""
+    return [collision(rows.record(rows.collided[0]), len(rows.collided))] if rows.collided else []
 
 
 def _heading(stat: str) -> str:

@@ -2,10 +2,12 @@
 
 import atexit
 import functools
+import importlib
 import itertools
 import math
 import os
 import re
+import struct
 import threading
 import time
 import uuid
@@ -18,9 +20,11 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
-from fp8debug.numerics.record import Record, join, merge
+from fp8debug.numerics.record import Record, absorb, collision, gather, merge
+from fp8debug.runs import logs, mlflow_run
 
 Sink = Callable[[list[Record]], Any]
 
@@ -77,12 +81,15 @@ class _ByStep(_Closing):
             raise ValueError(f"hold is a number of steps, 0 or more, not {hold!r}.")
         self._hold = hold
         self._lock = threading.RLock()
-        self._open: dict[int, dict[tuple[str, str], Record]] = {}
+        self._open: dict[int, dict[tuple[str, str], list[Record]]] = {}
         self._written: int | None = None
         self._calls = itertools.count()  # stands in for the step where records have none
-        self._closes_at_exit = False
+        self._closes_at_exit = self._has_collided = False
 
     def _write(self, step: int, records: list[Record]) -> None:
+        raise NotImplementedError
+
+    def _finish(self) -> None:
         raise NotImplementedError
 
     def __call__(self, records: Iterable[Record]) -> None:
@@ -99,7 +106,7 @@ class _ByStep(_Closing):
                     ready += self._take(len(self._open))
                     late, self._written = record.step, None
                 parts, key = self._open.setdefault(record.step, {}), (record.layer, record.tensor)
-                parts[key] = join(parts[key], record) if key in parts else record
+                parts[key] = absorb(parts.get(key, []), record)
             ready += self._take(len(self._open) - self._hold)
             ready += [(next(self._calls), call) for call in _calls(stepless)]
             self._write_all(ready)
@@ -113,10 +120,14 @@ class _ByStep(_Closing):
     def _take(self, count: int) -> list[tuple[int, list[Record]]]:
         steps = sorted(self._open)[: max(count, 0)]
         self._written = steps[-1] if steps else self._written
-        return [(int(step), list(self._open.pop(step).values())) for step in steps]
+        return [(int(step), [*itertools.chain(*self._open.pop(step).values())]) for step in steps]
 
     def _write_all(self, ready: list[tuple[int, list[Record]]]) -> None:
-        _each((self, functools.partial(self._write, *step)) for step in ready)
+        steps = [(step, *gather(parts)) for step, parts in ready]
+        _each((self, functools.partial(self._write, step, merged)) for step, merged, _ in steps)
+        if not self._has_collided and (collided := [r for *_, some in steps for r in some]):
+            self._has_collided = True
+            warnings.warn(collision(collided[0], len(collided)), stacklevel=3)
 
     def close(self) -> None:
         """Waits for JAX's pending callbacks and writes the steps still held. Also runs at exit."""
@@ -125,7 +136,10 @@ class _ByStep(_Closing):
             atexit.unregister(self.close)
             ready = self._take(len(self._open))
             self._closes_at_exit, self._written = False, None
-            self._write_all(ready)
+            try:
+                self._write_all(ready)
+            finally:  # A warning may be set to raise.
+                self._finish()
 
 
 def _calls(stepless: list[Record]) -> list[list[Record]]:
@@ -175,28 +189,60 @@ def _metric_name(name: str) -> str:
 class MetricWriter(_ByStep):
     """A sink that calls `log(flatten(records), step=step)` once for each step, in order.
 
-    `log` may be `wandb.log` or `mlflow.log_metrics`.
+    `log` may be `wandb.log`, or `mlflow.log_metrics` for the run that is active now.
     """
 
     def __init__(self, log: Callable[..., Any], *, hold: int = 2):
         if not callable(log):
             raise TypeError(f"MetricWriter takes a function such as wandb.log, not {log!r}.")
         super().__init__(hold)
-        self._log = log
+        self._mlflow = mlflow_run.bound(log)
+        self._log = self._mlflow or log
 
     def _write(self, step: int, records: list[Record]) -> None:
         self._log(flatten(records), step=step)
 
+    def _finish(self) -> None:
+        if self._mlflow:
+            _each([(self, self._mlflow.flush)])
 
-class TELogWriter(_ByStep):
+
+class _ToLog(_ByStep):
+    """Adds each step to a log, whole or not at all."""
+
+    def __init__(self, folder: stored.Location, hold: int):
+        super().__init__(hold)
+        self._folder = logs.prepare(folder)
+        self._log: logs.Log | None = None
+
+    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+        raise NotImplementedError
+
+    def _encode(self, step: int, records: list[Record]) -> bytes:
+        raise NotImplementedError
+
+    def _write(self, step: int, records: list[Record]) -> None:
+        self._log = self._log or logs.start(self._folder, self._begin)
+        self._log.append(self._encode(step, records))
+
+    def _finish(self) -> None:
+        log, self._log = self._log, None
+        if log:
+            log.close()
+
+
+class TELogWriter(_ToLog):
     """A sink that writes Transformer Engine's statistics log under `log_dir`. Numbers only."""
 
     def __init__(self, log_dir: str | os.PathLike[str], *, hold: int = 2):
-        super().__init__(hold)
-        self._folder = Path(log_dir).absolute() / "nvdlfw_inspect_statistics_logs"
-        self._folder.mkdir(parents=True, exist_ok=True)
+        super().__init__(stored.locate(log_dir) / "nvdlfw_inspect_statistics_logs", hold)
 
-    def _write(self, step: int, records: list[Record]) -> None:
+    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+        is_usual = segment == 0 and isinstance(self._folder, Path)
+        mark = "" if is_usual else f".{_in_time_order()}"
+        return f"nvdlfw_inspect_globalrank-{jax.process_index()}{mark}.log", b""
+
+    def _encode(self, step: int, records: list[Record]) -> bytes:
         now = datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
         gap = " \t\t\t\t "
         lines = (
@@ -204,9 +250,12 @@ class TELogWriter(_ByStep):
             f"{gap}iteration={step:06}{gap}value={_decimal(value)}\n"
             for record, stat, value in _numbers(records)
         )
-        path = self._folder / f"nvdlfw_inspect_globalrank-{jax.process_index()}.log"
-        with path.open("a", encoding="utf-8") as stream:
-            stream.write("".join(lines))
+        return "".join(lines).encode()
+
+
+def _in_time_order() -> str:
+    """A part of a file's name that no other has. TensorBoard reads files in their names' order."""
+    return f"{time.time():.6f}.{uuid.uuid4().hex[:8]}"
 
 
 def _decimal(value: float) -> str:
@@ -215,44 +264,42 @@ def _decimal(value: float) -> str:
     return f"{value:.{max(4, 5 - exponent)}f}"
 
 
-class TensorBoardWriter(_ByStep):
+class TensorBoardWriter(_ToLog):
     """A sink that writes scalars and exponent histograms, tagged `layer/tensor/stat`."""
 
     def __init__(self, folder: str | os.PathLike[str], *, hold: int = 2):
         try:
-            from tensorboardX.event_file_writer import EventsWriter
+            importlib.import_module("tensorboardX")
         except ImportError:
             raise ImportError(
                 "TensorBoardWriter needs tensorboardX: pip install 'fp8debug[tensorboard]'."
             ) from None
-        super().__init__(hold)
-        folder = Path(folder).absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        # Not SummaryWriter, which rewrites tags, so that `up@3` and `up#3` would share one.
-        self._create = lambda: EventsWriter(str(folder / "events"), f".{uuid.uuid4().hex[:8]}")
-        self._events: Any = None
+        super().__init__(stored.locate(folder), hold)
 
-    def _write(self, step: int, records: list[Record]) -> None:
-        from tensorboardX.proto import event_pb2
+    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+        return f"events.out.tfevents.{_in_time_order()}", _event(file_version="brain.Event:2")
 
-        event = event_pb2.Event(step=step, wall_time=time.time())  # pyright: ignore
+    def _encode(self, step: int, records: list[Record]) -> bytes:
+        values = []
         for record in records:
             for stat, value in record.stats.items():
                 tag = printable(f"{record.layer}/{record.tensor}/{stat}")
                 if isinstance(value, float):
-                    event.summary.value.add(tag=tag, simple_value=value)
+                    values.append({"tag": tag, "simple_value": value})
                 elif stat == "exponent_histogram":
-                    event.summary.value.add(tag=tag, histo=_histogram(value))
-        self._events = self._events or self._create()
-        self._events.write_event(event)
-        self._events.flush()
+                    values.append({"tag": tag, "histo": _histogram(value)})
+        return _event(step=step, summary={"value": values})
 
-    def close(self) -> None:
-        super().close()
-        with self._lock:
-            if events := self._events:
-                self._events = None
-                events.close()
+
+def _event(**fields: object) -> bytes:
+    """One TFRecord. tensorboardX's writers leave half of one behind when a write fails, and its
+    SummaryWriter rewrites tags, so that `up@3` and `up#3` would share one."""
+    from tensorboardX.proto import event_pb2
+    from tensorboardX.record_writer import masked_crc32c
+
+    event = event_pb2.Event(wall_time=time.time(), **fields).SerializeToString()  # pyright: ignore
+    size = struct.pack("<Q", len(event))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, event))
 
 
 def _histogram(counts: np.ndarray) -> dict[str, Any]:
