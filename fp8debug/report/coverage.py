@@ -16,6 +16,7 @@ from fp8debug.report.timeline import (
     Timeline,
     attention_product,
     listed,
+    site_of,
 )
 from fp8debug.runs.run import rows_of
 
@@ -83,11 +84,12 @@ def _skipped(timeline: Timeline) -> Iterator[_Entry]:
 
 
 def _unlogged(timeline: Timeline) -> Iterator[_Entry]:
-    logged, layers = {(s.layer, s.tensor) for s in timeline.series}, set(timeline.layers)
+    logged = {(site_of(series.layer), series.tensor) for series in timeline.series}
+    layers = dict.fromkeys(map(site_of, timeline.layers))
     for layer in timeline.sites:
         if layer not in layers:
             yield "Layers not checked at all", layer, "No rule selects them, or they never ran."
-    for layer in timeline.layers:
+    for layer in layers:
         for tensor in OPERANDS:
             if (layer, tensor) not in logged:
                 yield f"The {tensor} was not logged, so not checked", layer, ""

@@ -51,6 +51,7 @@ def _ranked(timeline: Timeline, symptoms: Sequence[Symptom]) -> list[list[Sympto
         lead = fault[0]
         tier = _TIERS[lead.kind]
         if lead.kind in _GROWING and lead is not _source(growing):
+            # It grew because another tensor did. Outliers are still worth a look of their own.
             tier = _ECHOES if lead.kind == "growth" else _CAUSES + 0.25
         if lead.kind == "dead" and not lead.series.is_backward:
             tier = _CAUSES  # A gradient of zero may be an effect of underflow, and this is not.

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from fp8debug.report.limits import Use, use_of
-from fp8debug.report.timeline import Series
+from fp8debug.report.timeline import Series, site_of
 
 FOR_ATTENTION = (
     "Normalise queries and keys, or cap the scores. If the softmax gets them in 16 bits, compute "
@@ -20,7 +20,7 @@ _PASS_ON = "Check that each step's `snapshot.scaling` is passed to the next. If 
 
 def _rule(recipe: str, series: Series) -> str:
     """`recipe` is Python source."""
-    pattern = re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", series.layer)
+    pattern = re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", site_of(series.layer))
     fence = "`" * (1 + max(map(len, re.findall("`+", pattern)), default=0))
     return f"{fence}fd.Quantize({recipe}, layers={f'^{pattern}$'!r}){fence}"
 

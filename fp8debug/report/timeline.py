@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fp8debug.names import LayerId
 from fp8debug.numerics import statistics
 from fp8debug.numerics.recipes import TENSORS
 from fp8debug.runs import run as runs
@@ -76,7 +77,8 @@ class Timeline:
 
         self.sites = list(dict.fromkeys(_layers_of_sites(run)))  # watched or not
         logged = dict.fromkeys(layer for layer, _ in rows.places)
-        self.layers = [layer for layer in dict.fromkeys([*self.sites, *logged]) if layer in logged]
+        order = {layer: i for i, layer in enumerate(self.sites)}
+        self.layers = sorted(logged, key=lambda layer: order.get(site_of(layer), len(order)))
         depths = {layer: depth for depth, layer in enumerate(self.layers)}
         uses = [(layout.recipe, layout.quantized) for layout in rows.layouts]
         self._uses = list(dict.fromkeys(uses))
@@ -180,9 +182,15 @@ class Timeline:
         return Track(rows, values[rows])
 
 
+def site_of(layer: str) -> str:
+    """The layer as sites and rules name it, which is without an expert."""
+    identity = LayerId.parse(layer)
+    return layer if identity.expert is None else str(dataclasses.replace(identity, expert=None))
+
+
 def attention_product(layer: str) -> str | None:
     """Which of attention's two products a layer is, "scores" or "values", if it is one."""
-    found = re.search(r"(?:^|/)bmm(\d+)(@[\d.]+)?(#\d+)?$", layer)
+    found = re.search(r"(?:^|/)bmm(\d+)$", LayerId.parse(layer).path)
     return ("scores", "values")[int(found[1]) % 2] if found else None
 
 

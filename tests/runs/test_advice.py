@@ -40,3 +40,10 @@ def test_a_better_recipe_is_advised_in_the_format_in_which_it_was_measured():
     where = {"tensor": "gradient", "recipe": "fp8_current_scaling:e5m2"}
     [found] = findings(course("underflows%", [50] * 3, {"mxfp8_underflows%": 1}, **where))
     assert eval(found.remedy.split("`")[1], {"fd": fd}).recipe.formats == ("e4m3", "e4m3", "e5m2")
+
+
+def test_the_rule_for_one_expert_selects_its_site():
+    context = {"sites": [{"layers": ["up@0"]}, {"name": "head"}]}
+    found = findings(course("underflows%", [50] * 3, layer="up@0[expert 2]", context=context))
+    assert "layers='^up@0$'" in found[0].remedy
+    assert found.notes[0].startswith("Layers not checked at all: head.")

@@ -82,7 +82,7 @@ def _judge(
     if series.tensor == "output" and attention_product(series.layer) == "scores":
         peers = max(peers, limits.ATTENTION_SCORE / limits.PAST_PEERS)
         for rise, enough in zip(rises, limits.ATTENTION_GROWTH, strict=True):
-            if rise.factor >= enough and rise.steady.max() >= limits.ATTENTION_SCORE:
+            if rise.factor >= enough and rise.amax.max() >= limits.ATTENTION_SCORE:
                 sign = "Scores this large make the softmax one-hot, and lose much when rounded."
                 title, remedy = "Attention scores grow", remedies.FOR_ATTENTION
                 return _symptom(timeline, rise, "attention", title, remedy, sign)
