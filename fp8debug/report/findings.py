@@ -3,6 +3,8 @@
 import collections
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from fp8debug.findings import Finding, Findings, Place
 from fp8debug.numerics.statistics import HARM
 from fp8debug.report import coverage, limits
@@ -22,6 +24,8 @@ _Harm = dict[str, list[tuple[str, float]]]
 
 
 def find(timeline: Timeline) -> Findings:
+    left = _left_behind(timeline)
+    timeline = timeline.without(timeline.abandoned)
     routine = nonfinite.routine_overflows(timeline)
     judged = timeline.without(routine)
     signs = list(nonfinite.excuse(timeline, routine))
@@ -32,11 +36,22 @@ def find(timeline: Timeline) -> Findings:
     share = coverage.share(timeline)
     notes = (
         *timeline.run.notes,
+        *left,
         *([] if share in ("", "100%") else [f"Only {share} of the weight FLOPs can be watched."]),
         *(gap.note for gap in coverage.gaps(timeline)),
         *_excused(timeline, signs),
     )
     return Findings(tuple(_finding(timeline, fault, harm) for fault in faults), notes)
+
+
+def _left_behind(timeline: Timeline) -> Iterator[str]:
+    if len(rows := np.flatnonzero(timeline.abandoned)):
+        bad = rows[timeline.nonfinite[rows]]
+        yield (
+            f"The records from {timeline.when(rows[0])} to {timeline.when(rows[-1])} that are from "
+            "before the run went back to an earlier step were not judged."
+            + "".join(f" They hold a NaN or Inf from {timeline.when(row)}." for row in bad[:1])
+        )
 
 
 def _ranked(timeline: Timeline, symptoms: Sequence[Symptom]) -> list[list[Symptom]]:

@@ -20,7 +20,8 @@ _PASS_ON = "Check that each step's `snapshot.scaling` is passed to the next. If 
 
 def _rule(recipe: str, series: Series) -> str:
     """`recipe` is Python source."""
-    pattern = re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", site_of(series.layer))
+    name = site_of(series.layer).removeprefix(series.prefix)
+    pattern = re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", name)
     fence = "`" * (1 + max(map(len, re.findall("`+", pattern)), default=0))
     return f"{fence}fd.Quantize({recipe}, layers={f'^{pattern}$'!r}){fence}"
 

@@ -31,6 +31,7 @@ class Series:
     quantized: bool
     depth: int  # the layer's position in the forward pass
     rows: np.ndarray  # its records, in order of time
+    prefix: str = ""  # what `fd.prefixed` put before the layer's own name
 
     def __str__(self) -> str:
         return f"{self.layer} {self.tensor}"
@@ -63,6 +64,7 @@ class Timeline:
         rows = runs.rows_of(run)
         self.counts = rows.index["count"]
         step, place = rows.index["step"], rows.index["place"]
+        self.abandoned = np.isin(step, rows.abandoned)
         stepped = np.searchsorted(step, NO_STEP)
         self.steps, moments = np.unique(step[:stepped], return_inverse=True)
         self.moment: Any = np.concatenate([moments, np.zeros(len(step) - stepped, int)])
@@ -87,7 +89,10 @@ class Timeline:
         for number, found in groups(place):
             layer, tensor = rows.places[number]
             use = self._uses[self._use[found[-1]]]
-            self.series.append(Series(layer, tensor, *use, depths[layer], found))
+            context = rows.layouts[rows.index["layout"][found[-1]]].context
+            prefix = None if context is None else rows.contexts[context].get("prefix")
+            prefix = f"{prefix}/" if prefix else ""
+            self.series.append(Series(layer, tensor, *use, depths[layer], found, prefix))
         position = {tensor: i for i, tensor in enumerate(TENSORS)}
         self.series.sort(key=lambda s: (s.depth, position.get(s.tensor, len(position))))
 

@@ -54,4 +54,5 @@ def _under(prefix: str, context: Context) -> Context:
         }
         for site in context.get("sites", ())
     ]
-    return {**context, "prefix": prefix, "sites": sites}
+    whole = f"{prefix}/{context['prefix']}" if "prefix" in context else prefix
+    return {**context, "prefix": whole, "sites": sites}

@@ -1,6 +1,7 @@
 """Reads a stored run, and says what of it was lost."""
 
 import itertools
+import dataclasses
 import json
 import os
 import warnings
@@ -15,7 +16,7 @@ from fp8debug.messages import plural, printable
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.runs import encoding
 from fp8debug.runs.encoding import Field, Layout
-from fp8debug.runs.resumption import Stretch, current
+from fp8debug.runs.resumption import Stretch, abandoned, current
 from fp8debug.runs.rows import NO_STEP, Builder
 from fp8debug.runs.run import Run, collisions
 
@@ -58,7 +59,9 @@ def load_run(path: str | os.PathLike[str]) -> Run:
             elif len(losses) == known:
                 losses.append(f"{file} is empty: its writer was killed, or its disk was full.")
     keep, replaced = current(builder, found.stretches)
-    rows, notes = builder.merged(keep), [printable(loss) for loss in losses]
+    left = abandoned(builder, found.stretches, keep)
+    rows = dataclasses.replace(builder.merged(keep), abandoned=left)
+    notes = [printable(loss) for loss in losses]
     for note in notes + collisions(rows):
         warnings.warn(note, stacklevel=2)
     headers = [reader.header for reader in readers.values()]

@@ -58,6 +58,25 @@ def current(builder: Builder, stretches: Sequence[Stretch]) -> tuple[np.ndarray,
     return keep & ~is_gone, notes
 
 
+def abandoned(builder: Builder, stretches: Sequence[Stretch], keep: np.ndarray) -> list[int]:
+    """The steps that the run went back from, and has not logged again."""
+    steps, places = builder.steps(), builder.places()
+    is_left = np.zeros(len(builder), bool)
+    resumed_at: dict[int, np.ndarray] = {}  # for each process and place, over its later stretches
+    ends = [s.start for s in stretches[1:]] + [len(builder)]
+    latest_first = sorted(zip(stretches, ends, strict=False), key=lambda pair: pair[0][1:3])[::-1]
+    for _, group in itertools.groupby(latest_first, lambda pair: pair[0][1:3]):
+        own = [(stretch.process, slice(stretch.start, end)) for stretch, end in group]
+        for process, parts in own:
+            first = resumed_at.setdefault(process, np.full(places.max(initial=0) + 1, NO_STEP))
+            is_left[parts] = steps[parts] > first[places[parts]]
+        for process, parts in own:
+            np.minimum.at(resumed_at[process], places[parts], steps[parts])
+    return np.setdiff1d(
+        steps[keep & is_left], [NO_STEP, *np.unique(steps[keep & ~is_left])]
+    ).tolist()
+
+
 def _largest(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
     found = np.full(labels.max() + 1, -1)
     np.maximum.at(found, labels, values)

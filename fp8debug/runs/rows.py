@@ -31,6 +31,7 @@ class Rows:
     numbers: Any  # all records' numbers, end to end
     arrays: Sequence[Sequence[str]]
     collided: Sequence[int] = ()  # the rows in which different constant tensors were merged
+    abandoned: Sequence[int] = ()  # the steps that the run went back from, and has not logged again
 
     def record(self, row: int) -> Record:
         step, place, layout, count, start, arrays = self.index[row].item()
@@ -99,6 +100,9 @@ class Builder:
 
     def steps(self) -> np.ndarray:
         return np.frombuffer(self._index, ROW)["step"].copy()
+
+    def places(self) -> np.ndarray:
+        return np.frombuffer(self._index, ROW)["place"].copy()
 
     def keys(self) -> np.ndarray:
         """A small integer for each part, the same for all parts of one record."""

@@ -88,3 +88,12 @@ def test_a_prefix_keeps_a_teacher_apart(tmp_path):
     assert fd.write_report(run, tmp_path / "r.html")[0].layer == "teacher/down"
     with pytest.raises(TypeError, match="takes a name and a sink"):
         fd.prefixed(writer, "teacher")
+
+
+def test_advice_names_a_prefixed_layer_as_its_model_does(tmp_path):
+    rows, x = [], np.float32([[1e6] + [1e-3] * 31] * 4)
+    config = fd.Config(fd.Quantize("fp8_current_scaling"), fd.Watch())
+    _, snapshot = fd.collect(lambda p, x: x @ p["up"], config)({"up": np.eye(32, dtype="f")}, x)
+    fd.prefixed("teacher", rows.extend)(snapshot.records())
+    (finding, *_) = fd.write_report(rows, tmp_path / "report.html")
+    assert finding.layer == "teacher/up" and "layers='^up$'" in finding.remedy

@@ -144,6 +144,18 @@ def test_resuming_on_another_number_of_processes(tmp_path, monkeypatch, before, 
     assert "resumed: 1 records" in fd.load_run(tmp_path).notes[0]
 
 
+@pytest.mark.parametrize(("layer", "kinds"), [("a", []), ("b", ["nonfinite"])])
+def test_a_run_resumed_from_before_its_nan_is_not_blamed_for_it(tmp_path, layer, kinds):
+    """Another layer's writer resumes nothing."""
+    logged = lambda layer, numbers, x: [[described([x], step, layer=layer)] for step in numbers]
+    write(tmp_path, *logged("a", range(6), 1.0), *logged("a", range(6, 9), math.nan))
+    write(tmp_path, *logged(layer, [3, 4], 1.0))
+    run = fd.load_run(tmp_path)
+    findings = fd.write_report(run, tmp_path / "report.html")
+    assert [finding.kind for finding in findings] == kinds and run[-1].step == 8
+    assert any("NaN or Inf from step 6" in note for note in findings.notes) == (not kinds)
+
+
 def launch(folder, ranks, logged, value, **options):
     for rank in ranks:
         write(folder, *steps(logged, value), process=rank, **options)
