@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax._src import config as private_config
+from jax._src import pjit as private_pjit
 from jax._src import source_info_util as private_source_info
 from jax.extend import core, source_info_util
 
@@ -65,10 +66,21 @@ def primitives_of_jax() -> frozenset[str]:
 
 
 def jit_options(fn: Any) -> dict[str, Any] | None:
-    """Which arguments a function from `jax.jit` or `nnx.jit` keeps static or donates."""
-    info = getattr(getattr(fn, "jitted_fn", fn), "_jit_info", None)
+    """What a wrapper takes over from a function that `jax.jit` or `nnx.jit` made."""
+    if not (info := getattr(getattr(fn, "jitted_fn", fn), "_jit_info", None)):
+        return None
     names = "static_argnums", "static_argnames", "donate_argnums", "donate_argnames"
-    return info and {name: getattr(info, name) for name in names}
+    options = {name: getattr(info, name) for name in names}
+    compiler = dict(info.compiler_options_kvs)
+    return options | {"compiler_options": compiler} if compiler else options
+
+
+def nestable(fn: Any) -> Any:
+    """`fn` without the compiler options of its jit, which JAX refuses inside another trace."""
+    info: Any = getattr(fn, "_jit_info", None)
+    if not (info and info.compiler_options_kvs):
+        return fn
+    return private_pjit._cpp_pjit(fn._fun, info._replace(compiler_options_kvs=()))
 
 
 def is_transposed(eqn: Eqn) -> bool:

@@ -96,7 +96,7 @@ def trace(
         copies = merge({i: nodes[i] for i in objects})
         before = _variables(copies)
         args, kwargs = outer.unflatten([copies.get(i, node) for i, node in enumerate(nodes)])
-        result, tree = jax.tree.flatten(fn(*args, **kwargs))
+        result, tree = jax.tree.flatten(compat.nestable(fn)(*args, **kwargs))
         static_results.update({i: r for i, r in enumerate(result) if isinstance(r, str)})
         result = [0 if i in static_results else r for i, r in enumerate(result)]
         return tree.unflatten(result), _changes(copies, before)

@@ -4,8 +4,10 @@
 that holds a jaxpr and is not in `CONTAINERS` is opaque, and its matmuls are listed as skipped.
 """
 
+import collections
 import dataclasses
 import enum
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -143,7 +145,10 @@ def _rebuild_remat(eqn: Eqn, run: RunBody, inputs: list[Any], lanes: Any) -> tup
     apart = eqn.params["prevent_cse"]
     if eqn.params["differentiated"]:  # Without a barrier, XLA would reuse the first computation.
         flags = apart if isinstance(apart, tuple) else [apart] * len(inputs)
-        held = lax.optimization_barrier({i: x for i, x in enumerate(inputs) if flags[i]})
+        alike = collections.defaultdict(dict)  # A barrier makes all its values vary alike.
+        for i in itertools.compress(range(len(inputs)), flags):
+            alike[compat.varying_axes(jax.typeof(inputs[i]))][i] = inputs[i]
+        held = collections.ChainMap(*map(lax.optimization_barrier, alike.values()))
         inputs = [held.get(i, x) for i, x in enumerate(inputs)]
     options = {"policy": eqn.params["policy"], "prevent_cse": bool(apart)}
     return jax.checkpoint(lambda *args: run(0, *args), **options)(inputs, lanes)

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fp8debug.compat import Jaxpr
@@ -70,18 +70,14 @@ class Inventory:
     def sites(self) -> list[Gemm]:
         return [gemm for gemm in self.forward if not gemm.site.reason]
 
-    def skipping(self, reason_for: "dict[Matmul, Reason]") -> "Inventory":
+    def skipping(self, reason_for: Mapping[Matmul, Reason]) -> "Inventory":
         """Without the forward GEMMs of these sites, and any of the backward pass."""
         sites = (
-            replace(g.site, reason=reason_for[g.site]) if g.site in reason_for else g.site
-            for g in self.forward
+            replace(g.site, reason=reason_for.get(g.site, g.site.reason)) for g in self.forward
         )
-        late = [
-            replace(g.matmul, reason=reasons.IN_DERIVATIVE)
-            for g in self.watchable
-            if g.matmul is not g.site
-        ]
-        return replace(self, gemms=list(map(_forward, sites)), others=[*self.others, *late])
+        late = [g.matmul for g in self.watchable if g.matmul is not g.site]
+        others = [*self.others, *(replace(m, reason=reasons.IN_DERIVATIVE) for m in late)]
+        return replace(self, gemms=list(map(_forward, sites)), others=others)
 
 
 def _matmuls(jaxpr: Jaxpr, backward: BackwardPass | None, flow: finder.Finder) -> list[Matmul]:
@@ -142,8 +138,8 @@ def _completed(gemms: Sequence[Gemm], expressions: Expressions) -> list[Gemm]:
         if gemm.role == "wgrad" and "dgrad" in roles:
             return replace(gemm, audit=audit, reports=("wgrad",))
         inputs = () if audit or audits[gemm.site] else _forward_inputs(gemm, family, expressions)
-        # A first layer has no dgrad and a frozen one no wgrad, but these follow from the rest.
-        absent = [role for role in ("dgrad", "wgrad") if inputs and role not in roles]
+        # A first layer has no dgrad and a frozen one no wgrad, but these may follow from the rest.
+        absent = [role for role in ("dgrad", "wgrad") if role not in roles]
         reports = ("gradient", gemm.result, *absent)
         return replace(gemm, audit=audit, reports=reports, forward_inputs=inputs)
 

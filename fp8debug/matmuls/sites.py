@@ -86,7 +86,10 @@ class Sites(Displayed, Sequence[Site]):
 
 
 def describe(inventory: Inventory) -> Sites:
-    found = tuple(_site(gemm.site) for gemm in inventory.sites)
+    wgrads = (gemm for gemm in inventory.watchable if gemm.role == "wgrad")
+    # Under vmap, a backward pass gives each example a gradient of its own.
+    apart = {g.site for g in wgrads if g.tensors["wgrad"].size > g.tensors["weight"].size}
+    found = tuple(_site(gemm.site, gemm.site in apart) for gemm in inventory.sites)
     return Sites(found, tuple(map(_skipped, _unwatched(inventory))), _coverage(inventory))
 
 
@@ -142,7 +145,7 @@ def _skipped(matmul: Matmul) -> Skipped:
     return Skipped(name, matmul.eqn.primitive.name, matmul.reason.text, matmul.source)
 
 
-def _site(matmul: Matmul) -> Site:
+def _site(matmul: Matmul, has_parts: bool) -> Site:
     x, w = (matmul.operand(side).aval for side in (1 - matmul.side, matmul.side))
     y = matmul.eqn.outvars[0].aval
     is_picked = bool(matmul.weight and not matmul.is_attention and not matmul.weight.is_one_matrix)
@@ -157,6 +160,6 @@ def _site(matmul: Matmul) -> Site:
         weight_dtype=w.dtype,
         output_dtype=y.dtype,  # pyright: ignore
         flops=_flops(matmul) // max(len(matmul.layers), 1),
-        wgrad_partial=matmul.is_repeated or is_picked,
+        wgrad_partial=matmul.is_repeated or is_picked or has_parts,
         source=matmul.source,
     )

@@ -1,7 +1,7 @@
 """Reads a stored run, and says what of it was lost."""
 
-import itertools
 import dataclasses
+import itertools
 import json
 import os
 import warnings

@@ -74,6 +74,20 @@ class Statistics(Probe):
         return [Measurement(self.survey.read(vector, runs=runs), runs * self.geometry.size)]
 
 
+class Unavailable(Statistics):
+    """Looks at nothing. The tensor still gets a record, which says what could not be measured."""
+
+    size = 0  # pyright: ignore
+
+    def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return a
+
+    def read(
+        self, vector: np.ndarray, runs: int, layer: LayerId, step: int | None
+    ) -> list[Measurement]:
+        return [Measurement({}, runs * self.geometry.size)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Amax(Statistics):
     """Runs on every step for delayed scaling, whose history ignores NaN."""

@@ -13,7 +13,7 @@ from fp8debug.ir.walker import Control
 from fp8debug.matmuls.gemm import Gemm, Operands
 from fp8debug.numerics.survey import Outcome
 from fp8debug.transform import stages
-from fp8debug.transform.probes import Probe, forward_call
+from fp8debug.transform.probes import Probe, Unavailable, forward_call
 from fp8debug.transform.stages import GemmCall, Proceed, Product, Stage
 from pallas_kernels import floats
 
@@ -64,8 +64,10 @@ class Probing:
 
 def _words(probe: Probe, call: GemmCall, seen: Callable[[], Seen], earlier: jax.Array) -> jax.Array:
     def measure() -> jax.Array:
-        x, outcome = seen()
-        vector = probe.measure(probe.geometry.completed(x), call, outcome)
+        vector = jnp.zeros(0, jnp.int32)
+        if not isinstance(probe, Unavailable):
+            x, outcome = seen()
+            vector = probe.measure(probe.geometry.completed(x), call, outcome)
         header = jnp.stack([1, _pick(call) if probe.tensor == "weight" else 0])
         words = jnp.concatenate(varying([header.astype(jnp.int32), vector]))
         return (

@@ -23,7 +23,15 @@ from fp8debug.numerics.view import View
 from fp8debug.transform import experts
 from fp8debug.transform.hooks import HostHook, TracedHook
 from fp8debug.transform.policy import Policy, asked
-from fp8debug.transform.probes import Amax, ExpertStatistics, Harm, Probe, Statistics, fill_for
+from fp8debug.transform.probes import (
+    Amax,
+    ExpertStatistics,
+    Harm,
+    Probe,
+    Statistics,
+    Unavailable,
+    fill_for,
+)
 from fp8debug.transform.probing import Probing, is_constant
 from fp8debug.transform.quantizing import Quantizing, is_stochastic
 from fp8debug.transform.stages import Stage
@@ -189,7 +197,7 @@ class _Planner:
     def _hooks(self, tensor: str) -> list[Probe]:
         rules = self.policy.inspects(tensor)
         if rules and not self._exists(tensor):
-            self.warn(f"Inspect skips the {tensor} of {self.name!r}: the model scales it itself.")
+            self.warn(f"Inspect skips the {tensor} of {self.name!r}: the program never holds it.")
             return []
         own = self.policy.own(tensor)[0] if tensor in OPERANDS else None
         return [
@@ -202,9 +210,8 @@ class _Planner:
     def _statistics(self, tensor: str, schedule: Schedule, items: Sequence[Item]) -> list[Probe]:
         where = self._geometry(tensor)
         if not where.experts or not items or tensor in self.casts:
-            return [
-                Statistics(tensor, where, schedule, Survey(tuple(items), where.view, where.shape))
-            ]
+            kind = Statistics if items else Unavailable
+            return [kind(tensor, where, schedule, Survey(tuple(items), where.view, where.shape))]
         by_fill, part = collections.defaultdict(list), experts.one_expert(where)
         for item in items:
             by_fill["zeros" if where.view.batch else fill_for(*item)].append(item)
@@ -218,7 +225,10 @@ class _Planner:
         ]
 
     def _exists(self, tensor: str) -> bool:
-        return not (self.gemm.audit and tensor in self.gemm.audit.unavailable)
+        gemm = self.gemm
+        if tensor not in (*gemm.sides, gemm.result):
+            return bool(gemm.forward_inputs)
+        return not (gemm.audit and tensor in gemm.audit.unavailable)
 
     def _is_cast(self, tensor: str) -> bool:
         """Whether a bare statistic is about what the program does to it, and not about a recipe."""

@@ -24,6 +24,7 @@ from fp8debug.ir.walker import BACKWARD_PASS, Path
 from fp8debug.matmuls import sites
 from fp8debug.matmuls.inventory import Inventory
 from fp8debug.matmuls.sites import Warn
+from fp8debug.messages import plural
 from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
 from fp8debug.transform import scaling, stages
@@ -79,14 +80,12 @@ class Watched:
         sites.check(inventory, warn, config.strict)
         watched = cls(inventory, config, treat(inventory.watchable, config, warn))
         if missing := [entry for entry in watched.layout.entries if entry.facts.unavailable]:
-            first, more = (
-                missing[0],
-                f", and more of {len(missing) - 1} other tensors" * bool(missing[1:]),
-            )
+            first, others = missing[0], len(missing) - 1
+            more = f", and statistics of {others} other {plural('tensor', others)}" * bool(others)
             warn(
-                f"{', '.join(first.facts.unavailable)} of the {first.facts.tensor} of "
-                f"{str(first.layer)!r} are unavailable{more}: the model quantizes it in a way that "
-                "cannot be followed, or does not keep the values. See each record's .unavailable."
+                f"Cannot give {', '.join(first.facts.unavailable)} of the {first.facts.tensor} of "
+                f"{str(first.layer)!r}{more}: the program never holds the values, or quantizes "
+                "them in a way that cannot be followed. Each record lists its own as .unavailable."
             )
         return watched
 

@@ -228,7 +228,7 @@ def test_the_default_sink_prints_a_table_and_keeps_names_as_text(capsys):
 def test_a_stored_quantized_weight_is_a_site_whose_error_is_unavailable():
     params = {"params": {"dense": {"kernel": fd.quantize(W, "mxfp8", "columnwise")}}}
     apply = lambda p, x: nn.Dense(8, use_bias=False).apply({"params": p["params"]["dense"]}, x)
-    with pytest.warns(UserWarning, match="mse of the weight of 'dense' are unavailable"):
+    with pytest.warns(UserWarning, match="Cannot give .*mse of the weight of 'dense'"):
         _, snapshot = fd.collect(apply, fd.Watch(["cur_amax", "mse"], tensors="weight"))(params, X)
     (record,) = snapshot.records()
     assert record.stats == {"cur_amax": np.abs(mxfp8(np.array(W.T))).max()}
