@@ -44,6 +44,10 @@ class Scope:
         """Whether it runs in a backward pass, as a derivative or to be computed again."""
         return self.path[0] == walker.BACKWARD_PASS or any(map(compat.is_transposed, self.eqns))
 
+    @property
+    def is_differentiated(self) -> bool:
+        return "jvp" in self.names or self.is_transposed
+
     @functools.cached_property
     def names(self) -> tuple[str, ...]:
         """Its name stack, with the transforms such as `jvp`."""

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from fp8debug import compat
-from fp8debug.compat import Eqn
 from fp8debug.config.kernels import Kernel
 from fp8debug.ir import walker
 from fp8debug.ir.expressions import Expression, Expressions
@@ -109,7 +108,7 @@ class Finder(Flow[Origin]):
             return self._matmul(scope, form, inputs, operands)
         if nature_of(eqn) is Nature.SUM_SHARDS:
             self._note_sum(inputs, mesh_axes(eqn))
-        if reason := _hidden(eqn, inputs):
+        if reason := _hidden(scope, inputs):
             weight = max(_matrices(inputs), key=lambda w: w.size, default=None)
             flops = _estimated_flops(inputs, operands)
             self.found[scope.path] = Matmul(scope, None, operands, (), 0, reason, weight, flops)
@@ -152,9 +151,8 @@ def _roles(scope: Scope, pair: Sequence[Origin]) -> tuple[int, Weight | None, Re
         ranks[spread.index(True)] = -1
     side = int(ranks[1] >= min(ranks[0], 2))
     weight = pair[side].weight
-    is_differentiated = "jvp" in scope.names or scope.is_transposed
     takes_update = pair[1 - side].is_update or (pair[side].is_update and not weight)
-    if takes_update and not is_differentiated:
+    if takes_update and not scope.is_differentiated:
         return side, None, reasons.OPTIMIZER
     if min(ranks) >= 2:
         return side, origins.join(pair).weight, reasons.WEIGHTS_ONLY
@@ -180,13 +178,14 @@ def _matrices(inputs: Sequence[Origin]) -> list[Weight]:
     return [o.weight for o in inputs if o.weight and o.weight.rank >= 2]
 
 
-def _hidden(eqn: Eqn, inputs: Sequence[Origin]) -> Reason | None:
+def _hidden(scope: Scope, inputs: Sequence[Origin]) -> Reason | None:
     """Why an equation that may multiply matrices is not watched. None if it does not."""
+    eqn = scope.eqn
     name, nature = eqn.primitive.name, nature_of(eqn)
     has_weight = bool(_matrices(inputs)) and bool(eqn.outvars)
     has_data = any(not o.weight and o.data is Data.ARRAY for o in inputs)
     if nature is Nature.FOREIGN and has_weight:
-        if any(o.is_update for o in inputs):
+        if any(o.is_update for o in inputs) and not scope.is_differentiated:
             return reasons.OPTIMIZER
         return reasons.undeclared(kernels.called(eqn)) if has_data else reasons.PREPARES
     inside = (e for jaxpr in compat.inner_jaxprs(eqn) for e in kernels.equations(jaxpr))

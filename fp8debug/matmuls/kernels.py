@@ -72,7 +72,9 @@ def _megablox(eqn: Eqn) -> Form | None:
     operands and perhaps an array to add to.
     """
     (kernel,) = compat.inner_jaxprs(eqn)
-    if f"{os.sep}megablox{os.sep}" not in compat.file_of(kernel) or len(eqn.invars) != 7:
+    # MaxText's is wrapped by qwix, whose frames come first.
+    files = compat.file_of(kernel), *(file for file, *_ in compat.frames_of(eqn)[:3])
+    if not any(f"{os.sep}megablox{os.sep}" in file for file in files) or len(eqn.invars) != 7:
         return None
     right, result = (atom.aval.shape for atom in (eqn.invars[6], eqn.outvars[0]))  # pyright: ignore
     if len(result) == 3:

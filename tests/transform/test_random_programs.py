@@ -17,7 +17,8 @@ QUICK, COUNT = 6, int(os.environ.get("FP8DEBUG_PROGRAMS", 24))
 SEEDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in range(COUNT)]
 OPERANDS = ("activation", "weight", "gradient")
 # By default XLA may skip a rounding to bfloat16, which the oracle cannot foresee.
-jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+OPTIONS = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
+jit = functools.partial(jax.jit, compiler_options=OPTIONS)
 
 
 def by_value_and_grad(loss, config, *args):
@@ -76,10 +77,10 @@ def test_a_random_program_agrees_with_its_oracle(seed):
         assert error <= rtol * np.linalg.norm(want), (name, about)
     assert sorted((r.layer, r.tensor) for r in records) == sorted(taps.seen), about
     for record in records:
-        if record.unavailable:  # A step need not keep what a frozen layer's wgrad would take.
-            leaf = record.layer.partition("@")[0]
-            assert way is by_whole_step and record.tensor == "wgrad", (record, about)
-            assert not wanted[leaf].any(), (record, about)
+        if record.unavailable:  # A step need not keep what a GEMM that it lacks would take.
+            is_frozen = not wanted[record.layer.partition("@")[0]].any()
+            may_lack = {"wgrad": is_frozen, "dgrad": not has_gain}
+            assert way is by_whole_step and may_lack[record.tensor], (record, about)
             continue
         want = np.concatenate(taps.seen[record.layer, record.tensor])
         stats = {"cur_amax": np.abs(want).max(), "l1_norm": np.abs(want).sum()}
