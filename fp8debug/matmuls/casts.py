@@ -21,6 +21,8 @@ from pallas_kernels.formats import FORMATS
 
 _SCALES = named(Nature.SCALE)
 _LIMITS = named(Nature.CLIP, Nature.ROUND)
+_SHAPES_NOISE = SAME_NUMBERS | _SCALES | _LIMITS | named(Nature.ADD, Nature.DTYPE_BOUND)
+_SHAPES_NOISE |= {"or", "shift_right_logical"}
 # Which input holds what is written into a cache.
 _WRITES = {"dynamic_update_slice": 1, "scatter": 2}
 
@@ -33,7 +35,7 @@ def _chain(last: Expression, through: Collection[str]) -> list[Expression]:
     """The value and those before it, along the operand that has as many numbers as it has."""
     chain = [last]
     while chain[-1].primitive in through and not _is_cast(chain[-1]):
-        before = max(chain[-1].inputs, key=lambda operand: operand.extent)
+        before = max(chain[-1].inputs, key=lambda x: (x.extent, _size(x)))
         if _size(before) != _size(last):
             break
         chain.append(before)
@@ -53,6 +55,14 @@ def _straight_through(total: Expression) -> Expression | None:
         difference = _chain(change, SAME_NUMBERS)[-1]
         if difference.primitive == "sub" and difference.inputs[1] is x:
             return difference.inputs[0]
+    return None
+
+
+def _without_noise(total: Expression) -> Expression | None:
+    """The `x` of `x + random numbers`, as stochastic rounding has it."""
+    for x, noise in (total.inputs, total.inputs[::-1]) if total.primitive == "add" else ():
+        if _chain(noise, _SHAPES_NOISE)[-1].primitive == "random_bits":
+            return x
     return None
 
 
@@ -78,7 +88,7 @@ def _factors(product: Expression) -> tuple[Expression, Expression] | None:
     if product.primitive == "div":
         return product.inputs[0], product.inputs[1]
     if product.primitive == "mul":
-        scale, array = sorted(product.inputs, key=lambda operand: operand.extent)
+        scale, array = sorted(product.inputs, key=lambda x: (x.extent, _size(x)))
         return (array, scale) if scale.extent < max(_size(product), 2) else None
     return None
 
@@ -106,6 +116,8 @@ class OwnCast:
             cast = (part := _written(operand)) and cls.behind(part)
             return dataclasses.replace(cast, is_written=True) if cast else None
         before = _chain(after[-1].inputs[0], SAME_NUMBERS | _LIMITS)
+        if clean := _without_noise(before[-1]):
+            before += _chain(clean, SAME_NUMBERS | _LIMITS)
         if factors := _factors(before[-1]):
             return cls(tuple(after), tuple(before), *factors)
         is_integer = jnp.issubdtype(after[-1].aval.dtype, jnp.integer)  # then it has a zero point

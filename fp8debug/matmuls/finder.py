@@ -73,7 +73,13 @@ class Finder(Flow[Origin]):
 
     def either(self, facts: Sequence[Origin], scope: Scope, inputs: list[Origin]) -> Origin:
         origin = origins.either(facts)
-        return replace(origin, varies=origin.varies | inputs[0].varies)
+        origin = replace(origin, varies=origin.varies | inputs[0].varies)
+        if walker.CONTAINERS[scope.eqn.primitive.name].control is not Control.BRANCH:
+            return origin
+        return replace(origin, predicate=self._predicate(scope.path), cases=tuple(facts))
+
+    def _predicate(self, branch: Path) -> int:
+        return self.expressions.equations[branch].inputs[0].number
 
     def widen(self, entered: Origin, produced: Origin) -> Origin:
         both = origins.join([entered, produced])
@@ -85,6 +91,12 @@ class Finder(Flow[Origin]):
         return replace(both, weight=None, data=Data.ARRAY if old or new else both.data)
 
     def enter(self, fact: Origin, frame: Frame, position: int, inputs: list[Origin]) -> Origin:
+        # Differentiation splits a branch in two, and the halves pass values in shared places.
+        if frame.control is Control.BRANCH and fact.predicate == self._predicate(frame.path):
+            return fact.cases[frame.index]
+        fact = replace(
+            fact, cases=tuple(self.enter(c, frame, position, inputs) for c in fact.cases)
+        )
         if frame.control is Control.SHARDS:
             return _sharded(fact, frame, position)
         if not fact.weight or position not in frame.body.stacked:
@@ -92,6 +104,7 @@ class Finder(Flow[Origin]):
         return replace(fact, weight=fact.weight.without(0, Level(fact.weight.axes[0], frame.path)))
 
     def leave(self, fact: Origin, frame: Frame, position: int) -> Origin:
+        fact = replace(fact, cases=tuple(self.leave(c, frame, position) for c in fact.cases))
         weight = fact.weight
         if frame.control is Control.SHARDS:
             fact = replace(fact, varies=fact.varies - frozenset(walker.shard_axes(frame.eqn)))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from fp8debug.compat import Jaxpr
 from fp8debug.config.kernels import Kernel
 from fp8debug.ir.expressions import Expression, Expressions
+from fp8debug.ir.graph import Graph
 from fp8debug.ir.walker import BACKWARD_PASS
 from fp8debug.matmuls import finder, pairing, reasons
 from fp8debug.matmuls.audit import Audit, audit_of
@@ -44,6 +45,7 @@ class Inventory:
     ) -> "Inventory":
         expressions = Expressions()
         found = _matmuls(jaxpr, backward, finder.Finder(parameters, expressions, kernels))
+        found = _without_zero_tangents(found, jaxpr)
         readable = [m for m in found if m.form]
         forward = finder.named([m for m in readable if not m.scope.is_transposed], attention)
         late = [m for m in readable if m.scope.is_transposed]
@@ -103,6 +105,21 @@ def _matmuls(jaxpr: Jaxpr, backward: BackwardPass | None, flow: finder.Finder) -
     return sorted(flow.found.values(), key=lambda matmul: matmul.path)
 
 
+def _without_zero_tangents(found: list[Matmul], jaxpr: Jaxpr) -> list[Matmul]:
+    """A custom JVP multiplies even a tangent that is zero, beside the product that it derives.
+
+    That lands in the forward pass, where it looks like another use of the layer, but nothing
+    depends on it.
+    """
+    early = [m for m in found if m.form and m.scope.is_differentiated and not m.scope.is_transposed]
+    keys = lambda m: [(m.path[:-1], side, m.operand(side).number) for side in (0, 1)]
+    counts = collections.Counter(key for m in early for key in keys(m))
+    shared = lambda m: [keys(m)[m.side]] if m.weight else keys(m)
+    twins = {m for m in early if any(counts[key] > 1 for key in shared(m))}
+    live = Graph(jaxpr).live if twins else ()
+    return [m for m in found if m not in twins or m.path in live]
+
+
 def _forward(site: Matmul) -> Gemm:
     loops = {loop.path: i for i, loop in enumerate(site.loops)}
     return Gemm(site, site, "fprop", site.side, loops, FORWARD)
@@ -154,13 +171,10 @@ def _forward_inputs(
     Only a derivative that JAX made is sure to have them in the forward product's layout.
     """
     site, held = gemm.site, expressions.in_reach(gemm.path)
-    relatives = [g for g in reversed(family) if g.matmul.scope.code == site.scope.code]
+    relatives = [g for g in reversed(family) if {*site.scope.code} <= {*g.matmul.scope.code}]
     gradient = gemm.matmul.operand(gemm.sides["gradient"])
-    if (
-        gemm.is_kernel
-        or gemm not in relatives
-        or gradient.aval.shape != site.eqn.outvars[0].aval.shape
-    ):  # pyright: ignore
+    is_alike = gradient.aval.shape == site.eqn.outvars[0].aval.shape  # pyright: ignore
+    if gemm.is_kernel or gemm not in relatives or not is_alike:
         return ()
     inputs = []
     for position, wanted in enumerate(site.inputs):

@@ -74,6 +74,9 @@ class Origin:
     is_update: bool = False  # made from a weight's gradient
     is_rounded: bool = False  # its numbers were held in 8 bits or fewer
     mixed_with: str = ""  # a weight of its shape that went into it
+    # For the result of a branch: the number of its predicate, and its origin in each case.
+    predicate: int | None = None
+    cases: tuple["Origin", ...] = ()
 
 
 def is_narrow(dtype: Any) -> bool:

@@ -83,6 +83,8 @@ def nudged(jaxpr: Jaxpr, inventory: Inventory, config: Config) -> Nudged:
 
 
 def _needs_gradient(gemm: Gemm, config: Config) -> bool:
+    if any(frame.eqn.primitive.name == "custom_jvp_call" for frame in gemm.matmul.scope.frames):
+        return True  # Or its rule would multiply zero tangents in the forward pass.
     for rule in config.rules:
         if isinstance(rule, Quantize):
             is_backward = recipes.is_delayed(rule.recipe)

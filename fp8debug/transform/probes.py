@@ -25,6 +25,7 @@ class Measurement(NamedTuple):
     partials: dict[str, Partial]
     count: int  # of elements
     expert: int | None = None  # if it is of one expert alone
+    tokens: int | None = None  # that expert's rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,8 +136,8 @@ class ExpertStatistics(Statistics):
             rows, partials = int(row[0]), self._partials(int(row[0]), int(row[1]), row[2:])
             found.append(Measurement(partials, rows * columns))
             if self.per_expert:
-                tokens = {} if self.geometry.view.batch else {"tokens": Partial("sum", (rows,))}
-                found.append(Measurement(partials | tokens, rows * columns, expert))
+                tokens = None if self.geometry.view.batch else rows
+                found.append(Measurement(partials, rows * columns, expert, tokens))
         return found
 
     def _partials(self, rows: int, buffered: int, summary: np.ndarray) -> dict[str, Partial]:

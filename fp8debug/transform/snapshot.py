@@ -54,25 +54,32 @@ class Layout:
         return [record for entry in self.entries for record in self._records(entry, calls, step)]
 
     def _records(self, entry: Entry, calls: np.ndarray, step: int | None) -> Iterator[Record]:
-        partials: dict[int | None, dict[str, Partial]] = collections.defaultdict(dict)
-        counts: dict[int | None, collections.Counter[int]] = collections.defaultdict(
-            collections.Counter
-        )
+        by_expert = collections.defaultdict(list)
         for position, found in _measurements(entry, calls, step):
-            merged = partials[found.expert]
-            for name, partial in found.partials.items():
-                merged[name] = merged[name].merge(partial) if name in merged else partial
-            counts[found.expert][position] += found.count
+            by_expert[found.expert].append((position, found))
         facts = dataclasses.asdict(entry.facts)
-        for expert, stats in partials.items():
+        for expert, measured in by_expert.items():
+            stats, count = _merged(measured)
             if stats or entry.facts.unavailable:
-                layer, count = (
-                    dataclasses.replace(entry.layer, expert=expert),
-                    max(counts[expert].values()),
-                )
+                layer = str(dataclasses.replace(entry.layer, expert=expert))
                 yield Record(
-                    step, str(layer), partials=stats, count=count, context=self.context, **facts
+                    step, layer, partials=stats, count=count, context=self.context, **facts
                 )
+
+
+def _merged(measured: Sequence[tuple[int, Measurement]]) -> tuple[dict[str, Partial], int]:
+    """The statistics, and the count of elements. Each of a tensor's probes sees all of those."""
+    stats: dict[str, Partial] = {}
+    counts, tokens = collections.Counter[int](), collections.Counter[int]()
+    for position, found in measured:
+        for name, partial in found.partials.items():
+            stats[name] = stats[name].merge(partial) if name in stats else partial
+        counts[position] += found.count
+        if found.tokens is not None:
+            tokens[position] += found.tokens
+    if tokens:
+        stats["tokens"] = Partial("sum", (max(tokens.values()),))
+    return stats, max(counts.values())
 
 
 def _measurements(

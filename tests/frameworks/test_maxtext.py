@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from devices import exact_jit
 from flax import nnx
 from flax.core.spmd import logical_axis_rules
 
@@ -93,8 +94,8 @@ def by_place(snapshot):
 def test_every_layer_is_watched_and_nothing_changes(options, layers, tmp_path):
     with built(options, tmp_path) as model:
         sites = fd.sites(model.loss, *model.args)
-        want = jax.jit(jax.value_and_grad(model.loss))(*model.args)
-        got, snapshot = fd.value_and_grad(jax.jit(model.loss), WATCH)(*model.args)
+        want = exact_jit(jax.value_and_grad(model.loss))(*model.args)
+        got, snapshot = fd.value_and_grad(exact_jit(model.loss), WATCH)(*model.args)
     names = [layer for site in sites for layer in site.layers]
     assert sites.coverage >= 0.99 and len(names) == layers
     assert not any("norm" in name for name in names)
@@ -102,14 +103,9 @@ def test_every_layer_is_watched_and_nothing_changes(options, layers, tmp_path):
     records = by_place(snapshot)
     assert sorted(records) == sorted((name, tensor) for name in names for tensor in OPERANDS)
     assert all(record.stats["cur_amax"] > 0 for record in records.values())
-    assert_close(got, want)
-
-
-def assert_close(got, want):
-    """XLA fuses a watched program differently, and so rounds to bfloat16 in other places."""
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         a, b = np.asarray(a, float), np.asarray(b, float)
-        assert np.linalg.norm(a - b) <= 2**-7 * np.linalg.norm(b)
+        assert np.linalg.norm(a - b) <= 1e-5 * np.linalg.norm(b)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +114,7 @@ def assert_close(got, want):
 def test_gradients_are_audited_as_the_program_casts_them(options, tmp_path):
     with built(options, tmp_path) as model:
         scaled = lambda params, scale: scale * model.loss(params, *model.args[1:])
-        watched = fd.value_and_grad(jax.jit(scaled), WATCH)
+        watched = fd.value_and_grad(exact_jit(scaled), WATCH)
         (_, grads), snapshot = watched(model.args[0], np.float32(1e-6))
     records = by_place(snapshot)
     for place, record in records.items():
@@ -134,11 +130,11 @@ def test_gradients_are_audited_as_the_program_casts_them(options, tmp_path):
 
 def test_its_own_train_step_gives_the_records_of_its_loss(tmp_path):
     with built("", tmp_path) as model:
-        want = by_place(fd.value_and_grad(jax.jit(model.loss), WATCH)(*model.args)[1])
-        got = by_place(fd.collect(jax.jit(model.step), WATCH)(model.state, model.args[2])[1])
+        want = by_place(fd.value_and_grad(exact_jit(model.loss), WATCH)(*model.args)[1])
+        got = by_place(fd.collect(exact_jit(model.step), WATCH)(model.state, model.args[2])[1])
     assert sorted(got) == sorted(want) and len(got) == 45
     for place, record in got.items():
-        assert record.stats["cur_amax"] == pytest.approx(want[place].stats["cur_amax"], 2**-7)
+        assert record.stats["cur_amax"] == pytest.approx(want[place].stats["cur_amax"], 1e-5)
         assert record.count == want[place].count
 
 

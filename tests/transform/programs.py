@@ -232,14 +232,16 @@ class Wrapped:
 
 
 def generate(rng, may_freeze):
+    """A split contraction would round its partial sums to bfloat16, so a program has one only."""
+    is_narrow = rng.random() < 0.4
     names = (f"w{i}" for i in itertools.count())
     pick = lambda options: list(options)[rng.integers(len(options))]
 
     def part(budget, in_mesh):
         if budget <= 0:
-            split = "" if in_mesh else pick(["", "", "", "", "columns", "rows"])
+            split = "" if in_mesh or is_narrow else pick(["", "", "columns", "rows"])
             spelling = "plain" if split else pick(SPELLINGS)
-            dtype = np.float32 if split else pick([np.float32, np.float32, ml_dtypes.bfloat16])
+            dtype = pick([np.float32, ml_dtypes.bfloat16]) if is_narrow else np.float32
             is_frozen = may_freeze and rng.random() < 0.2
             return Dense(next(names), spelling, dtype, is_frozen, split, pick([True, False]))
         kind = pick([Pair, Stack, Wrapped, Wrapped])

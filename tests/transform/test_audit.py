@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import E5M2, TENSORS, cast, current, normal
+from reference import E5M2, TENSORS, cast, current, mxfp8, normal
 
 import fp8debug as fd
 
@@ -112,3 +112,63 @@ def test_weights_that_qwix_stores_quantized_report_no_error():
     assert (found["weight"].stats, found["weight"].unavailable) == ({}, ("mse",))
     assert found["activation"].recipe == "program:int8"
     assert 0 < found["activation"].stats["mse"] < (np.abs(x).max() / 127) ** 2
+
+
+def test_a_gradients_cast_is_followed_through_the_other_operands_scale():
+    """As qwix does by default. Here the cast's range is so wide that the gradient is lost."""
+    narrow = lambda x, dtype=jnp.float8_e4m3fn: x.astype(dtype).astype(jnp.float32)
+    scale = lambda x: jnp.abs(x).max() / 448
+
+    @jax.custom_vjp
+    def dot(x, w):
+        return narrow(x / scale(x)) @ narrow(w / scale(w)) * (scale(x) * scale(w))
+
+    def backward(saved, g):
+        x, w = saved
+        dx = narrow(g * scale(w) / 1.0, E5M2) @ narrow(w / scale(w)).T
+        return dx, narrow(x / scale(x)).T @ narrow(g * scale(x) / 1.0, E5M2)
+
+    dot.defvjp(lambda x, w: (dot(x, w), (x, w)), backward)
+    loss = lambda p, x: 1e-5 * dot(x, p["w"]).sum()
+    watched = fd.value_and_grad(loss, fd.Watch(["underflows%", "cur_amax"]))
+    (_, grads), snapshot = watched({"w": jnp.eye(16)}, X)
+    gradient = by_tensor(snapshot)["gradient"]
+    assert not grads["w"].any() and gradient.recipe == "program:e5m2"
+    assert gradient.stats == {"underflows%": 100, "cur_amax": pytest.approx(1e-5)}
+
+
+def test_a_cast_that_cannot_be_followed_gets_no_what_if():
+    fn = lambda p, x: jnp.roll(x.astype(jnp.float8_e4m3fn), 1, 0).astype(jnp.float32) @ p["w"]
+    with pytest.warns(UserWarning, match="cannot be followed"):
+        _, snapshot = fd.collect(fn, fd.Watch(["underflows%"]))({"w": jnp.eye(16)}, X)
+    activation = by_tensor(snapshot)["activation"]
+    assert (activation.stats, activation.unavailable) == ({}, ("underflows%",))
+
+
+def test_jaxs_own_scaled_product_is_a_site():
+    configs = [jax.nn.get_scaled_dot_general_config("mxfp8")] * 3
+    numbers = (((1,), (0,)), ((), ()))
+    fn = lambda p, x: jax.nn.scaled_dot_general(x, p["w"], numbers, configs=configs)
+    x, w = normal(0, 32, 64), normal(1, 64, 32)
+    assert [site.name for site in fd.sites(fn, {"w": w}, x)] == ["w"]
+    if jax.__version_info__ < (0, 11):  # It runs on GPUs alone.
+        return
+    y, snapshot = fd.collect(fn, fd.Watch(["cur_amax", "mse"]))({"w": w}, x)
+    np.testing.assert_array_equal(y, fn({"w": w}, x))
+    activation = by_tensor(snapshot)["activation"]
+    assert (activation.layer, activation.recipe) == ("w", "program:e4m3")
+    want = {"cur_amax": abs(x).max(), "mse": np.mean((mxfp8(x) - x) ** 2)}
+    assert activation.stats == pytest.approx(want, 1e-4)
+
+
+def test_a_cast_that_rounds_stochastically_is_followed():
+    def fn(p, x, key):
+        noise = jax.random.uniform(key, x.shape) - 0.5
+        codes = jnp.round(x / 0.25 + noise).clip(-127, 127).astype(jnp.int8)
+        return codes.astype(jnp.float32) @ p["w"] * 0.25
+
+    x = normal(0, 4, 16)
+    y, snapshot = fd.collect(fn, fd.Watch("mse"))({"w": jnp.eye(16)}, x, jax.random.key(0))
+    activation = by_tensor(snapshot)["activation"]
+    assert activation.recipe == "program:int8"
+    assert activation.stats["mse"] == pytest.approx(float(np.mean((y - x) ** 2)), 1e-5)

@@ -1,12 +1,11 @@
 """Outputs, gradients and all six tensors of random programs. FP8DEBUG_PROGRAMS=500 runs more."""
 
-import functools
 import os
 
 import jax
 import numpy as np
 import pytest
-from devices import make_mesh
+from devices import exact_jit, make_mesh
 from reference import TENSORS, mxfp8
 from transform import programs
 
@@ -16,19 +15,16 @@ pytestmark = pytest.mark.jax_internals
 QUICK, COUNT = 6, int(os.environ.get("FP8DEBUG_PROGRAMS", 24))
 SEEDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in range(COUNT)]
 OPERANDS = ("activation", "weight", "gradient")
-# By default XLA may skip a rounding to bfloat16, which the oracle cannot foresee.
-OPTIONS = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
-jit = functools.partial(jax.jit, compiler_options=OPTIONS)
 
 
 def by_value_and_grad(loss, config, *args):
-    (value, grads), snapshot = fd.value_and_grad(jit(loss), config)(*args)
+    (value, grads), snapshot = fd.value_and_grad(exact_jit(loss), config)(*args)
     return value, grads, snapshot.records()
 
 
 def by_instrument(loss, config, *args):
     records = []
-    value, grads = jit(jax.value_and_grad(fd.instrument(loss, config, records.extend)))(*args)
+    value, grads = exact_jit(jax.value_and_grad(fd.instrument(loss, config, records.extend)))(*args)
     jax.effects_barrier()
     return value, grads, records
 
@@ -38,7 +34,7 @@ def by_whole_step(loss, config, *args):
         value, grads = jax.value_and_grad(loss)(params, *batch)
         return jax.tree.map(lambda w, g: w - g, params, grads), value, grads
 
-    (_, value, grads), snapshot = fd.collect(jit(step), config)(*args)
+    (_, value, grads), snapshot = fd.collect(exact_jit(step), config)(*args)
     return value, grads, snapshot.records()
 
 
@@ -77,10 +73,14 @@ def test_a_random_program_agrees_with_its_oracle(seed):
         assert error <= rtol * np.linalg.norm(want), (name, about)
     assert sorted((r.layer, r.tensor) for r in records) == sorted(taps.seen), about
     for record in records:
-        if record.unavailable:  # A step need not keep what a GEMM that it lacks would take.
-            is_frozen = not wanted[record.layer.partition("@")[0]].any()
-            may_lack = {"wgrad": is_frozen, "dgrad": not has_gain}
-            assert way is by_whole_step and may_lack[record.tensor], (record, about)
+        if record.unavailable:  # The program lacks this GEMM, and does not keep its operands.
+            is_step, is_frozen = way is by_whole_step, not wanted[record.layer[:2]].any()
+            has_rule = "vjp" in about or "jvp" in about
+            may_lack = {
+                "wgrad": is_frozen and (is_step or has_rule),
+                "dgrad": is_step and not has_gain,
+            }
+            assert may_lack[record.tensor], (record, about)
             continue
         want = np.concatenate(taps.seen[record.layer, record.tensor])
         stats = {"cur_amax": np.abs(want).max(), "l1_norm": np.abs(want).sum()}

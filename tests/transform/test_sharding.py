@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax import P, lax
 from jax.sharding import AxisType
-from reference import TENSORS, mxfp8, normal
+from reference import TENSORS, assert_records, mxfp8, normal, tanh_net
 
 import fp8debug as fd
 
@@ -205,3 +206,36 @@ def test_two_processes_give_each_record_once(monkeypatch):
     norms = {"activation": 2047 * 2048 / 2, "weight": 256, "gradient": 512}
     found = [tuple(row) for line in printed for row in json.loads(line)]
     assert found == [(step, *item) for step in (0, 1) for item in norms.items()]
+
+
+def test_copies_under_an_unchecked_shard_map_do_not_halve_the_gradient():
+    mesh = make_mesh((2, 2), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
+    layer = jax.shard_map(lambda w, x: jnp.tanh(x @ w), mesh=mesh, check_vma=False, **specs)
+    w, x = normal(0, 8, 8, scale=0.5), normal(1, 8, 8)
+    loss = lambda p, x: (layer(p["w"], x) ** 2).sum() / 2
+    watch = fd.Watch(["cur_amax", "l1_norm"], tensors=TENSORS)
+    _, snapshot = jax.jit(fd.value_and_grad(loss, watch))({"w": w}, x)
+    assert_records(snapshot.records(), {"w": tanh_net([w], x)[0]})
+
+
+def test_a_weighted_sum_over_experts_is_no_split_contraction():
+    mesh = make_mesh((4,), ("e",), (jax.sharding.AxisType.Auto,))
+    w, x, gate, dy = normal(0, 4, 16, 8), normal(1, 4, 6, 16), normal(2, 4, 6, 1), normal(3, 6, 8)
+    expert = lambda w, x, gate: jax.lax.psum(gate[0] * (x[0] @ w[0]), "e")
+    moe = jax.shard_map(expert, mesh=mesh, in_specs=jax.P("e"), out_specs=jax.P())
+    watch = fd.Watch(["cur_amax", "l1_norm"], tensors=["output", "gradient"])
+    _, snapshot = jax.jit(fd.value_and_grad(lambda *a: (moe(*a) * dy).sum(), watch))(w, x, gate)
+    want = {"weight": {"output": x @ w, "gradient": gate * dy}}
+    assert_records(snapshot.records(), want, ["output", "gradient"])
+
+
+def test_a_matmul_under_auto_axes():
+    w, x = normal(0, 8, 8, scale=0.5), normal(1, 8, 8)
+    dot = jax.sharding.auto_axes(jnp.dot, out_sharding=jax.P("data"))
+    loss = lambda p, x: (jnp.tanh(dot(x, p["w"])) ** 2).sum() / 2
+    watch = fd.Watch(["cur_amax", "l1_norm"], tensors=TENSORS, freq=2)
+    with jax.set_mesh(make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        given = {"w": jnp.asarray(w)}, jax.device_put(x, jax.P("data"))
+        _, snapshot = jax.jit(fd.value_and_grad(loss, watch))(*given, step=0)
+    assert_records(snapshot.records(), {"w": tanh_net([w], x)[0]})

@@ -1,0 +1,93 @@
+"""Matmuls that are kernels or foreign calls, and the count of what is not seen."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from reference import TENSORS, assert_records, mxfp8, normal, tanh_net
+
+import fp8debug as fd
+
+pytestmark = pytest.mark.jax_internals
+X, PARAMS = normal(0, 8, 32), {"a": normal(1, 32, 32, scale=0.2), "b": normal(2, 32, 16, scale=0.2)}
+
+
+def pallas_dot(a, b):
+    def kernel(a, b, out):
+        out[...] = a[...] @ b[...]
+
+    shape = jax.ShapeDtypeStruct((len(a), b.shape[1]), a.dtype)
+    return pl.pallas_call(kernel, shape, interpret=True, name="my_gemm")(a, b)
+
+
+# Transformer Engine's primitive, with its order of operands and its parameter.
+te_gemm = Primitive("te_gemm_ffi_wrapper")
+te_gemm.multiple_results = True
+te_gemm.def_impl(lambda a, sa, b, sb, *, contracting_dims: [jnp.tensordot(a, b, contracting_dims)])
+te_gemm.def_abstract_eval(
+    lambda a, sa, b, sb, contracting_dims: [a.update(shape=(a.shape[0], b.shape[1]))]
+)
+mlir.register_lowering(te_gemm, mlir.lower_fun(te_gemm.impl))
+te_dot = lambda a, b: te_gemm.bind(a, jnp.empty(0), b, jnp.empty(0), contracting_dims=((1,), (0,)))[
+    0
+]
+
+
+def loss_with(product):
+    dot = jax.custom_vjp(product)
+    backward = lambda saved, g: (product(g, saved[1].T), product(saved[0].T, g))
+    dot.defvjp(lambda x, w: (product(x, w), (x, w)), backward)
+    return lambda p, x: (jnp.tanh(dot(jnp.tanh(x @ p["a"]), p["b"])) ** 2).sum() / 2
+
+
+DECLARED = [(pallas_dot, [fd.Kernel("my_gemm", "mk,kn->mn")]), (te_dot, [])]
+
+
+@pytest.mark.parametrize(("product", "kernels"), DECLARED, ids=["declared", "te"])
+def test_a_known_kernel_is_watched_and_quantized_at_its_boundary(product, kernels):
+    settings, loss = fd.Config(kernels=kernels, strict=True), jax.jit(loss_with(product))
+    watch = fd.Config(settings, fd.Watch(["cur_amax", "l1_norm"], tensors=TENSORS))
+    layers = dict(zip("ab", tanh_net(list(PARAMS.values()), X), strict=True))
+    assert_records(fd.value_and_grad(loss, watch)(PARAMS, X)[1].records(), layers)
+    quantize = fd.Config(settings, fd.Quantize("mxfp8", layers="b", gemms="wgrad"))
+    (_, grads), _ = fd.value_and_grad(loss, quantize)(PARAMS, X)
+    want = mxfp8(layers["b"]["activation"].T) @ mxfp8(layers["b"]["gradient"].T).T
+    np.testing.assert_allclose(grads["b"], want, atol=1e-5)
+
+
+ffi_dot = lambda x, w: jax.ffi.ffi_call("my_gemm", jax.ShapeDtypeStruct((8, 16), x.dtype))(x, w)
+
+
+@pytest.mark.parametrize("product", [pallas_dot, ffi_dot])
+def test_an_unknown_call_that_a_weight_enters_lowers_the_coverage(product):
+    fn = lambda p, x: product(x @ p["a"], p["b"]) + product(x, p["b"])
+    found = fd.sites(fn, PARAMS, X)
+    assert [skipped.name for skipped in found.skipped] == ["b", "b"]
+    assert found.coverage == 32 / (32 + 2 * 16)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        jax.eval_shape(fd.collect(fn), PARAMS, X)
+    (message,) = (str(warning.message) for warning in said)
+    assert "2 matmuls" in message and "50%" in message and "fd.Kernel('my_gemm'" in message
+    with pytest.raises(ValueError, match="drop strict=True"):
+        jax.eval_shape(fd.collect(fn, fd.Config(strict=True)), PARAMS, X)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "message"), [("mk,nk->mn", "does not fit"), ("mk,kn", "Write it as")]
+)
+def test_a_wrong_declaration_is_refused(subscripts, message):
+    with pytest.raises(ValueError, match=message):
+        config = fd.Config(kernels=[fd.Kernel("my_gemm", subscripts)])
+        fd.sites(lambda p, x: ffi_dot(x, p["b"]), PARAMS, X, config=config)
+
+
+def test_the_settings_survive_yaml(tmp_path):
+    kernel = fd.Kernel("my_gemm", "mk,kn->mn", (2, 0))
+    config = fd.Config(fd.Watch("cur_amax", per_expert=True), strict=True, kernels=[kernel])
+    (tmp_path / "config.yaml").write_text(fd.to_yaml(config))
+    assert fd.load_config(tmp_path / "config.yaml") == config
