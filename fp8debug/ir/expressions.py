@@ -137,13 +137,15 @@ class Expressions(Flow[Expression]):
     def operation(self, scope: Scope, inputs: list[Expression]) -> list[Expression]:
         eqn, outputs = scope.eqn, []
         for position, var in enumerate(eqn.outvars):
-            if eqn.primitive.name in SAME_NUMBERS or eqn.primitive.name == "optimization_barrier":
+            made = {"eqn": eqn, "inputs": tuple(inputs), "position": position}
+            if nature_of(eqn) is Nature.BARRIER:  # Each output is as if it had one of its own.
+                made |= {"inputs": (inputs[position],), "position": 0}
+            if eqn.primitive.name in SAME_NUMBERS or nature_of(eqn) is Nature.BARRIER:
                 number, root = inputs[position].number, None
             else:
                 operands = tuple(x.number for x in inputs)
                 number = self._number(eqn.primitive, _hashable(eqn.params), operands, position)
                 root = _root(eqn, inputs)
-            made = {"eqn": eqn, "inputs": tuple(inputs), "position": position}
             outputs.append(self._made(var.aval, number, root, **made))
         self.equations[scope.path] = Wiring(inputs, outputs)
         return outputs

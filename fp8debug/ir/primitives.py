@@ -8,6 +8,7 @@ from fp8debug.compat import Eqn
 
 class Nature(enum.Enum):
     TAG = "gives its operand back, with another name, type or sharding"
+    BARRIER = "gives each of several operands back"
     CAST = "rounds to another precision"
     LAYOUT = "keeps every number, under other axes"
     MOVE = "picks, drops or joins numbers, and makes none"
@@ -36,6 +37,7 @@ class Nature(enum.Enum):
 _TABLE = {
     Nature.TAG: """copy stop_gradient name sharding_constraint layout_constraint reshard mesh_cast
         pvary device_put""",
+    Nature.BARRIER: "optimization_barrier",
     Nature.CAST: "convert_element_type reduce_precision",
     Nature.LAYOUT: "reshape transpose squeeze broadcast_in_dim",
     Nature.MOVE: """rev slice dynamic_slice dynamic_update_slice gather concatenate split stack

@@ -95,8 +95,8 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
 
 
 def _only_body(eqn: Eqn) -> list[Body]:
-    jaxpr = eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
-    return [Body(compat.closed(jaxpr), range(len(eqn.invars)))]
+    key = next(key for key in ("jaxpr", "call_jaxpr", "call", "fwd_jaxpr") if key in eqn.params)
+    return [Body(compat.closed(eqn.params[key]), range(len(eqn.invars)))]
 
 
 def _branches(eqn: Eqn) -> list[Body]:
@@ -227,6 +227,8 @@ CONTAINERS: dict[str, Container] = {
     "jit": Container(Control.CALL, _only_body, _rebuild_jit),
     "closed_call": Container(Control.CALL, _only_body, _rebuild_call),
     "eval_jaxpr": Container(Control.CALL, _only_body, _rebuild_call),
+    "custom_vmap_call": Container(Control.CALL, _only_body, _rebuild_call),
+    "remat_opt": Container(Control.CALL, _only_body, _rebuild_call),  # a custom VJP's forward rule
     "remat2": Container(Control.CALL, _only_body, _rebuild_remat),
     "custom_jvp_call": Container(Control.CUSTOM, _only_body, _rebuild_custom),
     "custom_vjp_call": Container(Control.CUSTOM, _only_body, _rebuild_custom),

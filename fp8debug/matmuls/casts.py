@@ -19,9 +19,10 @@ from fp8debug.matmuls.origins import is_narrow
 from fp8debug.numerics.survey import Outcome
 from pallas_kernels.formats import FORMATS
 
+_SAME = SAME_NUMBERS | named(Nature.BARRIER)
 _SCALES = named(Nature.SCALE)
 _LIMITS = named(Nature.CLIP, Nature.ROUND)
-_SHAPES_NOISE = SAME_NUMBERS | _SCALES | _LIMITS | named(Nature.ADD, Nature.DTYPE_BOUND)
+_SHAPES_NOISE = _SAME | _SCALES | _LIMITS | named(Nature.ADD, Nature.DTYPE_BOUND)
 _SHAPES_NOISE |= {"or", "shift_right_logical"}
 # Which input holds what is written into a cache.
 _WRITES = {"dynamic_update_slice": 1, "scatter": 2}
@@ -52,7 +53,7 @@ def _is_cast(expression: Expression) -> bool:
 def _straight_through(total: Expression) -> Expression | None:
     """The `q` of `x + stop_gradient(q - x)`."""
     for x, change in (total.inputs, total.inputs[::-1]) if total.primitive == "add" else ():
-        difference = _chain(change, SAME_NUMBERS)[-1]
+        difference = _chain(change, _SAME)[-1]
         if difference.primitive == "sub" and difference.inputs[1] is x:
             return difference.inputs[0]
     return None
@@ -68,7 +69,7 @@ def _without_noise(total: Expression) -> Expression | None:
 
 def _written(operand: Expression) -> Expression | None:
     """What this call wrote into the cache that the operand is read from."""
-    through = SAME_NUMBERS | _SCALES | {"slice", "dynamic_slice", "gather", "tile"}
+    through = _SAME | _SCALES | {"slice", "dynamic_slice", "gather", "tile"}
     while operand.primitive in through and not _is_cast(operand):
         operand = max(operand.inputs, key=lambda before: before.extent)
     return operand.inputs[_WRITES[operand.primitive]] if operand.primitive in _WRITES else None
@@ -109,15 +110,15 @@ class OwnCast:
 
     @classmethod
     def behind(cls, operand: Expression) -> "OwnCast | None":
-        after = _chain(operand, SAME_NUMBERS | _SCALES)
+        after = _chain(operand, _SAME | _SCALES)
         if rounded := _straight_through(after[-1]):
-            after += _chain(rounded, SAME_NUMBERS | _SCALES)
+            after += _chain(rounded, _SAME | _SCALES)
         if not _is_cast(after[-1]):
             cast = (part := _written(operand)) and cls.behind(part)
             return dataclasses.replace(cast, is_written=True) if cast else None
-        before = _chain(after[-1].inputs[0], SAME_NUMBERS | _LIMITS)
+        before = _chain(after[-1].inputs[0], _SAME | _LIMITS)
         if clean := _without_noise(before[-1]):
-            before += _chain(clean, SAME_NUMBERS | _LIMITS)
+            before += _chain(clean, _SAME | _LIMITS)
         if factors := _factors(before[-1]):
             return cls(tuple(after), tuple(before), *factors)
         is_integer = jnp.issubdtype(after[-1].aval.dtype, jnp.integer)  # then it has a zero point
@@ -127,7 +128,7 @@ class OwnCast:
 
     def unfolded(self, other: "OwnCast | None") -> "OwnCast":
         """Sees through a product with the scale of the other operand's cast."""
-        chain = _chain(self.original, SAME_NUMBERS)
+        chain = _chain(self.original, _SAME)
         factors = _factors(chain[-1]) if chain[-1].primitive == "mul" else None
         is_folded = factors and other and other.scale and factors[1].root == other.scale.root
         return dataclasses.replace(self, folded=tuple(chain)) if is_folded else self

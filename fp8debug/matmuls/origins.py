@@ -123,7 +123,7 @@ def either(origins: Sequence[Origin]) -> Origin:
 def follow(scope: Scope, inputs: Sequence[Origin], operands: Sequence[Expression]) -> list[Origin]:
     """The origins of the outputs of an equation that is neither a matmul nor a container."""
     eqn = scope.eqn
-    if eqn.primitive.name == "optimization_barrier":
+    if nature_of(eqn) is Nature.BARRIER:
         return list(inputs)
     origin = replace(
         join(inputs),

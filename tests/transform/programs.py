@@ -87,7 +87,8 @@ class Dense:
         def backward(dh):
             g = rounded(dh * slope, self.dtype)
             dx = taps.product(g, w, self.dtype)
-            dws = np.stack([taps.product(g[m].T, x[m].T, self.dtype) for m in taps.members()])
+            members = [slice(None)] if self.is_frozen else taps.members()
+            dws = np.stack([taps.product(g[m].T, x[m].T, self.dtype) for m in members])
             layer = self.name + "@" * bool(index) + ".".join(map(str, index))
             for tensor, value in zip(TENSORS, (x, w.T, y, g, dx, np.vstack(dws)), strict=True):
                 if tensor != "weight" or not taps.seen[layer, tensor]:

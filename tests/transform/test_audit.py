@@ -153,8 +153,9 @@ def test_jaxs_own_scaled_product_is_a_site():
     assert [site.name for site in fd.sites(fn, {"w": w}, x)] == ["w"]
     if jax.__version_info__ < (0, 11):  # It runs on GPUs alone.
         return
-    y, snapshot = fd.collect(fn, fd.Watch(["cur_amax", "mse"]))({"w": w}, x)
-    np.testing.assert_array_equal(y, fn({"w": w}, x))
+    loss = jax.jit(lambda p, x: fn(p, x).var())
+    (y, _), snapshot = fd.value_and_grad(loss, fd.Watch(["cur_amax", "mse"]))({"w": w}, x)
+    assert y == loss({"w": w}, x) and by_tensor(snapshot)["gradient"].recipe == "program:e4m3"
     activation = by_tensor(snapshot)["activation"]
     assert (activation.layer, activation.recipe) == ("w", "program:e4m3")
     want = {"cur_amax": abs(x).max(), "mse": np.mean((mxfp8(x) - x) ** 2)}

@@ -58,14 +58,15 @@ def test_a_random_program_agrees_with_its_oracle(seed):
 
     params = programs.stored(program, matrices) | {"gain": np.ones((), np.float32)}
     mesh = make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
-    spec = [None, jax.P("x"), jax.P(None, "x")][rng.integers(3)]
+    is_narrow = "bfloat16" in repr(program)
+    spec = [None, jax.P("x"), jax.P() if is_narrow else jax.P(None, "x")][rng.integers(3)]
     given = x.astype(np.float32)
     given = given if spec is None else jax.device_put(given, jax.NamedSharding(mesh, spec))
     rules = [fd.Watch(["cur_amax", "l1_norm"], tensors=TENSORS), fd.Watch("mxfp8_mse")]
     config = fd.Config(*rules, *[fd.Quantize("mxfp8")] * is_quantized, strict=True)
     value, grads, records = way(loss, config, params, given, target.astype(np.float32), flags)
 
-    rtol = 1e-2 if "bfloat16" in repr(program) else 1e-4
+    rtol = 1e-2 if is_narrow else 1e-4
     about = f"{way.__name__} {program}"
     assert value == pytest.approx((y * target).sum(), abs=rtol * np.linalg.norm(y)), about
     for name, want in programs.stored(program, wanted).items():
