@@ -19,6 +19,7 @@ STATS += [
     f"{r}_{s}" for r in ("fp8_current_scaling", "mxfp8", "nvfp4") for s in ("underflows%", "mse")
 ]
 ours = jax.jit(functools.partial(fd.stats, stats=STATS))
+read = jax.jit(jnp.max)
 
 
 @jax.jit
@@ -52,9 +53,13 @@ def temporaries(fn, x):
 def statistics(x):
     for name, value in obvious(x).items():
         np.testing.assert_allclose(ours(x)[name], value, rtol=0.02, atol=1e-6, err_msg=name)
-    times = race({"ours": lambda: ours(x), "obvious": lambda: obvious(x)})
-    speedup = times["obvious"] / times["ours"]
-    print(f"Ten statistics: {1000 * times['ours']:.0f} ms, {speedup:.1f}x faster than plain jnp")
+    print("Ten statistics")
+    for label, pause in (("with a pause between calls", 0.1), ("back to back", 0)):
+        times = race({"ours": lambda: ours(x), "obvious": lambda: obvious(x)}, 15, pause)
+        speedup = times["obvious"] / times["ours"]
+        print(f"  {label}: {1000 * times['ours']:.0f} ms, {speedup:.1f}x faster than plain jnp")
+    times = race({"ours": lambda: ours(x), "read": lambda: read(x)}, 15, 0)
+    print(f"  {times['ours'] / times['read']:.1f}x the time of a plain read (jnp.max)")
     used, plain = (temporaries(fn, x) / x.nbytes for fn in (ours, obvious))
     print(f"  temporaries: {used:.3f}x the input; plain jnp {plain:.1f}x")
     large = normal(10 * len(x))

@@ -1,7 +1,7 @@
 """The tile bodies that quantize and dequantize, and the views of a tile that all bodies share."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,8 +14,7 @@ from pallas_kernels.floats import MAGNITUDE, bits, choose
 from pallas_kernels.scaling import Quantizer, Scale
 from pallas_kernels.tile import ELEMENT, Arrays, Block, Body, Reduction, Tile, covering
 
-# Added to twice a float's bits, these drop its sign and wrap one end of its range around.
-_NAN_LOWEST = np.uint32(0x80FFFFFF).view(np.int32)
+# Added to twice a float's bits, which have lost its sign, this wraps zero around to the top.
 _ZERO_HIGHEST = np.int32(0x7FFFFFFE)
 
 
@@ -30,34 +29,33 @@ class Values:
     """A tile of the input. Each thing is computed once, and only if it is asked for."""
 
     def __init__(self, tile: Tile, x: jax.Array, blocks: Iterable[Block]):
-        self.tile, self.dtype, self.x = tile, x.dtype, x.astype(jnp.float32)
+        self.tile, self.loaded, self.x = tile, x, tile.widen(x)
         self._blocks = sorted({*blocks, tile.own} - {ELEMENT})
         self._folded: dict[tuple[Reduction, Block], jax.Array] = {}
 
-    @cached_property
-    def magnitude(self) -> jax.Array:
-        return jnp.abs(self.x)
-
-    @cached_property
-    def magnitude_bits(self) -> jax.Array:
-        return bits(self.x) & MAGNITUDE
-
     def amax(self, block: Block) -> jax.Array:
         """The bits of each block's largest magnitude, ignoring NaN."""
-        key = jnp.maximum(self._fold("max", _NAN_LOWEST, block), _NAN_LOWEST)
-        return ((key - _NAN_LOWEST) >> 1) & MAGNITUDE
+        return self._fold("max", block, lambda inner: self.tile.amax(self.loaded, inner))
 
     def smallest(self, block: Block) -> jax.Array:
         """The bits of each block's smallest non-zero magnitude, or 0."""
-        return ((self._fold("min", _ZERO_HIGHEST, block) - _ZERO_HIGHEST) >> 1) & MAGNITUDE
 
-    def _fold(self, how: Reduction, offset: Any, block: Block) -> jax.Array:
+        def least_key(inner: Block) -> jax.Array:
+            return self.tile.fold("min", bits(self.x) * 2 + _ZERO_HIGHEST, ELEMENT, inner)
+
+        return ((self._fold("min", block, least_key) - _ZERO_HIGHEST) >> 1) & MAGNITUDE
+
+    def _fold(
+        self, how: Reduction, block: Block, from_elements: Callable[[Block], jax.Array]
+    ) -> jax.Array:
         """Starts from the largest smaller block, so that nested blocks share their work."""
         if (how, block) not in self._folded:
             nested = [b for b in self._blocks if b != block and covering([b, block]) == block]
-            inner = max(nested, key=np.prod, default=ELEMENT)
-            keys = self._fold(how, offset, inner) if nested else bits(self.x) * 2 + offset
-            self._folded[how, block] = self.tile.fold(how, keys, inner, block)
+            if inner := max(nested, key=np.prod, default=None):
+                folded = self.tile.fold(how, self._fold(how, inner, from_elements), inner, block)
+            else:
+                folded = from_elements(block)
+            self._folded[how, block] = folded
         return self._folded[how, block]
 
 
@@ -70,7 +68,7 @@ class Cast:
         self.block = quantizer.block or self.tile.whole
         if quantizer.block:
             self.scale, self.stored = quantizer.scaling.of_blocks(
-                self.tile, values.amax(self.block), self.format, given.scale, values.dtype
+                self.tile, values.amax(self.block), self.format, given.scale, values.loaded.dtype
             )
         else:
             assert given.scale is not None

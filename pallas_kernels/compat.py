@@ -12,20 +12,12 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 
-def load(ref: Any, layout: Any) -> jax.Array:
+def ref_type(write: bool) -> Any:
+    """How inline code uses a reference. Before JAX 0.12 it cannot say, and need not."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    index = [()] if jax.__version_info__ < (0, 11) else []
-    return plgpu.load(ref, *index, layout=layout, optimized=False)
-
-
-def store(ref: Any, values: jax.Array) -> None:
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    if checked_store := getattr(plgpu, "store", None):  # JAX 0.12 rejects narrow plain stores.
-        checked_store(ref, values, optimized=False)
-    else:
-        ref[...] = values
+    use: dict[str, Any] = {"write": write} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**use)
 
 
 def kernel(body: Callable[..., None], out_type: Sequence[Any], ctas: int, interpret: bool) -> Any:
@@ -62,6 +54,18 @@ def result_type(shape: Sequence[int], dtype: Any, inputs: Sequence[Any]) -> Any:
     sharding = inputs[0].sharding.update(spec=jax.P(*[None] * len(shape)))
     mat = jax.sharding.ManualAxisType(varying=varying)
     return jax.core.ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=mat)
+
+
+def target_devices(ctx: Any) -> Sequence[Any]:
+    """The devices of the backend that is being compiled for, which need not be the default one."""
+    backend = ctx.module_context.backend
+    return backend.devices() if backend else []
+
+
+def cuda_capability(device: Any) -> float | None:
+    """None for all but NVIDIA's GPUs. AMD's have the same attribute, with a name in it."""
+    capability = getattr(device, "compute_capability", "")
+    return float(capability) if capability[:1].isdigit() else None
 
 
 def lower_as(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:

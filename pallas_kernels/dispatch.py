@@ -6,7 +6,7 @@ ever traced, and JAX lowers it once for each shape, however many tensors share t
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +15,40 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from pallas_kernels import compat, mosaic_layout, xla_shell
-from pallas_kernels.tile import Body, Shape, blocked
+from pallas_kernels.basis import UNCHANGED, Basis
+from pallas_kernels.tile import ELEMENT, Body, Shape, blocked, covering
 
 Implementation = Literal["auto", "mosaic", "xla", "interpret"]
+HOPPER = 9.0  # the oldest compute capability that runs the Mosaic shell
+LONGEST_AXIS = 2**31 - 2**29  # so that a position stays an int32, even in a tile past the edge
 
 
-def resolve(body: Body, implementation: Implementation, platform: str) -> Implementation:
-    """The shell that runs this body on a platform such as "cpu" or "cuda"."""
+class Target(NamedTuple):
+    """What a program is compiled for: a platform such as "cpu" or "cuda", and its devices."""
+
+    platform: str
+    devices: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, device: Any) -> "Target":
+        return cls("cuda" if compat.cuda_capability(device) else device.platform, [device])
+
+    @property
+    def runs_mosaic(self) -> bool:
+        """With no GPU to ask, as in an export from a CPU, lowering for CUDA assumes Hopper."""
+        capabilities = filter(None, map(compat.cuda_capability, self.devices))
+        return self.platform == "cuda" and min(capabilities, default=HOPPER) >= HOPPER
+
+
+def resolve(body: Body, implementation: Implementation, target: Target) -> Implementation:
+    """The shell that runs this body on the target."""
     if implementation not in get_args(Implementation):
         raise ValueError(
             f"Unknown implementation {implementation!r}. Choose from {get_args(Implementation)}."
         )
     expressible = mosaic_layout.supports(body.blocks)
     if implementation == "auto":
-        return "mosaic" if platform == "cuda" and expressible and _gpu_is_recent() else "xla"
+        return "mosaic" if target.runs_mosaic and expressible else "xla"
     if implementation != "xla" and not expressible:
         raise ValueError(
             f"The Mosaic kernels take blocks with sides in {mosaic_layout.BLOCK_SIDES}, not "
@@ -37,38 +57,70 @@ def resolve(body: Body, implementation: Implementation, platform: str) -> Implem
     return implementation
 
 
-def _gpu_is_recent() -> bool:
-    """True where there is no GPU to ask: lowering for CUDA then assumes Hopper."""
-    capabilities = (getattr(device, "compute_capability", "9.0") for device in jax.local_devices())
-    return all(not c.startswith("gfx") and float(c) >= 9 for c in capabilities)
+def check_axes(shape: Shape) -> None:
+    """Any number of elements is counted exactly, but a position along an axis is an int32."""
+    for name, length in zip(("matrices", "rows", "columns"), shape, strict=True):
+        if length > LONGEST_AXIS:
+            raise ValueError(
+                f"This tensor has {length:,} {name}, and the limit is {LONGEST_AXIS:,}. Only an "
+                "axis is limited, so reshape the tensor, or split it."
+            )
+
+
+def _check_blocks(body: Body) -> None:
+    rows, columns = covering(body.blocks)
+    if rows * columns > xla_shell.LARGEST_TILE:
+        raise ValueError(
+            f"Blocks of {sorted(body.blocks - {ELEMENT})} need {rows:,} x {columns:,} elements at "
+            f"once, and the limit is {xla_shell.LARGEST_TILE:,}. Use a smaller block_size."
+        )
 
 
 def run(
-    body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, impl: Implementation
+    body: Body,
+    shape: Shape,
+    arrays: Sequence[jax.Array],
+    scalars: Any,
+    impl: Implementation,
+    basis: Basis = UNCHANGED,
 ) -> list[jax.Array]:
     """The body's outputs, followed by its pooled totals if it has any. No gradient flows."""
-    resolve(body, impl, "cpu")
+    resolve(body, impl, Target("cpu"))
+    check_axes(shape)
+    _check_blocks(body)
     if 0 in shape:
-        outputs = [jnp.zeros(blocked(shape, block), dtype) for block, dtype in body.outputs]
-        return outputs + [jnp.zeros(body.pooled_size, jnp.int32)] * bool(body.totals)
+        return [jnp.zeros(size, dtype) for size, dtype in _results(body, shape, basis)]
     numbers, tree = jax.tree.flatten(scalars)
     operands = lax.stop_gradient([*arrays, *numbers])
-    params = {"body": body, "shape": shape, "tree": tree, "impl": impl}
+    params = {"body": body, "shape": shape, "basis": basis, "tree": tree, "impl": impl}
     if impl == "interpret":  # Its callbacks cannot hide inside a primitive.
-        return _run_on("cpu", *operands, **params)
+        return _run_on(Target("cpu"), *operands, **params)
     return kernel_p.bind(*operands, **params, mapped=0)
 
 
+def _results(body: Body, shape: Shape, basis: Basis) -> list[tuple[tuple[int, ...], Any]]:
+    outputs = [(blocked(shape, block), basis.dtype_after(dtype)) for block, dtype in body.outputs]
+    return [*outputs, *[((body.pooled_size,), jnp.int32)] * bool(body.totals)]
+
+
 def _run_on(
-    platform: str, *operands: jax.Array, body: Body, shape: Shape, tree: Any, impl: Implementation
+    target: Target,
+    *operands: jax.Array,
+    body: Body,
+    shape: Shape,
+    basis: Basis,
+    tree: Any,
+    impl: Implementation,
 ) -> list[jax.Array]:
     arrays, scalars = operands[: len(body.inputs)], tree.unflatten(operands[len(body.inputs) :])
-    if resolve(body, impl, platform) == "xla":
-        outputs, totals = xla_shell.run(body, shape, arrays, scalars, platform == "cpu")
+    if resolve(body, impl, target) == "xla":
+        outputs, totals = xla_shell.run(body, shape, arrays, scalars, basis, target.platform)
     else:
         from pallas_kernels import mosaic_shell
 
+        arrays = [basis.enter(x) for x in arrays]
         outputs, totals = mosaic_shell.run(body, shape, arrays, scalars, impl == "interpret")
+        outputs = [basis.leave(y) for y in outputs]
     pooled = body.pool(totals)
     return outputs if pooled is None else [*outputs, pooled]
 
@@ -79,19 +131,20 @@ compat.run_eagerly(kernel_p)
 
 
 @kernel_p.def_abstract_eval
-def _result_types(*inputs: Any, body: Body, shape: Shape, mapped: int, **_: Any) -> list[Any]:
-    results: list[Any] = [(blocked(shape, block), dtype) for block, dtype in body.outputs]
-    results += [((body.pooled_size,), jnp.int32)] if body.totals else []
-    leading = inputs[0].shape[:mapped]
+def _result_types(
+    *inputs: Any, body: Body, shape: Shape, basis: Basis, mapped: int, **_: Any
+) -> list[Any]:
+    leading, results = inputs[0].shape[:mapped], _results(body, shape, basis)
     return [compat.result_type(leading + size, dtype, inputs) for size, dtype in results]
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, mapped: int, **params: Any) -> Any:
+    target = Target(platform, compat.target_devices(ctx))
     if platform != "cuda" and params["impl"] == "mosaic":
         raise ValueError(
             "implementation='mosaic' needs an NVIDIA GPU. Use 'interpret' to run the kernel here."
         )
-    function = functools.partial(_run_on, platform, **params)
+    function = functools.partial(_run_on, target, **params)
     for _ in range(mapped):
         function = jax.vmap(function)
     return (compat.lower_apart if platform == "cpu" else compat.lower_as)(function, ctx, *operands)
@@ -109,5 +162,5 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, mapped: int, **param
 
 batching.primitive_batchers[kernel_p] = _batch
 mlir.register_lowering(kernel_p, functools.partial(_lower, "other"))
-for _platform in ("cpu", "cuda"):
+for _platform in ("cpu", "cuda", "tpu"):
     mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)

@@ -85,8 +85,11 @@ def nearest(magnitude: jax.Array, fmt: Format) -> jax.Array:
         rounded = from_bits((word + 0x7FFF + ((word >> 16) & 1)) & ~0xFFFF)
         return choose(word > INFINITY, magnitude, rounded)
     clipped = _clip(magnitude, fmt)
-    anchor = _anchor(clipped, fmt)
-    rounded = (clipped + anchor) - anchor
+    # The anchor's float32 spacing is the format's spacing here, so subtracting from it rounds. At
+    # a tie its last bit is even. The floor lies mid-binade, so that the difference stays in it.
+    floor = 1.5 * fmt.smallest_normal
+    anchor = choose(clipped > floor, clipped, floor) * 2.0 ** (23 - fmt.info.nmant)
+    rounded = anchor - (anchor - clipped)
     return rounded if fmt.saturates else choose(rounded > fmt.max, math.inf, rounded)
 
 
@@ -111,8 +114,9 @@ def encode(v: jax.Array, fmt: Format) -> jax.Array:
     if fmt.info.nexp == 2:
         return _encode_few_binades(v, fmt)
     clipped = _clip(jnp.abs(v), fmt)
-    anchor = _anchor(clipped, fmt)
-    above = _binade(clipped, fmt) - constant_bits(fmt.smallest_normal)
+    binade = _binade(clipped, fmt)
+    anchor = from_bits(binade + ((23 - fmt.info.nmant) << 23))  # Adding it does the rounding.
+    above = binade - constant_bits(fmt.smallest_normal)
     code = bits(clipped + anchor) - bits(anchor) + (above >> (23 - fmt.info.nmant))
     signed = code | ((bits(v) >> 31) & fmt.sign_bit)
     if not fmt.has_negative_zero:
@@ -151,6 +155,16 @@ def decode(code: jax.Array, fmt: Format) -> jax.Array:
     return from_bits(bits(value) | ((code << (32 - fmt.info.bits)) & ~MAGNITUDE))
 
 
+def decode_by_scaling(code: jax.Array, fmt: Format) -> jax.Array:
+    """The same for a format with no NaN, where float32 keeps its subnormals: on a GPU, not a CPU.
+
+    With its fields at the bottom of float32's, a code is its value times a power of two.
+    """
+    fields = (fmt.sign_bit - 1) << (23 - fmt.info.nmant)
+    spread = (code.astype(jnp.int32) << (32 - fmt.info.bits)) >> (8 - fmt.info.nexp)
+    return from_bits(spread & (~MAGNITUDE | fields)) * (fmt.smallest_normal * 2.0**126)
+
+
 def _clip(magnitude: jax.Array, fmt: Format) -> jax.Array:
     limit = fmt.max if fmt.saturates else 2 * fmt.max
     return choose(magnitude > limit, limit, magnitude)
@@ -159,8 +173,3 @@ def _clip(magnitude: jax.Array, fmt: Format) -> jax.Array:
 def _binade(magnitude: jax.Array, fmt: Format) -> jax.Array:
     """The bits of the power of two at or below the magnitude, or of the smallest normal."""
     return jnp.maximum(bits(magnitude) & INFINITY, constant_bits(fmt.smallest_normal))
-
-
-def _anchor(magnitude: jax.Array, fmt: Format) -> jax.Array:
-    """A number whose float32 spacing is the format's spacing here: adding it does the rounding."""
-    return from_bits(_binade(magnitude, fmt) + ((23 - fmt.info.nmant) << 23))

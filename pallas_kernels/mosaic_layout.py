@@ -1,20 +1,20 @@
 """Which of a CTA's 128 threads holds which elements of a tile.
 
-Mosaic cannot reshape in registers. So the array is reshaped outside the kernel, with an axis for
-each stretch between one block size and the next: a fold over a block is then a reduction of whole
-axes, and any set of blocks shares one load. Each axis belongs to warps, to lanes, to a thread's
-registers or to the vector within a register.
+Mosaic cannot reshape in registers. So a tile has an axis for each stretch between one block size
+and the next: a fold over a block is then a reduction of whole axes, and any set of blocks shares
+one load. Each axis belongs to warps, to lanes, to a thread's registers or to the vector within a
+register.
 """
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 from pallas_kernels.tile import Block, Shape, covering, round_up
 
-Owner = Literal["register", "vector", "lane", "warp"]
+Owner = Literal["vector", "register", "lane", "warp"]  # from the cheapest to reduce
 BLOCK_SIDES = (1, 8, 16, 32, 64, 128)
 LANES, WARPS = 32, 4
 COLUMN_ROWS = 8  # that one thread holds where blocks run down the columns
@@ -32,6 +32,7 @@ class Layout:
     axes: tuple[Axis, ...]  # in the order of memory
     whole: Block
     own: Block
+    blocks: frozenset[Block]  # those that it was made for
 
     def axes_of(self, block: Block) -> list[Axis]:
         """The axes of a value that has one number for each block."""
@@ -39,6 +40,18 @@ class Layout:
 
     def shape_of(self, block: Block) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes_of(block))
+
+    def held(self, block: Block) -> Block:
+        """How many rows and columns of such a value one thread holds."""
+        return max(self.own[0] // block[0], 1), max(self.own[1] // block[1], 1)
+
+    def thread_axes(self) -> Iterator[tuple[Axis, int]]:
+        """The axes that lie across threads, each with the threads from one step to the next."""
+        spacing = 1
+        for owner in ("lane", "warp"):
+            for axis in (axis for axis in reversed(self.axes) if axis.owner == owner):
+                yield axis, spacing
+                spacing *= axis.size
 
 
 def supports(blocks: Collection[Block]) -> bool:
@@ -51,7 +64,7 @@ def choose_layout(blocks: Collection[Block], shape: Shape, run: int) -> Layout:
     if height == 1:
         own = (1, run)
         area = own[1] * LANES * WARPS
-        # Threads follow one another through memory. Of the widths that pad least, take the widest.
+        # Threads follow one another through memory. Take the widest of those that waste least.
         widths = [w for w in (2**n for n in range(11, 2, -1)) if max(width, own[1]) <= w <= area]
         columns = min(widths, key=lambda w: round_up(shape[1], area // w) * round_up(shape[2], w))
         lane_columns = min(columns // own[1], LANES)
@@ -61,7 +74,7 @@ def choose_layout(blocks: Collection[Block], shape: Shape, run: int) -> Layout:
         rows = min(COLUMN_ROWS, height // 2)
         lane_columns, warp_columns = LANES // (height // rows), WARPS
         own = (rows, max(8, width // (lane_columns * WARPS)))
-    vector = min(16, own[1], *(block[1] for block in blocks if block[1] > 1))
+    vector = min([own[1], *(block[1] for block in blocks if block[1] > 1)])
     owners: tuple[list[tuple[Owner, int]], ...] = (
         [("register", own[0]), ("lane", LANES // lane_columns), ("warp", WARPS // warp_columns)],
         [
@@ -73,7 +86,7 @@ def choose_layout(blocks: Collection[Block], shape: Shape, run: int) -> Layout:
     )
     axes = [_split(d, owners[d], {block[d] for block in blocks}) for d in (0, 1)]
     rows, columns = (math.prod(axis.size for axis in side) for side in axes)
-    return Layout((*axes[0], *axes[1]), (rows, columns), own)
+    return Layout((*axes[0], *axes[1]), (rows, columns), own, frozenset(blocks))
 
 
 def _split(dimension: int, owners: list[tuple[Owner, int]], sides: set[int]) -> list[Axis]:

@@ -2,6 +2,7 @@
 
 A quantizer that has a scale for the whole tensor is `Given` it: `tensor_amax` is the one extra
 pass that it costs, and leaves room for the caller to combine the amaxes of several shards.
+In another `basis`, an array is first padded to that basis's whole blocks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import dispatch
+from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.casting import Dequantize, Given, Quantize, RoundTrip
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
@@ -27,21 +30,21 @@ class Encoded(NamedTuple):
     tensor_scale: jax.Array | None
 
 
-def _shape(x: jax.Array) -> Shape:
-    batch, rows, columns = x.shape
-    return batch, rows, columns
-
-
 def summarize(
-    x: jax.Array, body: Summarize, given: Mapping[Quantizer, Given], impl: Implementation = "auto"
+    x: jax.Array,
+    body: Summarize,
+    given: Mapping[Quantizer, Given],
+    impl: Implementation = "auto",
+    basis: Basis = UNCHANGED,
 ) -> jax.Array:
     """Every term of `body` from one pass, as a vector for `body.read` and `body.merge`."""
-    return dispatch.run(body, _shape(x), [x], [given[q] for q in body.quantizers], impl)[0]
+    scalars = [given[q] for q in body.quantizers]
+    return dispatch.run(body, basis.padded(x.shape), [x], scalars, impl, basis)[0]
 
 
-def tensor_amax(x: jax.Array, impl: Implementation = "auto") -> jax.Array:
+def tensor_amax(x: jax.Array, impl: Implementation = "auto", basis: Basis = UNCHANGED) -> jax.Array:
     """The bits of the largest magnitude, ignoring NaN."""
-    return summarize(x, Summarize((Term("amax"),)), {}, impl)[0]
+    return summarize(x, Summarize((Term("amax"),)), {}, impl, basis)[0]
 
 
 def quantize(
@@ -49,9 +52,11 @@ def quantize(
     quantizers: Sequence[Quantizer],
     given: Sequence[Given],
     impl: Implementation = "auto",
+    basis: Basis = UNCHANGED,
 ) -> list[Encoded]:
     """`x` under each of the quantizers, from one pass."""
-    arrays = iter(dispatch.run(Quantize(tuple(quantizers)), _shape(x), [x], list(given), impl))
+    body = Quantize(tuple(quantizers))
+    arrays = iter(dispatch.run(body, basis.padded(x.shape), [x], list(given), impl, basis))
     return [
         Encoded(next(arrays), next(arrays) if q.block else None, g.scale and g.scale.inverse)
         for q, g in zip(quantizers, given, strict=True)
@@ -59,15 +64,27 @@ def quantize(
 
 
 def dequantize(
-    encoded: Encoded, quantizer: Quantizer, shape: Shape, dtype: Any, impl: Implementation = "auto"
+    encoded: Encoded,
+    quantizer: Quantizer,
+    shape: Shape,
+    dtype: Any,
+    impl: Implementation = "auto",
+    basis: Basis = UNCHANGED,
 ) -> jax.Array:
     arrays = [array for array in encoded[:2] if array is not None]
     body = Dequantize(quantizer, jnp.dtype(dtype))
-    return dispatch.run(body, shape, arrays, encoded.tensor_scale, impl)[0]
+    return dispatch.run(body, shape, arrays, encoded.tensor_scale, impl, basis)[0]
 
 
 def round_trip(
-    x: jax.Array, quantizer: Quantizer, given: Given, dtype: Any, impl: Implementation = "auto"
+    x: jax.Array,
+    quantizer: Quantizer,
+    given: Given,
+    dtype: Any,
+    impl: Implementation = "auto",
+    basis: Basis = UNCHANGED,
 ) -> jax.Array:
     """`x` quantized and dequantized. A NaN stays a NaN, even in a format that has none."""
-    return dispatch.run(RoundTrip(quantizer, jnp.dtype(dtype)), _shape(x), [x], given, impl)[0]
+    body = RoundTrip(quantizer, jnp.dtype(dtype))
+    restored = dispatch.run(body, basis.padded(x.shape), [x], given, impl, basis)[0]
+    return lax.slice(restored, (0, 0, 0), x.shape)

@@ -12,6 +12,8 @@ from pallas_kernels import formats
 from pallas_kernels.floats import (
     F32_MAX,
     INFINITY,
+    MANTISSA,
+    SMALLEST_NORMAL,
     choose,
     constant_bits,
     divide,
@@ -20,6 +22,8 @@ from pallas_kernels.floats import (
 )
 from pallas_kernels.formats import E4M3, Format
 from pallas_kernels.tile import Block, Tile
+
+_ONE = constant_bits(1)  # Twice this is the bits of 2^127.
 
 
 class Scale(NamedTuple):
@@ -77,13 +81,15 @@ class FullRange(Scaling):
         return scale, scale.inverse
 
     def _scale(self, amax: jax.Array, fmt: Format, on_overflow: float) -> Scale:
-        amax = jnp.maximum(amax, constant_bits(self.amax_epsilon))
-        amax = choose((amax == 0) | (amax == INFINITY), constant_bits(fmt.max), amax)
-        exponent = 127 - _shortfall(amax, fmt)
+        if self.amax_epsilon:
+            amax = jnp.maximum(amax, constant_bits(self.amax_epsilon))
+        top = constant_bits(fmt.max)
+        amax = _or_else(amax, top)
         if self.power_of_two:
-            exponent = choose(exponent > 254, constant_bits(on_overflow) >> 23, exponent)
-            return Scale(from_bits(exponent << 23), power_of_two(254 - exponent))
-        multiplier = choose(exponent > 254, on_overflow, divide(fmt.max, from_bits(amax)))
+            power = _exponent_over(amax, top - MANTISSA)
+            return Scale(from_bits(2 * _ONE - power), power_of_two(power))
+        overflows = amax < top - MANTISSA - _ONE
+        multiplier = choose(overflows, on_overflow, divide(fmt.max, from_bits(amax)))
         return Scale(multiplier, divide(1.0, multiplier))
 
 
@@ -97,15 +103,15 @@ class SharedExponent(Scaling):
     def of_blocks(
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
     ) -> tuple[Scale, jax.Array]:
-        floor = (amax >> 23) - (constant_bits(fmt.max) >> 23)
-        byte = jnp.maximum((_shortfall(amax, fmt) if self.round_up else floor) + 127, 0)
-        byte = choose(amax == INFINITY, 254, byte)
+        top = constant_bits(fmt.max)
+        power = _exponent_over(amax, top - MANTISSA if self.round_up else top & INFINITY)
+        power = choose(amax == INFINITY, 2 * _ONE, power)
         # A block with an Inf wants 2^-127, which a CPU would flush, turning the Inf into NaN.
-        multiplier = from_bits(jnp.maximum(254 - byte, 1) << 23)
-        return Scale(multiplier, power_of_two(byte)), byte
+        multiplier = from_bits(jnp.maximum(2 * _ONE - power, SMALLEST_NORMAL))
+        return Scale(multiplier, power_of_two(power)), power >> 23
 
     def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
-        return power_of_two(stored.astype(jnp.int32))
+        return power_of_two(stored.astype(jnp.int32) << 23)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +126,7 @@ class TwoLevel(Scaling):
 
     def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
         top = E4M3.max * fmt.max
-        amax = choose((amax == 0) | (amax == INFINITY), constant_bits(top), amax)
+        amax = _or_else(amax, constant_bits(top))
         scale = jnp.minimum(divide(top, from_bits(amax)), F32_MAX)
         return Scale(scale * np.float32(1 / fmt.max), divide(1.0, scale))
 
@@ -139,9 +145,17 @@ class TwoLevel(Scaling):
         return decode(stored, E4M3) * tensor_inverse
 
 
-def _shortfall(amax: jax.Array, fmt: Format) -> jax.Array:
-    """ceil(log2(amax / fmt.max)). The subtraction borrows when the amax's mantissa is larger."""
-    return -((constant_bits(fmt.max) - amax) >> 23)
+def _or_else(amax: jax.Array, default: int) -> jax.Array:
+    """Replaces an amax of zero or Inf. The sum wraps Inf around, so one comparison finds both."""
+    return choose(amax + SMALLEST_NORMAL <= SMALLEST_NORMAL, default, amax)
+
+
+def _exponent_over(amax: jax.Array, divisor: int) -> jax.Array:
+    """The exponent field of amax / divisor, rounded down, and at least that of 2^-127.
+
+    Both are bits. A divisor that is less by MANTISSA rounds up instead.
+    """
+    return jnp.maximum(amax + (_ONE - divisor), 0) & INFINITY
 
 
 @dataclasses.dataclass(frozen=True)

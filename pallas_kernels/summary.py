@@ -18,28 +18,30 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.casting import Values
-from pallas_kernels.floats import bits, choose, from_bits
+from pallas_kernels.floats import INFINITY, bits, choose, constant_bits, from_bits
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.terms import Term, Terms
 from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Body, Tile, covering
 
-# Kept beside the terms: the biased exponent of the unit, the centre, and its weight in a merge.
+# Kept beside the terms: the unit's exponent, where a float32 has it; the centre; its weight.
 EXPONENT, CENTRE, WEIGHT = "exponent", "centre", "weight"
 WORD = 2**24
 _MOMENTS = [Term(f"moment{k}") for k in (1, 2, 3, 4)]
 
 
 def _unit(exponent: jax.Array) -> jax.Array:
-    return from_bits((254 - exponent) << 23)
+    return from_bits((254 << 23) - exponent)
 
 
-def _exponent(amax: jax.Array) -> jax.Array:
-    return jnp.minimum(jnp.maximum(amax >> 23, 1), 253)
+def _exponent(amax: jax.Array, at_least: jax.Array) -> jax.Array:
+    """Two below the amax's own, so that even an Inf's unit is a normal number."""
+    return jnp.maximum((amax & INFINITY) - (2 << 23), at_least)
 
 
 def _shrink(total: jax.Array, old: jax.Array, new: jax.Array, degree: int) -> jax.Array:
     """A sum in the units of a larger exponent. The floor keeps an Inf from turning into NaN."""
-    return total * from_bits(jnp.maximum(127 + (old - new) * degree, 1) << 23)
+    fall = jnp.maximum(old - new, -(126 // degree) << 23)
+    return total * from_bits(fall * degree + constant_bits(1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Summarize(Body):
         """The totals of no elements. Their order is that of every list of totals."""
         fields: dict[Any, Any] = {term: term.rule.identity for term in self.terms}
         if any(term.rule.degree for term in self.terms):
-            fields[EXPONENT] = np.int32(1)
+            fields[EXPONENT] = np.int32(1 << 23)
         if _MOMENTS[0] in self.terms:
             fields.update({CENTRE: np.float32(0), WEIGHT: np.float32(0)})
         return fields
@@ -84,10 +86,10 @@ class Summarize(Body):
         state = {field: jnp.asarray(value) for field, value in self._identity.items()}
         if CENTRE in state:
             values = Values(tile, load()[0], self.blocks)
-            state[EXPONENT] = exponent = _exponent(values.amax(tile.whole))
+            state[EXPONENT] = exponent = _exponent(values.amax(tile.whole), state[EXPONENT])
             scaled = values.x * tile.spread(_unit(exponent), tile.whole)
             mean = tile.fold("sum", scaled, ELEMENT, tile.whole) / self._size(tile, tile.whole)
-            state[CENTRE] = mean * from_bits(exponent << 23)
+            state[CENTRE] = mean * from_bits(exponent)
         return [tile.spread(v, tile.whole, self._kept_for(tile, f)) for f, v in state.items()]
 
     def _size(self, tile: Tile, block: Block) -> Any:
@@ -100,7 +102,7 @@ class Summarize(Body):
         new = dict(old)
         t = Terms(tile, arrays[0], self.blocks, dict(zip(self.quantizers, scalars, strict=True)))
         if EXPONENT in old:
-            new[EXPONENT] = jnp.maximum(old[EXPONENT], _exponent(t.amax(tile.own)))
+            new[EXPONENT] = _exponent(t.amax(tile.own), old[EXPONENT])
             t.unit = tile.spread(_unit(new[EXPONENT]), tile.own)
         if CENTRE in old:
             t.centre = tile.spread(old[CENTRE], tile.whole)
@@ -162,6 +164,8 @@ class Summarize(Body):
     def read(self, summary: Any) -> dict[Any, Any]:
         """A summary's fields by term, on the device or the host. A count is (high, low)."""
         fields = self._fields(summary)
+        if EXPONENT in fields:
+            fields[EXPONENT] = fields[EXPONENT] >> 23
         return fields | {t: (fields[t, WORD], fields[t]) for t in self.terms if t.rule.is_count}
 
     def _reduce(self, parts: Sequence[jax.Array]) -> jax.Array:

@@ -96,28 +96,30 @@ def block_range_in_bits(key: Any, xp: Any) -> Any:
     return xp.where(key == MAGNITUDE, math.inf, finite)
 
 
-def _unless_dead(cast: Cast, values: jax.Array, dead: bool) -> jax.Array:
+def _in_dead_block(cast: Cast) -> jax.Array | None:
     if not cast.quantizer.scaling.zero_kills_block:
-        return values
-    stored = cast.tile.spread(cast.stored, cast.block)
-    return values | (stored == 0) if dead else values & (stored != 0)
+        return None
+    return cast.tile.spread(cast.stored, cast.block) == 0
+
+
+def _unless_dead(cast: Cast, mask: jax.Array) -> jax.Array:
+    dead = _in_dead_block(cast)
+    return mask if dead is None else mask & ~dead
 
 
 def _underflows(t: Terms, quantizer: Quantizer) -> jax.Array:
     cast = t.cast(quantizer)
-    vanishes = jnp.abs(cast.to_round) <= float(cast.format.info.smallest_subnormal) / 2
-    return _unless_dead(cast, vanishes, True) & (t.magnitude_bits != 0)
+    return t.tile.lost(t.loaded, cast.to_round, cast.format, _in_dead_block(cast))
 
 
 def _overflows(t: Terms, quantizer: Quantizer) -> jax.Array:
     cast = t.cast(quantizer)
-    return _unless_dead(cast, jnp.abs(cast.scaled) > cast.format.max * (1 + 2.0**-20), False)
+    return _unless_dead(cast, jnp.abs(cast.scaled) > cast.format.max * (1 + 2.0**-20))
 
 
 def _subnormals(t: Terms, quantizer: Quantizer) -> jax.Array:
     cast = t.cast(quantizer)
-    tiny = (cast.rounded > 0) & (cast.rounded < cast.format.smallest_normal)
-    return _unless_dead(cast, tiny, False)
+    return _unless_dead(cast, (cast.rounded > 0) & (cast.rounded < cast.format.smallest_normal))
 
 
 def _dead_blocks(t: Terms, quantizer: Quantizer) -> jax.Array:
@@ -139,18 +141,18 @@ def _scale_key(outside: int) -> Callable[[Terms, Quantizer], jax.Array]:
 
 
 RULES: dict[str, Rule] = {
-    "top": Rule("max", lambda t, _: t.magnitude_bits),  # NaN wins
+    "top": Rule("max", lambda t, _: t.tile.magnitudes(t.loaded)),  # NaN wins
     "amax": Rule("max", lambda t, _: t.amax(t.tile.own), per_block=True),  # NaN is ignored
     "smallest": Rule(  # less one, so that a block of zeros wraps to the largest key
         "min", lambda t, _: (t.smallest(t.tile.own) - 1) & MAGNITUDE, per_block=True
     ),
     "max": Rule("max", lambda t, _: t.masked(floats.ordered(bits(t.x)), ~MAGNITUDE)),
     "min": Rule("min", lambda t, _: t.masked(floats.ordered(bits(t.x)), MAGNITUDE)),
-    "nonzero": Rule("sum", lambda t, _: t.magnitude_bits != 0),
-    "nans": Rule("sum", lambda t, _: t.magnitude_bits > INFINITY),
-    "infs": Rule("sum", lambda t, _: t.magnitude_bits == INFINITY),
+    "nonzero": Rule("sum", lambda t, _: t.tile.which(t.loaded, "nonzero")),
+    "nans": Rule("sum", lambda t, _: t.tile.which(t.loaded, "nan")),
+    "infs": Rule("sum", lambda t, _: t.tile.which(t.loaded, "inf")),
     "sum": Rule("sum", lambda t, _: t.x * t.unit, degree=1),
-    "sum_abs": Rule("sum", lambda t, _: t.magnitude * t.unit, degree=1),
+    "sum_abs": Rule("sum", lambda t, _: jnp.abs(t.x) * t.unit, degree=1),
     "sum_squares": Rule("sum", lambda t, _: _square(t.x * t.unit), degree=2),
     "moment1": Rule("sum", lambda t, _: t.deviation, degree=1),
     "moment2": Rule("sum", lambda t, _: _square(t.deviation), degree=2),
@@ -162,7 +164,7 @@ RULES: dict[str, Rule] = {
     "subnormals": Rule("sum", _subnormals),
     "dead_blocks": Rule("sum", _dead_blocks, per_block=True),
     "squared_error": Rule(
-        "sum", lambda t, q: _square((t.cast(q).restored - t.magnitude) * t.unit), degree=2
+        "sum", lambda t, q: _square((t.cast(q).restored - jnp.abs(t.x)) * t.unit), degree=2
     ),
     "scale_min": Rule("min", _scale_key(MAGNITUDE), per_block=True),
     "scale_max": Rule("max", _scale_key(0), per_block=True),

@@ -16,11 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import floats, formats
+from pallas_kernels.floats import INFINITY, MAGNITUDE, bits
 from pallas_kernels.formats import Format
 
 Block = tuple[int, int]
 Shape = tuple[int, int, int]
 Reduction = Literal["max", "min", "sum"]
+Kind = Literal["nonzero", "nan", "inf"]
 Arrays = Sequence[jax.Array]
 Fold = tuple[Reduction, jax.Array]
 ELEMENT: Block = (1, 1)
@@ -29,6 +31,8 @@ COMBINE: dict[Reduction, Callable[..., jax.Array]] = {
     "min": jnp.minimum,
     "sum": jnp.add,
 }
+# Added to twice a float's bits, which have lost its sign, this wraps NaN around to the bottom.
+_NAN_LOWEST = np.uint32(0x80FFFFFF).view(np.int32)
 
 
 def identity(how: Reduction, dtype: Any) -> Any:
@@ -82,6 +86,16 @@ class Tile(abc.ABC):
     def inside(self) -> jax.Array | None:
         """Which elements lie inside the array, or None if the array has no ragged edge."""
 
+    # A shell may have faster ways to the results of the methods below.
+
+    def widen(self, x: jax.Array) -> jax.Array:
+        return x.astype(jnp.float32)
+
+    def amax(self, x: jax.Array, block: Block) -> jax.Array:
+        """The bits of each block's largest magnitude, ignoring NaN."""
+        keys = self.fold("max", bits(self.widen(x)) * 2 + _NAN_LOWEST, ELEMENT, block)
+        return ((jnp.maximum(keys, _NAN_LOWEST) - _NAN_LOWEST) >> 1) & MAGNITUDE
+
     def reciprocal(self, x: jax.Array) -> jax.Array:
         """Correctly rounded."""
         return floats.divide(1.0, x)
@@ -95,6 +109,25 @@ class Tile(abc.ABC):
 
     def decode(self, codes: jax.Array, fmt: Format) -> jax.Array:
         return formats.decode(codes, fmt)
+
+    # Only `fold_together` may be given what follows, since a shell may have folded it already.
+
+    def magnitudes(self, x: jax.Array) -> jax.Array:
+        """The bits of each magnitude, of which to take the largest. A NaN is above the rest."""
+        return bits(self.widen(x)) & MAGNITUDE
+
+    def which(self, x: jax.Array, kind: Kind) -> jax.Array:
+        """Where `x` is of this kind."""
+        size = bits(self.widen(x)) & MAGNITUDE
+        if kind == "nonzero":
+            return size != 0
+        return size > INFINITY if kind == "nan" else size == INFINITY
+
+    def lost(self, x: jax.Array, v: jax.Array, fmt: Format, dead: jax.Array | None) -> jax.Array:
+        """Where `x` is not zero, but is `dead` or has a scaled value `v` that rounds to zero."""
+        vanishes = jnp.abs(v) <= float(fmt.info.smallest_subnormal) / 2
+        vanishes = vanishes if dead is None else vanishes | dead
+        return vanishes & self.which(x, "nonzero")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,10 +1,8 @@
 """Runs a tile body as plain XLA operations, on any backend.
 
-On a CPU the tiles fit the cache and a loop visits them, so no temporary is as large as the
-input. An accelerator fuses the body, so there a tile is as large as an int32 count allows.
+A loop visits the tiles, so a temporary is the size of a tile and not of the input.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,142 +11,78 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.floats import bits
-from pallas_kernels.tile import (
-    COMBINE,
-    ELEMENT,
-    Block,
-    Body,
-    Fold,
-    Reduction,
-    Shape,
-    Tile,
-    blocked,
-    covering,
-    identity,
-    round_up,
-)
+from pallas_kernels.tile import ELEMENT, Block, Body, Shape, blocked, covering, round_up
+from pallas_kernels.xla_tile import CpuTile, XlaTile
 
-CPU_TILE = 2**18
-ACCELERATOR_TILE = 2**30
+LARGEST_TILE = 2**29  # so that the counts of two tiles add up within an int32
+CPU_TILE = 2**18  # fits the cache
+TPU_TILES, SMALLEST_TPU_TILE = 128, 2**16
 
 
-def _reduce(
-    hows: list[Reduction], arrays: list[jax.Array], shape: Shape, axes: tuple[int, ...]
-) -> list[jax.Array]:
-    """One variadic reduction, which XLA:CPU fuses with its inputs into a single vectorized loop.
-
-    It would write out the input of a lone reduction of more than 32 numbers, so that gets a twin.
-    """
-    length = math.prod(shape[axis] for axis in axes)
-    if length == 1:
-        return arrays
-    if len(arrays) == 1 and length > 32:
-        return [jnp.minimum(*_reduce(hows * 2, arrays * 2, shape, axes))]
-    kept = [axis for axis, size in enumerate(shape) if size > 1]
-    arrays = [array.reshape([shape[axis] for axis in kept]) for array in arrays]
-    axes = tuple(i for i, axis in enumerate(kept) if axis in axes)
-    starts = [identity(how, array.dtype) for how, array in zip(hows, arrays, strict=True)]
-    combine = lambda a, b: [COMBINE[how](p, q) for how, p, q in zip(hows, a, b, strict=True)]
-    return lax.reduce(arrays, starts, combine, axes)
-
-
-@dataclasses.dataclass
-class XlaTile(Tile):
-    """The tile's matrices are stacked along its rows, so a value is a plain 2-D array."""
-
-    size: Shape
-    corner: Sequence[Any]
-    shape: Shape
-    on_cpu: bool
-
-    def __post_init__(self) -> None:
-        self.whole = self.own = (self.size[0] * self.size[1], self.size[2])
-
-    def _count(self, block: Block) -> tuple[int, int]:
-        return self.whole[0] // block[0], self.whole[1] // block[1]
-
-    def _shaped(self, values: jax.Array, block: Block) -> jax.Array:
-        return values.reshape(() if block == self.whole else self._count(block))
-
-    def fold(self, how: Reduction, values: jax.Array, start: Block, end: Block) -> jax.Array:
-        return self.fold_together([(how, values)], start, end)[0]
-
-    def fold_together(
-        self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
-    ) -> list[jax.Array]:
-        hows: list[Reduction] = [how for how, _ in folds]
-        arrays = [v.astype(jnp.int32) if v.dtype == bool else v for _, v in folds]
-        if start == end:
-            return arrays
-        rows, columns = self._count(end)
-        height, width = end[0] // start[0], end[1] // start[1]
-        # The innermost loop stays within one block, where its scale is constant.
-        inner = grain[1] if grain and grain[1] > 1 and start == ELEMENT else width
-        lines, sums = rows * height * columns, sum(a.dtype == jnp.float32 for a in arrays)
-        if inner == width and width % 64 == 0 and (sums > 1 or sums == len(arrays)):
-            # LLVM vectorizes along a reduction only with one float sum, but across 8 with any.
-            for _ in range(2):
-                inner = width = width // 8
-                arrays = _reduce(hows, arrays, (lines, 8, width), (1,))
-        arrays = _reduce(hows, arrays, (lines, width // inner, inner), (1, 2))
-        arrays = _reduce(hows, arrays, (rows, height, columns), (1,))
-        return [self._shaped(array, end) for array in arrays]
-
-    def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
-        rows, columns = self._count(start)
-        shape = rows, start[0] // end[0], columns, start[1] // end[1]
-        return self._shaped(lax.broadcast_in_dim(values.reshape(rows, columns), shape, (0, 2)), end)
-
-    def reciprocal(self, x: jax.Array) -> jax.Array:
-        return 1 / x if self.on_cpu else super().reciprocal(x)  # A CPU divides exactly.
-
-    def _indices(self) -> list[jax.Array]:
-        iota = lambda axis: lax.broadcasted_iota(jnp.int32, self.size, axis)
-        return [self._shaped(iota(axis) + at, ELEMENT) for axis, at in enumerate(self.corner)]
-
-    def position(self) -> tuple[jax.Array, jax.Array]:
-        matrix, row, column = self._indices()
-        return matrix * self.shape[1] + row, column
-
-    def inside(self) -> jax.Array | None:
-        tests = [
-            index < extent
-            for index, extent, size in zip(self._indices(), self.shape, self.size, strict=True)
-            if extent % size
-        ]
-        return math.prod(tests[1:], start=tests[0]) if tests else None
+def _tile_elements(platform: str, shape: Shape) -> int:
+    if platform == "cpu":
+        return CPU_TILE
+    if platform == "tpu":
+        # A TPU pads an array's last axis to 128, so one value in blocks of 8 can take 32 times
+        # the bytes of a bfloat16 tile, and a body holds several.
+        return min(max(math.prod(shape) // TPU_TILES, SMALLEST_TPU_TILE), LARGEST_TILE)
+    return LARGEST_TILE  # A GPU fuses the body, and pays for each turn of a loop.
 
 
 def _tile_size(shape: Shape, block: Block, elements: int) -> Shape:
-    """Whole rows where they fit, and a size that divides the array where a good one does."""
+    """Whole rows where they fit, and a size that divides the array, or one that pads little."""
     size, units = [1, *block], (1, *block)
     for axis in (2, 1, 0):
         needed = round_up(shape[axis], units[axis]) // units[axis]
         most = min(max(elements // math.prod(size), 1), needed)
         dividing = (n for n in range(most, most // 2, -1) if needed % n == 0)
-        size[axis] = units[axis] * next(dividing, most)
+        size[axis] = units[axis] * next(dividing, math.ceil(needed / math.ceil(needed / most)))
     return size[0], size[1], size[2]
 
 
-def _window(x: jax.Array, corner: Sequence[Any], size: Shape) -> jax.Array:
+def _padded(x: jax.Array, corner: Sequence[Any], size: Shape) -> jax.Array:
     """A slice that may run past the edges, where it holds zeros."""
     held = [min(s, extent) for s, extent in zip(size, x.shape, strict=True)]
     start = [jnp.minimum(c, n - h) for c, n, h in zip(corner, x.shape, held, strict=True)]
     part = lax.dynamic_slice(x, start, held)
-    if not any(extent % s for extent, s in zip(x.shape, size, strict=True)):
-        return part
     padded = jnp.pad(part, [(0, -extent % s) for extent, s in zip(x.shape, size, strict=True)])
     return lax.dynamic_slice(padded, [c - s for c, s in zip(corner, start, strict=True)], size)
 
 
+def _window(
+    x: jax.Array, corner: Sequence[Any], size: Shape, basis: Basis, on_cpu: bool
+) -> jax.Array:
+    """One tile of an input, in the basis."""
+
+    def inner() -> jax.Array:
+        return basis.enter(lax.dynamic_slice(x, corner, size))
+
+    def edge() -> jax.Array:
+        return basis.enter(_padded(x, corner, size))
+
+    ragged = any(extent % s for extent, s in zip(x.shape, size, strict=True))
+    read = edge if ragged else inner
+    if not on_cpu or not (ragged or x.dtype.itemsize == 2 or basis != UNCHANGED):
+        return read()
+    # XLA:CPU writes out the result of a branch. Otherwise it pads and rotates again in each loop
+    # that reads the tile, and widens the whole of a 16-bit array before it takes the first.
+    room = [extent - s for extent, s in zip(x.shape, size, strict=True)]
+    if ragged and min(room) >= 0:
+        return lax.cond(jnp.all(jnp.stack(corner) <= jnp.array(room)), inner, edge)
+    always = lax.optimization_barrier(corner[1]) >= 0
+    return lax.cond(always, read, lambda: jnp.zeros(size, x.dtype))
+
+
 def run(
-    body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, on_cpu: bool
+    body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, basis: Basis, platform: str
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """Returns the body's outputs, and each of its totals for every tile."""
     # The barrier stops XLA from undoing the cast that made a 16-bit input.
     arrays = lax.optimization_barrier(list(arrays))
-    size = _tile_size(shape, covering(body.blocks), CPU_TILE if on_cpu else ACCELERATOR_TILE)
+    on_cpu = platform == "cpu"
+    size = _tile_size(shape, covering([*body.blocks, basis.block]), _tile_elements(platform, shape))
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
 
     def visit(outputs: list[jax.Array], index: Any) -> tuple[list[jax.Array], Any]:
@@ -157,16 +91,19 @@ def run(
             lax.rem(lax.div(index, jnp.int32(stride)), jnp.int32(n)) if n > 1 else jnp.int32(0)
             for stride, n in zip(strides, grid, strict=True)
         ]
-        corner = lambda block: [p * s for p, s in zip(place, blocked(size, block), strict=True)]
-        tile = XlaTile(size, corner(ELEMENT), shape, on_cpu)
+
+        def corner(block: Block) -> list[jax.Array]:
+            return [p * s for p, s in zip(place, blocked(size, block), strict=True)]
+
+        tile = (CpuTile if on_cpu else XlaTile)(size, corner(ELEMENT), shape)
         inputs = [
-            tile._shaped(_window(x, corner(block), blocked(size, block)), block)
+            tile.shaped(_window(x, corner(block), blocked(size, block), basis, on_cpu), block)
             for x, block in zip(arrays, body.inputs, strict=True)
         ]
         parts, state = body.step(tile, inputs, scalars, body.start(tile, lambda: inputs))
         outputs = [
             lax.dynamic_update_slice(
-                output, part.astype(dtype).reshape(blocked(size, block)), corner(block)
+                output, basis.leave(part.astype(dtype).reshape(blocked(size, block))), corner(block)
             )
             for output, part, (block, dtype) in zip(outputs, parts, body.outputs, strict=True)
         ]
@@ -174,7 +111,9 @@ def run(
         return outputs, jnp.stack(totals) if totals else jnp.zeros(0, jnp.int32)
 
     padded = (grid[0] * size[0], grid[1] * size[1], grid[2] * size[2])
-    outputs = [jnp.zeros(blocked(padded, block), dtype) for block, dtype in body.outputs]
+    outputs = [
+        jnp.zeros(blocked(padded, block), basis.dtype_after(dtype)) for block, dtype in body.outputs
+    ]
     if math.prod(grid) == 1:
         outputs, totals = visit(outputs, jnp.int32(0))
         totals = totals[None]

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import fp8debug as fd
+from fp8debug.numerics import hadamard
+from pallas_kernels.formats import FORMATS
 
 DATA = pathlib.Path(__file__).parent / "data"
 MANIFEST = json.loads((DATA / "manifest.json").read_text())
@@ -47,3 +49,24 @@ def assert_same_floats(got, want):
     assert got.shape == want.shape
     canonical = lambda a: np.where(np.isnan(a), np.float32("nan"), a).view(np.uint32)
     np.testing.assert_array_equal(canonical(got), canonical(want))
+
+
+def expected_scale_inv(case):
+    scales = ARRAYS[case["scales"]]
+    if case["recipe"] == "mxfp8":
+        return np.exp2(scales.astype(np.float64) - 127).astype(np.float32)
+    if case["recipe"] == "nvfp4":
+        values = scales.view(jnp.float8_e4m3fn).astype(np.float32)
+        return values * np.float32(float(case["tensor_scale"]))
+    return scales
+
+
+def assert_arrays(case, data, scale_inv, restored):
+    assert data.dtype == FORMATS[case["format"]].dtype
+    assert_same_floats(data, ARRAYS[case["codes"]].view(data.dtype))
+    assert_same_floats(scale_inv, expected_scale_inv(case))
+    if case["options"].get("random_hadamard_transform"):  # The vectors hold the rotated values.
+        rotated = hadamard.rotate(restored.reshape(1, -1, restored.shape[-1]), columnwise=True)
+        np.testing.assert_allclose(rotated.ravel(), ARRAYS[case["dequantized"]].ravel(), atol=1e-4)
+    else:
+        assert_same_floats(restored, ARRAYS[case["dequantized"]])

@@ -13,7 +13,7 @@ from jax import lax
 
 from fp8debug.numerics import shards
 from fp8debug.numerics.view import View
-from pallas_kernels import floats
+from pallas_kernels import dispatch, floats
 from pallas_kernels.summary import WORD
 from pallas_kernels.terms import Term
 from pallas_kernels.tile import ELEMENT, Shape
@@ -74,6 +74,7 @@ class Channels:
 
     def measure(self, x: jax.Array) -> jax.Array:
         view = self.view
+        dispatch.check_axes(self.shape)
         amax = _magnitudes(x).transpose(view.order).max(range(len(view.batch + view.rows)))
         amax = shards.replicated(amax)
         if others := view.batch_mesh + view.row_mesh:

@@ -13,10 +13,11 @@ from fp8debug.numerics.recipes import Method, Scheme
 from fp8debug.numerics.shards import Axes
 from fp8debug.numerics.view import View
 from pallas_kernels import floats, operations
+from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.casting import Given
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer, Scale
-from pallas_kernels.tile import ELEMENT, Block, covering
+from pallas_kernels.tile import ELEMENT, covering
 
 INPUT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -32,13 +33,18 @@ def seed_of(key: jax.Array) -> jax.Array:
 
 
 def given(
-    x: jax.Array, quantizers: Iterable[Quantizer], settings: Any, axes: Axes, impl: Implementation
+    x: jax.Array,
+    quantizers: Iterable[Quantizer],
+    settings: Any,
+    axes: Axes,
+    impl: Implementation,
+    basis: Basis = UNCHANGED,
 ) -> dict[Quantizer, Given]:
     """What each quantizer needs from outside a tile. All of them share one pass for the amax."""
 
     @functools.cache
     def amax() -> jax.Array:
-        local = operations.tensor_amax(x, impl)
+        local = operations.tensor_amax(x, impl, basis)
         return lax.pmax(local, axes) if axes else local
 
     def scale(quantizer: Quantizer) -> Scale | None:
@@ -51,10 +57,6 @@ def given(
 
     seed = lambda: settings[1] + 0x3C6EF372 * lax.axis_index(axes) if axes else settings[1]
     return {q: Given(scale(q), seed() if q.stochastic else None) for q in quantizers}
-
-
-def rotation_block(columnwise: bool) -> Block:
-    return (hadamard.GROUP, 1) if columnwise else (1, hadamard.GROUP)
 
 
 def by_scheme(matrices: jax.Array, method: Method) -> tuple[jax.Array, jax.Array]:
@@ -100,19 +102,14 @@ def round_trip(
         return view.restore(shards.own_part(restored, view, view.shape(x.shape)), x.shape)
     if view.is_stored_transposed:  # Turning the blocks is free; turning the tensor is not.
         view, method = view.T, method.T
-    quantizer = method.oriented
+    quantizer, basis = method.oriented, hadamard.basis(method, dtype)
+    written = jnp.float32 if method.rotated else dtype  # Rounding waits for the rotation back.
 
     def local(matrices: jax.Array, settings: jax.Array, axes: Axes) -> jax.Array:
-        y = hadamard.rotate(matrices, method.columnwise) if method.rotated else matrices
-        needs = given(y, [quantizer], settings, axes, impl)[quantizer]
-        if not method.rotated:
-            return operations.round_trip(y, quantizer, needs, dtype, impl)
-        y = operations.round_trip(y, quantizer, needs, jnp.float32, impl)
-        y = hadamard.unrotate(y, method.columnwise)
-        return lax.slice(y, (0, 0, 0), matrices.shape).astype(dtype)
+        needs = given(matrices, [quantizer], settings, axes, impl, basis)[quantizer]
+        return operations.round_trip(matrices, quantizer, needs, written, impl, basis)
 
-    rotation = rotation_block(method.columnwise) if method.rotated else ELEMENT
-    block = covering([quantizer.block or ELEMENT, rotation])
+    block = covering([quantizer.block or ELEMENT, basis.block])
     return shards.OnShards(local, view, block, elementwise=True, impl=impl)(x, settings)
 
 

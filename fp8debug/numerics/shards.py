@@ -6,12 +6,14 @@ an axis is gathered only if its shards would cut a block in two.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 
@@ -64,6 +66,32 @@ def own_part(matrices: jax.Array, view: View, shape: Sequence[int]) -> jax.Array
     return matrices
 
 
+def _named(sharding: jax.sharding.Sharding, ndim: int) -> jax.NamedSharding:
+    """The compiler's sharding, on a mesh made for it.
+
+    The user's mesh may not do: the compiler can split one of its axes over two of the tensor's.
+    Devices in no regular order get some other sharding, to which the compiler then moves the data.
+    """
+    slices = sharding.devices_indices_map((sharding.num_devices,) * ndim)
+    starts = np.array([[part.start or 0 for part in parts or ()] for parts in slices.values()])
+    sizes, steps = {}, {}  # of each mesh axis, from the innermost: how far a neighbour's shard lies
+    while len(starts) > 1:
+        moves, name = starts - starts[0], f"axis{len(sizes)}"
+        is_even = (moves == np.outer(range(len(starts)), moves[1])).all(1)
+        fitting = (n for n in range(len(starts), 1, -1) if is_even[:n].all())
+        sizes[name] = next((n for n in fitting if len(starts) % n == 0), len(starts))
+        steps[name] = moves[1] * (np.count_nonzero(moves[1]) == 1)
+        starts = starts[:: sizes[name]]
+    names = tuple(reversed(sizes))
+    mesh = jax.sharding.Mesh(np.reshape(list(slices), [sizes[name] for name in names]), names)
+
+    def splitting(axis: int) -> Axes:
+        found = sorted((step[axis], name) for name, step in steps.items() if step[axis])
+        return tuple(name for _, name in reversed(found))
+
+    return jax.NamedSharding(mesh, jax.P(*(splitting(axis) or None for axis in range(ndim))))
+
+
 @dataclasses.dataclass(frozen=True)
 class OnShards:
     """Applies `local`, whose result is one vector for all shards or, if `elementwise`, a tensor."""
@@ -73,6 +101,7 @@ class OnShards:
     block: Block
     elementwise: bool = False
     impl: Implementation = "auto"
+    mapped: int = 0  # leading axes that `vmap` added: each member is a tensor of its own
 
     def __call__(self, x: jax.Array, settings: jax.Array) -> jax.Array:
         x, settings = lax.stop_gradient((x, settings))
@@ -84,7 +113,7 @@ class OnShards:
             if compat.manual_axes():
                 automatic: Any = jax.sharding.auto_axes(self._manual, out_sharding=result)
                 return automatic(x, settings)
-            mesh, on_shard, out, ins = self._partition(sharding.mesh, [jax.typeof(x)], None)
+            mesh, on_shard, out, ins = self._partition(x.shape, sharding)
             specs = {"in_specs": tuple(s.spec for s in ins), "out_specs": out.spec}
             mapped = jax.shard_map(
                 on_shard, mesh=mesh, axis_names=set(explicit), check_vma=False, **specs
@@ -94,20 +123,41 @@ class OnShards:
     def _automatic(self, x: jax.Array, settings: jax.Array) -> jax.Array:
         if compat.manual_axes():
             return self._manual(x, settings)
-        one_device = jax.device_count() == 1 and jax.typeof(x).sharding.mesh.size <= 1
-        if one_device or self.impl == "interpret":  # The interpreter's callbacks cannot be split.
+        if self.impl == "interpret":  # The interpreter's callbacks cannot be split.
             return self._on_shard(x, settings, ())
+        return self._partitioned(x, settings)
+
+    def _partitioned(self, x: jax.Array, settings: jax.Array) -> jax.Array:
+        """Only lowering knows how many devices a program is for. For one, this is a plain call."""
         partitioned = custom_partitioning(lambda x, settings: self._on_shard(x, settings, ()))
-        factors = " ".join(f"x{axis}" for axis in range(x.ndim))
-        rule = f"{factors}, settings -> {factors if self.elementwise else 'summary'}"
+        factors = [f"x{axis}" for axis in range(x.ndim)]
+        tensor, leading = " ".join(factors), " ".join(factors[: self.mapped])
+        result = tensor if self.elementwise else f"{leading} summary"
+
+        def partition(_mesh: Any, operands: Sequence[Any], _result: Any) -> Any:
+            return self._partition(operands[0].shape, _named(operands[0].sharding, len(factors)))
+
         partitioned.def_partition(
-            self._partition,
-            infer_sharding_from_operands=lambda *shapes: self._partition(*shapes)[2],
-            sharding_rule=rule,
+            partition,
+            infer_sharding_from_operands=lambda *types: partition(*types)[2],
+            decode_shardings=False,
+            sharding_rule=f"{tensor}, {leading} settings -> {result}",
         )
-        return jax.custom_batching.sequential_vmap(partitioned)(x, settings)
+        batchable = jax.custom_batching.custom_vmap(partitioned)
+        batchable.def_vmap(self._batched)
+        return batchable(x, settings)
+
+    def _batched(self, size: int, batched: Sequence[bool], *operands: jax.Array) -> Any:
+        x, settings = (
+            operand if has_axis else lax.broadcast(operand, (size,))
+            for operand, has_axis in zip(operands, batched, strict=True)
+        )
+        return dataclasses.replace(self, mapped=self.mapped + 1)._partitioned(x, settings), True
 
     def _on_shard(self, x: jax.Array, settings: jax.Array, axes: Axes) -> jax.Array:
+        if self.mapped:
+            member = dataclasses.replace(self, mapped=self.mapped - 1)
+            return jax.vmap(functools.partial(member._on_shard, axes=axes))(x, settings)
         result = self.local(self.view.matrices(x), settings, axes)
         return self.view.restore(result, x.shape) if self.elementwise else result
 
@@ -118,20 +168,19 @@ class OnShards:
         result = self.local(gather(view.matrices(x), view, cut), settings, axes)
         return view.restore(own_part(result, view, shape), x.shape) if self.elementwise else result
 
-    def _partition(self, mesh: Any, operands: Sequence[Any], _: Any) -> Any:
-        x = operands[0]
-        spec = [tuple(jax.tree.leaves(entry)) for entry in x.sharding.spec]
-        spec += [()] * (x.ndim - len(spec))
+    def _partition(self, shape: Sequence[int], sharding: jax.NamedSharding) -> Any:
+        mesh, spec = sharding.mesh, [tuple(jax.tree.leaves(entry)) for entry in sharding.spec]
+        spec += [()] * (len(shape) - len(spec))
         shards = lambda axis: math.prod(mesh.shape[name] for name in spec[axis])
-        groups = self.view.batch, self.view.rows, self.view.columns
-        for group, side in zip(groups, (1, *self.block), strict=True):
+        groups = [range(-self.mapped, 0), self.view.batch, self.view.rows, self.view.columns]
+        for group, side in zip(groups, (1, 1, *self.block), strict=True):
             run = 1  # how many neighbours in the matrix are also neighbours in a shard
-            for axis in reversed(group):
-                if x.shape[axis] % shards(axis) or run * x.shape[axis] // shards(axis) % side:
+            for axis in (self.mapped + axis for axis in reversed(group)):
+                if shape[axis] % shards(axis) or run * shape[axis] // shards(axis) % side:
                     spec[axis] = ()
-                run *= x.shape[axis] // shards(axis)
-        axes = tuple(name for entry in spec for name in entry)
+                run *= shape[axis] // shards(axis)
+        axes = tuple(name for entry in spec[self.mapped :] for name in entry)
         split = jax.NamedSharding(mesh, jax.P(*(entry or None for entry in spec)))
-        whole = jax.NamedSharding(mesh, jax.P())
+        whole = jax.NamedSharding(mesh, jax.P(*split.spec[: self.mapped]))
         on_shard = lambda x, settings: self._on_shard(x, settings, axes)
         return mesh, on_shard, split if self.elementwise else whole, (split, whole)

@@ -71,17 +71,14 @@ def encode(
         if isinstance(group[0].quantizer, Scheme):
             done |= {method: Encoded(*rounding.by_scheme(matrix, method), None) for method in group}
             continue
-        values = _rotate(matrix, group[0].columnwise) if rotated else matrix
+        if rotated:
+            check_rotatable(matrix.shape[1 if group[0].columnwise else 2])
+        basis = hadamard.basis(group[0])
         used = {m: dataclasses.replace(m.oriented, stochastic=key is not None) for m in group}
-        given = rounding.given(values, used.values(), settings, (), impl)
-        results = operations.quantize(values, list(given), list(given.values()), impl)
+        given = rounding.given(matrix, used.values(), settings, (), impl, basis)
+        results = operations.quantize(matrix, list(given), list(given.values()), impl, basis)
         done |= {m: results[list(given).index(quantizer)] for m, quantizer in used.items()}
     return [method and _shaped(done[method], method, x.shape, scale) for method in methods]
-
-
-def _rotate(matrix: jax.Array, columnwise: bool) -> jax.Array:
-    check_rotatable(matrix.shape[1 if columnwise else 2])
-    return hadamard.rotate(matrix, columnwise)
 
 
 def check_rotatable(rows: int) -> None:
@@ -133,8 +130,9 @@ def decode(copy: Copy, dtype: Any, impl: Implementation) -> jax.Array:
         restored = rounding.from_scheme(flat.words, flat.block_scales, method)
         return restored.astype(dtype).reshape(copy.shape)
     direct = dtype in rounding.INPUT_DTYPES and not method.rotated
+    basis = hadamard.basis(method, dtype)
     run = lambda encoded, shape: operations.dequantize(
-        encoded, method.oriented, shape, dtype if direct else jnp.float32, impl
+        encoded, method.oriented, shape, dtype if direct else jnp.float32, impl, basis
     )
     if flat.tensor_scale is None:
         restored = run(flat, shape)
@@ -143,8 +141,6 @@ def decode(copy: Copy, dtype: Any, impl: Implementation) -> jax.Array:
     else:
         one = lambda e: jax.tree.map(lambda a: a[None] if a.ndim else a, e)
         restored = jax.vmap(lambda e: run(one(e), (1, *shape[1:]))[0])(flat)
-    if method.rotated:
-        restored = hadamard.unrotate(restored, method.columnwise)
     return restored.astype(dtype).reshape(copy.shape)
 
 

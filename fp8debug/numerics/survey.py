@@ -23,11 +23,12 @@ from fp8debug.numerics.recipes import AnyRecipe, Method, Recipe, Scheme
 from fp8debug.numerics.statistics import Request
 from fp8debug.numerics.view import View
 from pallas_kernels import operations
+from pallas_kernels.basis import UNCHANGED
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.summary import CENTRE, EXPONENT, WORD, Summarize
 from pallas_kernels.terms import Term
-from pallas_kernels.tile import ELEMENT, Shape, covering, round_up
+from pallas_kernels.tile import Shape, covering, round_up
 
 # A request, and the quantization that it is about. PROGRAM is one that the user's program makes.
 PROGRAM = "program"
@@ -156,20 +157,18 @@ class Survey:
         return whole, View.of(3, batch=[0]), outcome
 
     def _summarize(
-        self, x: jax.Array, settings: jax.Array, view: View, body: Summarize, rotation: Any
+        self, x: jax.Array, settings: jax.Array, view: View, body: Summarize, rotated: Any
     ) -> jax.Array:
         if view.is_stored_transposed:
-            view, rotation = view.T, rotation and rotation.T
+            view, rotated = view.T, rotated and rotated.T
+        basis = hadamard.basis(rotated) if rotated else UNCHANGED
 
         def local(matrices: jax.Array, settings: jax.Array, axes: shards.Axes) -> jax.Array:
-            if rotation:
-                matrices = hadamard.rotate(matrices, rotation.columnwise)
-            given = rounding.given(matrices, body.quantizers, settings, axes, self.impl)
-            summary = operations.summarize(matrices, body, given, self.impl)
+            given = rounding.given(matrices, body.quantizers, settings, axes, self.impl, basis)
+            summary = operations.summarize(matrices, body, given, self.impl, basis)
             return body.merge(shards.stack_shards(summary, axes)) if axes else summary
 
-        turned = rounding.rotation_block(rotation.columnwise) if rotation else ELEMENT
-        block = covering([*body.blocks, turned])
+        block = covering([*body.blocks, basis.block])
         return shards.OnShards(local, view, block, impl=self.impl)(x, settings)
 
     def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:

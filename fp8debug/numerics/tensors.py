@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import backend
 
 from fp8debug.messages import check_name
 from fp8debug.numerics import arguments, recipes, rounding, statistics, storage
@@ -142,10 +143,21 @@ def _finished(x: jax.Array, scale: Any, survey: Survey) -> dict[str, jax.Array]:
     return {name: KINDS[kind].finish(jnp, *values) for name, (kind, values) in partials.items()}
 
 
-def implementation_for(recipe: str | AnyRecipe, tensor: str = "activation") -> str:
-    """Which shell "auto" picks for this recipe on the default backend: "mosaic" or "xla"."""
+def implementation_for(
+    recipe: str | AnyRecipe, tensor: str = "activation", *, device: Any = None
+) -> str:
+    """Which shell `implementation="auto"` picks for a recipe.
+
+    Args:
+        recipe: A recipe, its name, or a `Scheme`.
+        tensor: The operand, which decides the block.
+        device: The device that the program is compiled for. By default, JAX's default device.
+
+    Returns:
+        "mosaic" or "xla".
+    """
     quantizer = recipes.method(recipes.as_recipe(recipe), tensor).quantizer
     if isinstance(quantizer, recipes.Scheme):
         return "xla"
-    is_cuda = "cuda" in jax.devices()[0].client.platform_version.lower()
-    return dispatch.resolve(RoundTrip(quantizer, jnp.float32), "auto", "cuda" if is_cuda else "cpu")
+    target = dispatch.Target.of(device or backend.get_default_device())
+    return dispatch.resolve(RoundTrip(quantizer, jnp.float32), "auto", target)

@@ -20,14 +20,18 @@ import jax.numpy as jnp
 from jax.experimental import topologies
 
 import fp8debug as fd
+from fp8debug.config.rules import DEFAULT_STATS
 
 BIG = jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)
 REPLICATED = jax.P()
 RECIPES = ["fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8", "nvfp4"]
-# Minimum, maximum, compare, select, logic, permute, shift, packing cast and integer add.
-HALF_RATE = r"[FHV]?I?(ADD)?MNMX|[FHI]SETP|F?SEL|P?LOP3|PRMT|SHF$|F2FP|IADD|VIADD|LEA"
+MANY = ["min", "mean", "kurtosis", "max_blockwise_dynamic_range_block_size_32_dims_1"]
+MANY += [f"{r}_{s}" for r in ("fp8_block_scaling", "mxfp8") for s in ("underflows%", "mse")]
+# Minimum, maximum, compare, select, logic, permute, shift, packing cast, integer add and dot.
+HALF_RATE = r"[FHV]?I?(ADD)?MNMX|[FHI]SET|F?SEL|P?LOP3|PRMT|SHF$|F2FP|IADD|VIADD|LEA|IDP"
 
 
+@functools.cache
 def gpus(arch, count=1):
     config = f"""platform_name: "CUDA" device_description_str: "sm_{arch}" gpu_device_info {{
       cuda_compute_capability {{ major: {arch // 10} minor: {arch % 10}
@@ -44,11 +48,15 @@ def gpus(arch, count=1):
     ).devices
 
 
-def compile_for(devices, fn, arguments, specs=REPLICATED):
+def lower_for(devices, fn, arguments, specs=REPLICATED):
     mesh = jax.sharding.Mesh(devices, "gpu")
     shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
     with jax.default_device(devices[0]):
-        return jax.jit(fn, in_shardings=shardings).lower(*arguments).compile()
+        return jax.jit(fn, in_shardings=shardings).lower(*arguments)
+
+
+def compile_for(devices, fn, arguments, specs=REPLICATED):
+    return lower_for(devices, fn, arguments, specs).compile()
 
 
 def tool(name, *arguments):
@@ -100,6 +108,11 @@ def kernels():
         yield f"quantize {label}", quantize, x, "LD", moved
         yield f"dequantize {label}", fd.QuantizedArray.dequantize, stored, "ST", moved
         yield f"statistics {label}", stats, x, "LD", 2
+    ragged = BIG.update(shape=(50257, 768))
+    stats = functools.partial(fd.stats, stats=["underflows%", "mse"], recipe="mxfp8")
+    yield "statistics mxfp8 50257x768", stats, ragged, "LD", 2
+    yield "default statistics", functools.partial(fd.stats, stats=DEFAULT_STATS), BIG, "LD", 2
+    yield "many statistics", functools.partial(fd.stats, stats=MANY), BIG, "LD", 2
     both = functools.partial(fd.quantize, recipe="mxfp8", orientation="both")
     yield "quantize mxfp8 both", both, BIG, "LD", 4.0625
     yield "fake_quantize mxfp8", functools.partial(fd.fake_quantize, recipe="mxfp8"), BIG, "LD", 4
@@ -113,8 +126,9 @@ def costs(arch, only=""):
         with tempfile.TemporaryDirectory() as folder:
             with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder):
                 compile_for(gpus(arch), fn, [argument])
-            # The smaller of two kernels only finds the amax.
-            ptx = max(pathlib.Path(folder).glob("*.ptx"), key=lambda path: path.stat().st_size)
+            # Where there are two, one only finds the amax: a summary, and the smaller if both are.
+            rank = lambda path: ("summarize" not in path.name, path.stat().st_size)
+            ptx = max(pathlib.Path(folder).glob("*.ptx"), key=rank)
             found[name] = cost(ptx, opcode)
         # An H100 issues 10 instructions for each byte that it moves, 5 of them at half rate.
         used = max(found[name]["instructions"] / 10, found[name]["half_rate"] / 5)
@@ -144,9 +158,9 @@ def programs(arch):
         compile_for(gpus(arch, 2), lambda w, x: step(w, x)[1], [BIG, BIG], (jax.P(), specs[1])),
     ]
     sharded = "".join(compiled.as_text() for compiled in texts)
-    # Rounding adds and subtracts an anchor, made by adding 20 to the exponent.
+    # Rounding subtracts from an anchor, which is 2^20 times the magnitude.
     return {
-        "rounding survives in the XLA shell": f"constant({20 << 23})" in mse(implementation="xla"),
+        "rounding survives in the XLA shell": f"constant({2**20})" in mse(implementation="xla"),
         "rounding survives in a scheme": "f8e4m3fn" in mse(recipe=Float8()),
         "kernels in a sharded step": sharded.count('custom_call_target="mosaic_gpu'),
         "all-gathers in a sharded step": sharded.count("all-gather"),

@@ -47,7 +47,10 @@ def test_division_is_exact_even_from_an_approximate_reciprocal(ulps, monkeypatch
         floats, "_reciprocal", lambda x: floats.from_bits(floats.bits(1 / x) + ulps)
     )
     rng = np.random.default_rng(0)
-    a, b = (rng.integers(70 << 23, 180 << 23, 2**18, np.int32).view(np.float32) for _ in "ab")
+    # Every finite exponent, so that operands and quotients are subnormal too, and some overflow.
+    a, b = (rng.integers(2, floats.INFINITY, 2**18, np.int32).view(np.float32) for _ in "ab")
     b[:4096], a[4096:8192] = a[:4096], np.nextafter(b[4096:8192], 0)
-    assert_same_floats(jax.jit(lambda a, b: floats.divide(a, b))(a, b), a / b)
-    assert_same_floats(jax.jit(lambda b: floats.divide(448.0, b))(b), np.float32(448) / b)
+    a[-4096:], b[-4096:] = np.arange(1, 4097, dtype=np.int32).view(np.float32), 4  # ties
+    with np.errstate(over="ignore", under="ignore"):
+        assert_same_floats(jax.jit(lambda a, b: floats.divide(a, b))(a, b), a / b)
+        assert_same_floats(jax.jit(lambda b: floats.divide(448.0, b))(b), np.float32(448) / b)

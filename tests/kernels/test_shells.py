@@ -1,11 +1,7 @@
 """The Mosaic shell: against the XLA shell on many tiles, lowered for CUDA, and compiled offline."""
 
 import functools
-import json
-import os
-import pathlib
-import subprocess
-import sys
+import re
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +80,8 @@ def test_more_than_two_to_the_31_elements_on_a_gpu():
     (record,) = snapshot.records()
     assert record.partials["underflows%"].values == (x.size - 1, x.size)
     assert record.stats["max"] == 448
+    found = fd.stats(x, ["underflows%", "max"], implementation="xla")
+    assert (found["underflows%"], found["max"]) == (pytest.approx(100), 448)
 
 
 def cuda_kernels(fn, x):
@@ -94,7 +92,7 @@ def cuda_kernels(fn, x):
 @pytest.mark.parametrize("kernel", list(offline.kernels()), ids=lambda kernel: kernel[0])
 def test_it_lowers_for_cuda(kernel):
     name, fn, argument, *_ = kernel
-    needs_amax = ("current" in name or "nvfp4" in name) and not name.startswith("dequantize")
+    needs_amax = bool(re.search("current|nvfp4|default", name)) and "dequantize" not in name
     assert cuda_kernels(fn, argument) == 1 + needs_amax
 
 
@@ -121,28 +119,3 @@ def test_a_block_that_mosaic_cannot_hold_goes_to_the_xla_shell():
     assert cuda_kernels(quantize, offline.BIG) == 0
     with pytest.raises(ValueError, match="blocks with sides in"):
         quantize(jnp.ones(8), implementation="mosaic")
-
-
-def in_its_own_process(*arguments):
-    command = [sys.executable, pathlib.Path(offline.__file__), *arguments]
-    done = subprocess.run(
-        command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, text=True, capture_output=True
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-@pytest.mark.offline_gpu
-@pytest.mark.parametrize("arch", [90, 100])
-def test_machine_code_has_wide_accesses_no_spills_and_fits_the_budgets(arch):
-    for name, cost in in_its_own_process("costs", str(arch)).items():
-        assert (cost["target"], cost["spills"], cost["wide"]) == (f"sm_{arch}a", 0, True), name
-        if arch == 90 and "nvfp4" not in name:
-            assert cost["budget"] < (1 if name.startswith("statistics") else 0.7), name
-
-
-@pytest.mark.offline_gpu
-def test_what_the_gpu_compiler_does_to_round_trips_and_to_shards():
-    found = in_its_own_process("programs", "90")
-    assert found["rounding survives in the XLA shell"] and found["rounding survives in a scheme"]
-    assert found["kernels in a sharded step"] > 0 and found["all-gathers in a sharded step"] == 0

@@ -4,13 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 import pytest
 from golden import (
     ARRAYS,
     INPUTS,
     MANIFEST,
+    assert_arrays,
     assert_same_floats,
     assert_stats,
     recipe_and_scale,
@@ -19,28 +19,18 @@ from golden import (
 )
 
 import fp8debug as fd
-from fp8debug.numerics import hadamard
 from pallas_kernels import formats
 from pallas_kernels.floats import bits
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.scaling import SharedExponent
 
 FLUSHES_SUBNORMALS = jax.default_backend() == "cpu"
+ON_GPU = fd.implementation_for("mxfp8") == "mosaic"
 
 
 def entries(items):
     skip = pytest.mark.skipif(FLUSHES_SUBNORMALS, reason="the CPU backend flushes subnormals")
     return [pytest.param(e, id=e["id"], marks=[skip] * e.get("needs_subnormals", 0)) for e in items]
-
-
-def expected_scale_inv(case):
-    scales = ARRAYS[case["scales"]]
-    if case["recipe"] == "mxfp8":
-        return np.exp2(scales.astype(np.float64) - 127).astype(np.float32)
-    if case["recipe"] == "nvfp4":
-        values = scales.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-        return values * np.float32(float(case["tensor_scale"]))
-    return scales
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
@@ -53,15 +43,10 @@ def run(x, recipe, scale, orientation, names, implementation):
 def check_case(case, implementation):
     want = stat_names(case, case["stats"])
     static = *recipe_and_scale(case), case["orientation"], tuple(want), implementation
-    data, scale_inv, restored, stats = run(tensor(case["input"]), *static)
-    assert data.dtype == FORMATS[case["format"]].dtype
-    assert_same_floats(data, ARRAYS[case["codes"]].view(data.dtype))
-    assert_same_floats(scale_inv, expected_scale_inv(case))
-    if case["options"].get("random_hadamard_transform"):  # The vectors hold the rotated values.
-        rotated = hadamard.rotate(restored.reshape(1, -1, restored.shape[-1]), columnwise=True)
-        np.testing.assert_allclose(rotated.ravel(), ARRAYS[case["dequantized"]].ravel(), atol=1e-4)
-    else:
-        assert_same_floats(restored, ARRAYS[case["dequantized"]])
+    if implementation == "auto" and ON_GPU:
+        assert "@mosaic_gpu" in run.lower(tensor(case["input"]), *static).as_text()
+    *arrays, stats = run(tensor(case["input"]), *static)
+    assert_arrays(case, *arrays)
     assert_stats(stats, want)
 
 

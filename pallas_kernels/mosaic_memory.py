@@ -1,0 +1,123 @@
+"""Loads and stores one tile of an array that need not be whole tiles, with no padded copy.
+
+An access is as wide as the array's row length lets it be aligned, up to 16 bytes. So it lies wholly
+inside the array or wholly outside, and one that lies outside is skipped. Addresses have 64 bits.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, scf
+
+from pallas_kernels.mosaic_layout import Layout
+from pallas_kernels.mosaic_registers import Value, in_each_thread, regrouped, scalars
+from pallas_kernels.tile import Block, blocked
+
+WIDEST_ACCESS = 16  # bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """One tile of an array that has one number for each `block` of a tensor."""
+
+    layout: Layout
+    block: Block
+    place: Sequence[jax.Array]  # the matrix, and how many tiles down and across
+    left: Sequence[jax.Array]  # how many of the tile's rows and columns lie inside the tensor
+
+    def load(self, ref: Any) -> jax.Array:
+        """Past the array's edges, the tile holds zeros."""
+
+        def emit(memory: Value, *where: list[Value]) -> list[Value]:
+            piece = ir.VectorType.get((self._length(ref),), memory.type.element_type)
+            return [_load(piece, *access) for access in self._accesses(memory, ref, where)]
+
+        return in_each_thread(emit, self.layout, self._where, (self.block, ref.dtype), [ref])
+
+    def store(self, ref: Any, values: jax.Array) -> None:
+        def emit(memory: Value, vectors: list[Value], *where: list[Value]) -> None:
+            pieces = regrouped(vectors, self._length(ref))
+            for piece, access in zip(pieces, self._accesses(memory, ref, where), strict=True):
+                _store(piece, *access)
+
+        in_each_thread(emit, self.layout, [(values, self.block), *self._where], None, [ref])
+
+    @property
+    def _where(self) -> list[tuple[jax.Array, Block]]:
+        return [(number, self.layout.whole) for number in (*self.place, *self.left)]
+
+    def _length(self, ref: Any) -> int:
+        """How many numbers one access moves."""
+        held = self.layout.held(self.block)[1]
+        return math.gcd(held, ref.shape[2], WIDEST_ACCESS // ref.dtype.itemsize)
+
+    def _accesses(
+        self, memory: Value, ref: Any, where: Sequence[list[Value]]
+    ) -> Iterator[tuple[Value, Value | None]]:
+        """The address of each of a thread's accesses, and whether it lies inside, if it may not."""
+        matrix, down, across, *left = (scalars(number)[0] for number in where)
+        _, rows, columns = ref.shape
+        _, height, width = blocked((1, *self.layout.whole), self.block)
+        corner = [self._thread_offset(dimension) for dimension in (0, 1)]
+        tile = _dot([matrix, down, across], [rows * columns, height * columns, width])
+        start = arith.addi(tile, _dot(corner, [columns, 1]))
+        first = utils.getelementptr(utils.memref_ptr(memory), [start], memory.type.element_type)
+        ragged = [d for d, excess in enumerate([rows % height, columns % width]) if excess]
+        room = {d: arith.subi(left[d], _times(corner[d], self.block[d])) for d in ragged}
+        held = self.layout.held(self.block)
+        for at in itertools.product(range(held[0]), range(0, held[1], self._length(ref))):
+            offset = mgpu.c(at[0] * columns + at[1], start.type)
+            tests = [_exceeds(room[d], at[d] * self.block[d]) for d in ragged]
+            inside = functools.reduce(arith.andi, tests) if tests else None
+            yield utils.getelementptr(first, [offset], memory.type.element_type), inside
+
+    def _thread_offset(self, dimension: int) -> Value:
+        """How many blocks from the tile's corner this thread's first number lies."""
+        thread = mgpu.thread_idx()
+        number = lambda value: mgpu.c(value, thread.type)
+        offset = number(0)
+        for axis, spacing in self.layout.thread_axes():
+            if axis.dimension == dimension and axis.stride >= self.block[dimension]:
+                index = arith.remui(arith.divui(thread, number(spacing)), number(axis.size))
+                offset = arith.addi(offset, _times(index, axis.stride // self.block[dimension]))
+        return offset
+
+
+def _times(value: Value, factor: int) -> Value:
+    return arith.muli(value, mgpu.c(factor, value.type))
+
+
+def _exceeds(value: Value, limit: int) -> Value:
+    return arith.cmpi(arith.CmpIPredicate.sgt, value, mgpu.c(limit, value.type))
+
+
+def _dot(indices: Sequence[Value], strides: Sequence[int]) -> Value:
+    wide = [arith.extui(ir.IntegerType.get_signless(64), index) for index in indices]
+    return functools.reduce(arith.addi, map(_times, wide, strides))
+
+
+def _load(piece: Any, address: Value, inside: Value | None) -> Value:
+    if inside is None:
+        return llvm.load(piece, address)
+    choice = scf.IfOp(inside, [piece], has_else=True)
+    with ir.InsertionPoint(choice.then_block):
+        scf.yield_([llvm.load(piece, address)])
+    with ir.InsertionPoint(choice.else_block):
+        scf.yield_([mgpu.c(0, piece)])
+    return choice.result
+
+
+def _store(piece: Value, address: Value, inside: Value | None) -> None:
+    if inside is None:
+        llvm.store(piece, address)
+        return
+    with mgpu.when(inside):
+        llvm.store(piece, address)
