@@ -6,6 +6,7 @@ operation must move: each input once, twice where a whole-tensor amax comes firs
 """
 
 import functools
+import math
 import statistics
 import sys
 
@@ -14,11 +15,12 @@ import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import profiler
 
 import fp8debug as fd
+from fp8debug.config.rules import DEFAULT_STATS
 from fp8debug.display import Table
 from pallas_kernels import dispatch
 from pallas_kernels.tile import ELEMENT, Body
 
-SHAPE = (8192, 8192)
+SHAPE, RAGGED = (8192, 8192), (50257, 768)
 RECIPES = ["fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8", "nvfp4"]
 TWO_PASSES = ("fp8_current_scaling", "nvfp4")
 MANY = ["cur_amax", "mean", "std", "max_blockwise_dynamic_range_block_size_32_dims_1"]
@@ -77,6 +79,10 @@ def cases(x):
         functools.partial(fd.stats, stats=MANY),
         same,
     )
+    yield "default statistics", 2 * x.nbytes, functools.partial(fd.stats, stats=DEFAULT_STATS), same
+    ragged = x.reshape(-1)[: math.prod(RAGGED)].reshape(RAGGED)
+    stats = functools.partial(fd.stats, stats=["mxfp8_underflows%", "mxfp8_mse"])
+    yield "underflows%, mse mxfp8 50257x768", ragged.nbytes, stats, lambda implementation: ragged
 
 
 def main():

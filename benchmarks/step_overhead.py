@@ -1,6 +1,7 @@
-"""What watching costs a training step: python benchmarks/step_overhead.py [cost|growth|host]
+"""What watching costs a training step: python benchmarks/step_overhead.py [cost|growth|host|wide]
 
 cost: distilgpt2's shapes with random weights, batch 8x64, beside the plain jitted step.
+wide: the same under the default Watch at widths of 4096, which needs a GPU.
 growth: tracing and compiling 6 and 60 layers. host: memory over 10,000 logged steps.
 """
 
@@ -23,16 +24,17 @@ import gpt2_model
 
 STATS = ["cur_amax", "max_blockwise_dynamic_range", "mxfp8_underflows%", "mxfp8_mse"]
 CONFIG = fd.Watch(STATS, freq=100)
+WIDE = gpt2_model.GPT2(layers=2, width=4096, heads=32, vocabulary=32768, dtype=jnp.bfloat16)
 OPTIMIZER = optax.adam(1e-4)
 
 
-def steps(model):
+def steps(model, config=CONFIG):
     """Three jitted train steps of (state, ids, step) that differ only in how they are watched."""
     loss = lambda variables, ids: gpt2_model.next_token_loss(model.apply(variables, ids), ids)
-    instrumented = fd.instrument(loss, CONFIG, sink=lambda records: None)
+    instrumented = fd.instrument(loss, config, sink=lambda records: None)
     gradients = {
         "plain": lambda *args, step: (jax.value_and_grad(loss)(*args), None),
-        "value_and_grad": fd.value_and_grad(loss, CONFIG),
+        "value_and_grad": fd.value_and_grad(loss, config),
         "instrument": lambda *args, step: (
             jax.value_and_grad(instrumented)(*args, step=step),
             None,
@@ -70,9 +72,24 @@ def peak_bytes(compiled):
 
 
 def cost():
-    model = gpt2_model.GPT2()
-    state, ids = prepare(model, (8, 64))
-    built = {name: timed_compile(step, state, ids, 0) for name, step in steps(model).items()}
+    compare(gpt2_model.GPT2(), (8, 64), CONFIG)
+
+
+def wide():
+    if fd.implementation_for("mxfp8") != "mosaic":
+        sys.exit("This benchmark needs an NVIDIA GPU, Hopper or newer, and the cuda extra.")
+    print("2 layers of width 4096 in bfloat16, batch 8x1024, the default Watch")
+    compare(WIDE, (8, 1024), fd.Watch(freq=100))
+
+
+def compare(model, batch, config):
+    state, ids = prepare(model, batch)
+    built = {
+        name: timed_compile(step, state, ids, 0) for name, step in steps(model, config).items()
+    }
+    on_gpu = fd.implementation_for("mxfp8") == "mosaic"
+    if on_gpu and not all("mosaic_gpu" in built[name][0].as_text() for name in list(built)[1:]):
+        sys.exit("A watched step does not use the Mosaic kernels.")
 
     def run(name, step):
         nonlocal state
@@ -81,7 +98,7 @@ def cost():
         return state, value, snapshot and snapshot.records()
 
     runs = [("plain", 1), *((name, step) for name in list(built)[1:] for step in (1, 0))]
-    pace = (9, 0.1) if jax.default_backend() == "cpu" else (100, 0)
+    pace = (9, 0.1) if jax.default_backend() == "cpu" else (30, 0)
     times = race({key: functools.partial(run, *key) for key in runs}, *pace)
     plain, seconds = built.pop("plain"), times["plain", 1]
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
@@ -95,7 +112,7 @@ def cost():
         sum(compile_times) / sum(plain[1:]),
         peak_bytes(compiled) / peak_bytes(plain[0]),
     )
-    rows = [(name, *(f"{r:.2f}x" for r in ratios(name, *parts))) for name, parts in built.items()]
+    rows = [(name, *(f"{r:.3f}x" for r in ratios(name, *parts))) for name, parts in built.items()]
     print(Table(("over plain", "not logged", "logged", "compile", "peak memory"), rows))
 
 
@@ -125,4 +142,4 @@ def host():
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or ["cost", "growth", "host"]:
-        {"cost": cost, "growth": growth, "host": host}[name]()
+        {"cost": cost, "growth": growth, "host": host, "wide": wide}[name]()
