@@ -1,5 +1,6 @@
 """Every public name. Whatever is not listed here is private."""
 
+from fp8debug.analysis.diagnosis.api import diagnose
 from fp8debug.analysis.float16.autocast import autocast
 from fp8debug.analysis.float16.range_report import RangeWarning
 from fp8debug.analysis.float16.ranges import check_range
@@ -55,6 +56,7 @@ __all__ = [
     "check_accuracy",
     "check_range",
     "collect",
+    "diagnose",
     "diff_runs",
     "fake_quantize",
     "find_nonfinite",

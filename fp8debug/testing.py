@@ -27,6 +27,7 @@ __all__ = [
     "Recorder",
     "assert_finite",
     "assert_fits",
+    "assert_healthy",
     "assert_jit_agrees",
     "assert_no_drift",
     "assert_within",
@@ -37,6 +38,22 @@ _SHOWN = 20
 _UPDATE = "run pytest with --fp8debug-update, or pass update=True"
 
 Tolerance = float | Mapping[str, float]
+
+
+def assert_healthy(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
+    """`fd.diagnose` finds nothing wrong with `fn(*args)`.
+
+    Args:
+        fn: A model, a loss or a whole train step.
+        *args: Its arguments.
+        **options: They go to `fd.diagnose`.
+
+    Raises:
+        AssertionError: With the findings, and the notes on what was not checked.
+    """
+    __tracebackhide__ = True
+    if findings := fd.diagnose(fn, *args, **{"progress": False, **options}):
+        raise AssertionError(str(findings))
 
 
 def assert_finite(fn: Callable[..., Any], *args: Any, **options: Any) -> None:

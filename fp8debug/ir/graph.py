@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from fp8debug.compat import Eqn, Jaxpr
@@ -15,7 +16,7 @@ from fp8debug.ir.values import is_inexact
 from fp8debug.ir.walker import Control, Path
 
 Direction = Literal["forward", "backward"]
-# Beside operations, a value may come from `(ARGUMENT, index)` or from a closed-over array.
+# Beside operations, a value may come from `(ARGUMENT, index)` or from `(CONSTANT, index)`.
 ARGUMENT, CONSTANT = -1, -2
 
 # Their derivatives reuse their own results.
@@ -85,9 +86,13 @@ class _Tracking(Flow[_Sources]):
         self.nodes: dict[Path, Node] = {}
         self.containers: dict[Path, Node] = {}
         self.deciders: set[Path] = set()  # what loops and branches test
+        self.constants: dict[int, tuple[Path, jax.Array]] = {}  # by their `id`
 
     def constant(self, value: Any) -> _Sources:
-        return _Sources(frozenset([(CONSTANT,)] if np.ndim(value) else []))
+        if not np.ndim(value):
+            return _Sources()
+        path, _ = self.constants.setdefault(id(value), ((CONSTANT, len(self.constants)), value))
+        return _Sources(frozenset([path]))
 
     def operation(self, scope: Scope, inputs: list[_Sources]) -> list[_Sources]:
         self.nodes[scope.path] = Node(scope, tuple(x.paths for x in inputs))
@@ -119,6 +124,7 @@ class Graph:
         outputs = tracking.run(jaxpr, inputs)
         self.nodes, self._deciders = tracking.nodes, tracking.deciders
         self.containers = dict(sorted(tracking.containers.items()))
+        self.constants = dict(tracking.constants.values())  # the closed-over arrays
         self.results = [output.paths for output in outputs]
         self.whole_results = [output.whole for output in outputs]
 

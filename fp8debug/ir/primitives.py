@@ -16,6 +16,8 @@ class Nature(enum.Enum):
     ADD = "adds or negates"
     SCALE = "multiplies or divides"
     POWER = "raises to a whole power"
+    ROOT = "takes a square root"
+    EXPONENTIAL = "raises a constant to a power"
     SIGN = "takes a sign, or takes it off"
     CLIP = "limits"
     ROUND = "rounds to whole numbers"
@@ -25,6 +27,7 @@ class Nature(enum.Enum):
     EXTREME = "keeps the largest or the smallest of many"
     ORDER = "sorts, or gives places"
     SUM = "sums along axes"
+    ACCUMULATE = "keeps a running sum or product"
     GATHER_SHARDS = "gives every shard the parts of all"
     EXCHANGE_SHARDS = "sends parts to other shards"
     SUM_SHARDS = "sums over shards"
@@ -46,6 +49,8 @@ _TABLE = {
     Nature.ADD: "add add_any sub neg",
     Nature.SCALE: "mul div",
     Nature.POWER: "square integer_pow",
+    Nature.ROOT: "sqrt rsqrt",
+    Nature.EXPONENTIAL: "exp exp2",
     Nature.SIGN: "abs sign",
     Nature.CLIP: "max min clamp",
     Nature.ROUND: "floor ceil round",
@@ -53,8 +58,9 @@ _TABLE = {
     Nature.WAVE: "sin cos",
     Nature.TEST: "eq ne lt le gt ge is_finite",
     Nature.EXTREME: "reduce_max reduce_min reduce_window_max reduce_window_min cummax cummin",
-    Nature.ORDER: "argmax argmin sort top_k",
+    Nature.ORDER: "argmax argmin sort top_k approx_top_k",
     Nature.SUM: "reduce_sum",
+    Nature.ACCUMULATE: "cumsum cumprod reduce_prod reduce_window_sum",
     Nature.GATHER_SHARDS: "all_gather all_gather_invariant all_gather_reduced",
     Nature.EXCHANGE_SHARDS: "all_to_all ragged_all_to_all ppermute",
     Nature.SUM_SHARDS: "psum psum_invariant reduce_scatter",
@@ -91,3 +97,15 @@ def mesh_axes(eqn: Eqn) -> frozenset[str]:
 MATMULS = named(Nature.PRODUCT)
 # They leave each number as it is, or as near as its new dtype allows.
 SAME_NUMBERS = named(Nature.TAG, Nature.CAST, Nature.LAYOUT)
+# The same, but that they may leave some numbers of their first operand out, or repeat some.
+PARTS = SAME_NUMBERS | named(Nature.GATHER_SHARDS)
+PARTS |= {"rev", "slice", "dynamic_slice", "gather", "split", "unstack", "tile"}
+CLIPS, COMPARISONS, CHOICES = named(Nature.CLIP), named(Nature.TEST), named(Nature.ORDER)
+# They give the largest or the smallest of some numbers.
+PICKS = named(Nature.CLIP, Nature.EXTREME, Nature.EXTREME_SHARDS)
+# Their results are their operands' numbers, or signs, so they round nothing.
+EXACT = PICKS | named(Nature.TAG, Nature.LAYOUT, Nature.MOVE, Nature.SIGN, Nature.ORDER)
+EXACT |= named(Nature.BARRIER, Nature.GATHER_SHARDS, Nature.EXCHANGE_SHARDS) | {"neg"}
+SUMS = named(Nature.SUM, Nature.SUM_SHARDS)
+# They may round after every term.
+ACCUMULATIONS = SUMS | named(Nature.ACCUMULATE) | {"scatter-add", "scatter-mul"}

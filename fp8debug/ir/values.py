@@ -7,11 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.ref import AbstractRef
 
 from fp8debug.ir.program import Input, Program
 from fp8debug.messages import nearest
+
+
+def aval_of(atom: Any) -> ShapedArray:
+    """The type of a jaxpr's variable or literal, which is known to be an array."""
+    return atom.aval
 
 
 def is_float(value: Any) -> bool:

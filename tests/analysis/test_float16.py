@@ -86,6 +86,12 @@ def test_it_does_not_cry_wolf_and_autocast_makes_that_true(name):
     assert dtypes(half, EYE, 1000 * ROW) == ["float16"] * 2
 
 
+def test_the_limits_of_nan_to_num_are_no_overflow():
+    assert fd.check_range(jnp.nan_to_num, ROW).first is None
+    assert quietly(lambda x: jnp.where(x > 0, jnp.finfo(f32).max, x), abs(ROW)).first
+    assert quietly(lambda x: jnp.where(x > 1e4, 1e9, x), ROW).first
+
+
 def test_a_batch_norm_that_also_updates_its_running_averages_is_no_wolf():
     norm, rows = nn.BatchNorm(use_running_average=False), 1000 * np.vstack([ROW, -ROW])
     variables = norm.init(jax.random.key(0), rows)

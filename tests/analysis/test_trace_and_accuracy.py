@@ -2,9 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax import lax
+from reference import normal
 
 import fp8debug as fd
+from fp8debug import compat
 
 f16, f32 = np.float16, np.float32
 PARAMS = {
@@ -84,6 +87,53 @@ def test_a_sound_gradient_is_accurate_in_any_dtype(dtype):
     assert head.tolerance == pytest.approx(float(jnp.finfo(dtype).eps) ** 0.5)
 
 
+@pytest.fixture(params=[("gpu", 10), ("tpu", 7)], ids=["TF32", "TPU"])
+def coarse_matmuls(request, monkeypatch):
+    """Float32 matmuls round their operands, as an accelerator's do unless asked not to."""
+    platform, bits = request.param
+    bind = compat.bind
+
+    def coarsely(eqn, inputs):
+        is_coarse = eqn.params.get("precision", ()) is None and inputs[0].dtype == f32
+        return bind(eqn, [lax.reduce_precision(x, 8, bits) if is_coarse else x for x in inputs])
+
+    monkeypatch.setattr(compat, "bind", coarsely)
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    with jax.default_matmul_precision(None):
+        yield 2.0**-bits
+
+
+def test_an_accelerators_default_matmul_is_no_fault(coarse_matmuls):
+    fn = lambda w, x: x @ w @ w
+    w, x = normal(0, 16, 16), normal(1, 4, 16)
+    found = fd.check_accuracy(fn, w, x)
+    (output,) = found.precision.outputs
+    assert found.ok and output.error > 3.5e-4
+    assert output.tolerance == pytest.approx(coarse_matmuls**0.5)
+    exact = fd.check_accuracy(lambda w, x: jnp.dot(x, w, precision="highest"), w, x)
+    assert exact.ok and exact.precision.outputs[0].tolerance == pytest.approx(2**-11.5)
+
+
+def test_the_reference_multiplies_in_full_precision(coarse_matmuls):
+    fn = lambda w, x: x.astype(f32) @ w  # The reference of a float16 function is in float32.
+    found = fd.check_accuracy(fn, normal(0, 16, 16), normal(1, 4, 16).astype(f16))
+    assert found.precision.outputs[0].error > coarse_matmuls / 10
+
+
+def test_a_matmuls_algorithm_sets_the_tolerance():
+    fn = lambda w, x: jnp.dot(x, w, precision="BF16_BF16_F32")
+    found = fd.check_accuracy(fn, normal(0, 16, 16), normal(1, 4, 16))
+    assert found.ok and found.precision.outputs[0].tolerance == pytest.approx(2**-3.5)
+
+
+def test_a_reference_matmul_runs_in_each_shard():
+    mesh = make_mesh((2,), ("k",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": (jax.P("k"), jax.P(None, "k")), "out_specs": jax.P()}
+    fn = jax.shard_map(lambda w, x: lax.psum(x @ w, "k"), mesh=mesh, **specs)
+    found = fd.check_accuracy(fn, normal(0, 16, 16), normal(1, 4, 16))
+    assert found.ok and 0 < found.precision.outputs[0].error < 1e-6
+
+
 def test_cancellation_is_blamed_on_the_subtraction_whose_error_lasts():
     def fn(x):
         lost = (x * x).mean() - x.mean() ** 2
@@ -140,3 +190,17 @@ def test_random_inputs_are_seeded_and_valid():
     assert set(np.unique(fd.random_inputs(like["ids"], integers=(0, 3)))) == {0, 1, 2}
     with pytest.raises(ValueError, match="does not fit an argument of dtype int8"):
         fd.random_inputs(np.zeros(1, np.int8), integers=(0, 300))
+
+
+def test_a_narrow_constant_that_matters_is_not_called_agreement():
+    table = np.array([0.7, 0.3], jnp.bfloat16)
+    waves = lambda positions: jnp.sin(positions[:, None] * table.astype(jnp.bfloat16))
+    found = fd.check_accuracy(waves, np.array([8000, 8001], f32)).precision
+    assert not found.ok and "cannot tell" in str(found) and "agree" not in str(found)
+    assert fd.check_accuracy(waves, np.array([1, 2], f32)).ok
+
+
+def test_a_mask_does_not_hide_the_error_beside_it():
+    fn = lambda x: jnp.where(np.array([True, False]), (x + 1e8) - 1e8, -1e9)
+    (output,) = fd.check_accuracy(fn, np.ones(2, f32)).precision.outputs
+    assert output.error == 1 and not output.ok

@@ -37,7 +37,7 @@ def check_range(
     program = trace(fn, args)
     values.check_concrete(program, "check_range")
     subject = Subject.of(program, params_argnum, params)
-    meter = _Meter(subject.graph, dtype, values.input_paths(program))
+    meter = _RangeMeter(subject.graph, dtype, values.input_paths(program))
     outputs = zip(values.output_paths(program), replay(subject, meter), strict=True)
     nonfinite = tuple(path for path, array in outputs if not values.all_finite(array))
     report = RangeReport(dtype, tuple(meter.rows), nonfinite, census(meter.tags.values()))
@@ -61,10 +61,11 @@ def census(tags: Iterable[roles.Tag]) -> tuple[tuple[tuple[str, str], int], ...]
     return tuple(sorted(collections.Counter(kinds).items()))
 
 
-class _Meter(Observer[Any]):
+class _RangeMeter(Observer[Any]):
     def __init__(self, graph: Graph, dtype: np.dtype, arguments: Sequence[str]) -> None:
         self.graph, self.info, self.arguments = graph, jnp.finfo(dtype), arguments
         self.roles, self.tags = roles.roles(graph), roles.tags(graph)
+        self.stand_ins = roles.stand_ins(graph)
         # Some sums of gradients are zero but for rounding, so their underflow means nothing.
         self.summed = roles.summed(graph) & graph.transposed
         products = [node.eqn for node in graph.nodes.values() if node.name in MATMULS]
@@ -75,6 +76,8 @@ class _Meter(Observer[Any]):
     def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
         outputs = step.run(inputs)
         if step.path in self.graph.nodes and step.path not in self.graph.live:
+            return outputs
+        if step.path in self.stand_ins and _is_own_limit(outputs[0]):
             return outputs
         for i, (array, sources) in enumerate(zip(inputs, step.node.operands, strict=True)):
             if values.is_float(array) and sources and all(source[0] < 0 for source in sources):
@@ -123,6 +126,13 @@ class _Meter(Observer[Any]):
         sources = list(step.node.operands[operand]) if primitive == "argument" else []
         argument = self.arguments[sources[0][1]] if len(sources) == 1 else None
         self.rows.append(dataclasses.replace(row, primitive=primitive, argument=argument))
+
+
+def _is_own_limit(array: Any) -> bool:
+    """As in `nan_to_num`: in a narrower dtype, the code would ask for that one's limit."""
+    if not values.is_float(array):
+        return False
+    return bool((abs(values.widened(array)[0]) == float(jnp.finfo(array.dtype).max)).all())
 
 
 def _binades(magnitude: Any, xp: Any) -> dict[int, int]:

@@ -8,6 +8,7 @@ import collections
 from collections.abc import Collection
 
 from fp8debug.ir.graph import ARGUMENT, Graph
+from fp8debug.ir.primitives import CLIPS, COMPARISONS, SAME_NUMBERS, SUMS, Nature, named
 from fp8debug.ir.walker import Path
 
 STATISTIC = "a statistic of a norm or a mean"
@@ -18,21 +19,16 @@ EXPONENT = "the input of a softmax or an exponential"
 # its primitive, its direction, and how many such come before it.
 Tag = tuple[str, str, int]
 
-_SHAPING = {
-    *("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"),
-    *("stop_gradient", "copy", "pvary", "sharding_constraint", "name"),
-}
-_ARITHMETIC = _SHAPING | {
-    *("add", "sub", "mul", "div", "neg", "abs", "max", "min", "select_n", "square", "integer_pow"),
-}
-_SUMS = {"reduce_sum", "psum", "psum_invariant"}
-_TESTS = {"eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+_SHAPING = SAME_NUMBERS | {"slice"}
+_ARITHMETIC = _SHAPING | named(Nature.ADD, Nature.SCALE, Nature.POWER, Nature.CLIP)
+_ARITHMETIC |= {"abs", "select_n"}
+_REPLACES = CLIPS | {"select_n"}
 
 
 def roles(graph: Graph) -> dict[Path, str]:
     """The operations that have one of the three roles."""
-    saturated = _feeding_only(graph, {"tanh", "logistic", "erf", "erfc"}, _ARITHMETIC)
-    exponents = _feeding_only(graph, {"exp", "exp2"}, _ARITHMETIC | {"reduce_max"})
+    saturated = _feeding_only(graph, named(Nature.SATURATE), _ARITHMETIC)
+    exponents = _feeding_only(graph, named(Nature.EXPONENTIAL), _ARITHMETIC | {"reduce_max"})
     found = dict.fromkeys(exponents, EXPONENT) | dict.fromkeys(saturated, SATURATED)
     found |= dict.fromkeys(_statistics(graph), STATISTIC)
     # Their derivatives come from the same call. What leaves that call is checked as usual.
@@ -40,7 +36,7 @@ def roles(graph: Graph) -> dict[Path, str]:
     calls = {call(path): role for path, role in found.items() if role != EXPONENT and call(path)}
     for path in graph.backward:
         inside = path not in graph.sinks and all(call(u) == call(path) for u in graph.users[path])
-        if inside and call(path) in calls and graph.nodes[path].name in _ARITHMETIC | _SUMS:
+        if inside and call(path) in calls and graph.nodes[path].name in _ARITHMETIC | SUMS:
             found[path] = calls[call(path)]
     return found
 
@@ -59,7 +55,7 @@ def _feeding_only(
     found: set[Path] = set()
     for path, node in reversed(graph.nodes.items()):
         if node.name in through and path not in graph.sinks and path not in graph.backward:
-            users = [u for u in _users(graph, path) if graph.nodes[u].name not in _TESTS]
+            users = [u for u in _users(graph, path) if graph.nodes[u].name not in COMPARISONS]
             leading = {u for u in users if u in found or graph.nodes[u].name in ends}
             if leading and all(u in leading or u in aside for u in users):
                 found.add(path)
@@ -77,21 +73,35 @@ def _running_averages(graph: Graph) -> set[Path]:
 def _statistics(graph: Graph) -> set[Path]:
     """Sums on their way to a square root, with the squares that they add, and the sums of means."""
     name = lambda path: graph.nodes[path].name
-    rooted = _feeding_only(graph, {"sqrt", "rsqrt"}, _ARITHMETIC | _SUMS, _running_averages(graph))
-    sums = [path for path in rooted if name(path) in _SUMS]
+    rooted = _feeding_only(graph, named(Nature.ROOT), _ARITHMETIC | SUMS, _running_averages(graph))
+    sums = [path for path in rooted if name(path) in SUMS]
     found = graph.downstream(sums, rooted.__contains__)
-    casts = graph.upstream(sums, lambda p: p in rooted and name(p) in _SHAPING | _SUMS)
+    casts = graph.upstream(sums, lambda p: p in rooted and name(p) in _SHAPING | SUMS)
     terms = {source for path in casts | found for source in graph.nodes[path].sources} & rooted
-    found |= casts | {path for path in terms if name(path) in ("mul", "square", "integer_pow")}
+    found |= casts | {path for path in terms if name(path) in named(Nature.POWER) | {"mul"}}
 
     def divides_by_constant(path: Path) -> bool:
         return name(path) == "div" and not graph.nodes[path].operands[1]
 
-    averaged = _feeding_only(graph, {"div"}, _SHAPING | _SUMS)
-    for path in (path for path in averaged if name(path) in _SUMS):
+    averaged = _feeding_only(graph, {"div"}, _SHAPING | SUMS)
+    for path in (path for path in averaged if name(path) in SUMS):
         chain = graph.downstream([path], averaged.__contains__)
         if all(u in chain or divides_by_constant(u) for p in chain for u in _users(graph, p)):
             found |= chain
+    return found
+
+
+def stand_ins(graph: Graph) -> set[Path]:
+    """Constants that only replace or bound other values. Where they do, the result shows it."""
+    found: set[Path] = set()
+    variable = graph.downstream(
+        p for p, n in graph.nodes.items() if min(n.sources, default=(0,))[0] < 0
+    )
+    for path, node in reversed(graph.nodes.items()):
+        if node.name in _SHAPING | {"neg"} and path not in variable and path not in graph.sinks:
+            users = graph.users[path]
+            if all(u in found or graph.nodes[u].name in _REPLACES for u in users):
+                found.add(path)
     return found
 
 

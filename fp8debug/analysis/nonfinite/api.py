@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import jax
@@ -19,17 +19,18 @@ from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.display import Displayed, Parts
 from fp8debug.ir import values, walker
 from fp8debug.ir.graph import Direction
-from fp8debug.ir.primitives import MATMULS
+from fp8debug.ir.primitives import ACCUMULATIONS, CHOICES, MATMULS, Nature, named
 from fp8debug.ir.program import Program, trace
+from fp8debug.ir.walker import Control, Path
 from fp8debug.messages import typed
 
 # An element of their result is not made from the operands' elements at the same index.
-_MIXES = {*MATMULS, "gather", "transpose", "rev", "sort", "cholesky", "triangular_solve", "fft"}
-_CALLS = {"closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_MIXES = MATMULS | ACCUMULATIONS | CHOICES | named(Nature.SCATTER, Nature.EXTREME)
+_MIXES |= {"gather", "transpose", "rev", "cumlogsumexp", "cholesky", "triangular_solve", "fft"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand:
+class OperandValue:
     dtype: str
     shape: tuple[int, ...]
     value: Any  # at the origin's index; None if no single element made that one
@@ -43,7 +44,7 @@ class Operand:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Origin(Displayed):
+class NonFiniteOrigin(Displayed):
     """Where a NaN or an Inf began. The fields that do not apply to its `kind` are None."""
 
     kind: Literal["operation", "argument", "constant", "compiled"]
@@ -64,10 +65,19 @@ class Origin(Displayed):
     source: str | None = None
     stack: tuple[str, ...] = ()  # `file:line` of each frame outside JAX and Flax, innermost first
     shard: tuple[int, ...] = ()  # its position in each `shard_map` around it
-    operands: tuple[Operand, ...] = ()
+    operands: tuple[OperandValue, ...] = ()
+
+    @property
+    def what(self) -> str:
+        return "NaN" if self.value != self.value else "Inf"
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether no arithmetic made it, so that it may be there on purpose."""
+        return self.kind in ("argument", "constant") or self.cause == causes.CONSTANT_INF[0]
 
     def _parts(self) -> Parts:
-        what = "NaN" if self.value != self.value else "Inf"
+        what = self.what
         if self.number is not None and self.primitive and self.direction:
             fields = self.primitive, self.layer, self.direction, self.iteration, self.source or ""
             headline = f"{what} made by {Operation(self.number, *fields).place}"
@@ -96,7 +106,7 @@ def find_nonfinite(
     ignore: str | None = None,
     params_argnum: int | None = 0,
     params: Any = None,
-) -> Origin | None:
+) -> NonFiniteOrigin | None:
     """The origin of the NaN or Inf in `fn(*args)`, or None when every output is finite.
 
     `ignore` is a regular expression for the paths of outputs that may hold them on purpose.
@@ -123,7 +133,9 @@ def run_as_written(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     """Runs the program as calling the function would, with the executables that it already has."""
 
     def visit(index: int, eqn: Eqn, inputs: list[Any]) -> list[Any]:
-        if eqn.primitive.name in _CALLS:
+        container = walker.CONTAINERS.get(eqn.primitive.name)
+        is_call = container and container.control in (Control.CALL, Control.CUSTOM)
+        if is_call and eqn.primitive.name != "jit":
             return run_as_written(walker.bodies(eqn)[0], inputs)
         donated = eqn.params.get("donated_invars", [False] * len(inputs))
         inputs = [jnp.copy(x) if gone else x for x, gone in zip(inputs, donated, strict=True)]
@@ -132,20 +144,38 @@ def run_as_written(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
     return walker.walk(jaxpr, inputs, visit)
 
 
-def first_symptom(outputs: Sequence[Any], watched: dict[int, str]) -> Origin | None:
+def first_symptom(outputs: Sequence[Any], watched: dict[int, str]) -> NonFiniteOrigin | None:
     """The first bad output, as the answer to give if a replay does not fail."""
     for i, path in watched.items():
         if not values.all_finite(output := canonical(outputs[i])):
-            cause = "the compiler fused, reordered or rounded the operations differently"
-            remedy = "fd.check_accuracy names the first operation at which the two runs part."
             found = _elements(output, values.nonfinite(output), 0)
-            return Origin("compiled", cause, remedy, **found, output=path)
+            return NonFiniteOrigin("compiled", *causes.ONLY_COMPILED, **found, output=path)
     return None
 
 
-def locate(subject: Subject, watched: dict[int, str], symptom: Origin) -> Origin:
+def locate(subject: Subject, watched: dict[int, str], symptom: NonFiniteOrigin) -> NonFiniteOrigin:
     """Replays a call that is known to fail."""
     whole = {output: i for i in watched if (output := subject.graph.whole_results[i])}
+    if not (reached := _first_birth(subject, whole, watched)):
+        return symptom
+    birth, output = reached
+    if birth.account is None:
+        cause, remedy = "the function returns it as it is", "ignore= an output that holds it."
+        return dataclasses.replace(symptom, kind="constant", cause=cause, remedy=remedy)
+    return dataclasses.replace(birth.account, output=watched[output])
+
+
+def locate_within(subject: Subject, paths: Collection[Path]) -> NonFiniteOrigin | None:
+    """The origin of a bad value in the results of these operations, wherever it goes from there."""
+    nodes = subject.graph.nodes
+    results = {(p, i): 0 for p in paths if p in nodes for i in range(len(nodes[p].eqn.outvars))}
+    reached = _first_birth(subject, results, ())
+    return reached[0].account if reached else None
+
+
+def _first_birth(
+    subject: Subject, whole: dict[tuple[Path, int], int], watched: Collection[int]
+) -> tuple[Birth, int] | None:
     describe = functools.partial(_describe, subject.program)
 
     def follow(**options: Any) -> tuple[Birth, int] | None:
@@ -158,37 +188,32 @@ def locate(subject: Subject, watched: dict[int, str], symptom: Origin) -> Origin
 
     masks: set[Key] = set()
     while reached := follow(masks=masks):
-        birth, output = reached
-        if birth.account is None:
-            cause, remedy = "the function returns it as it is", "ignore= an output that holds it."
-            return dataclasses.replace(symptom, kind="constant", cause=cause, remedy=remedy)
+        birth, _ = reached
         # An Inf that met another bad value may have been harmless by itself, as a mask is.
         if birth.met_another and not birth.is_nan and birth.key not in masks and not birth.is_mask:
             alone = follow(alone=birth.key)
             if not alone or alone[0].is_mask:
                 masks.add(birth.key)
                 continue
-        return dataclasses.replace(birth.account, output=watched[output])
-    return symptom
+        return reached
+    return None
 
 
 def _describe(
     program: Program, step: Step | None, key: Key, operands: Sequence[Any], array: Any, bad: Any
-) -> Origin:
+) -> NonFiniteOrigin:
     if step is None:
-        remedy = "Look at what made this argument: the data, a checkpoint or an earlier step."
         found, path = _elements(array, bad, 0), values.input_paths(program)[key[1]]
-        return Origin("argument", "no operation is to blame", remedy, **found, argument=path)
+        return NonFiniteOrigin("argument", *causes.of_argument(array.dtype), **found, argument=path)
     found = _elements(array, bad, step.depth)
     number, name, layer, direction, iteration, source = step.fields()
-    is_elementwise = not (name in _MIXES or name.startswith(("cum", "psum", "scatter")))
-    is_elementwise = is_elementwise and not compat.inner_jaxprs(step.node.eqn)
+    is_elementwise = name not in _MIXES and not compat.inner_jaxprs(step.node.eqn)
     shown = tuple(_operand(x, found, step.depth, is_elementwise) for x in operands)
     numbers = [operand.value for operand in shown]
     cause, remedy = causes.explain(
         name, numbers, found["value"], array.dtype, direction == "backward"
     )
-    return Origin(
+    return NonFiniteOrigin(
         *("operation", cause, remedy),
         **found,
         number=number,
@@ -214,15 +239,15 @@ def _elements(array: Any, bad: Any, depth: int) -> dict[str, Any]:
     }
 
 
-def _operand(array: Any, found: dict[str, Any], depth: int, is_elementwise: bool) -> Operand:
+def _operand(array: Any, found: dict[str, Any], depth: int, is_elementwise: bool) -> OperandValue:
     dtype, shape = getattr(array, "dtype", None), tuple(np.shape(array))[depth:]
     if not isinstance(dtype, np.dtype) or isinstance(array, jax.Ref) or dtype == jax.dtypes.float0:
-        return Operand(str(dtype), shape, None, None)
+        return OperandValue(str(dtype), shape, None, None)
     wide, xp = values.widened(array)
     sizes = zip(shape, found["shape"], strict=False)
     fits = len(shape) in (0, len(found["shape"])) and all(n in (1, m) for n, m in sizes)
     if is_elementwise and fits:
         index = tuple(min(i, n - 1) for i, n in zip(found["index"], shape, strict=False))
-        return Operand(str(dtype), shape, wide[found["shard"] + index].item(), None)
+        return OperandValue(str(dtype), shape, wide[found["shard"] + index].item(), None)
     amax = xp.max(xp.where(xp.isfinite(wide), abs(wide), 0), initial=0)
-    return Operand(str(dtype), shape, None, float(amax))
+    return OperandValue(str(dtype), shape, None, float(amax))

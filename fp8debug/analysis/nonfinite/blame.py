@@ -17,23 +17,17 @@ import numpy as np
 
 from fp8debug.analysis.replay import Done, Observer, Step
 from fp8debug.ir import values
+from fp8debug.ir.primitives import EXACT, PICKS, SAME_NUMBERS, Nature, named
 from fp8debug.ir.walker import Path
 
 # What made a value: ("argument", index), or an operation's (number, output, whether it is NaN).
 Key = tuple[Any, ...]
 _MASK, _CONSTANT = 1 << 29, 1 << 30  # ranks from which births are weaker suspects
 _NOBODY = np.int32(np.iinfo(np.int32).max)
-_SPREADS = {"broadcast_in_dim", "convert_element_type", "pvary", "copy"}
-# They never make a NaN or an Inf.
-_MOVES = {
-    *("broadcast_in_dim", "reshape", "transpose", "squeeze", "slice", "dynamic_slice", "split"),
-    *("concatenate", "stack", "pad", "select_n", "dynamic_update_slice", "rev", "stop_gradient"),
-    *("neg", "abs", "max", "min", "reduce_max", "reduce_min", "copy", "pvary", "name"),
-}
-# On a CPU these may drop a NaN, so it cannot trace what they depend on.
-_PICKS = {"max", "min", "reduce_max", "reduce_min", "cummax", "cummin", "pmax", "pmin"}
+# They never make a NaN or an Inf. A gather does, for an index that is out of range.
+_MOVES = EXACT - {"gather"}
 # What is done to a mask on its way to a softmax.
-_MASKING = _MOVES | {"add", "sub", "mul", "div", "convert_element_type", "sharding_constraint"}
+_MASKING = _MOVES | named(Nature.ADD, Nature.SCALE, Nature.CAST)
 
 
 @dataclasses.dataclass(eq=False)
@@ -143,7 +137,8 @@ class Blame(Observer[Tainted]):
         return Tainted(array, tuple(b for b in births if (ranks == b.rank).any()), ranks)
 
     def apply(self, step: Step, inputs: list[Tainted]) -> list[Tainted]:
-        as_nan = step.node.name not in _PICKS
+        # On a CPU these may drop a NaN, so it cannot trace what they depend on.
+        as_nan = step.node.name not in PICKS
         run = functools.cache(lambda birth: step.run([x.tracing(birth, as_nan) for x in inputs]))
         outputs = []
         for i, array in enumerate(step.run([x.array for x in inputs])):
@@ -182,7 +177,7 @@ class Blame(Observer[Tainted]):
                     break
                 if len(suspects) == 1 and is_innocent:
                     share = left
-                elif name in _PICKS:  # They make nothing, so the last suspect takes what is left.
+                elif name in PICKS:  # They make nothing, so the last suspect takes what is left.
                     share = left if birth is suspects[-1] else left & values.nonfinite(probe(birth))
                 else:
                     share = left & values.nans(probe(birth)) & ~values.nans(probe(None))
@@ -214,7 +209,7 @@ class Blame(Observer[Tainted]):
         """The common cases with one suspect, which need no second run."""
         if (birth := output.births[0]) is self.unplaced:
             has_nan = lambda value: bool(values.nans(value.array).any())
-            return name in _SPREADS and has_nan(output) == has_nan(inputs[0])
+            return name in SAME_NUMBERS and has_nan(output) == has_nan(inputs[0])
         if name in _MOVES:
             return True
         return not birth.is_mask and any(x.is_spoilt for x in inputs) and output.is_spoilt

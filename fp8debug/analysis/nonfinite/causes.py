@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from fp8debug.ir.primitives import MATMULS
+from fp8debug.ir.primitives import MATMULS, Nature, named
 
 _TWO_WHERES = (
     " A jnp.where around the result does not protect a derivative: replace the input as well, as "
@@ -22,6 +22,36 @@ _DOMAINS = {
 }
 _POLES = {"log", "log1p", "rsqrt", "atanh", "erf_inv", "lgamma", "digamma"}
 _FACTORS = {"cholesky", "lu", "eigh", "svd", "qr", "triangular_solve", "custom_linear_solve"}
+
+# Each is a cause and its remedy.
+ONLY_COMPILED = (
+    "the compiler fused, reordered or rounded the operations differently",
+    "fd.check_accuracy names the first operation at which the two runs part.",
+)
+CONSTANT_INF = (
+    "a constant Inf that reaches an output",
+    "Use a finite constant such as jnp.finfo(dtype).min, or ignore= this output.",
+)
+MISREAD_AS_FNUZ = (
+    "the byte 0x80 is NaN in an FNUZ format, but -0 in the FN format of most checkpoints",
+    "If these are FN bytes, map 0x80 to 0 and double the scale: every other byte is worth half.",
+)
+MISREAD_AS_FN = (
+    "the byte is no number in this format, though it is one in another, such as FNUZ",
+    "Read the bytes in the format that they were written in, and then cast them.",
+)
+
+
+def of_argument(dtype: Any) -> tuple[str, str]:
+    """(cause, remedy) for a bad value that came in with an argument."""
+    if _is_fnuz(dtype):
+        return MISREAD_AS_FNUZ
+    remedy = "Look at what made this argument: the data, a checkpoint or an earlier step."
+    return "no operation is to blame", remedy
+
+
+def _is_fnuz(dtype: Any) -> bool:
+    return jnp.dtype(dtype).name.endswith("fnuz")
 
 
 def explain(
@@ -40,8 +70,10 @@ def _explain(name: str, operands: Sequence[Any], value: Any, info: Any) -> tuple
     if any(map(cmath.isnan, known)):
         return "a constant NaN", "See why the code chose its NaN here, as for an empty mean.", False
     if infinite and not is_nan:
-        remedy = "Use a finite constant such as jnp.finfo(dtype).min, or ignore= this output."
-        return "a constant Inf that reaches an output", remedy, False
+        return *CONSTANT_INF, False
+    if name == "bitcast_convert_type" and info.bits == 8:
+        cause, remedy = MISREAD_AS_FNUZ if _is_fnuz(info.dtype) else MISREAD_AS_FN
+        return cause, remedy, False
     if name == "convert_element_type":
         shown = ", which has no Inf and so shows NaN" if is_nan else ""
         return f"overflow in a cast: {limit}{shown}", "Scale or clip before the cast.", False
@@ -69,7 +101,7 @@ def _explain(name: str, operands: Sequence[Any], value: Any, info: Any) -> tuple
     if name in _FACTORS:
         remedy = "Add a small multiple of the identity."
         return "a matrix that is singular or not positive definite", remedy, False
-    if name in ("exp", "exp2", "expm1"):
+    if name in named(Nature.EXPONENTIAL) | {"expm1"}:
         remedy = "Subtract the maximum first, as jax.nn.softmax and jax.nn.logsumexp do."
         return f"overflow: {limit}", remedy, False
     if name in MATMULS or (

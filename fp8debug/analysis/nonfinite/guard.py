@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 
 from fp8debug.analysis.inputs import save_inputs
-from fp8debug.analysis.nonfinite.api import Origin, first_symptom, locate, watched_outputs
+from fp8debug.analysis.nonfinite.api import NonFiniteOrigin, first_symptom, locate, watched_outputs
 from fp8debug.analysis.replay import Subject
 from fp8debug.files import stored
 from fp8debug.ir import values
@@ -28,7 +28,7 @@ class NonFiniteError(FloatingPointError):
     """A guarded step gave a NaN or an Inf."""
 
     step: int  # how many calls of the guard came before
-    origin: Origin | None  # None if the search for it failed, which the message then says
+    origin: NonFiniteOrigin | None  # None if the search for it failed, which the message then says
     inputs: tuple[Any, ...]  # the call's arguments, untouched: they hold the last good state
     path: stored.Location | None  # where they were saved
 
@@ -109,7 +109,7 @@ def guard(
             return outputs[0]
         del outputs  # The replay needs the room.
 
-        def search() -> Origin:
+        def search() -> NonFiniteOrigin:
             def again(*inputs: Any) -> Any:
                 given = (inputs[:-1], inputs[-1]) if kwargs else (inputs, {})
                 static, dynamic, _, state = _split(*given, numbers, names)
@@ -206,7 +206,10 @@ def _check_writable(folder: stored.Location) -> None:
 
 
 def _error(
-    step: int, inputs: tuple[Any, ...], folder: stored.Location | None, search: Callable[[], Origin]
+    step: int,
+    inputs: tuple[Any, ...],
+    folder: stored.Location | None,
+    search: Callable[[], NonFiniteOrigin],
 ) -> NonFiniteError:
     """Saves first, and survives the failure of either part: the state matters most."""
     path = origin = None

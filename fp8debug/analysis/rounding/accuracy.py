@@ -12,8 +12,13 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, canonical, replay
+from fp8debug.analysis.rounding.errors import masked
+from fp8debug.analysis.rounding.evaluate import bits
+from fp8debug.analysis.rounding.precision import in_full_precision, operand_eps
+from fp8debug.analysis.rounding.trials import nudged
 from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.ir import retype, values, walker
+from fp8debug.ir.graph import CONSTANT, Node
 from fp8debug.ir.program import trace
 
 _TAP_BYTES = 1 << 28  # how much of a compiled run's intermediates is held at once
@@ -27,10 +32,12 @@ class OutputError:
     error: float  # the L2 norm of the difference over that of the reference
     max_abs_error: float
     tolerance: float
+    # How far the rounding of the function's 16-bit constants may have moved the reference itself.
+    doubt: float = 0.0
 
     @property
     def ok(self) -> bool:
-        return self.error <= self.tolerance
+        return self.error <= self.tolerance and self.doubt <= self.tolerance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Divergence(Operation):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Comparison(Displayed):
+class Agreement(Displayed):
     title: str
     outputs: tuple[OutputError, ...]
     first: Divergence | None  # the first operation whose error lasts until an output
@@ -50,9 +57,17 @@ class Comparison(Displayed):
         return all(output.ok for output in self.outputs)
 
     def _parts(self) -> Parts:
-        failed = sum(not output.ok for output in self.outputs)
-        verdict = f"{failed} of {len(self.outputs)} outputs differ" if failed else "they agree"
+        failed = sum(not output.error <= output.tolerance for output in self.outputs)
+        doubted = [output for output in self.outputs if output.doubt > output.tolerance]
+        verdict = "cannot tell" if doubted else "they agree"
+        if failed:
+            verdict = f"{failed} of {len(self.outputs)} outputs differ"
         yield f"{self.title}: {verdict}"
+        for output in sorted(doubted, key=lambda output: -output.doubt)[:1]:
+            yield (
+                f"A constant was rounded to 16 bits before either run, which may have moved "
+                f"{output.output} by up to {output.doubt:.3g}. fd.diagnose says which."
+            )
         if self.first:
             yield f"First to diverge, by {self.first.error:.3g}: {self.first.place}"
         elif failed:
@@ -66,8 +81,8 @@ class Comparison(Displayed):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Accuracy(Displayed):
-    compiled: Comparison  # the jitted function against its operations run one by one
-    precision: Comparison | None  # None if the function is in float64 already
+    compiled: Agreement  # the jitted function against its operations run one by one
+    precision: Agreement | None  # None if the function is in float64 already
     nonfinite: tuple[str, ...]  # outputs that hold a NaN or an Inf in the eager run
 
     @property
@@ -92,6 +107,7 @@ def check_accuracy(
 
     The default `tolerance` on a value's relative L2 error is half the digits of the narrowest
     float that it went through: 3.5e-4 for float32, 0.031 for float16 and 0.088 for bfloat16.
+    A float32 matmul counts as the format that it multiplies in, such as TF32 on a GPU.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance is a relative error from 0 up, not {tolerance!r}.")
@@ -112,11 +128,17 @@ def check_accuracy(
         dtype = np.dtype(np.float32 if narrowest < 32 else np.float64)
         inputs = [canonical(array) for array in program.inputs]
         with jax.enable_x64(True) if narrowest == 32 else contextlib.nullcontext():
+            reference = replay(subject, _Widener(dtype), inputs)
             precision = judge.compare(
                 f"Own precision against {dtype}",
-                *(eager, replay(subject, _Widener(dtype), inputs)),
+                *(eager, reference),
                 lambda: replay(subject, _AgainstWider(judge, dtype), inputs),
             )
+            if any(map(_narrow_constants, subject.graph.nodes.values())):
+                moved = judge.errors(replay(subject, _Nudger(dtype), inputs), reference)
+                pairs = zip(precision.outputs, moved, strict=True)
+                outputs = (dataclasses.replace(o, doubt=doubt) for o, (doubt, _) in pairs)
+                precision = dataclasses.replace(precision, outputs=tuple(outputs))
     bad = (path for path, x in zip(judge.paths, eager, strict=True) if not values.all_finite(x))
     return Accuracy(compiled, precision, tuple(bad))
 
@@ -133,16 +155,21 @@ class _Judge:
     def __init__(self, subject: Subject, tolerance: float | None) -> None:
         self.graph, self.fixed = subject.graph, tolerance
         self.paths = values.output_paths(subject.program)
-        floats = {path: node.floats for path, node in self.graph.nodes.items()}
-        dtypes = sorted(
-            set().union(*floats.values()), key=lambda dtype: float(jnp.finfo(dtype).eps)
-        )
-        self.bits = [jnp.finfo(dtype).bits for dtype in dtypes]
-        self.tolerances = {
-            path: math.sqrt(jnp.finfo(dtype).eps)
-            for dtype in dtypes
-            for path in self.graph.downstream(p for p in floats if dtype in floats[p])
+        nodes = self.graph.nodes
+        self.bits = {jnp.finfo(dtype).bits for node in nodes.values() for dtype in node.floats}
+        self.matmul_eps = max((operand_eps(node.eqn) for node in nodes.values()), default=0.0)
+        spacings = {
+            path: max([operand_eps(node.eqn), *(float(jnp.finfo(d).eps) for d in node.floats)])
+            for path, node in nodes.items()
         }
+        self.tolerances = {
+            path: math.sqrt(eps)
+            for eps in sorted(set(spacings.values()))
+            for path in self.graph.downstream(p for p in nodes if spacings[p] == eps)
+        }
+
+    def noise(self, array: Any) -> float:
+        return min(32 * max(float(jnp.finfo(array.dtype).eps), self.matmul_eps), 0.02)
 
     def tolerance(self, paths: Any, array: Any) -> float:
         if self.fixed is not None:
@@ -150,22 +177,29 @@ class _Judge:
         found = (self.tolerances.get(path, 0.0) for path in paths)
         return max(found, default=0.0) if values.is_inexact(array) else 0.0
 
-    def compare(
-        self, title: str, tested: list[Any], reference: list[Any], rerun: Callable[[], list[_Pair]]
-    ) -> Comparison:
+    def errors(self, tested: list[Any], reference: list[Any]) -> Iterator[tuple[float, float]]:
         gradients = [i for i, s in enumerate(self.graph.results) if s & self.graph.transposed]
         largest = max((_rms(reference[i]) for i in gradients), default=0.0)
-        outputs = []
-        for i, (path, x, y) in enumerate(zip(self.paths, tested, reference, strict=True)):
-            tolerance = self.tolerance(self.graph.results[i], x := canonical(x))
+        for i, (x, y) in enumerate(zip(tested, reference, strict=True)):
             # A gradient that is zero on paper is all rounding noise, which is no finding.
-            is_noise = i in gradients and values.is_inexact(y) and _rms(y) < _noise(y) * largest
-            floor = largest if is_noise else 0.0
-            outputs.append(OutputError(path, str(x.dtype), *_errors(x, y, floor), tolerance))
+            is_noise = i in gradients and values.is_inexact(y) and _rms(y) < self.noise(y) * largest
+            yield _errors(x, y, largest if is_noise else 0.0)
+
+    def compare(
+        self, title: str, tested: list[Any], reference: list[Any], rerun: Callable[[], list[_Pair]]
+    ) -> Agreement:
+        tested = [canonical(array) for array in tested]
+        measured = zip(
+            self.paths, tested, self.errors(tested, reference), self.graph.results, strict=True
+        )
+        outputs = [
+            OutputError(path, str(x.dtype), *errors, self.tolerance(sources, x))
+            for path, x, errors, sources in measured
+        ]
         if all(output.ok for output in outputs):
-            return Comparison(title, tuple(outputs), None)
+            return Agreement(title, tuple(outputs), None)
         pairs = zip(rerun(), outputs, strict=True)
-        return Comparison(title, tuple(outputs), _earliest([x for x, o in pairs if not o.ok]))
+        return Agreement(title, tuple(outputs), _earliest([x for x, o in pairs if not o.ok]))
 
     def pair(self, step: Step, inputs: list[_Pair], array: Any, other: Any) -> _Pair:
         error, tolerance = _errors(array, other)[0], self.tolerance([step.path], array)
@@ -178,10 +212,6 @@ class _Judge:
 
 def _earliest(pairs: Sequence[_Pair]) -> Divergence | None:
     return min((x.blame for x in pairs if x.blame), key=lambda op: op.number, default=None)
-
-
-def _noise(array: Any) -> float:
-    return min(32 * float(jnp.finfo(array.dtype).eps), 0.02)
 
 
 def _exact(array: Any) -> np.ndarray:
@@ -198,15 +228,16 @@ def _rms(array: Any) -> float:
 
 
 def _errors(tested: Any, reference: Any, floor: float = 0.0) -> tuple[float, float]:
-    """(relative L2, largest absolute). Non-finite elements must be the same in both."""
+    """(relative L2, largest absolute). Masks aside; NaN and Inf must be the same in both."""
     x, y = _exact(tested), _exact(reference)
     same = (x == y) | (np.isnan(x) & np.isnan(y))
     if same.all():
         return 0.0, 0.0
     if not (same | (np.isfinite(x) & np.isfinite(y))).all():
         return math.inf, math.inf
-    difference = abs(np.where(same, 0, x) - np.where(same, 0, y))
-    scale = max(_rms(y), floor)
+    x, y = (np.where(np.isfinite(y), array, 0) for array in (x, y))
+    kept = ~masked(x, y, np)
+    difference, scale = abs(x - y)[kept], max(_rms(y[kept]), floor)
     return _rms(difference) / scale if scale else math.inf, float(difference.max())
 
 
@@ -218,7 +249,31 @@ class _Widener(Observer[Any]):
         return retype.cast(array, self.dtype)
 
     def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
-        return [retype.cast(array, self.dtype) for array in step.run(inputs, self.dtype)]
+        if (eqn := in_full_precision(step.node.eqn)) is step.node.eqn:
+            return [retype.cast(array, self.dtype) for array in step.run(inputs, self.dtype)]
+
+        def multiply(*operands: Any) -> list[Any]:
+            return retype.bind_as(eqn, operands, self.dtype)
+
+        for _ in range(step.depth):  # Each shard multiplies by itself.
+            multiply = jax.vmap(multiply)
+        return multiply(*inputs)
+
+
+class _Nudger(_Widener):
+    """Also moves each 16-bit constant by as much as its own cast may have."""
+
+    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+        narrow = _narrow_constants(step.node)
+        moved = [nudged(x, narrow[i]) if i in narrow else x for i, x in enumerate(inputs)]
+        return super().apply(step, moved)
+
+
+def _narrow_constants(node: Node) -> dict[int, np.dtype]:
+    avals: list[Any] = [atom.aval for atom in node.eqn.invars]
+    kinds = ({source[0] for source in sources} for sources in node.operands)
+    constants = (i for i, kind in enumerate(kinds) if kind == {CONSTANT})
+    return {i: avals[i].dtype for i in constants if bits(avals[i]) == 16}
 
 
 class _Paired(Observer[_Pair]):

@@ -1,0 +1,158 @@
+"""`diagnose`: one call that names the line at fault, and says what it costs."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fp8debug import compat
+from fp8debug.analysis.diagnosis import state
+from fp8debug.analysis.diagnosis.checks import Diagnosis
+from fp8debug.analysis.diagnosis.examination import Examination, at, is_loss, with_gradient
+from fp8debug.analysis.nonfinite.api import watched_outputs
+from fp8debug.analysis.replay import Subject
+from fp8debug.analysis.rounding.evaluate import is_small
+from fp8debug.findings import Finding, Findings
+from fp8debug.ir import retype, values
+from fp8debug.ir.graph import Graph, Node
+from fp8debug.ir.primitives import Nature, nature_of
+from fp8debug.ir.program import is_nnx_object, trace
+from fp8debug.matmuls.leaves import Argnums, Parameters
+
+# Causes come before their effects. The other kinds follow, the largest first.
+_FIRST = ("misread_format", "nonfinite", "hidden_nonfinite", "dropped_scale")
+_RUNS, _RUNS_IF_SMALL = 16, 200
+
+
+def diagnose(
+    fn: Callable[..., Any],
+    *args: Any,
+    ignore: str | None = None,
+    runs: int | None = None,
+    progress: bool = True,
+    params_argnum: Argnums | None = 0,
+    params: Any = None,
+) -> Findings:
+    """Finds the precision faults of one call of a model, a loss or a whole train step.
+
+    It looks for a NaN or an Inf, also one that the step swallows; the rounding that costs an output
+    its accuracy; updates that are rounded away; casts that clip or flush; padding that sets a
+    scale; and weights that have lost theirs. A loss is differentiated, so that its gradient is
+    checked too. The arguments are left as they were.
+
+    >>> import jax.numpy as jnp, fp8debug as fd
+    >>> (found,) = fd.diagnose(lambda w: w - 1e-3, jnp.ones(8, jnp.bfloat16), progress=False)
+    >>> found.kind, found.argument, found.size
+    ('lost_update', 'args[0]', 1.0)
+
+    Args:
+        fn: The function. It may be jitted, sharded or differentiated.
+        *args: Its arguments. Real ones are best: most faults depend on the values.
+        ignore: A regular expression for the paths of outputs that are not to be checked.
+        runs: How many runs the search for roundings may make before it confirms what it has.
+            By default 16, or 200 for a small function.
+        progress: Whether to show a progress bar, if standard error is a terminal or a notebook.
+        params_argnum: Which argument holds the weights, which name the layers.
+        params: The weights themselves, if they are not one argument.
+
+    Returns:
+        The findings, worst first. Their `notes` say what was not checked.
+    """
+    if runs is not None and (not isinstance(runs, int) or runs < 1):
+        raise ValueError(f"runs is a whole number from 1 up, not {runs!r}.")
+    with _progress_bar(progress, runs or _RUNS) as advance:
+        examination, notes = _examine(fn, args, params_argnum, params)
+        watched = watched_outputs(examination.outputs, ignore)
+        diagnosis = Diagnosis(examination, watched, advance)
+        diagnosis.run(runs or (_RUNS_IF_SMALL if is_small(examination.graph) else _RUNS))
+    notes += [*diagnosis.notes, *_blind_spots(examination, diagnosis.states)]
+    return Findings(tuple(sorted(diagnosis.found, key=_rank)), tuple(notes))
+
+
+def _rank(finding: Finding) -> tuple[int, float]:
+    tier = _FIRST.index(finding.kind) if finding.kind in _FIRST else len(_FIRST)
+    # Half a step is about twice what a cast moves a value by on average.
+    return tier, -(finding.size or 0) * (0.5 if finding.is_bound else 1)
+
+
+def _examine(
+    fn: Callable[..., Any], args: Sequence[Any], params_argnum: Argnums | None, params: Any
+) -> tuple[Examination, list[str]]:
+    program = trace(
+        fn, jax.tree.map_with_path(_as_traced_by_jit, tuple(args), is_leaf=is_nnx_object)
+    )
+    values.check_concrete(program, "diagnose")
+    if not any(map(values.is_numeric, program.jaxpr.out_avals)):
+        raise ValueError("The function returns no array, so there is nothing to diagnose.")
+    arguments, outputs = values.input_paths(program), values.output_paths(program)
+    if params_argnum == 0 and not args:
+        params_argnum = None
+    weights = sorted(Parameters.of(program, params_argnum, params).by_input)
+    trained = [i for i in weights if values.is_float(program.inputs[i])]
+    trained = [i for i in trained if program.inputs[i].dtype.itemsize > 1]
+    notes, adds_gradient = [], False
+    if trained and is_loss(program, Graph(program.jaxpr)):
+        try:
+            program, adds_gradient = with_gradient(program, trained), True
+            outputs += [f"the gradient of {arguments[i]}" for i in trained]
+        except (ValueError, TypeError, NotImplementedError) as error:
+            reason = str(error).partition("\n")[0]
+            notes.append(f"Not checked: the gradient, which JAX cannot take. {reason}")
+    subject = Subject.of(program, params_argnum, params)
+    return Examination(subject, arguments, outputs, weights, adds_gradient), notes
+
+
+def _as_traced_by_jit(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    """A float in a field is state, such as a new `DynamicScale`'s. Other numbers stay static."""
+    is_field = isinstance(path[-1], jax.tree_util.GetAttrKey)
+    return (
+        np.float32(leaf)
+        if isinstance(leaf, float) and (is_field or not math.isfinite(leaf))
+        else leaf
+    )
+
+
+def _is_closed(node: Node) -> bool:
+    """Whether it computes floats with code that cannot be opened."""
+    holds_code = retype.is_fixed(node.eqn) and compat.inner_jaxprs(node.eqn)
+    is_foreign = nature_of(node.eqn) is Nature.FOREIGN
+    return bool((holds_code or is_foreign) and node.floats and node.eqn.outvars)
+
+
+def _blind_spots(examination: Examination, states: Sequence[state.Carry]) -> Iterator[str]:
+    graph = examination.graph
+    for node in graph.nodes.values():
+        if node.name == "bitcast_convert_type" and len({"fnuz" in d.name for d in node.floats}) > 1:
+            yield (
+                f"At {node.source}, FP8 bytes are read in another format. A byte is worth half as "
+                "much in FNUZ as in FN; whether the scale makes up for that cannot be checked."
+            )
+            break
+    if closed := [node for node in graph.nodes.values() if _is_closed(node)]:
+        names = ", ".join(dict.fromkeys(node.name for node in closed))
+        yield f"Not checked: what happens inside {names}{at(closed[0])}."
+    if not graph.transposed:
+        yield "Not checked: gradients. Pass a loss or the whole train step for those."
+    elif not states:
+        yield "Not checked: the optimizer and its state. Pass the whole train step for those."
+    yield (
+        "Only this call was checked, with these values. For what a narrower dtype would do, use "
+        "fd.check_range or fd.sensitivity; for what the compiler changes, fd.check_accuracy."
+    )
+
+
+@contextlib.contextmanager
+def _progress_bar(is_wanted: bool, runs: int) -> Iterator[Callable[[], None]]:
+    """Yields what to call at each run. The bar counts towards the most that are likely."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    is_shown = is_wanted and (console.is_terminal or console.is_jupyter)
+    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not is_shown)
+    with bar:
+        task = bar.add_task("Diagnosing", total=runs + 8)
+        yield lambda: bar.advance(task)

@@ -1,0 +1,228 @@
+"""Decides which outputs to judge, has the roundings searched, and words what is found."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from fp8debug.analysis.diagnosis.casts import NarrowCast, without_loud_rows
+from fp8debug.analysis.diagnosis.examination import Examination, at, finding, percent
+from fp8debug.analysis.diagnosis.state import Carry
+from fp8debug.analysis.float16 import roles
+from fp8debug.analysis.rounding.choices import Choices
+from fp8debug.analysis.rounding.errors import Target
+from fp8debug.analysis.rounding.evaluate import imitated
+from fp8debug.analysis.rounding.search import Culprit, Search
+from fp8debug.analysis.rounding.suspects import Suspect, Switch, find_suspects
+from fp8debug.analysis.rounding.trials import Trials
+from fp8debug.findings import Finding
+from fp8debug.ir import primitives, values
+from fp8debug.ir.primitives import Nature
+from fp8debug.ir.walker import Path
+from fp8debug.messages import typed
+
+_ROOTS = primitives.named(Nature.ROOT) | {"sign"}
+_SQUARES = {"square", "abs"}
+_SMALL = 1 << 16  # Larger state was trained in the dtype that it has, and had no finer original.
+_UNCHANGED = 1e-4
+
+
+class Roundings:
+    """The roundings of a call, but for those of the `settled` operations."""
+
+    def __init__(
+        self,
+        examination: Examination,
+        states: Sequence[Carry],
+        watched: Collection[int],
+        settled: Collection[Path],
+        maybe_padded: Sequence[NarrowCast],
+        on_run: Callable[[], None],
+    ) -> None:
+        self.examination, graph = examination, examination.graph
+        self.targets = _targets(examination, states, watched)
+        relevant = graph.upstream(s for t in self.targets for s in graph.results[t.output])
+        relevant |= graph.upstream(graph.sinks.difference(*graph.results))
+        # How an optimizer stores its state is a matter of lost updates.
+        stores = {path for state in states for path in state.chain} & examination.optimizer
+        inputs = examination.program.inputs
+        large = {state.argument for state in states if inputs[state.argument].size > _SMALL}
+        names = [None if i in large else name for i, name in enumerate(examination.arguments)]
+        self.wide = _wider_dtype(examination)
+        self.suspects = find_suspects(graph, relevant - stores - {*settled}, self.wide, names)
+        self.maybe_padded = [cast for cast in maybe_padded if cast.path in relevant]
+        silencers = {Switch(cast.flush.path, 0): without_loud_rows for cast in self.maybe_padded}
+        switches = [*(s for suspect in self.suspects for s in suspect.switches), *silencers]
+        choices = Choices(graph, relevant - examination.optimizer)
+        self.trials = Trials(
+            examination.subject, self.targets, switches, choices, self.wide, silencers, on_run
+        )
+
+    def padded(self) -> list[NarrowCast]:
+        """The casts whose loudest rows can be zeroed with no effect on any output."""
+        return [
+            cast
+            for cast in self.maybe_padded
+            if self.trials.errors([Switch(cast.flush.path, 0)])[: len(self.targets)].max()
+            < _UNCHANGED
+        ]
+
+    def search(self, runs: int, explained: Collection[Path]) -> tuple[list[Finding], list[str]]:
+        """The findings and the notes. Operations that are `explained` have a finding already."""
+        graph, layer = self.examination.graph, self.examination.layer
+        left = [s for s in self.suspects if s.sort == "stored" or {*s.paths}.isdisjoint(explained)]
+        sorts = dict.fromkeys(suspect.sort for suspect in left)
+        searches = [
+            Search(graph, self.trials, [s for s in left if s.sort == sort], runs, layer)
+            for sort in sorts
+        ]
+        searches.sort(key=lambda search: -search.excess)
+        found = [self._finding(culprit) for search in searches for culprit in search.culprits()]
+        return found, [*self._notes(searches, runs)]
+
+    def _notes(self, searches: Sequence[Search], runs: int) -> Iterator[str]:
+        for search in searches:
+            if search.suspects[0].sort == "result":
+                errors = self.trials.errors(search.everything)
+                worst = int((errors / search.limits).argmax())
+                yield (
+                    f"Against {self.wide}, all of the operations' roundings together cost "
+                    f"{percent(errors[worst])}, in {self.trials.names[worst]}."
+                )
+        if any(search.is_cut_short for search in searches):
+            yield (
+                f"The search for roundings stopped after {runs} runs, so there may be more to "
+                "find. Cure these first, or raise runs=."
+            )
+        if loose := self.trials.choices.loose:
+            node = self.examination.graph.nodes[loose[0]]
+            yield (
+                f"Any rounding can tip a near tie of {node.name}{at(node)}, so what "
+                "follows from it is checked only for large errors."
+            )
+
+    def _finding(self, culprit: Culprit) -> Finding:
+        suspect, nodes = culprit.suspect, self.examination.graph.nodes
+        first = nodes[suspect.paths[0]]
+        name, is_choice = self.trials.names[culprit.target], culprit.target >= len(self.targets)
+        up_to = "up to " if suspect.sort == "stored" else ""
+        size, without = up_to + percent(culprit.error), percent(culprit.error_without)
+        harm = (
+            f"{size} of {name} change" if is_choice else f"{name} is off by {size} in relative L2"
+        )
+        if math.isinf(culprit.error):
+            harm = f"{name} is not finite"
+        detail = f"With this rounding, {harm}; without it, {without}."
+        if culprit.rivals:
+            detail += " Both figures leave out the other findings that cost as much."
+        if suspect.sort == "stored":
+            detail += " Its original is gone, so each element was moved by half a step."
+            detail += " The line is that of its first use."
+        lines = dict.fromkeys(nodes[heir.paths[0]].source for heir in culprit.heirs)
+        if lines := [line for line in lines if line != first.source]:
+            more = f" and {len(lines) - 1} more lines" if len(lines) > 1 else ""
+            detail += f" It makes {lines[0]}{more} narrow too, and they are counted with it."
+        title, remedy = self._advice(suspect)
+        return finding(
+            "rounding",
+            title,
+            detail,
+            remedy,
+            source=first.source,
+            argument=next(iter(suspect.arguments), None) or self._argument(suspect),
+            layer=culprit.layer,
+            stat="share of choices" if is_choice else "relative error",
+            size=culprit.error,
+            size_without=culprit.error_without,
+            is_bound=suspect.sort == "stored",
+            limit=float(self.trials.limits[culprit.target]),
+            others=[(argument, culprit.error) for argument in suspect.arguments[1:]],
+        )
+
+    def _argument(self, suspect: Suspect) -> str | None:
+        behind = {self.examination.argument_behind(path) for path in suspect.paths}
+        return behind.pop() if len(behind) == 1 and suspect.sort != "stored" else None
+
+    def _advice(self, suspect: Suspect) -> tuple[str, str]:
+        """The title and the remedy."""
+        nodes = [self.examination.graph.nodes[path] for path in suspect.paths]
+        kind, wide = typed(suspect.dtype, suspect.shape), self.wide
+        if suspect.sort == "stored":
+            what = "an argument" if suspect.arguments else "a constant"
+            return (
+                f"The rounding of {what} to {kind} may cost accuracy",
+                f"Keep it in {wide} from where it is made or loaded. No later cast restores it.",
+            )
+        names = list(dict.fromkeys(node.name for node in nodes))
+        spelt = ["a cast" if name == "convert_element_type" else name for name in names]
+        backward = " in the backward pass" if nodes[0].is_transposed else ""
+        title = f"Rounding to {kind} by {', '.join(spelt[:3])}{backward} costs accuracy"
+        if wide == np.float64:
+            return (
+                title,
+                "Rearrange it so that large numbers do not cancel or wrap, or use float64.",
+            )
+        if backward and suspect.dtype == np.float16:
+            return title, f"Scale the loss, as fd.check_range shows, or compute this in {wide}."
+        if backward and "scatter-add" in names:
+            return title, f"Look the rows up in {wide}, and cast them afterwards."
+        if names[0] in primitives.MATMULS and not backward:
+            return (
+                title,
+                f"Give it preferred_element_type=jnp.{wide}, and keep the result in {wide}.",
+            )
+        if primitives.ACCUMULATIONS.intersection(names) or backward:
+            return title, f"Cast its operands to {wide} first, so that it sums in {wide}."
+        return title, f"Compute this value in {wide}, and cast only what is made from it."
+
+
+def _wider_dtype(examination: Examination) -> np.dtype:
+    nodes = examination.graph.nodes.values()
+    is_narrow = any(imitated(n.eqn) or any(d.itemsize < 4 for d in n.floats) for n in nodes)
+    return np.dtype(np.float32 if is_narrow or jax.default_backend() == "tpu" else np.float64)
+
+
+def _targets(
+    examination: Examination, states: Sequence[Carry], watched: Collection[int]
+) -> list[Target]:
+    """In a train step, the gradient is judged by the state that it changes most directly.
+
+    Adam divides each gradient by its size, so that the noise in a zero one becomes a whole step.
+    """
+    graph, avals = examination.graph, examination.program.jaxpr.out_avals
+    optimizer = examination.optimizer
+    arrays = {
+        p
+        for p in optimizer
+        if any(getattr(v.aval, "size", 0) > 1 for v in graph.nodes[p].eqn.outvars)
+    }
+
+    def is_square(path: Path) -> bool:
+        node = graph.nodes[path]
+        is_own_product = node.name == "mul" and node.operands[0] == node.operands[1]
+        return node.name in _SQUARES or is_own_product or node.eqn.params.get("y") == 2
+
+    rooted = graph.downstream(
+        (p for p in arrays if graph.nodes[p].name in _ROOTS), arrays.__contains__
+    )
+    squared = graph.downstream(filter(is_square, arrays), arrays.__contains__)
+    sums = roles.summed(graph) & graph.transposed
+    summed = sums | graph.downstream(examination.users(sums), arrays.__contains__)
+    updated = {state.output: state for state in states}
+    plain, gradients = [], dict[int, list[Target]]()
+    for i in watched:
+        name, sources = examination.outputs[i], graph.results[i]
+        if not values.is_numeric(avals[i]) or not avals[i].size:
+            continue
+        is_gradient = sources & graph.transposed or sources & arrays
+        if not is_gradient or not values.is_float(avals[i]):
+            plain += [] if sources & optimizer else [Target(name, i)]
+            continue
+        target = Target(name, i, "summed gradient" if sources & summed else "gradient")
+        if state := updated.get(i):
+            name = f"the update of {examination.arguments[state.argument]}"
+            target = Target(name, i, target.role, state.argument, state.decay or 1.0)
+        distortion = 2 if sources & rooted else 1 if sources & squared else 0
+        gradients.setdefault(distortion, []).append(target)
+    return plain + (gradients.get(0) or gradients.get(1) or [])

@@ -1,0 +1,28 @@
+"""`fp8debug diagnose`: the precision faults of one call, from the shell."""
+
+import argparse
+import os
+
+import fp8debug as fd
+from fp8debug.cli import factory
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    factory.add_arguments(parser)
+    add = parser.add_argument
+    add("--ignore", metavar="PATTERN", help="outputs that are not to be checked")
+    add("--runs", type=int, help="how many runs the search for roundings may make")
+    add("-o", "--output", metavar="FILE", help="also write the findings as an HTML page")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.output is not None and os.path.isdir(arguments.output or "."):
+        raise ValueError(f"-o {arguments.output} is a folder. Name a file such as findings.html.")
+    with factory.users_code():
+        fn, args = factory.load(arguments)
+        findings = fd.diagnose(fn, *args, ignore=arguments.ignore, runs=arguments.runs)
+    print(findings)
+    if arguments.output is not None:
+        findings.write(arguments.output)
+        print(f"\nWrote {arguments.output}")
+    return int(bool(findings))
