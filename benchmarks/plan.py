@@ -1,12 +1,18 @@
-"""`fd.plan` beside two greedy fills, on distilgpt2 with a budget of 0.1 on the loss.
+"""`fd.plan` on distilgpt2: beside two greedy fills, and on texts that it has not seen.
 
-    python benchmarks/plan.py
+    python benchmarks/plan.py fill
+    python benchmarks/plan.py holds
 
-A fill keeps the head in full precision and the rest in MXFP8, then moves layers to NVFP4, the
-lowest statistic first, until the next one would break the budget. The statistics are the
-reference figures: the activation's `mse`, and the `score` that `Watch` logs as `harm`.
+`fill` has a budget of 0.1 on the loss of one text. A fill keeps the head in full precision and the
+rest in MXFP8, then moves layers to NVFP4, the lowest statistic first, until the next one would
+break the budget. The statistics are the reference figures: the activation's `mse`, and the `score`
+that `Watch` logs as `harm`.
+
+`holds` plans on 32 topics of Python's documentation, one to a batch, with remedies.
+It counts the texts within budget among 16 other topics, and among three texts of other kinds.
 """
 
+import argparse
 import warnings
 
 import numpy as np
@@ -19,10 +25,11 @@ from fp8debug.display import Table
 BUDGET, NAMES = 0.1, [None, "mxfp8", "nvfp4"]
 
 
-def main():
+def fills():
     logits, loss, params, batches = pretrained.distilgpt2()
-    story, *others = subject.loss_calls(loss, subject.Model(params), list(batches.values()))
-    run, flops = exact.runner([fd.recipe(name) for name in NAMES[1:]]), story.traced.flops
+    story, *others = subject.loss_calls(loss, subject.Weights(params), list(batches.values()))
+    flops = story.traced.flops
+    run = exact.runner(exact.plain([fd.recipe(name) for name in NAMES[1:]], len(flops)))
     plain = {id(call): float(run(call, np.zeros(len(flops)))) for call in (story, *others)}
     increase = lambda call, choice: float(run(call, choice)) - plain[id(call)]
 
@@ -56,5 +63,25 @@ def main():
     print(Table(header, rows))
 
 
+def holds(budget, confidence):
+    logits, loss, params, others = pretrained.distilgpt2()
+    texts = [(ids[None],) for ids in pretrained.documentation("distilgpt2", 48)]
+    options = {"logits_fn": logits, "recipes": ["mxfp8", "nvfp4_serving"], "remedies": "auto"}
+    plan = fd.plan(
+        loss, params, batches=texts[:32], max_kl=budget, confidence=confidence, **options
+    )
+    print(plan, flush=True)
+    run = fd.collect(logits, plan.config)
+    for label, batches in (("documentation", texts[32:]), ("others", others.values())):
+        kl = np.array([exact.divergence(logits(params, *b), run(params, *b)[0]) for b in batches])
+        within = f"{(kl <= budget).sum()} of {len(kl)} within {budget}"
+        print(f"{label}: {within}; mean {kl.mean():.4f}, worst {kl.max():.4f}", flush=True)
+
+
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["fill", "holds"])
+    parser.add_argument("--max-kl", type=float, default=0.05)
+    parser.add_argument("--confidence", type=float, default=0.95)
+    given = parser.parse_args()
+    fills() if given.what == "fill" else holds(given.max_kl, given.confidence)

@@ -1,21 +1,26 @@
-"""Pretrained models of three kinds, each as `(logits_fn, loss_fn, params, batches)`.
+"""Pretrained models of several kinds, each as `(logits_fn, loss_fn, params, batches)`.
 
 They need `pip install fp8debug[examples]`. Every batch is a different text, or different pictures.
 """
 
+import importlib
 import json
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from huggingface_hub import hf_hub_download
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.append(str(EXAMPLES))
+gpt2_model = importlib.import_module("gpt2_model")
+next_token_loss = gpt2_model.next_token_loss
 REFERENCE = json.loads((EXAMPLES / "real_models.json").read_text())["gpt2"]
 # Each text, and the first 128 tokens that each model's tokenizer makes of it.
 TEXTS = json.loads((Path(__file__).parent / "texts.json").read_text())
@@ -32,11 +37,55 @@ def weights(model):
 
 def distilgpt2():
     """A decoder, with the next token's cross-entropy."""
-    from gpt2_model import load, next_token_loss
-
-    model, variables = load()
+    model, variables = gpt2_model.load()
     loss = lambda variables, ids: next_token_loss(model.apply(variables, ids), ids)
     return model.apply, loss, variables, texts("distilgpt2")
+
+
+def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct", blocks=30, head=64, theta=1e5):
+    """A Llama decoder: grouped queries, rotary positions, a gated MLP and a tied head."""
+
+    def logits(p, ids):
+        def norm(at, x):
+            return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * p[at]
+
+        def turned(x):
+            pairs = x.reshape(*ids.shape, -1, 2, head // 2)
+            first, second = pairs[..., 0, :], pairs[..., 1, :]
+            return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+        angles = np.outer(np.arange(ids.shape[1]), theta ** -np.linspace(0, 1, head // 2, False))
+        cos, sin = np.float32([np.cos(angles), np.sin(angles)])[:, None, :, None]
+        x = p["embed_tokens"][ids]
+        for at in (f"layers/{i}" for i in range(blocks)):
+            h = norm(f"{at}/input_layernorm", x)
+            q, k, v = (h @ p[f"{at}/self_attn/{n}_proj"] for n in "qkv")
+            v = v.reshape(*ids.shape, -1, head)
+            mixed = jax.nn.dot_product_attention(turned(q), turned(k), v, is_causal=True)
+            x += mixed.reshape(x.shape) @ p[f"{at}/self_attn/o_proj"]
+            h = norm(f"{at}/post_attention_layernorm", x)
+            gate, up = (h @ p[f"{at}/mlp/{n}_proj"] for n in ("gate", "up"))
+            x += (jax.nn.silu(gate) * up) @ p[f"{at}/mlp/down_proj"]
+        return jnp.einsum("btd,vd->btv", norm("norm", x), p["embed_tokens"])
+
+    params = {}
+    with safe_open(hf_hub_download(name, "model.safetensors"), "np") as stored:
+        for key in stored.keys():  # noqa: SIM118
+            array = stored.get_tensor(key).astype(np.float32)
+            path = key.removeprefix("model.").removesuffix(".weight").replace(".", "/")
+            params[path] = jnp.asarray(array.T if path.endswith("_proj") else array)
+    return logits, lambda p, ids: next_token_loss(logits(p, ids), ids), params, {}
+
+
+def documentation(model, count, length=128):
+    """The first tokens of `count` topics of Python's own documentation, in a fixed random order."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(HUB_NAMES[model], "tokenizer.json")).compile()
+    encoded = (tokenizer.encode(" ".join(topics[name].split())).ids for name in sorted(topics))
+    texts = np.unique(np.int32([ids[:length] for ids in encoded if len(ids) >= length]), axis=0)
+    assert len(texts) >= count, f"This Python's documentation has only {len(texts)} such topics."
+    return np.random.default_rng(0).permutation(texts)[:count]
 
 
 def distilbert(name="distilbert/distilbert-base-uncased", mask=103):
@@ -61,10 +110,16 @@ def distilbert(name="distilbert/distilbert-base-uncased", mask=103):
         x = norm("vocab_layer_norm", gelu(dense("vocab_transform", x[:, 2::4])))
         return x @ words.T + p["vocab_projector.bias"][None, None]
 
-    def loss(p, ids):
-        return optax.softmax_cross_entropy_with_integer_labels(logits(p, ids), ids[:, 2::4]).mean()
+    return (
+        logits,
+        lambda p, ids: masked_loss(logits(p, ids), ids),
+        weights(name),
+        texts("distilbert"),
+    )
 
-    return logits, loss, weights(name), texts("distilbert")
+
+def masked_loss(logits, ids):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 2::4]).mean()
 
 
 def resnet18(name="timm/resnet18.a1_in1k", military_uniform=652):
@@ -96,4 +151,9 @@ def resnet18(name="timm/resnet18.a1_in1k", military_uniform=652):
     return logits, loss, weights(name), {"portrait": (np.stack(crops),)}
 
 
+HUB_NAMES = {
+    "distilgpt2": "distilbert/distilgpt2",
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 MODELS = {"distilgpt2": distilgpt2, "distilbert": distilbert, "resnet18": resnet18}

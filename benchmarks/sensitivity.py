@@ -30,7 +30,9 @@ RECIPES = tuple(map(fd.recipe, NAMES))
 def true_kl(call, file):
     if file and file.exists():
         return np.load(file)
-    measured = exact.each_alone([call], RECIPES, progress=True)
+    measured = exact.each_alone(
+        [call], exact.plain(RECIPES, len(call.traced.layers)), progress=True
+    )
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
         np.save(file, measured)
@@ -40,8 +42,8 @@ def true_kl(call, file):
 def rank(model, only, keep):
     logits, loss, params, batches = pretrained.MODELS[model]()
     batches = {name: batch for name, batch in batches.items() if not only or name in only}
-    by_loss = subject.loss_calls(loss, subject.Model(params), list(batches.values()))
-    by_logits = subject.logits_calls(logits, subject.Model(params), list(batches.values()))
+    by_loss = subject.loss_calls(loss, subject.Weights(params), list(batches.values()))
+    by_logits = subject.logits_calls(logits, subject.Weights(params), list(batches.values()))
     estimate = estimator(Question(RECIPES, forward=True, backward=False))
     for name, *calls in zip(batches, by_loss, by_logits, strict=True):
         truth = true_kl(calls[1], keep and keep / f"{model}_{name}.npy")
@@ -59,9 +61,9 @@ def cost(rounds):
     batch = batches["story"]
     runs = {"train step": functools.partial(jax.jit(jax.value_and_grad(loss)), params, *batch)}
     cases = {
-        name: (name, subject.loss_calls(loss, subject.Model(params), [batch])) for name in NAMES
+        name: (name, subject.loss_calls(loss, subject.Weights(params), [batch])) for name in NAMES
     }
-    cases["nvfp4, logits"] = "nvfp4", subject.logits_calls(logits, subject.Model(params), [batch])
+    cases["nvfp4, logits"] = "nvfp4", subject.logits_calls(logits, subject.Weights(params), [batch])
     for label, (name, calls) in cases.items():
         estimate = estimator(Question((fd.recipe(name),), forward=True, backward=False))
         runs[label] = functools.partial(estimate, calls, 0)

@@ -8,7 +8,7 @@ from fp8debug.config import document
 from fp8debug.config.document import Node
 from fp8debug.config.features import RENAMED
 from fp8debug.config.kernels import Kernel
-from fp8debug.config.rules import Config, Rule
+from fp8debug.config.rules import Config, Quantize, Rule
 from fp8debug.config.selectors import Layers, Section
 from fp8debug.config.yaml_reader import OWN_NAMESPACE, RULE_KEYS, SETTINGS, TE_NAMESPACE, VERSION
 from fp8debug.numerics.recipes import Recipe, Scheme
@@ -86,6 +86,8 @@ def _source(section: Section) -> dict[str, Any]:
 
 
 def _rule(rule: Rule) -> dict[str, Any]:
+    if isinstance(rule, Quantize) and type(rule) is not Quantize:
+        raise ValueError("YAML cannot hold a plan's calibration. Store the plan with plan.save.")
     if type(rule) not in RULE_KEYS:
         raise ValueError(
             f"YAML holds no code, so it cannot hold {rule!r}. Add that rule after loading, or "

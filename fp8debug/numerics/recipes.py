@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from fp8debug.messages import check_name
+from fp8debug.numerics import grids
+from fp8debug.numerics.grids import INTEGERS, ROW, Grid
 from pallas_kernels import floats
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.scaling import (
@@ -26,6 +28,7 @@ OPERANDS = ("activation", "weight", "gradient")
 RESULTS = ("output", "dgrad", "wgrad")
 TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
 MAX_BLOCK_SIDE = 1024
+UNROUNDED = "none"  # the format of an operand that a recipe leaves as it is
 
 
 class Scheme(abc.ABC):
@@ -48,6 +51,32 @@ class Scheme(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
+class GridScheme(Scheme):
+    """The recipes that no kernel has. A block's amax maps to the largest code, so nothing clips.
+
+    Without a grid, it is an operand that its recipe leaves as it is.
+    """
+
+    grid: Grid | None
+
+    def quantize(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if not (grid := self.grid):
+            return x, jnp.ones((1, 1), jnp.float32)
+        block = grid.block or x.shape
+        amax = jnp.abs(grids.in_blocks(x, block)).max((1, 3))
+        scale_inv = grid.scale_inv(amax, amax.max())
+        codes = grid.nearest(x, grids.spread(scale_inv, block, x.shape))
+        dtype = jnp.int8 if grid.format in INTEGERS else FORMATS[grid.format].dtype
+        return codes.astype(dtype), scale_inv
+
+    def dequantize(self, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
+        if not self.grid:
+            return data
+        scales = grids.spread(scale_inv, self.grid.block or data.shape, data.shape)
+        return data.astype(jnp.float32) * scales
+
+
+@dataclasses.dataclass(frozen=True)
 class Method:
     """One copy of one tensor: its quantizer (whose block is for rowwise) and its direction."""
 
@@ -67,7 +96,10 @@ class Method:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Made by `fd.recipe`. `formats` and `blocks` are for the activation, weight and gradient."""
+    """Made by `fd.recipe`. `formats` and `blocks` are for the activation, weight and gradient.
+
+    An operand whose format is `"none"` is left as it is.
+    """
 
     name: str
     formats: tuple[str, ...]
@@ -84,6 +116,11 @@ class Recipe:
     @property
     def is_delayed(self) -> bool:
         return self.name == "fp8_delayed_scaling"
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether a plan fixes the activation's tensor scale from its batches."""
+        return self.name == "nvfp4_serving"
 
     @property
     def options(self) -> dict[str, Any]:
@@ -135,6 +172,19 @@ _FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 _HYBRID, _E4M3, _WHOLE = ("e4m3", "e4m3", "e5m2"), ("e4m3",) * 3, (None,) * 3
 _RANGE_OPTIONS = ("power_2_scale", "amax_epsilon")
 _full_range = lambda r: FullRange(r.power_2_scale, r.amax_epsilon)
+_shared_exponent = lambda r: SharedExponent(r.scale_rounding == "up")
+
+
+def _served(
+    name: str, weights_name: str | None, format: str, block: Block, scaling: Any, **options: Any
+) -> list[_Family]:
+    """A recipe for inference, and its twin that quantizes only the weight."""
+    valid = _FP8 if format in _FP8 else (format,)
+    both = Recipe(name, (format,) * 3, (block,) * 3, **options)
+    twin = dataclasses.replace(both, name=weights_name, formats=(UNROUNDED, format, UNROUNDED))
+    return [_Family(r, tuple(options), valid, scaling) for r in (both, twin) if r.name]
+
+
 _FAMILIES = {
     family.recipe.name: family
     for family in (
@@ -155,7 +205,7 @@ _FAMILIES = {
             Recipe("mxfp8", _E4M3, ((1, 32),) * 3),
             ("scale_rounding",),
             (*_FP8, "e2m3", "e3m2", "e2m1"),
-            lambda r: SharedExponent(r.scale_rounding == "up"),
+            _shared_exponent,
         ),
         _Family(
             Recipe(
@@ -171,9 +221,18 @@ _FAMILIES = {
         ),
         _Family(Recipe("fp16", ("fp16",) * 3, _WHOLE), (), ("fp16",), lambda r: Supplied()),
         _Family(Recipe("bf16", ("bf16",) * 3, _WHOLE), (), ("bf16",), lambda r: Supplied()),
+        *_served("nvfp4_serving", "nvfp4_weights", "e2m1", (1, 16), lambda r: TwoLevel()),
+        *_served(
+            "mxfp4", "mxfp4_weights", "e2m1", (1, 32), _shared_exponent, scale_rounding="floor"
+        ),
+        *_served("fp8_per_channel", "fp8_weights", "e4m3", ROW, _full_range),
+        *_served("int8_per_channel", None, "int8", ROW, _full_range),
+        *_served("int8_groups", "int8_weights", "int8", (1, 128), _full_range),
+        *_served("int4_groups", "int4_weights", "int4", (1, 128), _full_range),
     )
 }
 RECIPE_NAMES = tuple(_FAMILIES)
+TRAINED_IN_FP8 = ("fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8")
 AnyRecipe = Recipe | Scheme
 
 _is_number = lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -191,7 +250,18 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def recipe(name: str, *, format: Any = None, block: Any = None, **options: Any) -> Recipe:
-    """A recipe by name. `format` and `block` apply to all three operands, or are `{tensor: value}`.
+    """Makes a recipe: how a matmul's activation, weight and gradient are each quantized.
+
+    Args:
+        name: One for training, such as "mxfp8" or "nvfp4", or one for serving, such as
+            "nvfp4_serving", "fp8_per_channel" or "int4_weights".
+        format: The element format of all the operands that it quantizes, or `{operand: format}`.
+        block: `(rows, columns)` that share a scale, with the contraction along the columns; for
+            all operands, or `{operand: block}`.
+        **options: Those of that name, such as `scale_rounding="floor"` for "mxfp8".
+
+    Returns:
+        A frozen value, accepted wherever a recipe's name is.
 
     >>> recipe("mxfp8", format={"gradient": "e5m2"}).formats
     ('e4m3', 'e4m3', 'e5m2')
@@ -204,9 +274,12 @@ def recipe(name: str, *, format: Any = None, block: Any = None, **options: Any) 
             raise ValueError(f"{option} must be {_VALID[option][1]}, not {value!r}.")
     if isinstance(format, str) and format.lower() == "hybrid":
         format = dict(zip(OPERANDS, _HYBRID, strict=True))
-    formats = tuple(str(f).lower() for f in _per_operand(format, family.recipe.formats))
-    for fmt in formats:
-        check_name(f"{name} format", fmt, family.formats)
+    defaults = family.recipe.formats
+    if isinstance(format, str):
+        format = {t: format for t, f in zip(OPERANDS, defaults, strict=True) if f != UNROUNDED}
+    formats = tuple(str(f).lower() for f in _per_operand(format, defaults))
+    for fmt, default in zip(formats, defaults, strict=True):
+        check_name(f"{name} format", fmt, [UNROUNDED] if default == UNROUNDED else family.formats)
     blocks = tuple(_block(b, family.recipe) for b in _per_operand(block, family.recipe.blocks))
     return dataclasses.replace(family.recipe, formats=formats, blocks=blocks, **options)
 
@@ -220,10 +293,11 @@ def _per_operand(value: Any, defaults: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _block(block: Any, default: Recipe) -> Block | None:
-    if default.blocks[0] is None:
-        if block is not None:
-            raise ValueError(f"{default.name} has no blocks. For blocks use fp8_block_scaling.")
-        return None
+    if default.blocks[0] in (None, ROW):
+        if block != default.blocks[0]:
+            other = "int8_groups" if "int8" in default.formats else "fp8_block_scaling"
+            raise ValueError(f"{default.name} has no blocks. For blocks use {other}.")
+        return block
     sides = tuple(block) if isinstance(block, list | tuple) else ()
     if len(sides) != 2 or not all(type(s) is int and 1 <= s <= MAX_BLOCK_SIDE for s in sides):
         raise ValueError(
@@ -245,15 +319,28 @@ def is_delayed(value: AnyRecipe | None) -> bool:
     return isinstance(value, Recipe) and value.is_delayed
 
 
+def quantizes(of: AnyRecipe | None, tensor: str) -> bool:
+    return isinstance(of, Scheme) or grid(of, tensor) is not None
+
+
+def grid(of: AnyRecipe | None, tensor: str) -> Grid | None:
+    """None for an operand that is left as it is, and for a scheme, which does not state one."""
+    i = OPERANDS.index(tensor)
+    if not isinstance(of, Recipe) or of.formats[i] == UNROUNDED:
+        return None
+    return Grid(of.formats[i], of.blocks[i], _FAMILIES[of.name].scaling(of))
+
+
 def method(
     of: AnyRecipe, tensor: str = "activation", columnwise: bool = False, stochastic: bool = False
 ) -> Method:
     """How a recipe makes one copy of one operand."""
     if isinstance(of, Scheme):
         return Method(of, columnwise)
-    i = OPERANDS.index(tensor)
-    scaling = _FAMILIES[of.name].scaling(of)
-    quantizer = Quantizer(FORMATS[of.formats[i]], of.blocks[i], scaling, stochastic)
+    own = grid(of, tensor)
+    if not own or own.format in INTEGERS or own.block == ROW:
+        return Method(GridScheme(own), columnwise)
+    quantizer = Quantizer(FORMATS[own.format], own.block, own.scaling, stochastic)
     rotated = columnwise and of.random_hadamard_transform and tensor != "weight"
     return Method(quantizer, columnwise, rotated)
 
@@ -267,7 +354,7 @@ def what_if(name: str, tensor: str, own: AnyRecipe, trains_with_it: bool) -> Rec
             "The prefix fp8_delayed_scaling_ is valid only where that recipe is in use, since it "
             "needs the stored scale. Use fp8_current_scaling_ to ask what FP8 would do."
         )
-    if not trains_with_it or not isinstance(own, Recipe) or "fp8" not in name:
+    if not trains_with_it or not isinstance(own, Recipe) or name not in TRAINED_IN_FP8:
         return recipe(name)
-    keeps_format = own.name.startswith("fp8_")
+    keeps_format = own.name.startswith("fp8_") and quantizes(own, tensor)
     return recipe(name, format=own.formats[OPERANDS.index(tensor)] if keeps_format else "e4m3")

@@ -78,7 +78,10 @@ def method_for(
             f"{request.name} needs the element format, which the scheme {about.name} does not "
             "state. A scheme has underflows%, mse, sqnr_db, scale_inv_min and scale_inv_max."
         )
-    return recipes.method(about, tensor, request.columnwise, stochastic and not request.prefix)
+    method = recipes.method(about, tensor, request.columnwise, stochastic and not request.prefix)
+    if isinstance(method.quantizer, Scheme) and request.base in ("subnormals%", "dead_blocks%"):
+        raise ValueError(f"{about.name} has no {request.base} of the {tensor}. Use underflows%.")
+    return method
 
 
 def can_audit(request: Request) -> bool:
@@ -153,7 +156,8 @@ class Survey:
     def _by_scheme(self, x: jax.Array, method: Method) -> tuple[jax.Array, View, Outcome]:
         whole = shards.gather(self.view.matrices(shards.replicated(x)), self.view)
         data, scale_inv = rounding.by_scheme(whole, method)
-        outcome = Outcome(rounding.from_scheme(data, scale_inv, method), scale_inv)
+        clipped = jnp.zeros(whole.shape, bool)  # Only a `GridScheme` is asked.
+        outcome = Outcome(rounding.from_scheme(data, scale_inv, method), scale_inv, clipped)
         return whole, View.of(3, batch=[0]), outcome
 
     def _summarize(

@@ -6,6 +6,7 @@ The table in docs/report.md has the same names and values, and a test holds it t
 import dataclasses
 import math
 
+from fp8debug.numerics import recipes
 from fp8debug.report.timeline import Series
 from pallas_kernels.formats import FORMATS
 
@@ -77,8 +78,7 @@ _UNDERFLOW_OF_FORMAT = {
     "fp16": UNDERFLOW_E3M2_FP16,
     "bf16": UNDERFLOW_BF16,
 }
-_BLOCKED = ("mxfp8", "fp8_block_scaling", "nvfp4")
-_OWN_FORMAT = {"mxfp8": "e4m3", "fp8_block_scaling": "e4m3", "nvfp4": "e2m1"}
+_RECIPES = {name: recipes.recipe(name) for name in recipes.RECIPE_NAMES}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Use:
 
     @property
     def is_blocked(self) -> bool:
-        return self.recipe in _BLOCKED
+        return self.recipe in _RECIPES and _RECIPES[self.recipe].blocks[0] is not None
 
     @property
     def may_lag(self) -> bool:
@@ -133,12 +133,12 @@ def use_of(series: Series, prefix: str | None) -> Use:
     """What a statistic with this prefix is about. Follows `recipes.what_if`."""
     recipe, _, format = series.recipe.rpartition(":")
     if format not in FORMATS:
-        recipe, format = series.recipe, ""
+        recipe, format = recipe if recipe in _RECIPES else series.recipe, ""
     if prefix in (None, recipe):
         return Use(recipe, format, series.tensor, series.quantized)
     assert prefix is not None
-    hybrid = "e5m2" if series.tensor == "gradient" else "e4m3"
-    default = prefix if prefix in FORMATS else _OWN_FORMAT.get(prefix, hybrid)
-    if series.quantized and "fp8" in prefix and format and recipe != "program":
+    by_tensor = dict[str, str](zip(recipes.OPERANDS, _RECIPES[prefix].formats, strict=True))
+    default = own if (own := by_tensor.get(series.tensor, by_tensor["weight"])) in FORMATS else ""
+    if series.quantized and prefix in recipes.TRAINED_IN_FP8 and format and recipe != "program":
         default = format if recipe.startswith("fp8_") else "e4m3"
     return Use(prefix, default, series.tensor, is_real=False)

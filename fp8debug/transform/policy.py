@@ -8,6 +8,7 @@ from fp8debug.numerics import recipes, statistics
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Recipe
 from fp8debug.numerics.statistics import HARM, Request, Statistic
 from fp8debug.numerics.tensors import DEFAULT_RECIPE
+from fp8debug.transform.remedies.cure import Calibrated
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,13 @@ class Policy:
         names = self.trained_with | {chosen.name}
         return dataclasses.replace(policy, seed=rule.seed, trained_with=names)
 
+    @property
+    def calibrated(self) -> Calibrated | None:
+        """The last rule for the forward product, if it brings remedies."""
+        rules = (r for r in reversed(self.rules) if isinstance(r, Quantize) and "fprop" in r.gemms)
+        last = next((rule for rule in rules if set(rule.tensors) & set(GEMMS["fprop"])), None)
+        return last if isinstance(last, Calibrated) else None
+
     def admits(self, rule: Quantize | Watch) -> bool:
         return not rule.only_under or rule.only_under in self.trained_with
 
@@ -52,7 +60,7 @@ class Policy:
             (g for g in GEMMS if tensor in GEMMS[g]), key=lambda g: GEMMS[g][tensor] != columnwise
         )
         found = [recipe for gemm in gemms if (recipe := self.used.get((gemm, tensor)))]
-        return (found[0], True) if found else (self.default, False)
+        return (found[0], recipes.quantizes(found[0], tensor)) if found else (self.default, False)
 
     def watches(self, tensor: str) -> list[Watch]:
         return [rule for rule in self.rules if isinstance(rule, Watch) and tensor in rule.tensors]

@@ -28,7 +28,7 @@ class Quantizing:
             tuple(
                 (name, recipes.method(recipe, name, columnwise, is_stochastic(recipe, name)))
                 for name, columnwise in GEMMS[role].items()
-                if (recipe := chosen.get(name))
+                if (recipe := chosen.get(name)) and recipes.quantizes(recipe, name)
             )
         )
 

@@ -29,6 +29,7 @@ class State:
     seed: jax.Array | None = None  # of stochastic rounding
     scales: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)  # the delayed ones
     words: Words = dataclasses.field(default_factory=dict)  # from a while loop's earlier runs
+    cure: jax.Array | int = 0  # which of the GEMM's `Cures` applies
 
     def settings(self, tensor: str) -> jax.Array:
         return rounding.settings(self.scales.get(tensor), self.seed)

@@ -34,6 +34,7 @@ from fp8debug.transform.probes import (
 )
 from fp8debug.transform.probing import Probing, is_constant
 from fp8debug.transform.quantizing import Quantizing, is_stochastic
+from fp8debug.transform.remedies.cure import Calibrated, Cures
 from fp8debug.transform.stages import Stage
 
 
@@ -57,10 +58,12 @@ class Treatment:
     seed: int
     delayed: tuple[tuple[str, Recipe], ...]  # the layer's operands that keep a delayed scale
     facts: tuple[Facts, ...]  # of each tensor that is logged
+    calibrated: Calibrated | None = None
+    cures: Cures | None = None  # from that rule, for each iteration; they do the quantizing
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.probing, *[self.quantizing] * bool(self.quantizing.methods)]
+        return [self.probing, *[self.cures or self.quantizing] * bool(self.quantizing.methods)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,10 +98,21 @@ def treat(gemms: Sequence[Gemm], config: Config, warn: Warn) -> list[Treated]:
                 unused = {i: rule for i, rule in unused.items() if i not in selected}
             choice[iteration] = by_rules[selected]
         if any(by_rules):
-            treated.append(Treated(gemm, tuple(treatments), choice))
+            cured = tuple(_cured(each, gemm, choice == i) for each, i in treatments.items())
+            treated.append(Treated(gemm, cured, choice))
     for rule in unused.values():
         _refuse_unused(rule, sorted(every_name), warn)
     return treated
+
+
+def _cured(treatment: Treatment, gemm: Gemm, applies: np.ndarray) -> Treatment:
+    if not (rule := treatment.calibrated):
+        return treatment
+    shape = gemm.tensors["weight"].shape
+    own = {i: rule.cure(gemm.layer(i), shape) for i in gemm.iterations() if applies[i]}
+    any_one = next(iter(own.values()))
+    cures = Cures.of([own.get(i, any_one) for i in gemm.iterations()])
+    return dataclasses.replace(treatment, cures=cures)
 
 
 def _refuse_unused(rule: Rule, names: Sequence[str], warn: Warn) -> None:
@@ -129,7 +143,10 @@ class _Planner:
         amaxes = [Amax.of(t, self._geometry(t)) for t in self.gemm.reports if t in delayed]
         absent = [role for role in GEMMS if role in self.gemm.reports and role != self.gemm.role]
         probing = Probing((*amaxes, *probes), tuple(map(self._quantizing, absent)))
-        return Treatment(probing, quantizing, self.policy.seed, tuple(delayed.items()), facts)
+        rule = self.policy.calibrated if self.gemm.role == "fprop" else None
+        if rule and any(f.quantized for f in facts):
+            self.warn("Records describe tensors and their recipe without the plan's calibration.")
+        return Treatment(probing, quantizing, self.policy.seed, tuple(delayed.items()), facts, rule)
 
     def _quantizing(self, role: str) -> Quantizing:
         return Quantizing.of(role, {t: self.policy.used.get((role, t)) for t in GEMMS[role]})

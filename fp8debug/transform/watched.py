@@ -67,6 +67,7 @@ class Lane:
     scales: dict[str, jax.Array]  # the delayed ones
     choice: Any  # which treatment this iteration has
     position: Any  # a number for the iteration, which seeds its stochastic rounding
+    cure: Any  # the iteration's place among a treatment's cures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -134,7 +135,7 @@ class Watched:
                 given = _here((traced, dict(enumerate(gates.values())), lane))
                 now = dict(zip(gates, given[1].values(), strict=True))
                 seed = _seed(treatment.seed, given[2].position, given[0])
-                state = State(given[0], now, seed, given[2].scales, given[2].words)
+                state = State(given[0], now, seed, given[2].scales, given[2].words, given[2].cure)
                 product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, known))
                 return product.outputs, dataclasses.replace(
                     lane, words=_like(product.words, lane.words)
@@ -224,7 +225,9 @@ def _blank(each: Treated) -> Words:
 
 def _lane(each: Treated, state: Scaling | None, step: Step) -> Lane:
     choice = each.choice if len(each.treatments) > 1 else None
-    return Lane(_blank(each), scaling.in_use(each, state, step), choice, _positions(each))
+    places = np.arange(each.choice.size, dtype=np.int32).reshape(each.choice.shape)
+    cure = places if any(treatment.cures for treatment in each.treatments) else None
+    return Lane(_blank(each), scaling.in_use(each, state, step), choice, _positions(each), cure)
 
 
 def _here(tree: Any) -> Any:

@@ -10,6 +10,7 @@ from scipy.stats import spearmanr
 
 import fp8debug as fd
 from examples.gpt2_model import load, next_token_loss
+from fp8debug.analysis.sensitivity import exact, subject
 
 pytestmark = pytest.mark.network
 REFERENCE = json.loads((Path(__file__).parents[2] / "examples/real_models.json").read_text())[
@@ -42,12 +43,29 @@ def test_the_loss_alone_ranks_the_layers_as_their_kl_does(harm, recipe):
     assert harm.ranking(recipe)[0] == "wte/embedding"
 
 
+def greedy_fill(gpt2, plan):
+    """The FLOPs that reach NVFP4, the least harmful first, over MXFP8 and an unquantized head."""
+    loss, variables = gpt2
+    (call,) = subject.loss_calls(loss, subject.Weights(variables), [(IDS,)])
+    layers, scores = call.traced.layers, expected("nvfp4", "score")
+    run = exact.runner(exact.plain([fd.recipe("mxfp8"), fd.recipe("nvfp4")], len(layers)))
+    choice = np.array([int(layer != "wte/embedding") for layer in layers])
+    for layer in sorted(np.flatnonzero(choice), key=lambda i: scores[layers[i]]):
+        trial = np.where(np.arange(len(layers)) == layer, 2, choice)
+        if run(call, trial) - plan.loss > 0.1:
+            break
+        choice = trial
+    share = call.traced.flops[choice == 2].sum() / call.traced.flops.sum()
+    assert share > 0.3  # A fill that stopped early would be no rival.
+    return share
+
+
 def test_the_plan_beats_a_greedy_fill(gpt2, harm):
     with pytest.warns(UserWarning, match="noisy"):
         plan = fd.plan(*gpt2, IDS, max_loss_increase=0.1, harm=harm)
     assert plan.loss == pytest.approx(REFERENCE["loss"], rel=1e-3)
     assert plan.loss_increase <= 0.1
-    assert plan.flops_share["nvfp4"] > 0.25  # The fill reaches 0.21.
+    assert plan.flops_share["nvfp4"] > greedy_fill(gpt2, plan)
     assert plan.recipes["wte/embedding"] != "nvfp4"
 
 

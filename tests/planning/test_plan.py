@@ -15,7 +15,8 @@ from reference import normal
 
 import fp8debug as fd
 from fp8debug.analysis.plan import qwix_rules, search
-from fp8debug.analysis.plan.result import Layer, Plan
+from fp8debug.analysis.plan.layers import Layer
+from fp8debug.analysis.plan.result import Plan
 from fp8debug.analysis.sensitivity.result import Sensitivity
 
 FP8 = "fp8_current_scaling"
@@ -98,6 +99,32 @@ def test_a_wrong_estimate_cannot_break_the_budget():
     assert true_increase(plan.recipes.values(), DATA[:1]) <= 0.01
 
 
+def test_the_margin_is_the_prediction_bound_of_the_batches():
+    each = np.array([true_increase([FP8, "bf16", FP8], [batch]) for batch in DATA])
+    # Student's t at 95% with 3 degrees of freedom is 2.353.
+    bound = each.mean() + 2.353 * each.std(ddof=1) * np.sqrt(1 + 1 / 4)
+    assert within_budget().bound == pytest.approx(bound, rel=1e-3)
+    between = (each.mean() + bound) / 2
+    assert planned(max_loss_increase=between).bits > within_budget().bits
+    assert planned(max_loss_increase=between, confidence=0.5).bits == within_budget().bits
+
+
+def attention_like(p, x):
+    """`q` and `k` share an input, and `k` hardly counts."""
+    return (x @ p["q"] + 0.01 * (x @ p["k"])) @ p["o"] / 8
+
+
+def test_a_kl_budget_gives_one_format_to_layers_that_share_an_input():
+    params = dict(zip("qko", normal(5, 3, 16, 16), strict=True)) | {"o": np.eye(16, dtype="f4")}
+    mean = lambda p, x: attention_like(p, x).mean()
+    options = {"batches": BATCHES, "logits_fn": attention_like, "recipes": [FP8], "max_kl": 1e-6}
+    assert fd.plan(mean, params, **options).recipes == dict.fromkeys("qko")
+    split = fd.plan(mean, params, fuse=False, **options)
+    assert split.recipes == {"q": None, "k": FP8, "o": None}
+    assert 0 < split.kl < split.bound <= 1e-6
+    assert "q: a layer with the same input has another format" in repr(split)
+
+
 def test_the_least_harm_at_a_cost_with_a_pin():
     plan = planned(recipes=[FP8], max_bits=19, pin={"stack": None, "@[01]": FP8, "@0": "bf16"})
     assert list(plan.recipes.values()) == ["bf16", FP8, None]
@@ -127,6 +154,11 @@ def test_it_estimates_by_itself_and_warns_of_a_validation_over_budget():
     [
         ({}, TypeError, "Give one budget"),
         ({"max_bits": 8, "max_loss_increase": 1}, TypeError, "Give one budget"),
+        ({"max_kl": 1}, TypeError, "pass logits_fn= too"),
+        ({"max_bits": 8, "confidence": 95}, ValueError, "confidence must be from 0.5"),
+        ({"max_bits": 8, "remedies": ["smothing"]}, ValueError, "Did you mean 'smoothing'"),
+        ({"max_bits": 8, "remedies": True}, TypeError, "remedies is 'auto' or a list"),
+        ({"max_bits": 8, "remedies": "auto"}, TypeError, "Drop harm= or remedies="),
         ({"max_bits": "8"}, TypeError, "must be a number"),
         ({"max_loss_increase": -1}, ValueError, "must be 0 or more"),
         ({"max_loss_increase": float("nan")}, ValueError, "must be 0 or more"),
@@ -174,6 +206,19 @@ def made(recipes, **definitions):
     return Plan(tuple(layers), names, 1.0, 0.1, None, None, (), ())
 
 
+@pytest.mark.parametrize("name", ["layers/{}/mlp/{}", "layers_{}/{}", "layers/{1}@{0}"])
+def test_many_layers_print_as_a_grid(name):
+    kinds = {"up": "nvfp4", "down": "mxfp8"}
+    recipes = {name.format(i, k): recipe for i in range(30) for k, recipe in kinds.items()}
+    text = repr(made(recipes | {name.format(7, "up"): None, "head": None}))
+    lines = [line.split() for line in text.splitlines()]
+    first = lines.index(["layers", "up", "down"])
+    assert lines[first + 7 : first + 9] == [["6", "nvfp4", "mxfp8"], ["7", "full", "mxfp8"]]
+    assert lines[first + 31] == ["full", "precision:", "head"]
+    assert "16x16 weight blocks of training" in text
+    assert "16x16" not in repr(made({"a": "nvfp4_serving"}))
+
+
 def test_each_use_of_a_weight_gets_its_own_recipe():
     wanted = {"a.b#1": None, "a.b": "nvfp4", "axb": "mxfp8"}
     params = {name: jax.ShapeDtypeStruct((32, 32), jnp.float32) for name in ("a.b", "axb")}
@@ -198,7 +243,7 @@ def test_a_plan_survives_its_file_and_yaml(tmp_path):
     [
         (lambda data: "a: b", "is not a plan"),
         (lambda data: "[]", "is not a plan"),
-        (lambda data: json.dumps(data | {"version": 2}), "has plan format 2.*Upgrade"),
+        (lambda data: json.dumps(data | {"version": 3}), "has plan format 3.*Upgrade"),
         (lambda data: json.dumps(data | {"definitions": {}}), "damaged"),
         (lambda data: json.dumps(data | {"layers": []}), "damaged"),
     ],
@@ -251,6 +296,18 @@ def test_qwix_zeroes_a_small_tensor_that_nvfp4_keeps():
         small
     ).any()
     assert np.mean(reference.nvfp4(small) == 0) < 0.1
+
+
+def test_qwix_gets_the_serving_recipes():
+    names = "int4_weights", "fp8_per_channel", "mxfp4"
+    rules = made(dict(zip("abc", names, strict=True))).to_qwix()
+    assert [
+        (r.act_qtype, r.weight_qtype, r.tile_size, r.disable_channelwise_axes) for r in rules
+    ] == [
+        (None, jnp.int4, 128, False),
+        (jnp.float8_e4m3fn, jnp.float8_e4m3fn, None, False),
+        ("mxfp4", "mxfp4", 32, False),
+    ]
 
 
 def test_what_qwix_cannot_express_is_said():

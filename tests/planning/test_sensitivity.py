@@ -91,16 +91,36 @@ def linear(w, x, dy):
     return (x @ w * dy).sum()
 
 
-def test_the_figures_of_one_layer_follow_their_definitions():
+def many_draws(w, x, gains):
+    """The score, and the true mean square of each operand's effect, over random gradients.
+
+    A gradient is normal noise times `gains`, so that mean is the squared error times their square.
+    """
+    batches = [(x, gains * normal(seed, len(x), w.shape[1])) for seed in range(10, 74)]
+    harm = fd.sensitivity(linear, w, batches=batches, recipes=[FP8])
+    of_x, of_w = (((gains * e) ** 2).sum(1) for e in ((cast(x) - x) @ w, x @ (cast(w) - w)))
+    return harm.scores[FP8]["weight"], harm.causes[FP8]["weight"], of_x, of_w
+
+
+def test_the_score_is_the_mean_square_change_of_the_loss():
+    score, cause, of_x, of_w = many_draws(normal(3, 32, 64), normal(4, 128, 32), np.float32(1))
+    assert score == pytest.approx(of_x.sum() + of_w.sum(), rel=0.1)
+    assert cause.weight == pytest.approx(of_w.sum() / (of_x.sum() + of_w.sum()), abs=0.03)
+
+
+@pytest.mark.parametrize(("rows", "heavy", "kept"), [(32, 1, 1 / 8), (32, 4, 1), (8, 1, 1)])
+def test_only_a_lone_heavy_row_among_many_is_trimmed(rows, heavy, kept):
+    """The weight is held exactly, and the heavy rows are alike, so they hold all the harm."""
+    w, x = np.sign(normal(3, 32, 64)), normal(4, rows, 32)
+    x[:heavy], gains = x[0], np.float32([[1000]] * heavy + [[1]] * (rows - heavy))
+    score, _, of_x, _ = many_draws(w, x, gains)
+    assert score == pytest.approx(kept * of_x.sum(), rel=0.3)
+
+
+def test_the_backward_figures_follow_their_definitions():
     w, x, dy = normal(3, 32, 24), normal(4, 8, 32), normal(5, 8, 24)
     harm = fd.sensitivity(linear, w, x, dy, recipes=[FP8], training=True)
-    dx, dw, error = dy @ w.T, x.T @ dy, cast(w) - w
-    common = (dw**2 * error).sum(1, keepdims=True) / (dw**2).sum(1, keepdims=True)
-    of_w = ((dw * (error - common)) ** 2).sum() + ((dw * common).sum(1) ** 2).sum()
-    of_x = ((dx * (cast(x) - x)) ** 2).sum()
-    assert harm.scores[FP8]["weight"] == pytest.approx(of_w + of_x, rel=1e-3)
-    assert harm.causes[FP8]["weight"].weight == pytest.approx(of_w / (of_w + of_x), rel=1e-3)
-
+    dx, dw = dy @ w.T, x.T @ dy
     found, dy_q = harm.gradients[FP8]["weight"], cast(dy, jnp.float8_e5m2)
     for gemm, exact, rounded in [("dgrad", dx, dy_q @ cast(w).T), ("wgrad", dw, cast(x).T @ dy_q)]:
         size = np.linalg.norm(rounded - exact) / np.linalg.norm(exact)

@@ -1,30 +1,38 @@
 """`plan`: estimates propose assignments, and measurements decide among them."""
 
 import dataclasses
-import functools
 import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.analysis.plan import qwix_rules, search
-from fp8debug.analysis.plan.result import Layer, Plan, Point, mean_bits, shares
-from fp8debug.analysis.sensitivity import api, exact, subject
+from fp8debug.analysis.plan.layers import mean_bits, shares
+from fp8debug.analysis.plan.menu import Menu
+from fp8debug.analysis.plan.meter import Meter, bound, standard_error
+from fp8debug.analysis.plan.result import Plan, Point
+from fp8debug.analysis.sensitivity import api, causes, exact, subject, trials
+from fp8debug.analysis.sensitivity.calibration import (
+    ENOUGH_BATCHES,
+    Calibration,
+    Prescription,
+    divided,
+)
+from fp8debug.analysis.sensitivity.estimate import Question, estimator
 from fp8debug.analysis.sensitivity.result import Sensitivity
-from fp8debug.analysis.sensitivity.subject import Batch, Call, Model
+from fp8debug.analysis.sensitivity.subject import Batch, TracedBatch, Weights
+from fp8debug.analysis.sensitivity.trials import Remedies
 from fp8debug.config.rules import Quantize
-from fp8debug.matmuls.gemm import Gemm
 from fp8debug.matmuls.leaves import Argnums
-from fp8debug.messages import nearest
-from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Scheme
-from pallas_kernels.formats import FORMATS
+from fp8debug.numerics.recipes import AnyRecipe
+from fp8debug.transform.remedies.cure import Cure
 
-ENOUGH_BATCHES = 4  # to judge the noise by their spread
+_SLACK = 1 + 1e-12  # A mean of eights must count as 8.
+Measure = Callable[[np.ndarray], np.ndarray]  # from an assignment to a figure for each batch
 
 
 def plan(
@@ -40,14 +48,35 @@ def plan(
     logits_fn: Callable[..., Any] | None = None,
     harm: Sensitivity | None = None,
     params_argnum: Argnums = 0,
+    max_kl: float | None = None,
+    remedies: Remedies = None,
+    confidence: float = 0.95,
+    fuse: bool = True,
 ) -> Plan:
-    """Chooses one of `recipes`, or full precision, for each layer, and measures the result.
+    """Chooses a recipe, or full precision, for each layer within one budget, and measures it.
 
-    With `max_loss_increase`, it seeks the fewest bits whose measured loss stays within that. With
-    `max_bits`, it seeks the least harm at that many bits an operand, averaged over the FLOPs.
-    `pin` maps regular expressions to the recipe that those layers must have; the later one wins.
-    `validation` batches take no part in the choice. `harm` is a result of `sensitivity` to use in
-    place of a new estimate. `params_argnum` is as for `sensitivity`.
+    Args:
+        loss_fn: An unedited function of `(params, *batch)` that returns a scalar.
+        params: Its first argument.
+        *batch: One batch, as the loss's other arguments.
+        recipes: The names, `Recipe`s or `Scheme`s to choose among.
+        max_loss_increase: Seeks the fewest bits at which the loss rises by no more than this.
+        max_bits: Seeks the least harm at this many bits an operand, averaged over the FLOPs.
+        pin: Regular expressions, each with the recipe that its layers get. The later one wins.
+        batches: Several batches, each a tuple of arguments.
+        validation: Batches that take no part in the choice, on which the plan is measured too.
+        logits_fn: Takes the loss's arguments, and returns logits with the classes last.
+        harm: A result of `sensitivity`, to use in place of a new estimate.
+        params_argnum: As for `sensitivity`.
+        max_kl: Seeks the fewest bits at which the KL of `logits_fn` is no more than this.
+        remedies: "auto" fits them all, and keeps those that help each layer. A list of names is
+            applied as it is. They are fitted to three batches in four, and judged on the others.
+        confidence: How likely a new batch should be to stay within the budget, judging by the
+            spread of the batches. At 0.5 there is no margin.
+        fuse: Gives one recipe to layers that share an input, unless they are pinned.
+
+    Returns:
+        A `Plan`, whose `.config` runs the model as planned.
 
     >>> import jax.numpy as jnp
     >>> params = {"up": jnp.eye(32) * 0.7, "down": jnp.eye(32) * 0.7}
@@ -56,86 +85,105 @@ def plan(
     >>> plan(loss, params, batches=data, max_loss_increase=0.1, pin={"down": None}).recipes
     {'up': 'nvfp4', 'down': None}
     """
-    _check_budget(max_loss_increase, max_bits)
+    budgets = {"max_loss_increase": max_loss_increase, "max_kl": max_kl, "max_bits": max_bits}
+    budget, has_remedies = _budget(budgets, confidence), bool(trials.named(remedies))
+    if max_kl is not None and logits_fn is None:
+        raise TypeError("max_kl is a budget on the logits, so pass logits_fn= too.")
+    if has_remedies and harm is not None:
+        raise TypeError("With remedies, layers are scored after those. Drop harm= or remedies=.")
     offered, pins = api.named(recipes), _pins(pin)
-    definitions = _with_pinned(offered, pins)
+    definitions, model = _with_pinned(offered, pins), Weights(params, params_argnum)
     data = subject.batches_of(batch, batches, "batches")
-    held_out = [] if validation is None else subject.batches_of((), validation, "validation")
-    calls = subject.loss_calls(loss_fn, Model(params, params_argnum), data + held_out)
-    calls, held_out = calls[: len(data)], calls[len(data) :]
-    menu = _Menu.of(calls, definitions, qwix_rules.modules_of(params))
-    allowed = menu.allowed(offered, pins)
-    if max_bits is not None and (least := menu.least_bits(allowed)) > max_bits * _SLACK:
+    every = data + ([] if validation is None else subject.batches_of((), validation, "validation"))
+    losses = subject.loss_calls(loss_fn, model, every)
+    names = losses[0].traced.layers
+    logits = [] if logits_fn is None else subject.logits_calls(logits_fn, model, every, names)
+    modules = qwix_rules.modules_of(params)
+    menu = Menu.of(losses[: len(data)], definitions, len(offered), pins, modules, fuse)
+    if max_bits is not None and menu.least_bits > max_bits * _SLACK:
         raise ValueError(
-            f"No plan has max_bits={max_bits}: the narrowest has {least:.4g}. Raise it, add a "
-            "narrower recipe or pin fewer layers."
+            f"No plan has max_bits={max_bits}: the narrowest has {menu.least_bits:.4g}. Raise it, "
+            "add a narrower recipe or pin fewer layers."
         )
-    if harm is None:
-        harm = api.sensitivity(
-            loss_fn,
-            params,
-            batches=data,
-            recipes=list(offered.values()),
-            logits_fn=logits_fn,
-            params_argnum=params_argnum,
-        )
-    scores, run = _scores(harm, offered, menu.names), exact.runner(list(definitions.values()))
-    meter = _Meter(run, calls, "The loss")
-    weights = _harm_table(menu, allowed, scores, meter)
-    candidates, safest = search.frontier(menu.cost, weights), allowed.argmax(1)
-    if (candidates[0] != safest).any():
-        candidates = np.vstack([safest, candidates])
 
-    if max_bits is not None:
-        fits = (each for each in candidates if mean_bits(menu.layers(each)) <= max_bits * _SLACK)
-        if (best := next(fits, None)) is None:
-            raise ValueError(f"Every plan with max_bits={max_bits} overflows. Raise it.")
-    else:
-        assert max_loss_increase is not None
-        holds = lambda assignment: bool(meter.increase(assignment) <= max_loss_increase)
-        if not holds(safest):
-            raise ValueError(
-                f"No plan meets max_loss_increase={max_loss_increase}: the pinned layers alone "
-                f"add {meter.increase(safest):.4g}. Raise it, or pin fewer layers."
-            )
-        best = search.cheapest(candidates, menu.cost, weights, holds)
+    # A margin needs the spread of two batches at least.
+    held = len(data) // ENOUGH_BATCHES if has_remedies else 0
+    fitting, judging = divided(data, max(held, 2) if held and max_bits is None else held)
+    judges = [(logits or losses)[i] for i in judging]
+    cures, scores = _options([losses[i] for i in fitting], judges, definitions, remedies)
+    if harm is not None:
+        scores = _scores(harm, offered, names)
+    elif scores is None:
+        question = Question(tuple(offered.values()), forward=True, backward=False)
+        scores = causes.score_of(estimator(question)(judges, 0).forward)
+    run = exact.runner(cures)
+
+    def meters(which: Sequence[int], name: str, first: int) -> tuple[Meter, Meter | None]:
+        loss = Meter(run, [losses[i] for i in which], f"The {name}loss", first)
+        return loss, Meter(
+            run, [logits[i] for i in which], f"A {name}logit", first
+        ) if logits else None
+
+    loss, kl = meters(judging, "", 0)
+    meter = kl if kl and max_loss_increase is None else loss
+    measure = lambda assignment: meter(assignment[menu.units])
+    best, candidates = _chosen(menu, scores[: len(offered)], measure, budget)
+    by_layer = best[menu.units]
 
     def point(assignment: np.ndarray) -> Point:
-        layers = menu.layers(assignment)
+        layers, own = menu.layers(assignment), assignment[menu.units]
         flops = shares(layers, "flops", definitions)
-        return Point(mean_bits(layers), meter.increase(assignment), flops)
+        return Point(mean_bits(layers), float(loss(own).mean()), flops, _mean(kl, own))
 
     drawn = np.unique([best, *candidates[search.spread(len(candidates))]], axis=0)
-    validated = _Meter(run, held_out, "The validation loss").increase(best) if held_out else None
+    unseen = range(len(data), len(every))
+    late_loss, late_kl = meters(unseen, "validation ", len(data)) if unseen else (None, None)
+    given = {names[k]: cures[option - 1][k] for k, option in enumerate(by_layer) if option}
     found = Plan(
         layers=menu.layers(best),
         definitions=definitions,
-        loss=float(meter.reference.mean()),
-        loss_increase=meter.increase(best),
-        standard_error=meter.standard_error(best),
-        validation_loss_increase=validated,
+        loss=loss.loss,
+        loss_increase=float(loss(by_layer).mean()),
+        standard_error=standard_error(loss(by_layer)),
+        validation_loss_increase=_mean(late_loss, by_layer),
         curve=tuple(sorted(map(point, drawn), key=lambda point: -point.bits)),
         notes=(),
+        kl=_mean(kl, by_layer),
+        validation_kl=_mean(late_kl, by_layer),
+        bound=bound(measure(best), confidence) if max_bits is None else None,
+        cures={name: cure for name, cure in given.items() if cure.stages},
     )
-    notes = _notes(found, len(calls), max_loss_increase)
+    notes = _notes(found, len(data), budget, measure(best))
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return dataclasses.replace(found, notes=notes)
 
 
-_SLACK = 1 + 1e-12  # A mean of eights must count as 8.
+class _Budget(NamedTuple):
+    name: str
+    limit: float
+    confidence: float
 
 
-def _check_budget(max_loss_increase: Any, max_bits: Any) -> None:
-    if (max_loss_increase is None) == (max_bits is None):
-        raise TypeError("Give one budget: max_loss_increase, such as 0.1, or max_bits, such as 6.")
-    name = "max_bits" if max_loss_increase is None else "max_loss_increase"
-    value = max_bits if max_loss_increase is None else max_loss_increase
-    is_scalar = isinstance(value, jax.Array | np.ndarray) and not value.shape
-    if not (is_scalar or isinstance(value, numbers.Real)) or isinstance(value, bool):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not float(value) >= 0:
-        raise ValueError(f"No plan can be relied on to meet {name}={value}. It must be 0 or more.")
+def _budget(given: Mapping[str, Any], confidence: Any) -> _Budget:
+    if len(names := [name for name, value in given.items() if value is not None]) != 1:
+        raise TypeError(
+            "Give one budget: max_kl or max_loss_increase, such as 0.1, or max_bits, such as 6."
+        )
+    limit = given[names[0]]
+    for name, value in ((names[0], limit), ("confidence", confidence)):
+        is_scalar = isinstance(value, jax.Array | np.ndarray) and not value.shape
+        if not (is_scalar or isinstance(value, numbers.Real)) or isinstance(value, bool):
+            raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not float(limit) >= 0:
+        raise ValueError(
+            f"No plan can be relied on to meet {names[0]}={limit}. It must be 0 or more."
+        )
+    if not 0.5 <= confidence < 1:
+        raise ValueError(
+            f"confidence must be from 0.5, for no margin, to under 1; got {confidence}."
+        )
+    return _Budget(names[0], float(limit), float(confidence))
 
 
 def _pins(pin: Any) -> list[Quantize]:
@@ -154,91 +202,20 @@ def _with_pinned(offered: dict[str, AnyRecipe], pins: list[Quantize]) -> dict[st
     return definitions
 
 
-@dataclasses.dataclass(frozen=True)
-class _Menu:
-    """Each layer under each option. Option 0 is full precision, as in an assignment."""
-
-    options: list[list[Layer]]
-    recipes: list[AnyRecipe | None]
-    aliases: list[tuple[str, ...]]  # the names on which a pattern is tried
-
-    @classmethod
-    def of(cls, calls: Sequence[Call], named: Mapping[str, AnyRecipe], modules: Mapping[str, str]):
-        traced, flops = calls[0].traced, np.mean([call.traced.flops for call in calls], axis=0)
-        places = {
-            int(i): (site.gemm, at)
-            for site in traced.sites
-            for at, i in np.ndenumerate(site.layers)
-        }
-        choices, options, aliases = {None: None, **named}, [], []
-        for i, name in enumerate(traced.layers):
-            gemm, iteration = places[i]
-            leaf, size, row = gemm.id().path, gemm.tensors["weight"].size, []
-            for label, recipe in choices.items():
-                x, w = (_bits(gemm, recipe, operand) for operand in OPERANDS[:2])
-                cost = (x + w) / 2, float(flops[i]), size * w / 8
-                row.append(Layer(name, label, *cost, modules.get(leaf, leaf)))
-            options.append(row)
-            aliases.append(gemm.names(iteration))
-        return cls(options, list(choices.values()), aliases)
-
-    @property
-    def names(self) -> list[str]:
-        return [row[0].name for row in self.options]
-
-    @property
-    def cost(self) -> np.ndarray:
-        return np.array([[layer.bits * layer.flops for layer in row] for row in self.options])
-
-    def layers(self, assignment: np.ndarray) -> tuple[Layer, ...]:
-        return tuple(row[option] for row, option in zip(self.options, assignment, strict=True))
-
-    def allowed(self, offered: Mapping[str, AnyRecipe], pins: Sequence[Quantize]) -> np.ndarray:
-        allowed = np.zeros(self.cost.shape, bool)
-        allowed[:, : 1 + len(offered)] = True
-        for rule in pins:
-            if not (selected := [i for i, names in enumerate(self.aliases) if rule.selects(names)]):
-                offer = nearest(rule.layers, self.names)
-                raise ValueError(f"The pin {rule.layers!r} matches no layer. {offer}")
-            allowed[selected] = [recipe == rule.recipe for recipe in self.recipes]
-        return allowed
-
-    def least_bits(self, allowed: np.ndarray) -> float:
-        return mean_bits(self.layers(np.where(allowed, self.cost, np.inf).argmin(1)))
-
-
-def _bits(gemm: Gemm, recipe: AnyRecipe | None, operand: str) -> int:
-    tensor = gemm.tensors[operand]
-    if recipe is None:
-        return jax.dtypes.itemsize_bits(tensor.type.dtype)
-    if isinstance(recipe, Scheme):
-        matrix = jax.ShapeDtypeStruct(tensor.shape[1:], jnp.float32)
-        return jax.dtypes.itemsize_bits(jax.eval_shape(recipe.quantize, matrix)[0].dtype)
-    return FORMATS[recipe.formats[OPERANDS.index(operand)]].info.bits
-
-
-class _Meter:
-    """Measures assignments on some batches, each one once."""
-
-    def __init__(self, run: exact.Runner, calls: Sequence[Call], name: str):
-        losses = lambda key: np.array([float(run(call, np.array(key))) for call in calls])
-        self._losses = functools.cache(losses)
-        self.reference = self._losses((0,) * len(calls[0].traced.layers))
-        for batch, loss in enumerate(self.reference):
-            subject.check_finite(loss, name, batch)
-
-    def _increases(self, assignment: np.ndarray) -> np.ndarray:
-        increases = self._losses(tuple(assignment.tolist())) - self.reference
-        return np.where(np.isfinite(increases), increases, np.inf)
-
-    def increase(self, assignment: np.ndarray) -> float:
-        return float(self._increases(assignment).mean())
-
-    def standard_error(self, assignment: np.ndarray) -> float | None:
-        increases = self._increases(assignment)
-        if len(increases) < 2 or not np.isfinite(increases).all():
-            return None
-        return float(increases.std(ddof=1) / math.sqrt(len(increases)))
+def _options(
+    fitted_to: Sequence[TracedBatch],
+    judges: Sequence[TracedBatch],
+    definitions: Mapping[str, AnyRecipe],
+    remedies: Remedies,
+) -> tuple[list[list[Cure]], np.ndarray | None]:
+    """The cures as `[recipe, layer]`, and their scores if they hold remedies."""
+    recipes = list(definitions.values())
+    if remedies == trials.AUTO:
+        return trials.chosen(fitted_to, judges, recipes)
+    wanted = [trials.named(remedies)] * len(judges[0].traced.layers)
+    prescriptions = [Prescription(recipe, wanted) for recipe in recipes]
+    cures = Calibration(fitted_to, has_moments=bool(wanted[0])).cures(prescriptions)
+    return cures, trials.scores(judges, cures) if wanted[0] else None
 
 
 def _scores(harm: Any, offered: Mapping[str, AnyRecipe], layers: Sequence[str]) -> np.ndarray:
@@ -254,23 +231,56 @@ def _scores(harm: Any, offered: Mapping[str, AnyRecipe], layers: Sequence[str]) 
     return np.array(rows)
 
 
-def _harm_table(menu: _Menu, allowed: np.ndarray, scores: np.ndarray, meter: _Meter) -> np.ndarray:
-    """The harm of each layer under each option: infinite where a pin forbids it."""
-    harm = np.zeros(allowed.shape)
-    harm[:, 1 : 1 + len(scores)] = np.maximum(scores.T, 0)
+def _chosen(
+    menu: Menu, scores: np.ndarray, measure: Measure, budget: _Budget
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best assignment, and the frontier that the estimates gave."""
+    harm = _harm_table(menu, scores, measure)
+    candidates, safest = search.frontier(menu.cost, harm), menu.allowed.argmax(1)
+    if (candidates[0] != safest).any():
+        candidates = np.vstack([safest, candidates])
+    if budget.name == "max_bits":
+        fits = (c for c in candidates if mean_bits(menu.layers(c)) <= budget.limit * _SLACK)
+        if (best := next(fits, None)) is None:
+            raise ValueError(f"Every plan with max_bits={budget.limit:g} overflows. Raise it.")
+        return best, candidates
+
+    def holds(assignment: np.ndarray) -> bool:
+        return bound(measure(assignment), budget.confidence) <= budget.limit
+
+    if not holds(safest):
+        raise ValueError(
+            f"No plan meets {budget.name}={budget.limit:g}: the pinned layers alone add "
+            f"{bound(measure(safest), budget.confidence):.4g}, margin included. Raise it, or pin "
+            "fewer layers."
+        )
+    if budget.name == "max_kl":  # It rises steadily, so looking further would only fit noise.
+        return candidates[search.bisected(candidates, holds)], candidates
+    return search.cheapest(candidates, menu.cost, harm, holds), candidates
+
+
+def _harm_table(menu: Menu, scores: np.ndarray, measure: Measure) -> np.ndarray:
+    """The harm of each unit under each option: infinite where a pin forbids it."""
+    allowed, cost, harm = menu.allowed, menu.cost, np.zeros(menu.allowed.shape)
+    harm[:, 1 : 1 + len(scores)] = menu.by_unit(
+        np.where(np.isnan(scores), np.inf, scores).T.clip(0)
+    )
     free, worst = allowed.sum(1) > 1, harm[np.isfinite(harm)].max() or 1.0
     # No gradient reaches a layer behind a stop_gradient or an argmax, yet it may matter.
-    for layer, option in np.argwhere((harm == 0) & allowed & free[:, None]):
-        if option and meter.increase((np.arange(len(harm)) == layer) * option) > 0:
-            harm[layer, option] = worst * len(harm) / menu.options[layer][option].bits
+    for unit, option in np.argwhere((harm == 0) & allowed & free[:, None]):
+        if option and measure((np.arange(len(harm)) == unit) * option).mean() > 0:
+            harm[unit, option] = worst * len(harm) * cost[unit, 0] / cost[unit, option]
     harm = np.where(allowed, harm, np.inf)
     harm[allowed & ~free[:, None]] = 0
     return harm
 
 
-def _notes(found: Plan, batches: int, budget: float | None) -> tuple[str, ...]:
-    notes, error = [], found.standard_error
-    scale = abs(found.loss_increase) if budget is None else budget
+def _mean(meter: Meter | None, assignment: np.ndarray) -> float | None:
+    return float(meter(assignment).mean()) if meter else None
+
+
+def _notes(found: Plan, batches: int, budget: _Budget, measured: np.ndarray) -> tuple[str, ...]:
+    notes, error, is_bits = [], standard_error(measured), budget.name == "max_bits"
     if not math.isfinite(found.loss_increase):
         notes.append("The loss under this plan is not finite. Raise max_bits.")
     if batches < ENOUGH_BATCHES:
@@ -279,15 +289,17 @@ def _notes(found: Plan, batches: int, budget: float | None) -> tuple[str, ...]:
             f"{batches} batch{'es' * (batches > 1)}: pass {ENOUGH_BATCHES} or more as batches=, "
             "and others as validation=."
         )
-    elif error is not None and error > scale / 4:
+    elif error is not None and error > (abs(measured.mean()) if is_bits else budget.limit) / 4:
         notes.append(
-            f"The calibration set is noisy: the loss increase has a standard error of {error:.2g}. "
+            f"The calibration set is noisy: the harm has a standard error of {error:.2g}. "
             "Pass more batches."
         )
-    validated = found.validation_loss_increase
-    if budget is not None and validated is not None and validated > budget:
+    is_kl = budget.name == "max_kl"
+    validated = found.validation_kl if is_kl else found.validation_loss_increase
+    if not is_bits and validated is not None and validated > budget.limit:
+        what = "KL is" if is_kl else "loss rises by"
         notes.append(
-            f"On the validation batches the loss rises by {validated:.4g}, over the budget of "
-            f"{budget:g}. Calibrate on more batches, or lower the budget."
+            f"On the validation batches the {what} {validated:.4g}, over the budget of "
+            f"{budget.limit:g}. Calibrate on more batches, or lower the budget."
         )
     return tuple(notes)

@@ -11,15 +11,22 @@ import jax.numpy as jnp
 
 from fp8debug.ir.program import is_nnx_object
 from fp8debug.matmuls.leaves import leaf_name
-from fp8debug.numerics.recipes import AnyRecipe, Recipe
+from fp8debug.numerics.grids import ROW
+from fp8debug.numerics.recipes import UNROUNDED, AnyRecipe, Recipe
 
 _FP8 = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
+_INT = {"int8": jnp.int8, "int4": jnp.int4}
 # For each recipe: qwix's type for each element format, and the only block length that it has.
 _TYPES: dict[str, tuple[Mapping[str, Any], int | None]] = {
     "fp8_current_scaling": (_FP8, None),
     "fp8_block_scaling": (_FP8, None),
     "mxfp8": ({"e4m3": "mxfp8", "e2m1": "mxfp4"}, 32),
     "nvfp4": ({"e2m1": "nvfp4"}, 16),
+    **dict.fromkeys(("nvfp4_serving", "nvfp4_weights"), ({"e2m1": "nvfp4"}, 16)),
+    **dict.fromkeys(("mxfp4", "mxfp4_weights"), ({"e2m1": "mxfp4"}, 32)),
+    **dict.fromkeys(("fp8_per_channel", "fp8_weights"), (_FP8, None)),
+    **dict.fromkeys(("int8_per_channel", "int8_groups", "int8_weights"), (_INT, None)),
+    **dict.fromkeys(("int4_groups", "int4_weights"), (_INT, None)),
 }
 
 
@@ -74,16 +81,16 @@ def of(layers: Sequence[Any], definitions: Mapping[str, AnyRecipe]) -> list[Any]
 
 def _settings(recipe: AnyRecipe) -> dict[str, Any]:
     types, only_tile = _TYPES.get(recipe.name, ({}, None))
-    if not isinstance(recipe, Recipe) or not set(recipe.formats) <= set(types):
+    if not isinstance(recipe, Recipe) or not set(recipe.formats) <= {*types, UNROUNDED}:
         raise ValueError(f"qwix has no counterpart of {recipe!r}. Plan with another recipe.")
     tiles = {block and block[1] for block in recipe.blocks}
     if len(tiles) > 1 or (only_tile and tiles != {only_tile}):
         raise ValueError(f"qwix cannot make the blocks of {recipe!r}. Use the default blocks.")
-    (tile,), (activation, weight, gradient) = tiles, (types[name] for name in recipe.formats)
+    (tile,), (activation, weight, gradient) = tiles, map(types.get, recipe.formats)
     return {
         "act_qtype": activation,
         "weight_qtype": weight,
         "bwd_qtype": gradient,
-        "tile_size": tile,
+        "tile_size": None if tile == ROW[1] else tile,
         "disable_channelwise_axes": tile is None,
     }

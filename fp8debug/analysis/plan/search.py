@@ -39,6 +39,17 @@ def _undominated(costs: np.ndarray, harms: np.ndarray) -> np.ndarray:
     return kept[np.unique(np.searchsorted(costs[kept], levels, side="right") - 1)]
 
 
+def bisected(candidates: np.ndarray, holds: Callable[[np.ndarray], bool]) -> int:
+    """The place of one that `holds` accepts while it refuses the next. It accepts the first."""
+    good, bad = 0, len(candidates) - 1
+    if holds(candidates[bad]):
+        return bad
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds(candidates[middle]) else (good, middle)
+    return good
+
+
 def cheapest(
     candidates: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Callable[[np.ndarray], bool]
 ) -> np.ndarray:
@@ -47,12 +58,8 @@ def cheapest(
     Measured harm is not monotonic along the frontier, and an estimate can be wrong. So after
     bisecting, this looks further ahead, and then spends what is left on single layers.
     """
-    good, bad = 0, len(candidates) - 1
-    if holds(candidates[bad]):
-        return candidates[bad]
-    while bad - good > 1:
-        middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(candidates[middle]) else (good, middle)
+    if (good := bisected(candidates, holds)) == len(candidates) - 1:
+        return candidates[good]
     harms = harm[np.arange(len(harm)), candidates].sum(1)
     reach = max(int(np.searchsorted(harms, 2 * harms[good], side="right")) - 1, good)
     ahead = np.unique(np.linspace(good, reach, LOOK_AHEAD + 1).astype(int))[::-1]

@@ -1,18 +1,27 @@
 """`sensitivity`: checks what it is given, and turns figures into a result."""
 
 import collections
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from fp8debug.analysis.sensitivity import subject
+from fp8debug.analysis.sensitivity import subject, trials
+from fp8debug.analysis.sensitivity.calibration import (
+    ENOUGH_BATCHES,
+    Calibration,
+    Prescription,
+    divided,
+)
 from fp8debug.analysis.sensitivity.causes import cause_of, score_of
 from fp8debug.analysis.sensitivity.estimate import Question, estimator
-from fp8debug.analysis.sensitivity.exact import each_alone
+from fp8debug.analysis.sensitivity.exact import each_alone, plain
 from fp8debug.analysis.sensitivity.result import GradientHarm, Sensitivity
-from fp8debug.analysis.sensitivity.subject import Batch, Call, Model
+from fp8debug.analysis.sensitivity.subject import Batch, Options, TracedBatch, Weights
+from fp8debug.analysis.sensitivity.trials import Remedies
 from fp8debug.matmuls.leaves import Argnums
 from fp8debug.numerics.recipes import AnyRecipe, as_recipe, is_delayed
 
@@ -38,14 +47,29 @@ def sensitivity(
     progress: bool = True,
     seed: int = 0,
     params_argnum: Argnums = 0,
+    remedies: Remedies = None,
 ) -> Sensitivity:
-    """How much each recipe harms each layer of `loss_fn(params, *batch)`, and why.
+    """Says how much each recipe harms each layer, why, and what each remedy would gain.
 
-    One forward and backward pass of each batch scores all layers and recipes. With `logits_fn`,
-    which takes the same arguments, a score is a KL divergence, and less noisy. `training` also
-    scores the dgrad and wgrad GEMMs. `exact` runs the model once for each layer and recipe, with
-    a `progress` bar. `seed` drives the probe of the logits, and stochastic rounding.
-    `params_argnum` counts `params` as 0, and adds arguments of the batch that hold frozen weights.
+    One forward and backward pass of each batch scores all layers and recipes.
+
+    Args:
+        loss_fn: An unedited function of `(params, *batch)` that returns a scalar.
+        params: Its first argument.
+        *batch: One batch, as the loss's other arguments.
+        recipes: Names, `Recipe`s or `Scheme`s.
+        batches: Several batches, each a tuple of arguments.
+        logits_fn: Takes the loss's arguments. With it a score is a KL divergence, and less noisy.
+        training: Also scores the dgrad and wgrad GEMMs.
+        exact: Runs the model once for each layer and recipe, in place of the estimate.
+        progress: Shows a bar while it does so.
+        seed: Drives the probe of the logits, and stochastic rounding.
+        params_argnum: Counts `params` as 0, and adds arguments that hold frozen weights.
+        remedies: "auto" for all, or a list of "centering", "smoothing", "rotation",
+            "scale_search" and "gptq". Each is fitted, and tried alone on each layer.
+
+    Returns:
+        A result that prints as tables, with `.scores`, `.causes`, `.gains` and `.ranking`.
 
     >>> import jax
     >>> x, up, down = jax.random.normal(jax.random.key(0), (3, 32, 32))
@@ -54,11 +78,11 @@ def sensitivity(
     ['up', 'down']
     """
     definitions, data = named(recipes), subject.batches_of(batch, batches, "batches")
-    chosen = tuple(definitions.values())
-    model = Model(params, params_argnum)
+    chosen, tried = tuple(definitions.values()), trials.named(remedies)
+    model = Weights(params, params_argnum)
     calls = subject.loss_calls(loss_fn, model, data)
-    layers, scored = calls[0].traced.layers, _scored_calls(calls, logits_fn, model, data)
-    order = [scored[0].traced.layers.index(layer) for layer in layers]
+    layers = calls[0].traced.layers
+    scored = calls if logits_fn is None else subject.logits_calls(logits_fn, model, data, layers)
 
     def by_name(rows: Any, convert: Callable[[Any], Any]) -> dict[str, dict[str, Any]]:
         return {
@@ -69,17 +93,28 @@ def sensitivity(
     one_pass = training and not exact and scored is calls
     causes, gradients, figures = {}, {}, None
     if exact:
-        scores = each_alone(scored, chosen, progress)
+        scores = each_alone(scored, plain(chosen, len(layers)), progress)
     else:
         figures = estimator(Question(chosen, True, one_pass))(scored, seed)
-        scores, causes = score_of(figures.forward), by_name(figures.forward[:, order], cause_of)
+        scores, causes = score_of(figures.forward), by_name(figures.forward, cause_of)
     if training:
         if not (figures and one_pass):
             figures = estimator(Question(chosen, False, True))(calls, seed)
         gradients = by_name(figures.backward, _gradient_harm)
-    scores = np.where(np.isfinite(scores), scores, np.inf)[:, order]
+    scores = np.where(np.isfinite(scores), scores, np.inf)
     metric = _METRICS[bool(exact), logits_fn is not None]
-    return Sensitivity(metric, by_name(scores, float), causes, gradients, definitions)
+    found = Sensitivity(metric, by_name(scores, float), causes, gradients, definitions)
+    if not tried:
+        return found
+    estimated = functools.partial(trials.scores, seed=seed)
+    score = functools.partial(each_alone, progress=progress) if exact else estimated
+    gains = by_name(_gains(calls, scored, chosen, tried, score), dict)
+    causes = {
+        name: {k: dataclasses.replace(cause, gains=gains[name][k]) for k, cause in own.items()}
+        for name, own in causes.items()
+    }
+    is_held_out = len(calls) >= ENOUGH_BATCHES
+    return dataclasses.replace(found, causes=causes, gains=gains, is_held_out=is_held_out)
 
 
 def named(given: Any) -> dict[str, AnyRecipe]:
@@ -97,17 +132,27 @@ def named(given: Any) -> dict[str, AnyRecipe]:
     return {recipe.name if is_plain(recipe) else repr(recipe): recipe for recipe in recipes}
 
 
-def _scored_calls(
-    calls: list[Call], logits_fn: Any, model: Model, data: Sequence[Batch]
-) -> list[Call]:
-    """The calls whose result the forward GEMMs are judged by: the logits', if there are any."""
-    if logits_fn is None:
-        return calls
-    scored = subject.logits_calls(logits_fn, model, data)
-    subject.check_same_layers(
-        calls[0].traced.layers, scored[0].traced.layers, "loss_fn and logits_fn"
-    )
-    return scored
+def _gains(
+    calls: list[TracedBatch],
+    scored: list[TracedBatch],
+    recipes: Sequence[AnyRecipe],
+    remedies: Sequence[str],
+    score: Callable[[list[TracedBatch], Options], np.ndarray],
+) -> list[list[dict[str, float]]]:
+    """`[recipe, layer]`: the harm with no remedy over the harm with each one that applies."""
+    fitting, judging = divided(calls, len(calls) // ENOUGH_BATCHES)
+    calibration, judges = Calibration([calls[i] for i in fitting]), [scored[i] for i in judging]
+    count, gains = len(calls[0].traced.layers), []
+    for recipe in recipes:
+        tried = [Prescription(recipe, [names] * count) for names in ([], *zip(remedies))]
+        options = calibration.cures(tried)
+        before, *afters = np.abs(score(judges, options))
+        gains.append([{} for _ in range(count)])
+        for option, after in zip(options[1:], afters, strict=True):
+            for layer in np.flatnonzero((before > 0) & np.isfinite([before, after]).any(0)):
+                gain = float(before[layer] / after[layer]) if after[layer] else math.inf
+                gains[-1][layer] |= dict.fromkeys(option[layer].remedies, gain)
+    return gains
 
 
 def _gradient_harm(figures: np.ndarray) -> GradientHarm:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fp8debug.analysis.sensitivity.sums import Channels, Forward, Operand
+from fp8debug.analysis.sensitivity.sums import ChannelSums, Forward, OperandSums
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 
 OUTLIER = 6  # times the RMS of the median channel
@@ -19,21 +19,21 @@ DOMINANT = 0.5  # of the harm, for a pattern to be named
 PATTERNS: tuple[str, ...] = ("clipping", "dead blocks", "common offset", "outlier channels")
 FIGURES = 3 + len(PATTERNS)
 _MANY_ROWS, _MOST_TRIMMING = 16, 8
-REMEDIES = {
-    "clipping": "the largest values saturate. Round scales up (scale_rounding='up').",
+CLEAR_GAIN = 1.25  # A smaller ratio of two of one layer's scores may be noise.
+_TRY = "remedies='auto' measures what helps."
+_ADVICE = {
+    "clipping": "the largest values saturate. Untried: round scales up (scale_rounding='up').",
     "dead blocks": (
-        "whole blocks or rows become zero beside far larger ones. Use scales with more range, "
-        "as mxfp8 has."
+        "whole blocks or rows become zero beside far larger ones. Untried: scales with more "
+        "range, as mxfp8 has."
     ),
     "common offset": (
-        "channels hold nearly the same value in every row. Subtract the mean before the product "
-        "and add its effect to the bias, or spare the layer."
+        f"channels hold nearly the same value in every row. Untried: centering. {_TRY}"
     ),
     "outlier channels": (
-        "a few channels are far larger than the rest. Even them out between the activation and "
-        "the weight (SmoothQuant), rotate both (Hadamard), or use smaller blocks."
+        f"a few channels are far larger than the rest. Untried: smoothing. {_TRY}"
     ),
-    "rounding": "no pattern stands out. Only more bits or smaller blocks will help.",
+    "rounding": f"no pattern stands out. Untried: more bits, smaller blocks, or GPTQ. {_TRY}",
     "overflow": "a value or the score is not finite. Use a scaled format, or spare the layer.",
     "no gradient": "the estimate cannot see this layer. Measure it with exact=True.",
     "lossless": "the recipe holds every value that matters exactly.",
@@ -48,10 +48,20 @@ class Cause:
     activation: float
     pattern: str  # the one that explains most
     patterns: Mapping[str, float]
+    gains: Mapping[str, float] | None = None  # by remedy, if any were tried
 
     @property
     def remedy(self) -> str:
-        return REMEDIES[self.pattern]
+        if not self.gains:
+            return _ADVICE[self.pattern]
+        if not (best := advised(self.gains)):
+            return "no remedy that was tried clearly helps. Give the layer more bits."
+        return f"{best} was measured to divide the harm by {self.gains[best]:.3g}."
+
+
+def advised(gains: Mapping[str, float]) -> str | None:
+    """The remedy that helps most, if it clearly helps."""
+    return max((k for k in gains if gains[k] >= CLEAR_GAIN), key=gains.__getitem__, default=None)
 
 
 def figures(sums: Forward, recipe: AnyRecipe) -> np.ndarray:
@@ -60,7 +70,7 @@ def figures(sums: Forward, recipe: AnyRecipe) -> np.ndarray:
     They add up over batches.
     """
     x, w = sums.activation.channels, sums.weight.channels
-    of_x, of_w = x.ddee * _trimmed_share(sums.rows), _with_common_error(w)
+    of_x, of_w = x.ddee * trimmed_share(sums.rows), _with_common_error(w)
     offset, outliers = _offset_share(x, len(sums.rows)), _outliers(x)
     # The activation's offset and outliers also magnify the errors of the weight, which in a
     # grouped convolution has only one group's channels.
@@ -89,7 +99,7 @@ def cause_of(figures: np.ndarray) -> Cause:
     return Cause(weight / total, activation / total, pattern, shares)
 
 
-def _trimmed_share(rows: np.ndarray) -> float:
+def trimmed_share(rows: np.ndarray) -> float:
     """What is left of an activation's harm when its worst row counts like its second worst.
 
     A row that all others read, such as an attention sink, gathers their gradients into a single
@@ -101,7 +111,7 @@ def _trimmed_share(rows: np.ndarray) -> float:
     return 1 - (first - max(second, first / _MOST_TRIMMING)) / rows.sum()
 
 
-def _with_common_error(w: Channels) -> np.ndarray:
+def _with_common_error(w: ChannelSums) -> np.ndarray:
     """The harm of each channel of a weight, with the error that its rows share summed as one.
 
     Rows that are alike round alike, as a vocabulary's do, and a softmax ignores what they share.
@@ -110,18 +120,18 @@ def _with_common_error(w: Channels) -> np.ndarray:
     return np.maximum(w.ddee - common**2 * w.dd, 0) + (common * w.d) ** 2
 
 
-def _offset_share(x: Channels, rows: int) -> np.ndarray:
+def _offset_share(x: ChannelSums, rows: int) -> np.ndarray:
     """For each channel, the share of its energy that is its mean."""
     # Even a few rows of noise have a mean, and one row is nothing else.
     return np.maximum(np.where(x.xx > 0, x.x**2 / x.xx, 0) - 1, 0) / max(rows - 1, 1)
 
 
-def _outliers(x: Channels) -> np.ndarray:
+def _outliers(x: ChannelSums) -> np.ndarray:
     return x.xx > OUTLIER**2 * (np.median(x.xx[x.xx > 0]) if (x.xx > 0).any() else 0)
 
 
 def _in_patterns(
-    operand: Operand,
+    operand: OperandSums,
     harm: np.ndarray,
     offset: np.ndarray,
     outliers: np.ndarray,

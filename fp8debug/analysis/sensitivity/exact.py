@@ -1,8 +1,9 @@
 """Runs a function under any assignment of recipes to layers, from one compilation.
 
-The assignment is an array: for each layer, 0 for full precision or 1 + the index of a recipe.
+The assignment is an array: for each layer, 0 for full precision or 1 + the index of an option.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -11,38 +12,48 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from fp8debug.analysis.sensitivity.subject import Call, Traced, check_finite
-from fp8debug.numerics.recipes import OPERANDS, AnyRecipe
+from fp8debug.analysis.sensitivity import compiling
+from fp8debug.analysis.sensitivity.subject import Options, Traced, TracedBatch, check_finite
+from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.transform import stages
-from fp8debug.transform.quantizing import Quantizing
-from fp8debug.transform.stages import GemmCall
+from fp8debug.transform.remedies.cure import Cure, Cures
+from fp8debug.transform.stages import GemmCall, State
 
 T = TypeVar("T")
-Runner = Callable[[Call, np.ndarray], jax.Array]
+Runner = Callable[[TracedBatch, np.ndarray], jax.Array]
 
 
-def runner(recipes: Sequence[AnyRecipe]) -> Runner:
-    """A function from a call and an assignment to the call's result."""
+def plain(recipes: Sequence[AnyRecipe], layers: int) -> list[list[Cure]]:
+    return [[Cure(recipe)] * layers for recipe in recipes]
 
-    options = [Quantizing.of("fprop", dict.fromkeys(OPERANDS, r)) for r in (None, *recipes)]
 
-    def multiply(call: GemmCall, choice: jax.Array) -> jax.Array:
-        def under(stage: Quantizing) -> jax.Array:
-            return stages.run([stage], call).outputs[0]
+def runner(options: Options) -> Runner:
+    """A function from a call and an assignment to the call's result. Layers go by their number."""
+    table = [[Cure(None)] * len(options[0]), *options]
+    product = compiling.by_site(cured)
 
-        return lax.switch(choice, [functools.partial(under, stage) for stage in options])
+    @compiling.by_model
+    def run(traced: Traced, inputs: list[Any], held: list[Cures], choices: list[Any]) -> jax.Array:
+        def multiply(site: int, call: GemmCall, choice: jax.Array) -> tuple[jax.Array, Any]:
+            return product(call, held[site], choice), choice
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def run(traced: Traced, inputs: list[Any], choices: list[Any]) -> jax.Array:
-        return traced.run(inputs, choices, multiply)
+        return traced.run(inputs, choices, multiply)[0]
 
-    def call(call: Call, assignment: np.ndarray) -> jax.Array:
-        choices = [assignment.astype(np.int32)[site.layers] for site in call.traced.sites]
-        return run(call.traced, call.inputs, choices)
+    @functools.cache
+    def cures(traced: Traced) -> list[Cures]:
+        return [site.cures(table) for site in traced.sites]
+
+    def call(call: TracedBatch, assignment: np.ndarray) -> jax.Array:
+        chosen = assignment.astype(np.int32)
+        choices = [site.numbers * len(table) + chosen[site.layers] for site in call.traced.sites]
+        return run(call.traced, call.inputs, cures(call.traced), choices)
 
     return call
+
+
+def cured(call: GemmCall, cures: Cures, number: jax.Array) -> jax.Array:
+    return stages.run([cures], dataclasses.replace(call, state=State(cure=number))).outputs[0]
 
 
 @jax.jit
@@ -55,9 +66,9 @@ def divergence(logits: jax.Array, changed: jax.Array) -> jax.Array:
     return jnp.where(log_p == -jnp.inf, jnp.exp(log_q), terms).sum(-1).mean()
 
 
-def each_alone(calls: Sequence[Call], recipes: Sequence[AnyRecipe], progress: bool) -> np.ndarray:
-    """`[recipe, layer]`: the KL of logits, or the rise of a loss, with one layer quantized."""
-    run, count = runner(recipes), len(calls[0].traced.layers)
+def each_alone(calls: Sequence[TracedBatch], options: Options, progress: bool) -> np.ndarray:
+    """`[option, layer]`: the KL of logits, or the rise of a loss, with one layer quantized."""
+    run, count = runner(options), len(calls[0].traced.layers)
     is_loss = not calls[0].traced.program.result.shape
     compare = (lambda before, after: float(after) - float(before)) if is_loss else divergence
 
@@ -65,14 +76,14 @@ def each_alone(calls: Sequence[Call], recipes: Sequence[AnyRecipe], progress: bo
     def reference(batch: int) -> jax.Array:
         result = run(calls[batch], np.zeros(count))
         probe = result if is_loss else divergence(result, result)
-        check_finite(probe, "The loss" if is_loss else "A logit", batch)
+        check_finite(probe, "The loss" if is_loss else "A logit", calls[batch].number)
         return result
 
-    harm = np.zeros((len(recipes), count))
-    trials = list(itertools.product(range(len(calls)), range(len(recipes)), range(count)))
-    for batch, recipe, layer in _tracked(trials) if progress else trials:
-        assignment = (np.arange(count) == layer) * (recipe + 1)
-        harm[recipe, layer] += float(compare(reference(batch), run(calls[batch], assignment)))
+    harm = np.zeros((len(options), count))
+    trials = list(itertools.product(range(len(calls)), range(len(options)), range(count)))
+    for batch, option, layer in _tracked(trials) if progress else trials:
+        assignment = (np.arange(count) == layer) * (option + 1)
+        harm[option, layer] += float(compare(reference(batch), run(calls[batch], assignment)))
     return harm / len(calls)
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from fp8debug.analysis.sensitivity.causes import Cause
+from fp8debug.analysis.sensitivity.causes import Cause, advised
 from fp8debug.display import Displayed, Parts, Table, as_text, spaced
 from fp8debug.messages import check_name
 from fp8debug.numerics.recipes import AnyRecipe
@@ -35,6 +35,9 @@ class Sensitivity(Displayed):
     causes: Mapping[str, Mapping[str, Cause]]  # empty with `exact=True`
     gradients: Mapping[str, Mapping[str, GradientHarm]]  # empty without `training=True`
     definitions: Mapping[str, AnyRecipe]  # what each recipe's name stands for
+    # By recipe, layer and remedy: the harm without it over the harm with it. Below 1 it does harm.
+    gains: Mapping[str, Mapping[str, Mapping[str, float]]] = dataclasses.field(default_factory=dict)
+    is_held_out: bool = False  # whether the gains are from batches that no remedy was fitted to
 
     def ranking(self, recipe: str) -> list[str]:
         """The layers, the most harmed first."""
@@ -46,7 +49,8 @@ class Sensitivity(Displayed):
         return as_text(self._parts(top))
 
     def _parts(self, top: int | None = SHOWN) -> Parts:
-        sections = [self._forward, self._backward] if self.gradients else [self._forward]
+        sections = [self._forward, *[self._backward] * bool(self.gradients)]
+        sections += [self._gains] * bool(self.gains)
         tables = [section(recipe, top) for recipe in self.scores for section in sections]
         return spaced([*tables, self._remedies(top)])
 
@@ -77,9 +81,23 @@ class Sensitivity(Displayed):
         header = ("layer", "dgrad error", "dgrad bias", "wgrad error", "wgrad bias")
         return [f"{recipe}: the backward GEMMs", Table(header, rows)]
 
+    def _gains(self, recipe: str, top: int | None) -> Parts:
+        gains = self.gains[recipe]
+        tried = list(dict.fromkeys(name for own in gains.values() for name in own))
+        cells = lambda own: (f"{own[name]:.3g}x" if name in own else "" for name in tried)
+        rows = [
+            (k, *cells(gains[k]), advised(gains[k]) or "none") for k in self.ranking(recipe)[:top]
+        ]
+        yield f"{recipe}: how many times less harm each remedy leaves, alone"
+        yield Table(("layer", *tried, "advice"), rows)
+        if not self.is_held_out:
+            yield "These flatter the remedies, which saw the same batches. Pass 4 or more."
+
     def _pattern(self, recipe: str, layer: str) -> str | None:
         return self.causes[recipe][layer].pattern if self.causes else None
 
     def _remedies(self, top: int | None) -> Parts:
         shown = (causes[k] for r, causes in self.causes.items() for k in self.ranking(r)[:top])
-        return dict.fromkeys(f"{cause.pattern}: {cause.remedy}" for cause in shown)
+        return dict.fromkeys(
+            f"{cause.pattern}: {cause.remedy}" for cause in shown if not cause.gains
+        )

@@ -1,9 +1,10 @@
 """A function and its batches, traced once for each shape of batch, with its layers numbered."""
 
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +18,17 @@ from fp8debug.matmuls import reasons, sites
 from fp8debug.matmuls.gemm import Gemm
 from fp8debug.matmuls.inventory import Inventory
 from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.matmuls.matmul import Iteration
 from fp8debug.matmuls.reasons import Reason
 from fp8debug.messages import typed
 from fp8debug.transform.derivative import Flat
+from fp8debug.transform.remedies.cure import Cure, Cures
 from fp8debug.transform.stages import GemmCall
 
 Batch = tuple[Any, ...]
+Names = tuple[str, ...]
+Options = Sequence[Sequence[Cure]]  # [option, layer]
+L = TypeVar("L")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +37,24 @@ class Numbered:
 
     gemm: Gemm
     layers: np.ndarray
+
+    @property
+    def numbers(self) -> np.ndarray:
+        """The iterations, counted."""
+        return np.arange(self.layers.size, dtype=np.int32).reshape(self.layers.shape)
+
+    def stacked(self, types: Any) -> Any:
+        """Zeros of these types for each iteration."""
+        return jax.tree.map(lambda t: jnp.zeros(self.layers.shape + t.shape, t.dtype), types)
+
+    def cures(self, table: Options) -> Cures:
+        """Option `o` at iteration `i` is number `i * len(table) + o`."""
+        return Cures.of([option[layer] for layer in self.layers.flat for option in table])
+
+    def runs(self) -> Iterator[tuple[Iteration, int]]:
+        """Each iteration with its layer. Shards agree, so the first stands for all."""
+        every = np.ndenumerate(self.layers)
+        return ((at, int(layer)) for at, layer in every if self.gemm.is_first_shard(at))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,21 +70,41 @@ class Traced:
     def run(
         self,
         inputs: Sequence[Any],
-        lanes: Sequence[Any],
-        multiply: Callable[[GemmCall, Any], jax.Array],
-    ) -> jax.Array:
-        """The result, with `multiply(call, lane)` in place of each site."""
-        gemms = {site.gemm.path: site.gemm for site in self.sites}
+        lanes: Sequence[L],
+        multiply: Callable[[int, GemmCall, L], tuple[jax.Array, L]],
+    ) -> tuple[jax.Array, list[L]]:
+        """The result and the lanes, with `multiply(number, call, lane)` in place of each site."""
+        numbers = {site.gemm.path: i for i, site in enumerate(self.sites)}
 
-        def replace(path: Path, inputs: list[Any], lane: Any, known: Known) -> Any:
-            return [multiply(GemmCall(gemms[path], inputs), lane)], lane
+        def replace(path: Path, inputs: list[Any], lane: L, known: Known) -> tuple[list[Any], L]:
+            call = GemmCall(self.sites[numbers[path]].gemm, inputs)
+            product, lane = multiply(numbers[path], call, lane)
+            return [product], lane
 
-        by_path = dict(zip(gemms, lanes, strict=True))
-        return Rewrite(replace).run(self.flat.jaxpr, inputs, by_path)[0][0]
+        by_path = dict(zip(numbers, lanes, strict=True))
+        outputs, by_path = Rewrite(replace).run(self.flat.jaxpr, inputs, by_path)
+        return outputs[0], [by_path[path] for path in numbers]
+
+    @functools.cached_property
+    def places(self) -> list[tuple[Gemm, Iteration]]:
+        """For each layer, where it first runs."""
+        runs = [(layer, (site.gemm, at)) for site in self.sites for at, layer in site.runs()]
+        first = dict(reversed(runs))
+        return [first[layer] for layer in range(len(self.layers))]
+
+    @functools.cached_property
+    def groups(self) -> list[list[int]]:
+        """The layers that multiply one and the same activation, as q, k and v do."""
+        groups: dict[Hashable, list[int]] = {}
+        for layer, (gemm, at) in enumerate(self.places):
+            x, tensors = gemm.matmul.operand(gemm.sides["activation"]), gemm.tensors
+            key = x.number, gemm.loops, at, tensors["activation"], tensors["weight"].shape[2]
+            groups.setdefault(key, []).append(layer)
+        return list(groups.values())
 
 
 @dataclasses.dataclass(frozen=True)
-class Model:
+class Weights:
     """The first argument of the user's functions, and which of their arguments hold weights."""
 
     params: Any
@@ -68,11 +112,12 @@ class Model:
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class TracedBatch:
     """One batch, as the inputs of the traced function. Closed-over weights come last."""
 
     traced: Traced
     inputs: list[Any]
+    number: int  # among the batches, for messages
 
 
 def batches_of(batch: Batch, batches: Iterable[Batch] | None, keyword: str) -> list[Batch]:
@@ -94,7 +139,7 @@ def batches_of(batch: Batch, batches: Iterable[Batch] | None, keyword: str) -> l
     return listed
 
 
-def loss_calls(loss_fn: Any, model: Model, batches: Sequence[Batch]) -> list[Call]:
+def loss_calls(loss_fn: Any, model: Weights, batches: Sequence[Batch]) -> list[TracedBatch]:
     def check(result: Any) -> None:
         if not _is_float_array(result) or result.shape:
             raise TypeError(
@@ -105,7 +150,11 @@ def loss_calls(loss_fn: Any, model: Model, batches: Sequence[Batch]) -> list[Cal
     return _calls("loss_fn", loss_fn, model, batches, check)
 
 
-def logits_calls(logits_fn: Any, model: Model, batches: Sequence[Batch]) -> list[Call]:
+def logits_calls(
+    logits_fn: Any, model: Weights, batches: Sequence[Batch], order: Names | None = None
+) -> list[TracedBatch]:
+    """With the `order` of the loss's layers, it must have the same, and numbers them alike."""
+
     def check(result: Any) -> None:
         if not _is_float_array(result) or not result.shape or result.shape[-1] < 2:
             raise TypeError(
@@ -113,7 +162,7 @@ def logits_calls(logits_fn: Any, model: Model, batches: Sequence[Batch]) -> list
                 f"its last axis, not {_describe(result)}."
             )
 
-    return _calls("logits_fn", logits_fn, model, batches, check)
+    return _calls("logits_fn", logits_fn, model, batches, check, order)
 
 
 def check_same_layers(first: Sequence[str], second: Sequence[str], which: str) -> None:
@@ -140,8 +189,13 @@ def _describe(result: Any) -> str:
 
 
 def _calls(
-    name: str, fn: Any, model: Model, batches: Sequence[Batch], check: Callable[[Any], None]
-) -> list[Call]:
+    name: str,
+    fn: Any,
+    model: Weights,
+    batches: Sequence[Batch],
+    check: Callable[[Any], None],
+    order: Names | None = None,
+) -> list[TracedBatch]:
     if not callable(fn):
         raise TypeError(f"{name} must be a function of (params, *batch), not {type(fn).__name__}.")
     seen: list[tuple[Any, Traced]] = []
@@ -153,18 +207,21 @@ def _calls(
         if traced is None:
             program = trace(fn, (model.params, *batch))
             check(program.result)
-            traced = _numbered(program, model, seen[0][1].layers if seen else None)
+            traced = _numbered(
+                program, model, order, "All batches" if seen else f"loss_fn and {name}"
+            )
+            order = traced.layers
             seen.append((kind, traced))
         inputs = list(traced.flat.inputs)
         places = tree.flatten_up_to(traced.program.layout[0][1:])
         for place, leaf in zip(places, leaves, strict=True):
             if isinstance(place, Input):
                 inputs[place.index] = leaf
-        calls.append(Call(traced, inputs))
+        calls.append(TracedBatch(traced, inputs, len(calls)))
     return calls
 
 
-def _numbered(program: Program, model: Model, order: tuple[str, ...] | None) -> Traced:
+def _numbered(program: Program, model: Weights, order: Names | None, which: str) -> Traced:
     """Every shape of batch numbers its layers in the `order` of the first."""
     flat = Flat.of(program, Parameters.of(program, model.params_argnum, None))
     inventory = Inventory.of(flat.jaxpr, flat.parameters)
@@ -173,7 +230,7 @@ def _numbered(program: Program, model: Model, order: tuple[str, ...] | None) -> 
     sites.check(inventory, lambda message: warnings.warn(message, stacklevel=2))
     flops = {layer: site.flops for site in sites.describe(inventory) for layer in site.layers}
     layers = order or tuple(flops)
-    check_same_layers(layers, list(flops), "All batches")
+    check_same_layers(layers, list(flops), which)
     numbers = {layer: i for i, layer in enumerate(layers)}
 
     def numbered(gemm: Gemm) -> Numbered:

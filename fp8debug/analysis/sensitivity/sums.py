@@ -16,7 +16,7 @@ from jax import lax
 
 from fp8debug.ir.rewrite import varying
 from fp8debug.matmuls.gemm import Gemm
-from fp8debug.numerics import recipes
+from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
 from fp8debug.numerics.view import View
 from fp8debug.transform import quantizing, stages
@@ -25,7 +25,7 @@ from fp8debug.transform.stages import GemmCall
 from pallas_kernels.scaling import Quantizer, SharedExponent
 
 
-class Channels(NamedTuple):
+class ChannelSums(NamedTuple):
     """Sums for each index of the contracted axis: of an operand x, its gradient d and error e."""
 
     x: Any
@@ -36,15 +36,15 @@ class Channels(NamedTuple):
     ddee: Any  # the harm
 
 
-class Operand(NamedTuple):
-    channels: Channels
+class OperandSums(NamedTuple):
+    channels: ChannelSums
     clipped: Any  # the harm of the elements that saturate
     dead: Any  # the harm of the blocks that become zero
 
 
 class Forward(NamedTuple):
-    activation: Operand
-    weight: Operand
+    activation: OperandSums
+    weight: OperandSums
     rows: Any  # the harm of each row of the activation
 
 
@@ -59,7 +59,7 @@ class Moments(NamedTuple):
 def forward_zeros(gemm: Gemm) -> Forward:
     x, w = (gemm.tensors[name].shape for name in OPERANDS[:2])
     zeros = lambda *shape: np.zeros(shape, np.float32)
-    operand = lambda shape: Operand(Channels(*[zeros(shape[2])] * 6), zeros(), zeros())
+    operand = lambda shape: OperandSums(ChannelSums(*[zeros(shape[2])] * 6), zeros(), zeros())
     return Forward(operand(x), operand(w), zeros(math.prod(x[:2])))
 
 
@@ -81,30 +81,30 @@ def derivatives(call: GemmCall, dy: jax.Array, recipe: AnyRecipe | None) -> list
 
 
 def completed(gemm: Gemm, dx: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
-    whole = lambda name, d: gemm.tensors[name].completed(d).astype(jnp.float32)
-    return whole("dgrad", dx), whole("wgrad", dw)
+    complete = lambda name, d: gemm.tensors[name].completed(d).astype(jnp.float32)
+    return complete("dgrad", dx), complete("wgrad", dw)
 
 
 def forward(call: GemmCall, recipe: AnyRecipe, dx: jax.Array, dw: jax.Array) -> Forward:
     tensors, (x, w) = call.gemm.tensors, call.gemm.operands(call.inputs).values()
 
-    def operand(name: str, plain: jax.Array, d: jax.Array) -> tuple[Operand, jax.Array]:
+    def operand(name: str, plain: jax.Array, d: jax.Array) -> tuple[OperandSums, jax.Array]:
         view = tensors[name].view
         rounded = quantizing.rounded(call, name, plain, recipes.method(recipe, name))
         plain, rounded = plain.astype(jnp.float32), rounded.astype(jnp.float32)
         moved = d * (rounded - plain)
         terms = [plain, plain * plain, d, d * d, d * moved, harm := moved * moved]
-        sums = _sum(terms, view.batch + view.rows, view.batch_mesh + view.row_mesh)
+        sums = summed(terms, view.batch + view.rows, view.batch_mesh + view.row_mesh)
         # The sums are in the order of the tensor's axes, and both operands must list them alike.
         order = np.argsort(np.argsort(view.columns)).tolist()
-        channels = Channels(*(_whole(s.transpose(order), view.column_mesh) for s in sums))
+        channels = ChannelSums(*(whole(s.transpose(order), view.column_mesh) for s in sums))
         blocks = _in_blocks(harm, plain, rounded, recipes.method(recipe, name), view)
-        return Operand(channels, *blocks), harm
+        return OperandSums(channels, *blocks), harm
 
     (of_x, harm), (of_w, _) = operand("activation", x, dx), operand("weight", w, dw)
     view = tensors["activation"].view
-    (rows,) = _sum([harm], view.columns, view.column_mesh)
-    return Forward(of_x, of_w, _whole(rows, view.batch_mesh + view.row_mesh))
+    (rows,) = summed([harm], view.columns, view.column_mesh)
+    return Forward(of_x, of_w, whole(rows, view.batch_mesh + view.row_mesh))
 
 
 def backward(
@@ -115,15 +115,15 @@ def backward(
     def moments(name: str, quantized: jax.Array, d: jax.Array) -> Moments:
         view, error = call.gemm.tensors[name].view, quantized - d
         # In two steps, as one long float32 sum stops growing.
-        lines = _sum([error * error, error * d, d * d], [d.ndim - 1], ())
-        return Moments(*_sum(lines, range(d.ndim - 1), sum(view.meshes, ())))
+        lines = summed([error * error, error * d, d * d], [d.ndim - 1], ())
+        return Moments(*summed(lines, range(d.ndim - 1), sum(view.meshes, ())))
 
     return tuple(
         map(moments, OPERANDS[:2], completed(call.gemm, *derivatives(call, dy, recipe)), exact)
     )
 
 
-def _sum(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...]) -> list[Any]:
+def summed(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...]) -> list[Any]:
     """One loop for all the terms, which writes none of them out."""
     add = lambda a, b: [p + q for p, q in zip(a, b, strict=True)]
     zeros = [np.float32(0)] * len(terms)
@@ -131,8 +131,9 @@ def _sum(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...])
     return lax.psum(sums, mesh) if mesh else sums
 
 
-def _whole(part: jax.Array, mesh: tuple[str, ...]) -> jax.Array:
-    return lax.all_gather(part.reshape(-1), mesh, tiled=True) if mesh else part.reshape(-1)
+def whole(part: jax.Array, mesh: tuple[str, ...]) -> jax.Array:
+    vector = shards.replicated(part).reshape(-1)
+    return lax.all_gather(vector, mesh, tiled=True) if mesh else vector
 
 
 def _in_blocks(harm: Any, x: Any, rounded: Any, method: Method, view: View) -> list[Any]:
@@ -159,4 +160,4 @@ def _in_blocks(harm: Any, x: Any, rounded: Any, method: Method, view: View) -> l
         # Half a step above the largest result is further than rounding can move a value.
         limit = top * (1 + 0.5 / (2 ** (quantizer.format.info.nmant + 1) - 2))
         clipped = jnp.where(blocks(jnp.abs(x)) > limit[:, None, :, None], terms[0], 0).sum((1, 3))
-    return _sum([clipped, jnp.where(top == 0, mass, 0)], (0, 1), sum(view.meshes, ()))
+    return summed([clipped, jnp.where(top == 0, mass, 0)], (0, 1), sum(view.meshes, ()))

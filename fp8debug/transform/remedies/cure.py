@@ -1,0 +1,137 @@
+"""A layer's recipe with its fitted remedies, as one stage, and the rule that applies those."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fp8debug.config.rules import Quantize
+from fp8debug.matmuls.gemm import Operands
+from fp8debug.numerics import recipes
+from fp8debug.numerics.recipes import AnyRecipe, Recipe
+from fp8debug.transform.quantizing import Quantizing
+from fp8debug.transform.remedies.centering import Centering
+from fp8debug.transform.remedies.gptq import Gptq
+from fp8debug.transform.remedies.remedy import STATIC, Array, Fitting, Remedy
+from fp8debug.transform.remedies.rotation import Rotation
+from fp8debug.transform.remedies.scale_search import TARGETS, ScaleSearch
+from fp8debug.transform.remedies.smoothing import Smoothing
+from fp8debug.transform.remedies.static_scale import StaticScale
+from fp8debug.transform.stages import GemmCall, Proceed, Product
+from pallas_kernels.tile import Shape
+
+# In the order in which they are fitted. The first three change no exact product.
+CHANGES: tuple[type[Remedy], ...] = (Centering, Smoothing, Rotation)
+ROUNDINGS: tuple[type[Remedy], ...] = (ScaleSearch, Gptq)
+REMEDIES = {kind.name: kind for kind in (*CHANGES, *ROUNDINGS)}
+STAGES = REMEDIES | {StaticScale.name: StaticScale}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Cure:
+    """With no stages it is the plain recipe, and with no recipe, full precision."""
+
+    recipe: AnyRecipe | None = dataclasses.field(metadata=STATIC)
+    stages: tuple[Remedy, ...] = ()
+    remedies: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    shape: Shape | None = dataclasses.field(default=None, metadata=STATIC)  # of the weight
+
+    @classmethod
+    def fit(
+        cls, recipe: AnyRecipe, wanted: Collection[str], fitting: Fitting, shape: Shape
+    ) -> Self:
+        """Those of the `wanted` remedies that apply. The roundings need the weight."""
+        stages: list[Remedy] = []
+        for kind in (kind for kind in CHANGES if kind.name in wanted):
+            stage, fitting = kind.fit(fitting)
+            stages.append(stage)
+        names = [stage.name for stage in stages]
+        grid = None if fitting.weight is None else recipes.grid(recipe, "weight")
+        searches = bool(grid and grid.block and ScaleSearch.name in wanted)
+        if searches or (grid and Gptq.name in wanted):
+            scales, fitting = ScaleSearch.fit(fitting, TARGETS if searches else TARGETS[:1])
+            nudges = [Gptq.fit(fitting)[0]] if Gptq.name in wanted else []
+            stages += [*nudges, scales]
+            names += [scales.name] * searches + [stage.name for stage in nudges]
+        if isinstance(recipe, Recipe) and recipe.is_calibrated:
+            stages.append(StaticScale.fit(fitting)[0])
+        return cls(recipe, tuple(stages), tuple(names), shape if stages else None)
+
+    def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
+        rounders = {"activation": StaticScale, "weight": ScaleSearch}
+        kinds = set(map(type, self.stages))
+        rest = {name: self.recipe for name, kind in rounders.items() if kind not in kinds}
+        for stage in reversed([*self.stages, Quantizing.of("fprop", rest)]):
+            proceed = functools.partial(stage, call, proceed=proceed)
+        return proceed(operands)
+
+    def __eq__(self, other: object) -> bool:
+        (ours, tree), (theirs, other_tree) = jax.tree.flatten(self), jax.tree.flatten(other)
+        is_alike = tree == other_tree
+        return self is other or (is_alike and all(map(np.array_equal, ours, theirs)))
+
+    def __hash__(self) -> int:
+        return hash((self.recipe, self.remedies, self.shape))
+
+    def __repr__(self) -> str:
+        return f"<{self.recipe!r} with {', '.join(self.remedies) or 'no remedy'}>"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cures:
+    """Several cures for one GEMM. Those that differ only in their state compile as one."""
+
+    kinds: tuple[Cure, ...]  # where `is_stacked`, each array has a leading axis
+    places: Array  # for each cure, its kind and its place in that stack
+    is_stacked: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
+
+    @classmethod
+    def of(cls, cures: Sequence[Cure]) -> Self:
+        alike: dict[object, list[Cure]] = {}
+        found: dict[int, tuple[int, int]] = {}
+        for cure in (cure for cure in cures if id(cure) not in found):
+            stack = alike.setdefault(tree := jax.tree.structure(cure), [])
+            found[id(cure)] = list(alike).index(tree), len(stack)
+            stack.append(cure)
+        kinds = tuple(
+            jax.tree.map(lambda *arrays: np.stack(arrays), *stack) if stack[1:] else stack[0]
+            for stack in alike.values()
+        )
+        places = np.array([found[id(cure)] for cure in cures], np.int32)
+        return cls(kinds, places, tuple(len(stack) > 1 for stack in alike.values()))
+
+    def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
+        """Applies the one that `call.state.cure` names."""
+        kind, place = jnp.asarray(self.places)[call.state.cure]
+
+        def under(cure: Cure, is_stacked: bool) -> Product:
+            # The barrier keeps XLA from folding state as large as a weight, which is slow.
+            cure = lax.optimization_barrier(cure)
+            cure = jax.tree.map(lambda stack: stack[place], cure) if is_stacked else cure
+            return cure(call, operands, proceed)
+
+        pairs = zip(self.kinds, self.is_stacked, strict=True)
+        branches = [functools.partial(under, *pair) for pair in pairs]
+        return lax.switch(kind, branches) if branches[1:] else branches[0]()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Calibrated(Quantize):
+    """A plan's rule. In the forward product each layer gets its cure, until a later rule wins."""
+
+    cures: Mapping[str, Cure] = dataclasses.field(hash=False, repr=False)  # by layer
+
+    def cure(self, layer: str, shape: Shape) -> Cure:
+        if layer not in self.cures or self.cures[layer].shape != shape:
+            raise ValueError(
+                f"The plan has no calibration that fits {layer!r}: it was made for another model. "
+                "Plan this one, or give the layer a later fd.Quantize rule."
+            )
+        return self.cures[layer]
