@@ -135,7 +135,15 @@ class OnShards:
         result = tensor if self.elementwise else f"{leading} summary"
 
         def partition(_mesh: Any, operands: Sequence[Any], _result: Any) -> Any:
-            return self._partition(operands[0].shape, _named(operands[0].sharding, len(factors)))
+            sharding = _named(operands[0].sharding, len(factors))
+            mesh, on_shard, *shardings = self._partition(operands[0].shape, sharding)
+
+            def without_mesh(x: jax.Array, settings: jax.Array) -> jax.Array:
+                # The compiler traces this: under an explicit mesh it would gain constraints.
+                with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                    return on_shard(x, settings)
+
+            return mesh, without_mesh, *shardings
 
         partitioned.def_partition(
             partition,
