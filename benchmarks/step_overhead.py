@@ -1,7 +1,8 @@
-"""What watching costs a training step: python benchmarks/step_overhead.py [cost|growth|host|wide]
+"""What watching costs a training step: python benchmarks/step_overhead.py [PART ...]
 
 cost: distilgpt2's shapes with random weights, batch 8x64, beside the plain jitted step.
 wide: the same under the default Watch at widths of 4096, which needs a GPU.
+compile: compiling the first for all devices; set JAX_NUM_CPU_DEVICES=4 for several.
 growth: tracing and compiling 6 and 60 layers. host: memory over 10,000 logged steps.
 """
 
@@ -29,7 +30,7 @@ OPTIMIZER = optax.adam(1e-4)
 
 
 def steps(model, config=CONFIG):
-    """Three jitted train steps of (state, ids, step) that differ only in how they are watched."""
+    """Jitted train steps of (state, ids, step) that differ only in how they are watched."""
     loss = lambda variables, ids: gpt2_model.next_token_loss(model.apply(variables, ids), ids)
     instrumented = fd.instrument(loss, config, sink=lambda records: None)
     gradients = {
@@ -42,27 +43,31 @@ def steps(model, config=CONFIG):
     }
 
     def train(gradient, state, ids, step):
-        (value, grads), snapshot = gradient(state[0], ids, step=step)
-        updates, moments = OPTIMIZER.update(grads, state[1])
-        return (optax.apply_updates(state[0], updates), moments), value, snapshot
+        (value, grads), snapshot = gradient(state["params"], ids, step=step)
+        updates, moments = OPTIMIZER.update(grads, state["opt_state"])
+        params = optax.apply_updates(state["params"], updates)
+        return {"params": params, "opt_state": moments}, value, snapshot
 
-    return {
-        name: jax.jit(functools.partial(train, g), donate_argnums=0)
-        for name, g in gradients.items()
-    }
+    found = {name: functools.partial(train, gradient) for name, gradient in gradients.items()}
+    step_from = lambda state, ids, step: step
+    found["whole step"] = fd.instrument(
+        found["plain"], config, lambda records: None, step_from=step_from
+    )
+    return {name: jax.jit(step, donate_argnums=0) for name, step in found.items()}
 
 
 def prepare(model, batch):
     ids = jax.random.randint(jax.random.key(0), batch, 0, model.vocabulary)
     variables = jax.jit(model.init)(jax.random.key(1), ids)
-    return (variables, OPTIMIZER.init(variables)), ids
+    return {"params": variables, "opt_state": OPTIMIZER.init(variables)}, ids
 
 
 def timed_compile(step, *args):
-    start = time.perf_counter()
+    """In CPU seconds, which do not depend on how many cores the compiler finds free."""
+    start = time.process_time()
     lowered = step.lower(*args)
-    traced = time.perf_counter()
-    return lowered.compile(), traced - start, time.perf_counter() - traced
+    traced = time.process_time()
+    return lowered.compile(), traced - start, time.process_time() - traced
 
 
 def peak_bytes(compiled):
@@ -130,6 +135,19 @@ def growth():
     print(Table(("step", "layers", "trace and lower, s", "compile, s"), rows))
 
 
+def compiling():
+    model = gpt2_model.GPT2()
+    state, ids = jax.eval_shape(lambda: prepare(model, (8, 64)))
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
+    ids = ids.update(sharding=jax.NamedSharding(mesh, jax.P("data")))
+    seconds = {}
+    for name, step in steps(model).items():
+        jax.clear_caches()
+        seconds[name] = timed_compile(step, state, ids, 0)[1:]
+    rows = [(k, *both, f"{sum(both) / sum(seconds['plain']):.2f}x") for k, both in seconds.items()]
+    print(Table((f"devices: {mesh.size}", "trace and lower, s", "compile, s", "over plain"), rows))
+
+
 def host():
     model = small(1)
     (state, ids), step = prepare(model, (2, 8)), steps(model)["instrument"]
@@ -141,5 +159,6 @@ def host():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["cost", "growth", "host"]:
-        {"cost": cost, "growth": growth, "host": host, "wide": wide}[name]()
+    parts = {"cost": cost, "wide": wide, "compile": compiling, "growth": growth, "host": host}
+    for name in sys.argv[1:] or ["cost", "compile", "growth", "host"]:
+        parts[name]()
