@@ -34,6 +34,16 @@ class QuantizedArray:
     """Made by `fd.quantize`. A pytree that `jnp` functions and Flax layers take as an array.
 
     Arithmetic dequantizes, and returns a plain array. `lax` functions need `jnp.asarray(q)`.
+
+    Attributes:
+        recipe: The recipe or `Scheme` that it was quantized with.
+        dtype: The dtype of the array that it stands for. That of the codes is `data.dtype`.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> q = fd.quantize(jnp.full((2, 32), 3.0), "mxfp8")
+        >>> q.nbytes, (q @ jnp.ones(32)).tolist()
+        (66, [96.0, 96.0])
     """
 
     _rowwise: Copy | None
@@ -50,6 +60,7 @@ class QuantizedArray:
 
     @property
     def orientation(self) -> str:
+        """Which copies are stored: "rowwise", "columnwise" or "both". Values are the first's."""
         return "columnwise" if not self._rowwise else "both" if self._columnwise else "rowwise"
 
     @property
@@ -85,6 +96,14 @@ class QuantizedArray:
         return storage.tensor_scale(self._copy)
 
     def dequantize(self, dtype: Any = None) -> jax.Array:
+        """The values that the codes and scales stand for.
+
+        Args:
+            dtype: That of the result. By default, that of the array that was quantized.
+
+        Returns:
+            A plain array of this shape. A rotated copy is rotated back.
+        """
         dtype = jnp.dtype(self.dtype if dtype is None else dtype)
         return storage.decode(self._copy, dtype, self._implementation)
 
@@ -98,7 +117,16 @@ class QuantizedArray:
         return dataclasses.replace(self, _rowwise=rowwise, _columnwise=columnwise)
 
     def update(self, x: Any, scale: Any = None, key: jax.Array | None = None) -> "QuantizedArray":
-        """`x` quantized as this array was. Under delayed scaling, `scale` defaults to the last."""
+        """Quantizes new values as this array's were.
+
+        Args:
+            x: The new values.
+            scale: The multiplier under delayed scaling. By default, the last one.
+            key: A PRNG key, which makes rounding stochastic.
+
+        Returns:
+            A new `QuantizedArray` with this recipe and orientation.
+        """
         x = arguments.tensor(x)
         methods = [copy and copy.method for copy in (self._rowwise, self._columnwise)]
         if scale is None:
@@ -112,9 +140,11 @@ class QuantizedArray:
         return functools.reduce(lambda f, _: jax.vmap(f), mapped, again)(x, scale, key)
 
     def astype(self, dtype: Any) -> jax.Array:
+        """The same as `dequantize(dtype)`."""
         return self.dequantize(dtype)
 
     def copy(self) -> "QuantizedArray":
+        """The same codes and scales, in buffers of their own."""
         return jax.tree.map(jnp.copy, self)
 
     def __jax_array__(self) -> jax.Array:

@@ -22,22 +22,34 @@ _MOST_MODELS = 16  # Past this many values of one constant, repeats are no longe
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Record:
-    """The statistics of one tensor of one layer at one step. `stats` has their values."""
+    """The statistics of one tensor of one layer at one step. `stats` has their values.
 
-    step: int | None  # None for a call without a step
+    Attributes:
+        step: The training step, or None for a call without one.
+        layer: The name of the matmul's site.
+        tensor: Which of its tensors this is, such as "activation" or "wgrad".
+        partials: Each statistic before it is finished, which is what lets two records merge.
+        count: How many elements the statistics cover.
+        recipe: What quantized statistics with no recipe in their name are about, as
+            `recipe:format`, such as "mxfp8:e4m3".
+        quantized: Whether the tensor was really quantized so, as opposed to asking what if it were.
+        constant: Whether each part of a step sees the same values, as with a weight. Then it
+            counts once.
+        unavailable: Statistics that were asked for and cannot be had, such as the error of a
+            weight that is stored in FP8.
+        context: Plain data that all records of one instrumented function share: its "config" and
+            its "sites".
+    """
+
+    step: int | None
     layer: str
     tensor: str
     partials: Mapping[str, Partial]
-    count: int  # of elements
-    # What the bare quantized statistics are about, as `recipe:format`, such as "mxfp8:e4m3".
+    count: int
     recipe: str = ""
-    # Whether the tensor was really quantized so, as opposed to asking what if it were.
     quantized: bool = False
-    # Whether each part of a step sees the same values, as with a weight: then it counts once.
     constant: bool = False
-    # Statistics that were asked for and cannot be had, such as the error of a stored FP8 weight.
     unavailable: tuple[str, ...] = ()
-    # Plain data that all records of one instrumented function share: its "config" and "sites".
     context: Mapping[str, Any] | None = None
 
     @functools.cached_property
@@ -113,8 +125,22 @@ def collision(first: Record, count: int = 1) -> str:
 def merge(records: Iterable[Record]) -> list[Record]:
     """Joins microbatches and processes: one record for each step, layer and tensor.
 
-    Records keep the order in which they first appear. Those without a step are never merged.
-    Different weights under one name at one step are merged too, with a warning.
+    A weight that comes again counts once. Different weights under one name at one step are merged,
+    with a warning.
+
+    Args:
+        records: The parts, in any order. Those without a step are never merged.
+
+    Returns:
+        The merged records, in the order in which each first appears.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> watched = fd.collect(lambda w, x: x @ w, fd.Watch(["mean"], tensors="activation"))
+        >>> snapshots = [watched(jnp.eye(2), jnp.full((4, 2), v), step=0)[1] for v in (1.0, 3.0)]
+        >>> (record,) = fd.merge(r for snapshot in snapshots for r in snapshot.records())
+        >>> record.count, record.stats
+        (16, {'mean': 2.0})
     """
     merged, collided = gather(records)
     if collided:

@@ -23,9 +23,18 @@ MERGES = ("mean", "sum", "min", "max", "norm", "ratio")
 class Statistic:
     """A statistic of your own, accepted wherever a statistic's name is.
 
-    `compute(tensor)` is traced JAX code that returns a scalar. `merge` says how the values of
-    several parts combine: "mean" (weighted by elements), "sum", "min", "max", "norm" (the root of
-    the summed squares), or "ratio", for which `compute` returns (numerator, denominator).
+    Attributes:
+        name: What it is logged as.
+        compute: Traced JAX code that takes the tensor and returns a scalar.
+        merge: How the values of several parts, such as microbatches, combine: "mean" (weighted by
+            elements), "sum", "min", "max", "norm" (the root of the summed squares), or "ratio",
+            for which `compute` returns (numerator, denominator).
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> negative = fd.Statistic("negative", lambda x: (x < 0).mean())
+        >>> fd.stats(jnp.array([-1.0, 2, 3, 4]), negative)["negative"].item()
+        0.25
     """
 
     name: str

@@ -33,12 +33,28 @@ def quantize(
     tensor: str = "activation",
     implementation: Implementation = "auto",
 ) -> QuantizedArray:
-    """Quantizes `x`, seen as `[rows, columns]` with its last axis for the columns.
+    """Quantizes a tensor to the codes and scales that a recipe stores.
 
-    `scale` is the delayed scale. With a `key`, rounding is stochastic.
+    Args:
+        x: A float32, bfloat16 or float16 array. It is seen as `[rows, columns]`, with its last
+            axis for the columns. A sharded array is gathered.
+        recipe: A recipe, its name, or a `Scheme`.
+        orientation: "rowwise" lays blocks along each row, and "columnwise" down each column.
+            "both" stores a copy of each, so that the transpose has a rowwise copy too.
+        scale: The multiplier that `fp8_delayed_scaling` needs. No other recipe takes one.
+        key: A PRNG key, which makes rounding stochastic. Without one it is to nearest.
+        tensor: "activation", "weight" or "gradient". A recipe may give each its own block and
+            format.
+        implementation: "auto", or "mosaic", "xla" or "interpret" to choose the code that runs.
 
-    >>> quantize(jnp.ones((4, 64)), "mxfp8").scale_inv.shape
-    (4, 2)
+    Returns:
+        A `QuantizedArray` of the shape and dtype of `x`. No gradient flows through it.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> q = fd.quantize(jnp.ones((4, 64)), "mxfp8")
+        >>> q.data.dtype.name, q.scale_inv.shape
+        ('float8_e4m3fn', (4, 2))
     """
     x, recipe = arguments.tensor(x), recipes.as_recipe(recipe)
     check_name("orientation", orientation, ("rowwise", "columnwise", "both"))
@@ -63,10 +79,25 @@ def fake_quantize(
     tensor: str = "activation",
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """`x` quantized and dequantized, in its own dtype. The gradient passes straight through.
+    """Rounds a tensor to the values that a recipe can hold, without storing the codes.
 
-    >>> fake_quantize(jnp.array([448.0, 1.06]), "fp8_current_scaling").tolist()
-    [448.0, 1.0]
+    Args:
+        x: A float32, bfloat16 or float16 array, seen as in `quantize`. Its shards stay where they
+            are, unless they cut a block in two.
+        recipe: A recipe, its name, or a `Scheme`.
+        orientation: "rowwise" lays blocks along each row, and "columnwise" down each column.
+        scale: The multiplier that `fp8_delayed_scaling` needs. No other recipe takes one.
+        key: A PRNG key, which makes rounding stochastic. Without one it is to nearest.
+        tensor: "activation", "weight" or "gradient", as in `quantize`.
+        implementation: "auto", or "mosaic", "xla" or "interpret" to choose the code that runs.
+
+    Returns:
+        `x` quantized and dequantized, in its own dtype. The gradient passes straight through.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> fd.fake_quantize(jnp.array([448.0, 1.06]), "fp8_current_scaling").tolist()
+        [448.0, 1.0]
     """
     x, recipe = arguments.tensor(x), recipes.as_recipe(recipe)
     check_name("orientation", orientation, ("rowwise", "columnwise"))
@@ -94,12 +125,27 @@ def stats(
     tensor: str = "activation",
     implementation: Implementation = "auto",
 ) -> dict[str, jax.Array]:
-    """Statistics of `x` by their logged names, as float32, from one fused pass.
+    """Computes statistics of one tensor, in as few passes over it as they allow.
 
-    A bare quantized statistic is about `recipe`, by default FP8 current scaling.
+    Args:
+        x: A float32, bfloat16 or float16 array. A `QuantizedArray` has only the statistics of its
+            values.
+        stats: One statistic or several: names such as "cur_amax" and "mxfp8_mse", or `Statistic`s.
+        recipe: What a name with no recipe in front, such as "mse", is about. By default, FP8
+            current scaling.
+        scale: The multiplier that `fp8_delayed_scaling` needs, if that is the `recipe`.
+        tensor: Which of a matmul's six tensors `x` is. A recipe may give each operand its own
+            block and format.
+        implementation: "auto", or "mosaic", "xla" or "interpret" to choose the code that runs.
 
-    >>> stats(jnp.array([448, 1e-4, 0, 1]), ["underflows%"])["underflows%"].item()
-    25.0
+    Returns:
+        An array for each statistic, under the name by which it is logged. Most are float32 scalars.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> found = fd.stats(jnp.array([448, 1e-4, 0, 1]), ["cur_amax", "underflows%"])
+        >>> found["cur_amax"].item(), found["underflows%"].item()
+        (448.0, 25.0)
     """
     check_name("tensor", tensor, recipes.TENSORS)
     asked = [stats] if isinstance(stats, str | Mapping | Statistic) else list(stats)
@@ -155,6 +201,11 @@ def implementation_for(
 
     Returns:
         "mosaic" or "xla".
+
+    Example:
+        >>> import jax, fp8debug as fd
+        >>> fd.implementation_for("mxfp8", device=jax.devices("cpu")[0])
+        'xla'
     """
     quantizer = recipes.method(recipes.as_recipe(recipe), tensor).quantizer
     if isinstance(quantizer, recipes.Scheme):
