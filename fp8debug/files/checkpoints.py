@@ -28,7 +28,7 @@ class LeftOut(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class StoredModel:
     """The tensors of one model, by their names in its files. `Stored.name` adds which file."""
 
     folder: Path
@@ -38,7 +38,7 @@ class Part:
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    parts: tuple[Part, ...]
+    models: tuple[StoredModel, ...]
     left_out: tuple[LeftOut, ...] = ()
 
     @property
@@ -60,7 +60,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     path = Path(path).expanduser()
     if not path.is_dir():
         tensors = _indexed(path)[0] if path.suffix == ".json" else arrays.tensors_of(path)
-        return Checkpoint(path, (Part(path.parent, _by_name(path, tensors)),))
+        return Checkpoint(path, (StoredModel(path.parent, _by_name(path, tensors)),))
     found = list(_walk(path, set()))
     sources = [item for item in found if isinstance(item, _Source)]
     left_out = tuple(item for item in found if isinstance(item, LeftOut))
@@ -69,7 +69,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
             f"The folder {path} holds no checkpoint of a known kind: {arrays.FORMATS}."
             + "".join(f"\n  {name}: {reason}" for name, reason in left_out)
         )
-    return Checkpoint(path, tuple(_parts(sources)), left_out)
+    return Checkpoint(path, tuple(_models(sources)), left_out)
 
 
 def _by_name(path: Path, tensors: Sequence[Stored], prefix: str = "") -> dict[str, Stored]:
@@ -79,7 +79,7 @@ def _by_name(path: Path, tensors: Sequence[Stored], prefix: str = "") -> dict[st
     return {t.name: dataclasses.replace(t, name=prefix + t.name) for t in tensors}
 
 
-def _parts(sources: Sequence[_Source]) -> Iterator[Part]:
+def _models(sources: Sequence[_Source]) -> Iterator[StoredModel]:
     root = os.path.commonpath([source.path.absolute().parent for source in sources])
     folders = collections.defaultdict[Path, list[dict[str, Stored]]](list)
     for path, tensors in sources:
@@ -96,7 +96,9 @@ def _parts(sources: Sequence[_Source]) -> Iterator[Part]:
         # Files that share no name are pieces of one model: a weight's scale may be in any of them.
         merged = {name: tensor for file in files for name, tensor in file.items()}
         is_one_model = len(merged) == sum(map(len, files))
-        yield from (Part(folder, tensors) for tensors in ([merged] if is_one_model else files))
+        yield from (
+            StoredModel(folder, tensors) for tensors in ([merged] if is_one_model else files)
+        )
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[_Source | LeftOut]:

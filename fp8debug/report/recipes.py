@@ -9,7 +9,7 @@ import numpy as np
 from fp8debug.findings import Findings
 from fp8debug.report.charts import is_worse_low
 from fp8debug.report.checks import quantization
-from fp8debug.report.checks.quantization import Reading
+from fp8debug.report.checks.quantization import StatReading
 from fp8debug.report.checks.signs import Symptom
 from fp8debug.report.limits import Use
 from fp8debug.report.timeline import Timeline
@@ -60,11 +60,11 @@ def contenders(timeline: Timeline, findings: Findings) -> list[Contender]:
     return sorted(rows, key=lambda r: (tensors.index(r.use.tensor), not r.use.is_real, -r.use.bits))
 
 
-def _is_over(reading: Reading) -> bool:
+def _is_over(reading: StatReading) -> bool:
     return any(isinstance(sign, Symptom) for sign in quantization.underflow(reading))
 
 
-def _spread(readings: Sequence[Reading]) -> Spread:
+def _spread(readings: Sequence[StatReading]) -> Spread:
     worst_of = np.argmin if is_worse_low(readings[0].stat) else np.argmax
     worsts = [reading.values[worst_of(reading.values)] for reading in readings]
     typical = _middle(np.array([_middle(reading.values) for reading in readings]))

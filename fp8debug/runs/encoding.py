@@ -1,6 +1,6 @@
 """How a record becomes plain data, and back. docs/run-format.md describes the result.
 
-What many records share (the statistics' names and kinds, the recipe) is a `Layout`. A record is
+What many records share (the statistics' names and kinds, the recipe) is a `RecordLayout`. A record is
 then a flat list of numbers, which is what lets a million of them load in seconds.
 """
 
@@ -37,7 +37,7 @@ class Field(NamedTuple):
         return bool(self.numbers or not self.arrays)
 
 
-class Layout(NamedTuple):
+class RecordLayout(NamedTuple):
     fields: tuple[Field, ...]
     recipe: str
     quantized: bool
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
         return sum(f.numbers for f in self.fields), sum(f.arrays for f in self.fields)
 
 
-def take_apart(record: Record, context: int | None) -> tuple[Layout, list[float], list[str]]:
+def take_apart(record: Record, context: int | None) -> tuple[RecordLayout, list[float], list[str]]:
     fields, numbers, arrays = [], [], []
     packed: dict[bytes, str] = {}  # The channel statistics all hold the same array.
     for name, (kind, values) in record.partials.items():
@@ -74,12 +74,12 @@ def take_apart(record: Record, context: int | None) -> tuple[Layout, list[float]
             fields.append(Field(name, kind, len(values), 0))
             numbers += map(float, values)
     flags = bool(record.quantized), bool(record.constant)
-    layout = Layout(tuple(fields), record.recipe, *flags, tuple(record.unavailable), context)
+    layout = RecordLayout(tuple(fields), record.recipe, *flags, tuple(record.unavailable), context)
     return layout, numbers, arrays
 
 
 def partials_of(
-    layout: Layout, numbers: Sequence[float], arrays: Sequence[str]
+    layout: RecordLayout, numbers: Sequence[float], arrays: Sequence[str]
 ) -> dict[str, Partial]:
     return {
         name: Partial(

@@ -15,7 +15,7 @@ from fp8debug.files import stored
 from fp8debug.messages import plural, printable
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.runs import encoding
-from fp8debug.runs.encoding import Field, Layout
+from fp8debug.runs.encoding import Field, RecordLayout
 from fp8debug.runs.resumption import Stretch, abandoned, current
 from fp8debug.runs.rows import NO_STEP, Builder
 from fp8debug.runs.run import Run, collisions
@@ -165,7 +165,7 @@ class _Reader:
                 "could not be written. The disk may have been full, or the store out of reach."
             )
         elif "layout" in line:
-            layout = Layout(
+            layout = RecordLayout(
                 tuple(map(_field, line["fields"])),
                 _typed(line["recipe"], str),
                 _typed(line["quantized"], bool),

@@ -10,7 +10,7 @@ import numpy as np
 from fp8debug.numerics.partials import KINDS
 from fp8debug.numerics.record import Record, join
 from fp8debug.runs import encoding
-from fp8debug.runs.encoding import Layout
+from fp8debug.runs.encoding import RecordLayout
 
 NO_STEP = 2**63 - 1  # sorts last
 # The kinds whose merge takes whole columns. Any other is merged a record at a time.
@@ -26,7 +26,7 @@ class Rows:
 
     index: Any
     places: Sequence[tuple[str, str]]  # (layer, tensor), in the order first seen
-    layouts: Sequence[Layout]
+    layouts: Sequence[RecordLayout]
     contexts: Sequence[Mapping[str, Any]]
     numbers: Any  # all records' numbers, end to end
     arrays: Sequence[Sequence[str]]
@@ -58,13 +58,13 @@ class Builder:
         self._index = array.array("q")
         self._numbers = array.array("d")
         self._places: dict[tuple[str, str], int] = {}
-        self._layouts: dict[Layout, int] = {}
+        self._layouts: dict[RecordLayout, int] = {}
         self._arrays: list[Sequence[str]] = [()]
 
     def __len__(self) -> int:
         return len(self._index) // len(ROW.names or ())
 
-    def layout(self, layout: Layout) -> int:
+    def layout(self, layout: RecordLayout) -> int:
         return self._layouts.setdefault(layout, len(self._layouts))
 
     def add(

@@ -127,7 +127,7 @@ class Run(Displayed, Sequence[Record]):
         }
 
     @functools.cached_property
-    def _by_layout(self) -> list[tuple[encoding.Layout, np.ndarray]]:
+    def _by_layout(self) -> list[tuple[encoding.RecordLayout, np.ndarray]]:
         return [(self._rows.layouts[i], rows) for i, rows in groups(self._rows.index["layout"])]
 
 

@@ -122,7 +122,7 @@ class _Attempt:
         self._head = _Head(process, processes)
         self._contexts = encoding.Contexts()
         self._contexts_written = 0
-        self._layouts: dict[encoding.Layout, int] = {}
+        self._layouts: dict[encoding.RecordLayout, int] = {}
         self._weights: dict[tuple[str, str], Record] = {}  # the latest of each
         self._has_collided = False
         self.log = logs.start(folder, self._head.begin)

@@ -30,7 +30,7 @@ def audit_checkpoint(
     against: Checkpoint | None = None,
     progress: Callable[[Sequence[StoredWeight]], Iterable[StoredWeight]] = iter,
 ) -> CheckpointAudit:
-    models = [contents_of(part) for part in checkpoint.parts]
+    models = [contents_of(model) for model in checkpoint.models]
     weights = [weight for model in models for weight in model.weights]
     for pattern, _ in questions.axes:
         if not any(pattern.search(weight.name) for weight in weights):
@@ -71,7 +71,7 @@ def _originals(
     checkpoint: Checkpoint, weights: Sequence[StoredWeight], against: Checkpoint
 ) -> tuple[dict[str, StoredWeight], list[Fault], list[LeftOut]]:
     """Each weight's original, the originals that have no weight, and what is not compared."""
-    originals = [weight for part in against.parts for weight in contents_of(part).weights]
+    originals = [weight for model in against.models for weight in contents_of(model).weights]
     sources = original.match(weights, originals)
     if not sources:
         theirs = repr(originals[0].key) if originals else "no weight"
@@ -80,7 +80,9 @@ def _originals(
             f"first has {weights[0].key!r}, and the second {theirs}. Pass the model that was "
             "quantized."
         )
-    present = {w.key for w in weights} | {key for part in checkpoint.parts for key in part.tensors}
+    present = {w.key for w in weights} | {
+        key for model in checkpoint.models for key in model.tensors
+    }
     lost = [
         Fault(source.name, "missing_weight", "it is in the original, and missing here")
         for source in originals

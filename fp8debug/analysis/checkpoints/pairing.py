@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fp8debug.analysis.checkpoints.declared import Declarations, Declared, read_declarations
 from fp8debug.analysis.checkpoints.layouts import FP8, LAYOUTS, PACKED, WeightLayout
 from fp8debug.files.arrays import Stored
-from fp8debug.files.checkpoints import LeftOut, Part
+from fp8debug.files.checkpoints import LeftOut, StoredModel
 from fp8debug.messages import typed
 
 _WEIGHT_SCALE = re.compile(r"(?P<weight>.*weight)_(scale|scale_inv|scale_2|global_scale)")
@@ -67,10 +67,10 @@ def split(key: str) -> tuple[str, str]:
     return key[:start], key[start:]
 
 
-def contents_of(part: Part) -> Contents:
-    tensors = part.tensors
+def contents_of(model: StoredModel) -> Contents:
+    tensors = model.tensors
     has_codes = any(tensor.dtype in FP8 + PACKED for tensor in tensors.values())
-    config = read_declarations(part.folder) if has_codes else None
+    config = read_declarations(model.folder) if has_codes else None
     modules = collections.defaultdict[str, list[str]](list)
     for key in tensors:
         modules[split(key)[0]].append(key)

@@ -19,7 +19,7 @@ _SOFTMAX = "Many values underflow beside a softmax, which makes all but a few of
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class StatReading:
     """One statistic of one tensor under one recipe. Arrays have an entry for each record."""
 
     timeline: Timeline
@@ -47,10 +47,10 @@ class Reading:
         return Symptom(series=self.series, row=row, stat=self.stat, use=self.use, **fields)
 
 
-def readings(timeline: Timeline, spell: Series, base: str) -> list[Reading]:
+def readings(timeline: Timeline, spell: Series, base: str) -> list[StatReading]:
     """Each statistic of this base that the tensor has."""
     found = (
-        Reading(timeline, spell, r.name, limits.use_of(spell, r.prefix), *track)
+        StatReading(timeline, spell, r.name, limits.use_of(spell, r.prefix), *track)
         for r in timeline.requests(base)
         for track in [timeline.track(spell, r.name)]
     )
@@ -83,7 +83,7 @@ def _of_spell(timeline: Timeline, spell: Series) -> Signs:
                 break
 
 
-def _lasting(reading: Reading, bad: Any, grave: Any) -> Generator[Excuse, None, Any]:
+def _lasting(reading: StatReading, bad: Any, grave: Any) -> Generator[Excuse, None, Any]:
     """Returns `bad`, less a new scale's first steps; or nowhere, if the rest is only a blip."""
     if settled := bad.any() and reading.use.may_lag and _settling(reading, bad):
         yield Excuse(_SETTLING, reading.series, reading.rows[bad.argmax()])
@@ -101,7 +101,7 @@ def _lasting(reading: Reading, bad: Any, grave: Any) -> Generator[Excuse, None, 
     return np.zeros_like(bad)
 
 
-def _settling(reading: Reading, bad: np.ndarray) -> int:
+def _settling(reading: StatReading, bad: np.ndarray) -> int:
     """How many records it took a delayed scale to fit at the start of training, if it did.
 
     A flushed gradient is zero for the layers before it, whose scales then begin a step later each.
@@ -121,7 +121,7 @@ def _settling(reading: Reading, bad: np.ndarray) -> int:
     return end if end > born and is_early and has_fitted else 0
 
 
-def _clipping(reading: Reading) -> Signs:
+def _clipping(reading: StatReading) -> Signs:
     use, share, sqnr = reading.use, reading.values, reading.sibling("sqnr_db")
     limit = use.overflow_limit
     # A delayed scale clips a little whenever the amax sets a record. Ask what it cost.
@@ -156,7 +156,7 @@ def _clipping(reading: Reading) -> Signs:
     )
 
 
-def _is_beside_a_softmax(reading: Reading) -> bool:
+def _is_beside_a_softmax(reading: StatReading) -> bool:
     """Attention's probabilities, or the gradient of its scores or of the model's last layer."""
     timeline, series = reading.timeline, reading.series
     product = attention_product(series.layer)
@@ -167,7 +167,7 @@ def _is_beside_a_softmax(reading: Reading) -> bool:
     return product == "scores" or (len(layers) > 1 and series.layer == layers[-1])
 
 
-def _harmless(reading: Reading) -> tuple[str, np.ndarray, np.ndarray]:
+def _harmless(reading: StatReading) -> tuple[str, np.ndarray, np.ndarray]:
     """The reason why a tensor may hold many tiny values, each record's limit, and which pass.
 
     Tiny values are lost at no cost, so long as the scale fits the large ones.
@@ -183,7 +183,7 @@ def _harmless(reading: Reading) -> tuple[str, np.ndarray, np.ndarray]:
     return _NEGLIGIBLE, limit, share <= limit
 
 
-def underflow(reading: Reading) -> Signs:
+def underflow(reading: StatReading) -> Signs:
     timeline, series, use, share = reading.timeline, reading.series, reading.use, reading.values
     lost = share / 100 * timeline.counts[reading.rows]
     if not (bad := (share > use.underflow_limit) & (lost >= limits.FEWEST_LOST)).any():
@@ -221,7 +221,7 @@ def underflow(reading: Reading) -> Signs:
     )
 
 
-def _better(reading: Reading, row: int) -> tuple[float, Use] | None:
+def _better(reading: StatReading, row: int) -> tuple[float, Use] | None:
     """The other recipe that loses least of this record, if one does well, and what it loses."""
     timeline = reading.timeline
     others = (
@@ -234,7 +234,7 @@ def _better(reading: Reading, row: int) -> tuple[float, Use] | None:
     return min(good, key=lambda each: each[0], default=None)
 
 
-def _slack(reading: Reading, row: int) -> str:
+def _slack(reading: StatReading, row: int) -> str:
     """A sentence, if the scale is known to be made for far larger values than these."""
     timeline, use = reading.timeline, reading.use
     if not use.format:
@@ -255,7 +255,7 @@ def _slack(reading: Reading, row: int) -> str:
     return ""
 
 
-def _noise(reading: Reading) -> Signs:
+def _noise(reading: StatReading) -> Signs:
     use, limit = reading.use, reading.use.ordinary_sqnr - limits.NOISY_DB
     bad = yield from _lasting(reading, reading.values < limit, np.zeros(len(reading.rows), bool))
     if not bad.any():
