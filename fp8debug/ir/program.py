@@ -1,7 +1,7 @@
 """Traces a user's function to a flat jaxpr, and puts its results back together.
 
-Arguments that are not arrays stay static. NNX objects are split into their state on the way in,
-and what the function changed in them (BatchNorm statistics, RNG counts) is written back.
+Arguments and results that are not arrays stay static. NNX objects are split into their state on the
+way in, and what the function changed in them (BatchNorm statistics, RNG counts) is written back.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
 
 from fp8debug import compat
@@ -97,8 +98,10 @@ def trace(
         before = _variables(copies)
         args, kwargs = outer.unflatten([copies.get(i, node) for i, node in enumerate(nodes)])
         result, tree = jax.tree.flatten(compat.nestable(fn)(*args, **kwargs))
-        static_results.update({i: r for i, r in enumerate(result) if isinstance(r, str)})
-        result = [0 if i in static_results else r for i, r in enumerate(result)]
+        # An Equinox model that a step returns holds functions and Python's numbers.
+        is_traced = lambda r: is_array(r) or isinstance(r, jax.core.Tracer)
+        static_results.update({i: r for i, r in enumerate(result) if not is_traced(r)})
+        result = [r if is_traced(r) or isinstance(r, int | float | complex) else 0 for r in result]
         return tree.unflatten(result), _changes(copies, before)
 
     inputs = [leaves[i] for i in dynamic]

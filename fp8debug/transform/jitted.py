@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from fp8debug import compat
 
@@ -20,5 +21,14 @@ def like(fn: Function, wrapper: Function, donate: bool = True) -> Function:
         jit = sys.modules["flax.nnx"].jit if hasattr(fn, "jitted_fn") else jax.jit
         return jit(wrapper, **kept)
     if type(fn).__module__ == "equinox._jit":
-        return sys.modules["equinox"].filter_jit(wrapper)
+        return _with_traced_step(sys.modules["equinox"].filter_jit(wrapper))
     return wrapper
+
+
+def _with_traced_step(filtered: Function) -> Function:
+    """Equinox would compile again for each Python integer."""
+
+    def call(*args: Any, step: Any = None, **kwargs: Any) -> Any:
+        return filtered(*args, step=np.asarray(step) if type(step) is int else step, **kwargs)
+
+    return call

@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -92,6 +93,26 @@ def test_an_nnx_step_updates_its_model_and_optimizer():
     assert_records(rows, WANT)
     assert optimizer.step[...] == 1 and rows[0].step == 0
     np.testing.assert_allclose(model.a[...], WEIGHTS[0] - WANT["a"]["wgrad"], atol=1e-5)
+
+
+def test_an_equinox_step_returns_its_model_as_it_was_and_compiles_once():
+    traces, rows = [], []
+
+    @eqx.filter_jit
+    def step(model, x):
+        traces.append(1)
+        net = lambda m: (m["f"](m["f"](m["drop"](x) @ m["a"]) @ m["b"]) ** 2).sum() / 2
+        return eqx.apply_updates(model, eqx.filter_grad(net)(model))
+
+    drop = eqx.nn.Dropout(0.25, inference=True)
+    model = {"a": jnp.array(WEIGHTS[0]), "b": jnp.array(WEIGHTS[1]), "f": jnp.tanh, "drop": drop}
+    watched = fd.instrument(step, WATCH, rows.extend)
+    model = watched(watched(model, X, step=0), X, step=1)
+    jax.effects_barrier()
+    assert_records([record for record in rows if record.step == 0], WANT)
+    assert (model["f"], len(traces)) == (jnp.tanh, 1)
+    plain = fd.collect(lambda m, x: (m["drop"], x @ m["a"]))(model, X)[0][0]
+    assert plain.inference is True and type(plain.p) is float
 
 
 def test_microbatches_merge_and_remat_counts_once():
