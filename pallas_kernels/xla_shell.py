@@ -18,6 +18,7 @@ from pallas_kernels.xla_tile import CpuTile, XlaTile
 
 LARGEST_TILE = 2**29  # so that the counts of two tiles add up within an int32
 CPU_TILE = 2**18  # fits the cache
+COMMON_SIDE = 256  # divides the widths of most models
 TPU_TILES, SMALLEST_TPU_TILE = 128, 2**16
 
 
@@ -42,6 +43,13 @@ def _tile_size(shape: Shape, block: Block, elements: int) -> Shape:
     return size[0], size[1], size[2]
 
 
+def _common_size(shape: Shape, block: Block) -> Shape | None:
+    """A size that a model's smaller tensors share, so that XLA:CPU compiles a summary once."""
+    rows, columns = (math.gcd(extent, COMMON_SIDE) for extent in shape[1:])
+    fits = rows * columns >= COMMON_SIDE**2 // 4 and not (rows % block[0] or columns % block[1])
+    return (1, rows, columns) if fits and math.prod(shape) <= 16 * CPU_TILE else None
+
+
 def _padded(x: jax.Array, corner: Sequence[Any], size: Shape) -> jax.Array:
     """A slice that may run past the edges, where it holds zeros."""
     held = [min(s, extent) for s, extent in zip(size, x.shape, strict=True)]
@@ -52,7 +60,7 @@ def _padded(x: jax.Array, corner: Sequence[Any], size: Shape) -> jax.Array:
 
 
 def _window(
-    x: jax.Array, corner: Sequence[Any], size: Shape, basis: Basis, on_cpu: bool
+    x: jax.Array, corner: Sequence[Any], size: Shape, basis: Basis, on_cpu: bool, is_common: bool
 ) -> jax.Array:
     """One tile of an input, in the basis."""
 
@@ -64,10 +72,11 @@ def _window(
 
     ragged = any(extent % s for extent, s in zip(x.shape, size, strict=True))
     read = edge if ragged else inner
-    if not on_cpu or not (ragged or x.dtype.itemsize == 2 or basis != UNCHANGED):
+    if not on_cpu or not (ragged or is_common or x.dtype.itemsize == 2 or basis != UNCHANGED):
         return read()
     # XLA:CPU writes out the result of a branch. Otherwise it pads and rotates again in each loop
-    # that reads the tile, and widens the whole of a 16-bit array before it takes the first.
+    # that reads the tile, compiles that loop again for each shape of array, and widens the whole
+    # of a 16-bit array before it takes the first tile.
     room = [extent - s for extent, s in zip(x.shape, size, strict=True)]
     if ragged and min(room) >= 0:
         return lax.cond(jnp.all(jnp.stack(corner) <= jnp.array(room)), inner, edge)
@@ -82,7 +91,9 @@ def run(
     # The barrier stops XLA from undoing the cast that made a 16-bit input.
     arrays = lax.optimization_barrier(list(arrays))
     on_cpu = platform == "cpu"
-    size = _tile_size(shape, covering([*body.blocks, basis.block]), _tile_elements(platform, shape))
+    unit = covering([*body.blocks, basis.block])
+    common = _common_size(shape, unit) if on_cpu and not body.outputs else None
+    size = common or _tile_size(shape, unit, _tile_elements(platform, shape))
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
 
     def visit(outputs: list[jax.Array], index: Any) -> tuple[list[jax.Array], Any]:
@@ -97,7 +108,9 @@ def run(
 
         tile = (CpuTile if on_cpu else XlaTile)(size, corner(ELEMENT), shape)
         inputs = [
-            tile.shaped(_window(x, corner(block), blocked(size, block), basis, on_cpu), block)
+            tile.shaped(
+                _window(x, corner(block), blocked(size, block), basis, on_cpu, bool(common)), block
+            )
             for x, block in zip(arrays, body.inputs, strict=True)
         ]
         parts, state = body.step(tile, inputs, scalars, body.start(tile, lambda: inputs))

@@ -44,6 +44,7 @@ def spread_out(shape, dtype):
     ("platform", "shape", "dtype"),
     [
         ("cpu", (96, 256), jnp.float32),
+        ("cpu", (192, 512), jnp.float32),  # in tiles of the common size
         ("cpu", (67, 250), jnp.bfloat16),
         pytest.param("cpu", (3, 9001), jnp.float16, marks=pytest.mark.slow),
         ("tpu", (69, 250), jnp.bfloat16),
