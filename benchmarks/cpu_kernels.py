@@ -5,6 +5,7 @@ qwix and torchao are compared where they are installed.
 
 import functools
 import importlib.util
+import time
 
 import jax
 import jax.numpy as jnp
@@ -53,13 +54,17 @@ def temporaries(fn, x):
 def statistics(x):
     for name, value in obvious(x).items():
         np.testing.assert_allclose(ours(x)[name], value, rtol=0.02, atol=1e-6, err_msg=name)
-    print("Ten statistics")
-    for label, pause in (("with a pause between calls", 0.1), ("back to back", 0)):
-        times = race({"ours": lambda: ours(x), "obvious": lambda: obvious(x)}, 15, pause)
-        speedup = times["obvious"] / times["ours"]
-        print(f"  {label}: {1000 * times['ours']:.0f} ms, {speedup:.1f}x faster than plain jnp")
-    times = race({"ours": lambda: ours(x), "read": lambda: read(x)}, 15, 0)
-    print(f"  {times['ours'] / times['read']:.1f}x the time of a plain read (jnp.max)")
+    print("Ten statistics. CPU time sums the cores, and depends less on the machine's load.")
+    runs = {"ours": lambda: ours(x), "obvious": lambda: obvious(x), "read": lambda: read(x)}
+    rows = []
+    for label, pause, clock in (
+        ("back to back", 0, time.perf_counter),
+        ("with a pause", 0.1, time.perf_counter),
+        ("back to back, CPU time", 0, time.process_time),
+    ):
+        own, plain, reading = race(runs, 15, pause, clock).values()
+        rows.append((label, round(1000 * own), f"{plain / own:.1f}x", f"{own / reading:.1f}x"))
+    print(Table(("calls", "ms", "plain jnp's time", "over a plain read (jnp.max)"), rows))
     used, plain = (temporaries(fn, x) / x.nbytes for fn in (ours, obvious))
     print(f"  temporaries: {used:.3f}x the input; plain jnp {plain:.1f}x")
     large = normal(10 * len(x))

@@ -6,7 +6,7 @@ import time
 import jax
 
 
-def race(runs, rounds=9, pause=0.1):
+def race(runs, rounds=9, pause=0.1, clock=time.perf_counter):
     """The median seconds of each callable in `{name: callable}`, after one call to warm it up.
 
     A call can return while its temporaries are still being freed, so each waits for quiet first.
@@ -15,7 +15,7 @@ def race(runs, rounds=9, pause=0.1):
     for _ in range(rounds + 1):
         for name, run in runs.items():
             time.sleep(pause)
-            start = time.perf_counter()
+            start = clock()
             jax.block_until_ready(run())
-            times[name].append(time.perf_counter() - start)
+            times[name].append(clock() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
