@@ -75,6 +75,29 @@ def _window(
     return lax.cond(always, read, lambda: jnp.zeros(size, x.dtype))
 
 
+def _write(output: jax.Array, part: jax.Array, corner: Sequence[Any], on_cpu: bool) -> jax.Array:
+    """Puts a tile in its place. One that runs past an edge is moved back, behind zeros.
+
+    The zeros land on earlier tiles, so those must be written later.
+    """
+    held = [min(s, extent) for s, extent in zip(part.shape, output.shape, strict=True)]
+    part = lax.slice(part, (0, 0, 0), held)
+    excess = [-extent % h for extent, h in zip(output.shape, held, strict=True)]
+    if not any(excess):
+        return lax.dynamic_update_slice(output, part, corner)
+    start = [jnp.minimum(c, n - h) for c, n, h in zip(corner, output.shape, held, strict=True)]
+
+    def moved(part: jax.Array) -> jax.Array:
+        first = [e - (c - s) for e, c, s in zip(excess, corner, start, strict=True)]
+        return lax.dynamic_slice(jnp.pad(part, [(e, 0) for e in excess]), first, held)
+
+    if on_cpu:  # Fused with the move, the body would not be vectorized.
+        part = lax.cond(jnp.any(jnp.stack(corner) > jnp.stack(start)), moved, lambda p: p, part)
+    else:
+        part = moved(part)
+    return lax.dynamic_update_slice(output, part, start)
+
+
 def run(
     body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, basis: Basis, platform: str
 ) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -101,24 +124,24 @@ def run(
             for x, block in zip(arrays, body.inputs, strict=True)
         ]
         parts, state = body.step(tile, inputs, scalars, body.start(tile, lambda: inputs))
+        parts = [
+            basis.leave(part.astype(dtype).reshape(blocked(size, block)))
+            for part, (block, dtype) in zip(parts, body.outputs, strict=True)
+        ]
         outputs = [
-            lax.dynamic_update_slice(
-                output, basis.leave(part.astype(dtype).reshape(blocked(size, block))), corner(block)
-            )
-            for output, part, (block, dtype) in zip(outputs, parts, body.outputs, strict=True)
+            _write(output, part, corner(block), on_cpu)
+            for output, part, (block, _) in zip(outputs, parts, body.outputs, strict=True)
         ]
         totals = [bits(total) for total in body.finish(tile, state)]
         return outputs, jnp.stack(totals) if totals else jnp.zeros(0, jnp.int32)
 
-    padded = (grid[0] * size[0], grid[1] * size[1], grid[2] * size[2])
     outputs = [
-        jnp.zeros(blocked(padded, block), basis.dtype_after(dtype)) for block, dtype in body.outputs
+        jnp.zeros(blocked(shape, block), basis.dtype_after(dtype)) for block, dtype in body.outputs
     ]
     if math.prod(grid) == 1:
         outputs, totals = visit(outputs, jnp.int32(0))
         totals = totals[None]
     else:
-        outputs, totals = lax.scan(visit, outputs, jnp.arange(math.prod(grid), dtype=jnp.int32))
-    totals = [totals[:, i].view(dtype) for i, dtype in enumerate(body.totals)]
-    cut = lambda output, block: lax.slice(output, (0, 0, 0), blocked(shape, block))
-    return [cut(o, block) for o, (block, _) in zip(outputs, body.outputs, strict=True)], totals
+        tiles = jnp.arange(math.prod(grid), dtype=jnp.int32)
+        outputs, totals = lax.scan(visit, outputs, tiles, reverse=True)  # as `_write` needs
+    return outputs, [totals[:, i].view(dtype) for i, dtype in enumerate(body.totals)]

@@ -66,6 +66,28 @@ def test_statistics_over_many_tiles(platform, shape, dtype, tiled_for):
     assert fd.stats(x, list(want)) == pytest.approx(want, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("platform", "shape", "orientation"),
+    [
+        ("cpu", (71, 250), "rowwise"),  # The last tile passes the bottom edge,
+        ("cpu", (70, 251), "columnwise"),  # or both edges, in the middle of a block.
+        ("tpu", (70, 253), "columnwise"),
+    ],
+)
+def test_tiles_that_pass_an_edge_are_written_in_place(platform, shape, orientation, tiled_for):
+    tiled_for(platform)
+    x = spread_out(shape, np.float32)
+    want = mxfp8(x) if orientation == "rowwise" else mxfp8(x.T).T
+    assert_array_equal(fd.quantize(x, "mxfp8", orientation).dequantize(), want)
+
+
+@pytest.mark.parametrize("shape", [(50257, 768), (768, 50257)], ids=str)
+def test_a_cpu_makes_no_padded_copy_of_a_result(shape):
+    x = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    compiled = jax.jit(functools.partial(fd.fake_quantize, recipe="mxfp8")).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * 2 * x.size
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("platform", "columns"), [("cpu", 300), ("tpu", 301)])
 def test_rotating_tile_by_tile_equals_rotating_the_whole(platform, columns, tiled_for):
