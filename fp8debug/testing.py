@@ -41,7 +41,7 @@ Tolerance = float | Mapping[str, float]
 
 
 def assert_healthy(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
-    """`fd.diagnose` finds nothing wrong with `fn(*args)`.
+    """Asserts that `fd.diagnose` finds nothing wrong with a call.
 
     Args:
         fn: A model, a loss or a whole train step.
@@ -50,6 +50,11 @@ def assert_healthy(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
 
     Raises:
         AssertionError: With the findings, and the notes on what was not checked.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from fp8debug import testing
+        >>> testing.assert_healthy(lambda w: w - 1e-3, jnp.ones(8, jnp.float32))
     """
     __tracebackhide__ = True
     if findings := fd.diagnose(fn, *args, **{"progress": False, **options}):
@@ -57,7 +62,16 @@ def assert_healthy(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
 
 
 def assert_finite(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
-    """No output of `fn(*args)` holds a NaN or an Inf. `options` go to `fd.find_nonfinite`."""
+    """Asserts that no output of a call holds a NaN or an Inf.
+
+    Args:
+        fn: The function.
+        *args: Its arguments.
+        **options: They go to `fd.find_nonfinite`.
+
+    Raises:
+        AssertionError: With the origin.
+    """
     __tracebackhide__ = True
     if origin := fd.find_nonfinite(fn, *args, **options):
         raise AssertionError(str(origin))
@@ -66,7 +80,18 @@ def assert_finite(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
 def assert_fits(
     fn: Callable[..., Any], *args: Any, dtype: Any = "float16", headroom: float = 1, **options: Any
 ) -> None:
-    """Every value that matters would fit `dtype`, even were it `headroom` times larger."""
+    """Asserts that every value of a call that matters would fit a dtype.
+
+    Args:
+        fn: The function.
+        *args: Its arguments.
+        dtype: Any float dtype.
+        headroom: The values must fit even if they were this many times larger.
+        **options: They go to `fd.check_range`.
+
+    Raises:
+        AssertionError: With the first operation that overflows, or else the largest.
+    """
     __tracebackhide__ = True
     if not headroom >= 1:
         raise ValueError(f"headroom is a factor of at least 1, not {headroom!r}.")
@@ -82,7 +107,16 @@ def assert_fits(
 
 
 def assert_jit_agrees(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
-    """`fn(*args)` is the same compiled as eager. `options` go to `fd.check_accuracy`."""
+    """Asserts that a call gives the same results compiled as eager.
+
+    Args:
+        fn: The function.
+        *args: Its arguments.
+        **options: They go to `fd.check_accuracy`, as `tolerance` does.
+
+    Raises:
+        AssertionError: With each output's error, and the first operation that diverges.
+    """
     __tracebackhide__ = True
     if not (comparison := fd.check_accuracy(fn, *args, **options).compiled).ok:
         raise AssertionError(str(comparison))
@@ -96,9 +130,20 @@ def assert_within(
     layers: str = "",
     tensors: str | Sequence[str] | None = None,
 ) -> None:
-    """Each statistic named is within its bound, in every record that has it. NaN never is.
+    """Asserts that each statistic is within its bound, in every record that has it.
 
-    `layers` is a regular expression, and `tensors` are names; both narrow the records.
+    A statistic that is NaN or unavailable is out of bounds.
+
+    Args:
+        records: Those of a `Recorder`, a snapshot or a stored run.
+        at_most: Upper bounds by statistic, as in `{"underflows%": 1.0}`.
+        at_least: Lower bounds by statistic.
+        layers: A regular expression for the layers to check. By default, all.
+        tensors: The tensors to check, such as "gradient". By default, all.
+
+    Raises:
+        AssertionError: With the layer, tensor and step of each fault, worst first.
+        ValueError: If there is no bound, or no record for one.
     """
     __tracebackhide__ = True
     chosen = _narrowed(_merged(records), layers, tensors)
@@ -131,10 +176,19 @@ def assert_no_drift(
     atol: Tolerance = 0.0,
     update: bool = False,
 ) -> None:
-    """The records are those of the baseline at `path`, within `atol + rtol * abs(baseline)`.
+    """Asserts that the records match a stored baseline, within `atol + rtol * abs(baseline)`.
 
-    A tolerance is one number, or a number for each statistic named. With `update`, the baseline is
-    written instead. A record or a statistic that is on one side only is a failure.
+    A record or a statistic that is on one side only is a failure.
+
+    Args:
+        records: Those of a `Recorder`, a snapshot or a stored run.
+        path: The baseline, a JSON file.
+        rtol: The relative tolerance: one number, or one for each statistic named.
+        atol: The absolute tolerance, in the same form.
+        update: Whether to write the baseline instead.
+
+    Raises:
+        AssertionError: With each statistic that drifted, or if there is no baseline yet.
     """
     __tracebackhide__ = True
     found, path = _by_place(_merged(records)), locate(path)
@@ -158,17 +212,40 @@ def assert_no_drift(
 
 
 class Recorder:
-    """A sink that keeps its records, with the assertions about them."""
+    """A sink that keeps its records, with the assertions about them.
+
+    Args:
+        baseline: The file that `assert_no_drift` compares with.
+        update: Whether `assert_no_drift` writes that file instead.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> from fp8debug import testing
+        >>> recorder = testing.Recorder()
+        >>> model = recorder.instrument(lambda w, x: x @ w, fd.Watch(["max"]))
+        >>> _ = model(jnp.eye(2), jnp.ones((1, 2)))
+        >>> recorder.assert_within(at_most={"max": 1.0})
+    """
 
     def __init__(self, baseline: str | os.PathLike[str] | None = None, update: bool = False):
         self._records: list[Record] = []
         self._baseline, self._update = baseline, update
 
     def __call__(self, records: Iterable[Record]) -> None:
+        """Keeps the records, as a sink."""
         self._records.extend(records)
 
     def instrument(self, fn: Callable[..., Any], config: Any = None, **options: Any) -> Any:
-        """`fd.instrument`, with this recorder as its sink."""
+        """Instruments a function, with this recorder as its sink.
+
+        Args:
+            fn: The function.
+            config: The rules, as `fd.instrument` takes them.
+            **options: They go to `fd.instrument`.
+
+        Returns:
+            The instrumented function.
+        """
         return fd.instrument(fn, config, sink=self, **options)
 
     @property
@@ -178,10 +255,20 @@ class Recorder:
         return fd.merge(self._records)
 
     def assert_within(self, **options: Any) -> None:
+        """Runs `testing.assert_within` on the records so far.
+
+        Args:
+            **options: `at_most`, `at_least`, `layers` and `tensors`.
+        """
         __tracebackhide__ = True
         assert_within(self.records, **options)
 
     def assert_no_drift(self, **options: Any) -> None:
+        """Runs `testing.assert_no_drift` on the records so far, against this recorder's baseline.
+
+        Args:
+            **options: `rtol`, `atol` and `update`.
+        """
         __tracebackhide__ = True
         if self._baseline is None:
             raise ValueError("This recorder has no baseline. Make it with Recorder(path).")

@@ -23,12 +23,25 @@ _PLAIN = bool | int | float | str
 
 
 def random_inputs(like: Any, seed: int = 0, integers: tuple[int, int] | None = None) -> Any:
-    """A pytree as `like`, with random values for its arrays and `ShapeDtypeStruct`s.
+    """Draws seeded random arguments like some example ones.
 
-    Floats have the mean and spread of their example, and its sign if it has only one; with no
-    example they are standard normal. Integers lie between the example's least and greatest, so that
-    indices stay valid; with no example they are 0 or 1. `integers=(low, high)` overrides that, with
-    `high` left out. Other leaves are kept.
+    Floats have the mean and spread of their example, and its sign if it has only one. Integers lie
+    between the example's least and greatest, so that indices stay valid. For a `ShapeDtypeStruct`,
+    floats are standard normal, and integers are 0 or 1.
+
+    Args:
+        like: A pytree of arrays and `ShapeDtypeStruct`s. Other leaves are kept.
+        seed: The same seed gives the same values.
+        integers: `(low, high)` for every integer array, with `high` left out.
+
+    Returns:
+        A pytree with the structure, shapes, dtypes and shardings of `like`.
+
+    Example:
+        >>> import jax, fp8debug as fd
+        >>> ids = fd.random_inputs(jax.ShapeDtypeStruct((100,), "int32"), integers=(3, 5))
+        >>> sorted(set(ids.tolist()))
+        [3, 4]
     """
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be a whole number from 0 up, not {seed!r}.")
@@ -115,10 +128,18 @@ def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) 
 
 
 def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any, ...]:
-    """The arguments that the guard saved, in the structure of the example arguments `like`.
+    """Reads the arguments that `guard` saved, in any process.
 
-    Shapes, dtypes and numbers come from the file. Leaves that it cannot hold, such as functions,
-    come from `like`.
+    Args:
+        path: The file, which is the `path` of the `NonFiniteError`.
+        like: Example arguments, which give the structure and the shardings. Leaves that a file
+            cannot hold, such as functions, come from here too.
+
+    Returns:
+        The failing call's arguments, bit for bit.
+
+    Raises:
+        ValueError: If the file is damaged, or its arguments have another structure.
     """
     from safetensors import SafetensorError, safe_open
 

@@ -43,11 +43,6 @@ def diagnose(
     scale; and weights that have lost theirs. A loss is differentiated, so that its gradient is
     checked too. The arguments are left as they were.
 
-    >>> import jax.numpy as jnp, fp8debug as fd
-    >>> (found,) = fd.diagnose(lambda w: w - 1e-3, jnp.ones(8, jnp.bfloat16), progress=False)
-    >>> found.kind, found.argument, found.size
-    ('lost_update', 'args[0]', 1.0)
-
     Args:
         fn: The function. It may be jitted, sharded or differentiated.
         *args: Its arguments. Real ones are best: most faults depend on the values.
@@ -55,11 +50,18 @@ def diagnose(
         runs: How many runs the search for roundings may make before it confirms what it has.
             By default 16, or 200 for a small function.
         progress: Whether to show a progress bar, if standard error is a terminal or a notebook.
-        params_argnum: Which argument holds the weights, which name the layers.
-        params: The weights themselves, if they are not one argument.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
 
     Returns:
-        The findings, worst first. Their `notes` say what was not checked.
+        The `Findings`, worst first. Their `notes` say what was not checked.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> (found,) = fd.diagnose(lambda w: w - 1e-3, jnp.ones(8, jnp.bfloat16))
+        >>> found.kind, found.argument, found.size
+        ('lost_update', 'args[0]', 1.0)
     """
     if runs is not None and (not isinstance(runs, int) or runs < 1):
         raise ValueError(f"runs is a whole number from 1 up, not {runs!r}.")

@@ -27,6 +27,7 @@ from fp8debug.ir.primitives import MATMULS, Nature, named
 from fp8debug.ir.program import trace
 from fp8debug.ir.walker import Control, Path
 from fp8debug.matmuls.forms import FORMS
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.messages import nearest, printable
 
 Keep = RangeReport | str
@@ -45,14 +46,36 @@ def autocast(
     keep: Keep | Sequence[Keep] | None = None,
     *,
     margin: float = 1.01,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
 ) -> Callable[..., Any]:
-    """`fn` computed in `dtype` where that is safe, with its own argument and result dtypes.
+    """Makes a function compute in 16 bits where that is safe.
 
-    `keep` names what else stays in float32. A report from `check_range` keeps the operations that
-    would overflow if their values grew `margin` times. A string is a primitive's name, or else a
-    regular expression for layers. A sequence joins these.
+    Matmuls run in `dtype`. Sums, norms, softmax and exponentials run in float32, and other
+    arithmetic follows its operands.
+
+    Args:
+        fn: The function. It is traced again at each call, so put `jax.jit` around the result.
+        dtype: float16 or bfloat16.
+        keep: What else stays in float32. A report from `check_range` keeps the operations that
+            would overflow. A string is a primitive's name, or else a regular expression for
+            layers. A sequence joins these.
+        margin: How many times larger than in the report the values may grow, and still fit.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        A function with the argument and result dtypes of `fn`. It works under `jit`, `grad` and
+        `vmap`.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model, w = lambda w, x: (x @ w) @ w.T, jnp.full((1, 1), 300.0)
+        >>> fd.autocast(model, jnp.float16)(w, jnp.ones((1, 1))).item()
+        inf
+        >>> fd.autocast(model, jnp.float16, keep="dot_general")(w, jnp.ones((1, 1))).item()
+        90000.0
     """
     if (narrow := float_dtype(dtype)).itemsize != 2:
         raise ValueError(

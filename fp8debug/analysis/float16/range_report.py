@@ -20,7 +20,10 @@ _SHOWN = 10
 
 
 class RangeWarning(UserWarning):
-    """A value that matters lies beyond the range of the dtype."""
+    """A value lies beyond the range of a dtype. `check_range` and `cast_weights` warn with it.
+
+    To make it an error, use `warnings.simplefilter("error", fd.RangeWarning)`.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,8 @@ class OpRange(Operation):
 
 @dataclasses.dataclass(frozen=True)
 class LayerRange:
+    """The values that matter in one layer, and how many of them would round to zero."""
+
     amax: float
     headroom: float  # the dtype's largest over `amax`: under 1 it overflows
     flushed: int
@@ -59,15 +64,30 @@ class LayerRange:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RangeReport(Displayed):
+    """What `check_range` measured. It prints the verdict, and the layers with least headroom.
+
+    A value "matters" unless it is harmless while it stays in float32, as a norm's sum of squares
+    is. Those others are `excused`.
+
+    Attributes:
+        dtype: The dtype that the values were held against.
+        ops: A row for each operation, with its `primitive`, `layer`, `direction`, `iteration`,
+            `source`, `amax`, `size`, `overflows`, `flushed` and `excuse`.
+        nonfinite: The outputs that hold a NaN or an Inf in the function's own precision.
+        census: How many operations of each primitive and direction there are. `merge` and
+            `autocast` recognize the function by it.
+        batches: How many calls were merged into the report.
+    """
+
     dtype: np.dtype
     ops: tuple[OpRange, ...]
-    nonfinite: tuple[str, ...]  # outputs that hold a NaN or an Inf in the function's own precision
-    # How many operations of each (primitive, direction) there are, to recognize the function by.
+    nonfinite: tuple[str, ...]
     census: tuple[tuple[tuple[str, str], int], ...]
     batches: int = 1
 
     @property
     def limit(self) -> float:
+        """The dtype's largest finite value."""
         return float(jnp.finfo(self.dtype).max)
 
     @property
@@ -97,7 +117,10 @@ class RangeReport(Displayed):
 
     @property
     def layers(self) -> Mapping[str | None, LayerRange]:
-        """By layer, in the order of running. None stands for what comes before any site."""
+        """Each layer's `amax`, `headroom`, `flushed` and `size`, in the order of running.
+
+        The key None stands for what comes before any layer.
+        """
         groups = collections.defaultdict(list)
         for op in self._mattering:
             groups[op.layer].append(op)
@@ -125,11 +148,19 @@ class RangeReport(Displayed):
         return max(lows, default=high), high
 
     def merge(self, *others: "RangeReport") -> "RangeReport":
-        """The report of all these batches together."""
+        """Joins the reports of several batches.
+
+        Args:
+            *others: Reports of the same function and dtype. The batches' sizes may differ.
+
+        Returns:
+            The report that one call on all of the batches would have given.
+        """
         return functools.reduce(_merge, others, self)
 
     @property
     def verdict(self) -> str:
+        """One sentence: whether the values fit, and where the first does not."""
         if first := self.first:
             return (
                 f"{self.dtype} overflows, first at {first.place}: {first.overflows} of "

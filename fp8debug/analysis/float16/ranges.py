@@ -17,6 +17,7 @@ from fp8debug.ir import values
 from fp8debug.ir.graph import ARGUMENT, Graph
 from fp8debug.ir.primitives import MATMULS
 from fp8debug.ir.program import trace
+from fp8debug.matmuls.leaves import Argnums
 
 _CHOSEN = "the function chose float32 for it"
 
@@ -25,13 +26,31 @@ def check_range(
     fn: Callable[..., Any],
     *args: Any,
     dtype: DTypeLike = jnp.float16,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
 ) -> RangeReport:
-    """Runs `fn(*args)` in its own precision, and holds every value against the range of `dtype`.
+    """Runs a function in its own precision, and holds every value against a dtype's range.
 
-    It warns with `RangeWarning` when a value that matters does not fit. Pass `jax.grad` of a loss
-    to see the backward pass and the safe loss scales.
+    Args:
+        fn: The function. Pass `jax.grad` of a loss to see the backward pass and the safe loss
+            scales.
+        *args: Its arguments.
+        dtype: Any float dtype.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        A `RangeReport`, which `autocast` takes as `keep=`.
+
+    Warns:
+        RangeWarning: If a value that matters does not fit, or an output is not finite as it is.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> found = fd.check_range(lambda x: 100 * x, jnp.array([1.0, 500.0]))
+        >>> found.first, found.peak.primitive, found.peak.amax
+        (None, 'mul', 50000.0)
     """
     dtype = float_dtype(dtype)
     program = trace(fn, args)

@@ -48,13 +48,25 @@ class Damage(NamedTuple):
 
 
 def cast_weights(params: Any, dtype: DTypeLike) -> Any:
-    """`params` with its float arrays in `dtype`. Values beyond the range become the largest.
+    """Converts weights to a narrow dtype, and says what that destroys.
 
-    One `RangeWarning` names each weight that saturates, flushes to zero or is not finite. There
-    is no scaling: for that use `fd.quantize`. Other leaves are returned as they are.
+    Values beyond the range become the dtype's largest. There is no scaling: for that use
+    `fd.quantize`. Call it outside `jit`, since it reads the values.
 
-    >>> cast_weights({"w": jnp.ones(2)}, jnp.float16)["w"].dtype
-    dtype('float16')
+    Args:
+        params: A pytree. Leaves that are not float arrays are returned as they are.
+        dtype: Any float dtype with a sign, such as float16 or float8_e4m3fn.
+
+    Returns:
+        The pytree, with its float arrays in `dtype`.
+
+    Warns:
+        RangeWarning: Once, naming each weight that saturates, flushes to zero or is not finite.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> fd.cast_weights({"w": jnp.ones(2)}, jnp.float16)["w"].dtype
+        dtype('float16')
     """
     dtype, damaged = weight_dtype(dtype), []
 

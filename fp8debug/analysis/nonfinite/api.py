@@ -22,6 +22,7 @@ from fp8debug.ir.graph import Direction
 from fp8debug.ir.primitives import ACCUMULATIONS, CHOICES, MATMULS, Nature, named
 from fp8debug.ir.program import Program, trace
 from fp8debug.ir.walker import Control, Path
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.messages import typed
 
 # An element of their result is not made from the operands' elements at the same index.
@@ -31,6 +32,8 @@ _MIXES |= {"gather", "transpose", "rev", "cumlogsumexp", "cholesky", "triangular
 
 @dataclasses.dataclass(frozen=True)
 class OperandValue:
+    """One operand of the operation that made a NaN or an Inf."""
+
     dtype: str
     shape: tuple[int, ...]
     value: Any  # at the origin's index; None if no single element made that one
@@ -45,30 +48,54 @@ class OperandValue:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class NonFiniteOrigin(Displayed):
-    """Where a NaN or an Inf began. The fields that do not apply to its `kind` are None."""
+    """Where a NaN or an Inf began. The fields that do not apply to its `kind` are None or empty.
+
+    Attributes:
+        kind: "operation"; "argument" if it came in; "constant" if the function returns it as it
+            is; "compiled" if the compiled function fails but its replay does not.
+        cause: The likely cause, such as "0/0".
+        remedy: The usual cure.
+        dtype: That of the array in which it began.
+        shape: That of the same array.
+        value: The bad value at `index`.
+        count: How many bad elements were made here, those that are masked later included.
+        index: The first of them.
+        output: The path of an output that it spoils.
+        argument: The path of the argument that brought it, such as `args[1]['x']`.
+        number: The operation's number, as `trace_ops` counts.
+        primitive: The operation's name.
+        layer: Its matmul's layer, or else the latest one upstream of it.
+        direction: "backward" if it exists only because of differentiation, else "forward".
+        iteration: Its position along the innermost loop's axis.
+        source: Your own `file:line`.
+        stack: The `file:line` of each frame outside JAX and Flax, innermost first.
+        shard: Its position in each `shard_map` around it.
+        operands: Their values at `index`, or their largest magnitudes if many elements made it.
+    """
 
     kind: Literal["operation", "argument", "constant", "compiled"]
     cause: str
     remedy: str
     dtype: str
     shape: tuple[int, ...]
-    value: Any  # the bad value at `index`
-    count: int  # of the bad elements made here, those that are masked later included
+    value: Any
+    count: int
     index: tuple[int, ...]
-    output: str = ""  # the path of an output that it spoils
-    argument: str | None = None  # a path, such as `args[1]['x']`
-    number: int | None = None  # as `trace_ops` counts
+    output: str = ""
+    argument: str | None = None
+    number: int | None = None
     primitive: str | None = None
     layer: str | None = None
     direction: Direction | None = None
     iteration: int | None = None
     source: str | None = None
-    stack: tuple[str, ...] = ()  # `file:line` of each frame outside JAX and Flax, innermost first
-    shard: tuple[int, ...] = ()  # its position in each `shard_map` around it
+    stack: tuple[str, ...] = ()
+    shard: tuple[int, ...] = ()
     operands: tuple[OperandValue, ...] = ()
 
     @property
     def what(self) -> str:
+        """Either "NaN" or "Inf"."""
         return "NaN" if self.value != self.value else "Inf"
 
     @property
@@ -104,14 +131,30 @@ def find_nonfinite(
     fn: Callable[..., Any],
     *args: Any,
     ignore: str | None = None,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
 ) -> NonFiniteOrigin | None:
-    """The origin of the NaN or Inf in `fn(*args)`, or None when every output is finite.
+    """Finds the earliest operation whose NaN or Inf reaches an output.
 
-    `ignore` is a regular expression for the paths of outputs that may hold them on purpose.
-    `params_argnum` or `params` say where the weights are, which name the layers. The arguments
-    are left as they were: nothing is donated, and NNX objects are not updated.
+    One that is masked or absorbed on its way is no origin. The arguments are left as they were:
+    nothing is donated, and NNX objects are not updated.
+
+    Args:
+        fn: The function. It may be jitted, sharded or differentiated.
+        *args: Its arguments.
+        ignore: A regular expression for the paths of outputs that may be non-finite on purpose.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        A `NonFiniteOrigin`, or None when every output is finite.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> origin = fd.find_nonfinite(lambda x: jnp.log(x).sum(), jnp.array([1.0, -1.0]))
+        >>> origin.primitive, origin.index, origin.cause
+        ('log', (1,), 'log of a negative number')
     """
     # Python's numbers are static, which would hide that the NaN was an argument.
     is_bad = lambda leaf: isinstance(leaf, float) and not math.isfinite(leaf)

@@ -21,16 +21,24 @@ from fp8debug.ir import values
 from fp8debug.ir.graph import Graph
 from fp8debug.ir.program import is_array, is_nnx_object, trace
 from fp8debug.ir.walker import Path
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.messages import printable
 
 
 class NonFiniteError(FloatingPointError):
-    """A guarded step gave a NaN or an Inf."""
+    """A guarded step gave a NaN or an Inf.
 
-    step: int  # how many calls of the guard came before
-    origin: NonFiniteOrigin | None  # None if the search for it failed, which the message then says
-    inputs: tuple[Any, ...]  # the call's arguments, untouched: they hold the last good state
-    path: stored.Location | None  # where they were saved
+    Attributes:
+        step: How many calls of the guard came before.
+        origin: Where it began. None if the search failed, which the message then says.
+        inputs: The call's arguments, untouched. They hold the last good state.
+        path: Where they were saved, for `load_inputs`. None if they were not.
+    """
+
+    step: int
+    origin: NonFiniteOrigin | None
+    inputs: tuple[Any, ...]
+    path: stored.Location | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +64,34 @@ def guard(
     ignore: str | None = None,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
 ) -> Callable[..., Any]:
-    """`step`, jitted and followed by a check of its outputs; a bad one raises `NonFiniteError`.
+    """Stops a long run at its first NaN or Inf, with that step's arguments and the origin.
 
-    The failing call's arguments are saved under `folder`, unless that is None. They must outlive
-    the call, so **nothing is donated**, whatever `step` asks for, and NNX objects are updated
-    only after a good step. Arrays, ints and floats are traced; other leaves, and the arguments
-    named by `static_argnums` and `static_argnames`, are static. `ignore` is as in `find_nonfinite`.
+    The arguments must outlive the call, so nothing is donated, whatever `step` asks for. NNX
+    objects are updated only after a good step.
+
+    Args:
+        step: The step. The guard jits it: arrays, ints and floats are traced, and other leaves
+            are static.
+        folder: Where the failing call's arguments are saved. None saves nothing.
+        ignore: A regular expression for the paths of outputs that may be non-finite on purpose.
+        static_argnums: Further static arguments, as in `jax.jit`.
+        static_argnames: The same, by keyword.
+        params_argnum: Which arguments hold the weights, after which layers are named.
+
+    Returns:
+        A function to call in place of `step`. It raises `NonFiniteError` when an output is bad.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> guarded, x = fd.guard(lambda x: x * x, folder=None), jnp.float16(4)
+        >>> try:
+        ...     for _ in range(5):
+        ...         x = guarded(x)
+        ... except fd.NonFiniteError as error:
+        ...     print(error.step, error.origin.primitive, *error.inputs)
+        2 mul 256.0
     """
     if not callable(step):
         raise TypeError(f"guard takes the step function, not {type(step).__name__}.")

@@ -12,6 +12,7 @@ from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, r
 from fp8debug.display import Displayed, Parts, Table
 from fp8debug.ir import values
 from fp8debug.ir.program import trace
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.messages import nearest, typed
 
 _SHOWN = 200  # rows of a `repr`, so that a notebook is not flooded
@@ -31,7 +32,15 @@ class TracedOp(Operation):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Trace(Displayed, Sequence[TracedOp]):
-    """`str` gives every row, and `repr` the first and the last hundred."""
+    """The rows of `trace_ops`, as a sequence. A slice of it is a `Trace` too.
+
+    `print` shows every row, and `repr` the first and the last hundred.
+
+    Attributes:
+        ops: The rows. Each has an operation's `number`, `primitive`, `layer`, `direction`,
+            `iteration` and `source`, and its result's `shape`, `dtype`, `min`, `max`, `nans` and
+            `infs`.
+    """
 
     ops: tuple[TracedOp, ...]
 
@@ -72,13 +81,28 @@ def trace_ops(
     *args: Any,
     ops: Iterable[int] | None = None,
     layers: str | None = None,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
 ) -> Trace:
-    """Runs `fn(*args)` one operation at a time, and describes each result.
+    """Runs a function one operation at a time, and describes each result.
 
-    `ops` keeps the operations with these numbers, and `layers` those in whose layer's name this
-    regular expression is found. Neither changes the numbering.
+    Args:
+        fn: The function. Its loops, branches and inner `jit`s are opened.
+        *args: Its arguments.
+        ops: The numbers of the operations to keep, such as `range(120, 140)`.
+        layers: A regular expression for the layers to keep. Neither filter changes the numbers.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        A `Trace`, in the order of running.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> rows = fd.trace_ops(lambda x: jnp.sqrt(x - 1), jnp.array([0.0, 5.0]))
+        >>> [(row.primitive, row.max, row.nans) for row in rows]
+        [('sub', 4.0, 0), ('sqrt', 2.0, 1)]
     """
     if ops is not None and not isinstance(ops, range):
         if not isinstance(ops, Iterable) or isinstance(ops, str):

@@ -20,6 +20,7 @@ from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.ir import retype, values, walker
 from fp8debug.ir.graph import CONSTANT, Node
 from fp8debug.ir.program import trace
+from fp8debug.matmuls.leaves import Argnums
 
 _TAP_BYTES = 1 << 28  # how much of a compiled run's intermediates is held at once
 _SHOWN = 10
@@ -27,6 +28,8 @@ _SHOWN = 10
 
 @dataclasses.dataclass(frozen=True)
 class OutputError:
+    """How far one output is from the reference's."""
+
     output: str
     dtype: str
     error: float  # the L2 norm of the difference over that of the reference
@@ -37,23 +40,29 @@ class OutputError:
 
     @property
     def ok(self) -> bool:
+        """Whether both the error and the doubt are within the tolerance."""
         return self.error <= self.tolerance and self.doubt <= self.tolerance
 
 
 @dataclasses.dataclass(frozen=True)
 class Divergence(Operation):
+    """The operation at which two runs part, with its result's relative L2 error."""
+
     error: float
     tolerance: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Agreement(Displayed):
+    """One comparison of two runs."""
+
     title: str
     outputs: tuple[OutputError, ...]
     first: Divergence | None  # the first operation whose error lasts until an output
 
     @property
     def ok(self) -> bool:
+        """Whether every output is known to be within its tolerance."""
         return all(output.ok for output in self.outputs)
 
     def _parts(self) -> Parts:
@@ -81,12 +90,25 @@ class Agreement(Displayed):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Accuracy(Displayed):
-    compiled: Agreement  # the jitted function against its operations run one by one
-    precision: Agreement | None  # None if the function is in float64 already
-    nonfinite: tuple[str, ...]  # outputs that hold a NaN or an Inf in the eager run
+    """The two comparisons of `check_accuracy`.
+
+    Each has `ok`, `outputs` with every output's `error` and `tolerance`, and `first`, the first
+    operation whose error lasts until an output.
+
+    Attributes:
+        compiled: The jitted function against its operations, run one by one.
+        precision: Those operations against the same in float32, or in float64 if none is
+            narrower. None if the function is in float64 already.
+        nonfinite: The outputs that hold a NaN or an Inf in the eager run.
+    """
+
+    compiled: Agreement
+    precision: Agreement | None
+    nonfinite: tuple[str, ...]
 
     @property
     def ok(self) -> bool:
+        """Whether both comparisons agree. It is false too when one cannot tell."""
         return self.compiled.ok and (self.precision is None or self.precision.ok)
 
     def _parts(self) -> Parts:
@@ -100,14 +122,31 @@ def check_accuracy(
     fn: Callable[..., Any],
     *args: Any,
     tolerance: float | None = None,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
 ) -> Accuracy:
-    """Compares `fn(*args)` run operation by operation with its compiled and its widened forms.
+    """Compares a function's eager run with its compiled run, and with one in a wider dtype.
 
-    The default `tolerance` on a value's relative L2 error is half the digits of the narrowest
-    float that it went through: 3.5e-4 for float32, 0.031 for float16 and 0.088 for bfloat16.
-    A float32 matmul counts as the format that it multiplies in, such as TF32 on a GPU.
+    Args:
+        fn: The function.
+        *args: Its arguments.
+        tolerance: The relative L2 error that a value may have. By default it is half the digits
+            of the narrowest float that the value went through: 3.5e-4 for float32, 0.031 for
+            float16 and 0.088 for bfloat16. A float32 matmul counts as the format that it
+            multiplies in, such as TF32 on a GPU.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        An `Accuracy`, with each output's error and the first operation that diverges.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> variance = lambda x: (x * x).mean() - x.mean() ** 2
+        >>> found = fd.check_accuracy(variance, jnp.array([1e4, 10001.0]))
+        >>> found.ok, found.precision.first.primitive
+        (False, 'sub')
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance is a relative error from 0 up, not {tolerance!r}.")
