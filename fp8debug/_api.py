@@ -14,7 +14,8 @@ from fp8debug.analysis.nonfinite.guard import NonFiniteError, guard
 from fp8debug.analysis.nonfinite.trace import Trace, trace_ops
 from fp8debug.analysis.plan.api import plan
 from fp8debug.analysis.plan.result import Plan, load_plan
-from fp8debug.analysis.rounding.accuracy import Accuracy, check_accuracy
+from fp8debug.analysis.rounding.accuracy import check_accuracy
+from fp8debug.analysis.rounding.agreement import Accuracy
 from fp8debug.analysis.sensitivity.api import sensitivity
 from fp8debug.analysis.sensitivity.result import Sensitivity
 from fp8debug.config.dumps import Dump, load_dump

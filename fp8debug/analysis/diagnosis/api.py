@@ -11,7 +11,8 @@ import numpy as np
 from fp8debug import compat
 from fp8debug.analysis.diagnosis import state
 from fp8debug.analysis.diagnosis.checks import Diagnosis
-from fp8debug.analysis.diagnosis.examination import Examination, at, is_loss, with_gradient
+from fp8debug.analysis.diagnosis.examination import Examination, is_loss, with_gradient
+from fp8debug.analysis.diagnosis.words import at
 from fp8debug.analysis.nonfinite.api import watched_outputs
 from fp8debug.analysis.replay import Subject
 from fp8debug.analysis.rounding.evaluate import is_small

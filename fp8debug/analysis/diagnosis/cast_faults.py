@@ -4,9 +4,10 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 
-from fp8debug.analysis.diagnosis.casts import Clipping, Flushing, Grid, NarrowCast
+from fp8debug.analysis.diagnosis.casts import Clipping, Flushing, NarrowCast, ValueGrid
 from fp8debug.analysis.diagnosis.checkup import Readings
-from fp8debug.analysis.diagnosis.examination import Examination, finding, percent
+from fp8debug.analysis.diagnosis.examination import Examination
+from fp8debug.analysis.diagnosis.words import finding, percent
 from fp8debug.findings import Finding, Place
 from fp8debug.ir.primitives import MATMULS, PARTS, Nature, named
 from fp8debug.ir.values import aval_of
@@ -89,7 +90,7 @@ _FROZEN = (
 )
 
 
-def _overflow(grid: Grid, seen: Clipping) -> Finding:
+def _overflow(grid: ValueGrid, seen: Clipping) -> Finding:
     return finding(
         "overflow",
         f"A cast to {grid.dtype} clips",
@@ -103,7 +104,7 @@ def _overflow(grid: Grid, seen: Clipping) -> Finding:
     )
 
 
-def _underflow(grid: Grid, seen: Flushing) -> Finding:
+def _underflow(grid: ValueGrid, seen: Flushing) -> Finding:
     remedy = "Its largest values leave the rest no room. Give each row or block a scale of its own."
     if 0 < seen.amax < grid.largest / 4:
         room = grid.largest / seen.amax
@@ -120,7 +121,7 @@ def _underflow(grid: Grid, seen: Flushing) -> Finding:
     )
 
 
-def _padding(grid: Grid, seen: Flushing) -> Finding:
+def _padding(grid: ValueGrid, seen: Flushing) -> Finding:
     return finding(
         "padding",
         "Rows that reach no output set a scale",

@@ -24,7 +24,7 @@ _ROUNDS, _ADDS = named(Nature.ROUND), named(Nature.ADD)
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class ValueGrid:
     """The values that a narrow dtype can hold."""
 
     dtype: np.dtype
@@ -35,7 +35,7 @@ class Grid:
     flush_limit: float  # the share of values that a healthy cast may flush
 
     @classmethod
-    def of(cls, dtype: np.dtype) -> "Grid | None":
+    def of(cls, dtype: np.dtype) -> "ValueGrid | None":
         if jnp.issubdtype(dtype, jnp.integer) and (info := jnp.iinfo(dtype)).bits <= 8:
             return cls.of_integers(dtype, info.min, info.max)
         if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize > 1:
@@ -46,7 +46,7 @@ class Grid:
         return cls(dtype, -largest, largest, float(real.tiny), 0.21 * float(real.eps), limit)
 
     @classmethod
-    def of_integers(cls, dtype: np.dtype, lowest: float, largest: float) -> "Grid":
+    def of_integers(cls, dtype: np.dtype, lowest: float, largest: float) -> "ValueGrid":
         ordinary = 0.027 if largest > 64 else max(0.12, 0.5 / largest)
         return cls(dtype, lowest, largest, 4.0, ordinary, 0.6)
 
@@ -76,7 +76,7 @@ class Flushing(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class NarrowCast:
     path: Path
-    dtype_grid: Grid
+    dtype_grid: ValueGrid
     clips: tuple[Gauge, ...]  # at the cast itself, and at each clip just before it
     flush: Gauge  # at the operation that rounds
     scaled: frozenset[Path]  # where its operand comes from, before it is clipped and rounded
@@ -85,13 +85,13 @@ class NarrowCast:
     def gauges(self) -> list[Gauge]:
         return [*self.clips, self.flush]
 
-    def grid(self, readings: Readings) -> Grid:
+    def grid(self, readings: Readings) -> ValueGrid:
         """An int8 often holds codes of fewer bits, which its bound or its largest code shows."""
         own, bound = self.dtype_grid, self.clipping(readings).bound
         if not bound and math.isclose(self.flushing(readings).amax, 7, rel_tol=0.005):
             bound = 7
         is_narrower = own.is_integer and 1 <= bound < own.largest
-        return Grid.of_integers(own.dtype, own.lowest, bound) if is_narrower else own
+        return ValueGrid.of_integers(own.dtype, own.lowest, bound) if is_narrower else own
 
     def clipping(self, readings: Readings) -> Clipping:
         """At its worst iteration. The two sides of a clip add up."""
@@ -112,7 +112,7 @@ def find_casts(graph: Graph) -> Iterator[NarrowCast]:
         if node.name != "convert_element_type" or path not in graph.live:
             continue
         result = aval_of(node.eqn.outvars[0])
-        if not result.size or not (grid := Grid.of(result.dtype)):
+        if not result.size or not (grid := ValueGrid.of(result.dtype)):
             continue
         steps = {step: graph.nodes[step] for step in _lead_up(graph, path, grid.is_integer)}
         on_floats = [step for step, node in steps.items() if is_float(node.eqn.invars[0].aval)]
@@ -166,7 +166,7 @@ def _relative(difference: jax.Array, array: jax.Array) -> jax.Array:
 
 
 def _read_clipping(
-    grid: Grid, has_zero_point: bool, name: str, operand: int, inputs: Arrays, outputs: Arrays
+    grid: ValueGrid, has_zero_point: bool, name: str, operand: int, inputs: Arrays, outputs: Arrays
 ) -> jax.Array:
     array = _finite(inputs[operand])
     if name in CLIPS:
@@ -183,7 +183,7 @@ def _read_clipping(
     return jnp.stack([(cut > 0).mean(), _relative(cut, tensor), amax, _rms(tensor), bound])
 
 
-def _read_flushing(grid: Grid, inputs: Arrays, outputs: Arrays) -> jax.Array:
+def _read_flushing(grid: ValueGrid, inputs: Arrays, outputs: Arrays) -> jax.Array:
     array, kept = _finite(inputs[0]), _finite(outputs[0])
     size, nonzero = abs(array), jnp.maximum((array != 0).sum(dtype=jnp.float32), 1)
     is_coarse = (size > 0) & (size < grid.coarse)

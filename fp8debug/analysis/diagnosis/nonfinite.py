@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.analysis.diagnosis.checkup import Readings
-from fp8debug.analysis.diagnosis.examination import Examination, Gauge, finding, percent
+from fp8debug.analysis.diagnosis.examination import Examination, Gauge
+from fp8debug.analysis.diagnosis.words import finding, percent
 from fp8debug.analysis.nonfinite import causes
 from fp8debug.analysis.nonfinite.api import NonFiniteOrigin, locate, locate_within
 from fp8debug.analysis.rounding.evaluate import Arrays

@@ -1,4 +1,4 @@
-"""Decides which outputs to judge, has the roundings searched, and words what is found."""
+"""Has a call's roundings searched, and words what is found."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,23 +7,20 @@ import jax
 import numpy as np
 
 from fp8debug.analysis.diagnosis.casts import NarrowCast, without_loud_rows
-from fp8debug.analysis.diagnosis.examination import Examination, at, finding, percent
+from fp8debug.analysis.diagnosis.examination import Examination
 from fp8debug.analysis.diagnosis.state import Carry
-from fp8debug.analysis.float16 import roles
+from fp8debug.analysis.diagnosis.targets import find_targets
+from fp8debug.analysis.diagnosis.words import at, finding, percent
 from fp8debug.analysis.rounding.choices import Choices
-from fp8debug.analysis.rounding.errors import Target
 from fp8debug.analysis.rounding.evaluate import imitated
 from fp8debug.analysis.rounding.search import Culprit, Search
 from fp8debug.analysis.rounding.suspects import Suspect, Switch, find_suspects
 from fp8debug.analysis.rounding.trials import Trials
 from fp8debug.findings import Finding
-from fp8debug.ir import primitives, values
-from fp8debug.ir.primitives import Nature
+from fp8debug.ir import primitives
 from fp8debug.ir.walker import Path
 from fp8debug.messages import typed
 
-_ROOTS = primitives.named(Nature.ROOT) | {"sign"}
-_SQUARES = {"square", "abs"}
 _SMALL = 1 << 16  # Larger state was trained in the dtype that it has, and had no finer original.
 _UNCHANGED = 1e-4
 
@@ -41,7 +38,7 @@ class Roundings:
         on_run: Callable[[], None],
     ) -> None:
         self.examination, graph = examination, examination.graph
-        self.targets = _targets(examination, states, watched)
+        self.targets = find_targets(examination, states, watched)
         relevant = graph.upstream(s for t in self.targets for s in graph.results[t.output])
         relevant |= graph.upstream(graph.sinks.difference(*graph.results))
         # How an optimizer stores its state is a matter of lost updates.
@@ -181,48 +178,3 @@ def _wider_dtype(examination: Examination) -> np.dtype:
     nodes = examination.graph.nodes.values()
     is_narrow = any(imitated(n.eqn) or any(d.itemsize < 4 for d in n.floats) for n in nodes)
     return np.dtype(np.float32 if is_narrow or jax.default_backend() == "tpu" else np.float64)
-
-
-def _targets(
-    examination: Examination, states: Sequence[Carry], watched: Collection[int]
-) -> list[Target]:
-    """In a train step, the gradient is judged by the state that it changes most directly.
-
-    Adam divides each gradient by its size, so that the noise in a zero one becomes a whole step.
-    """
-    graph, avals = examination.graph, examination.program.jaxpr.out_avals
-    optimizer = examination.optimizer
-    arrays = {
-        p
-        for p in optimizer
-        if any(getattr(v.aval, "size", 0) > 1 for v in graph.nodes[p].eqn.outvars)
-    }
-
-    def is_square(path: Path) -> bool:
-        node = graph.nodes[path]
-        is_own_product = node.name == "mul" and node.operands[0] == node.operands[1]
-        return node.name in _SQUARES or is_own_product or node.eqn.params.get("y") == 2
-
-    rooted = graph.downstream(
-        (p for p in arrays if graph.nodes[p].name in _ROOTS), arrays.__contains__
-    )
-    squared = graph.downstream(filter(is_square, arrays), arrays.__contains__)
-    sums = roles.summed(graph) & graph.transposed
-    summed = sums | graph.downstream(examination.users(sums), arrays.__contains__)
-    updated = {state.output: state for state in states}
-    plain, gradients = [], dict[int, list[Target]]()
-    for i in watched:
-        name, sources = examination.outputs[i], graph.results[i]
-        if not values.is_numeric(avals[i]) or not avals[i].size:
-            continue
-        is_gradient = sources & graph.transposed or sources & arrays
-        if not is_gradient or not values.is_float(avals[i]):
-            plain += [] if sources & optimizer else [Target(name, i)]
-            continue
-        target = Target(name, i, "summed gradient" if sources & summed else "gradient")
-        if state := updated.get(i):
-            name = f"the update of {examination.arguments[state.argument]}"
-            target = Target(name, i, target.role, state.argument, state.decay or 1.0)
-        distortion = 2 if sources & rooted else 1 if sources & squared else 0
-        gradients.setdefault(distortion, []).append(target)
-    return plain + (gradients.get(0) or gradients.get(1) or [])

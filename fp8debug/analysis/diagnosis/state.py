@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
-from fp8debug.analysis.diagnosis.examination import Examination, Gauge, finding, percent
+from fp8debug.analysis.diagnosis.examination import Examination, Gauge
+from fp8debug.analysis.diagnosis.words import finding, percent
 from fp8debug.analysis.rounding.evaluate import Arrays
 from fp8debug.findings import Finding
 from fp8debug.ir import primitives

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.analysis.diagnosis.checkup import Readings
-from fp8debug.analysis.diagnosis.examination import Examination, Gauge, finding
+from fp8debug.analysis.diagnosis.examination import Examination, Gauge
+from fp8debug.analysis.diagnosis.words import finding
 from fp8debug.analysis.replay import canonical
 from fp8debug.analysis.rounding.evaluate import Arrays
 from fp8debug.findings import Finding

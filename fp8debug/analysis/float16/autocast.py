@@ -92,13 +92,13 @@ def autocast(
     def cast(*args: Any, **kwargs: Any) -> Any:
         program = trace(fn, args, kwargs)
         caster = _Caster(Subject.of(program, params_argnum, params), narrow, items, margin)
-        inputs = [_Value(jnp.asarray(array)) for array in program.inputs]
+        inputs = [_Operand(jnp.asarray(array)) for array in program.inputs]
         return program.finish(caster.bounded(program.jaxpr, inputs, ()))
 
     return cast
 
 
-class _Value(NamedTuple):
+class _Operand(NamedTuple):
     array: Any
     adapts: bool = True  # made from arguments and constants that fit, so it may be cast down
     site: Path = ()  # the latest site upstream
@@ -145,24 +145,24 @@ class _Caster:
                 self.kept.add(paths[tag])
                 self.large |= {paths[tag]} if operand < 0 else set()
 
-    def bounded(self, jaxpr: Jaxpr, inputs: Sequence[_Value], path: Path) -> list[Any]:
+    def bounded(self, jaxpr: Jaxpr, inputs: Sequence[_Operand], path: Path) -> list[Any]:
         """A body's results, in the dtypes that it was traced with."""
         outputs = [value.array for value in self.body(jaxpr, inputs, path)]
         return retype.as_traced(outputs, jaxpr.jaxpr.outvars)
 
-    def body(self, jaxpr: Jaxpr, inputs: Sequence[_Value], path: Path) -> list[_Value]:
+    def body(self, jaxpr: Jaxpr, inputs: Sequence[_Operand], path: Path) -> list[_Operand]:
         visit = lambda index, eqn, inputs: self.equation(eqn, inputs, (*path, index))
         return walker.walk(jaxpr, inputs, visit, self.constant)
 
-    def constant(self, value: Any) -> _Value:
+    def constant(self, value: Any) -> _Operand:
         array = value if isinstance(value, jax.Array | jax.Ref) else jnp.asarray(value)
         if isinstance(value, Tracer) or not values.is_float(array):
-            return _Value(array)
+            return _Operand(array)
         info, sizes = jnp.finfo(self.narrow), abs(np.asarray(value, float))
         amax = sizes[np.isfinite(sizes)].max(initial=0)
-        return _Value(array, not amax or float(info.smallest_normal) <= amax <= float(info.max))
+        return _Operand(array, not amax or float(info.smallest_normal) <= amax <= float(info.max))
 
-    def equation(self, eqn: Eqn, inputs: list[_Value], path: Path) -> list[_Value]:
+    def equation(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> list[_Operand]:
         if path in self.graph.containers:
             return self.container(eqn, inputs, path)
         site = path if path in self.matmuls else max((x.site for x in inputs), default=())
@@ -172,10 +172,10 @@ class _Caster:
             outputs = compat.bind(eqn, retype.as_traced(arrays, eqn.invars))
         else:
             outputs = retype.bind_as(eqn, arrays, dtype)
-        return [_Value(array, adapts, site) for array in outputs]
+        return [_Operand(array, adapts, site) for array in outputs]
 
     def choose(
-        self, eqn: Eqn, inputs: list[_Value], path: Path, site: Path
+        self, eqn: Eqn, inputs: list[_Operand], path: Path, site: Path
     ) -> tuple[np.dtype | None, bool]:
         """The dtype to compute in, or None for that of the trace; and whether the result adapts."""
         name = eqn.primitive.name
@@ -212,11 +212,11 @@ class _Caster:
         form = FORMS["dot_general"](eqn)
         return bool(form and form.contracts)
 
-    def container(self, eqn: Eqn, inputs: list[_Value], path: Path) -> list[_Value]:
+    def container(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> list[_Operand]:
         container = walker.CONTAINERS[eqn.primitive.name]
         bodies, site = container.bodies(eqn), max((x.site for x in inputs), default=())
         if container.control is Control.CALL:
-            inside: list[_Value] = []
+            inside: list[_Operand] = []
 
             def run_open(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
                 given = [x._replace(array=array) for x, array in zip(inputs, arrays, strict=True)]
@@ -233,16 +233,16 @@ class _Caster:
         def run(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
             body = bodies[i]
             adapts = [inputs[k].adapts and n not in body.carry for n, k in enumerate(body.inputs)]
-            given = [_Value(*pair, site) for pair in zip(arrays, adapts, strict=True)]
+            given = [_Operand(*pair, site) for pair in zip(arrays, adapts, strict=True)]
             return self.bounded(body.jaxpr, given, (*path, i)), lanes
 
         arrays, _ = container.rebuild(eqn, run, arrays, ())
         site = max([site, *(p for p in within if p in self.matmuls)])
-        return [_Value(array, False, site) for array in arrays]
+        return [_Operand(array, False, site) for array in arrays]
 
     def custom(
-        self, eqn: Eqn, inputs: list[_Value], arrays: list[Any], within: list[Path], site: Path
-    ) -> list[_Value]:
+        self, eqn: Eqn, inputs: list[_Operand], arrays: list[Any], within: list[Path], site: Path
+    ) -> list[_Operand]:
         """A function with a custom derivative runs as it was traced, so that the rule survives."""
         for node in (self.graph.nodes[p] for p in within if self.graph.nodes[p].name in MATMULS):
             message = (
@@ -251,4 +251,4 @@ class _Caster:
             )
             warnings.warn(printable(message), stacklevel=2)
         adapts = all(x.adapts for x in inputs if values.is_float(x.array))
-        return [_Value(array, adapts, site) for array in compat.bind(eqn, arrays)]
+        return [_Operand(array, adapts, site) for array in compat.bind(eqn, arrays)]
