@@ -64,6 +64,8 @@ class Finding:
     def _paragraphs(self) -> list[str]:
         what_if = " (what-if)" if self.is_what_if else ""
         tensor = " ".join(filter(None, [self.layer, self.tensor]))
+        if self.layer and (self.source or self.argument):  # Beside those, a bare name is obscure.
+            tensor = f"layer {tensor}"
         since = self.since and f"from {self.since}"
         place = ", ".join(filter(None, [self.source, self.argument, tensor, since]))
         lines = [": ".join(filter(None, [self.title + what_if, place])), self.detail]

@@ -42,9 +42,7 @@ class Subject:
 
     @classmethod
     def of(cls, program: Program, params_argnum: Argnums | None, params: Any) -> "Subject":
-        if params_argnum == 0 and not program.layout[0]:
-            params_argnum = None
-        gemms = Inventory.of(program.jaxpr, Parameters.of(program, params_argnum, params)).gemms
+        gemms = Inventory.of(program.jaxpr, parameters_of(program, params_argnum, params)).gemms
         named = (g for g in gemms if g.site.weight and not g.site.is_attention)
         matmuls = {gemm.path: gemm for gemm in named if gemm.site.reason is not NOT_A_GEMM}
         return cls(program, Graph(program.jaxpr), matmuls)
@@ -54,6 +52,12 @@ class Subject:
         """Every name that an operation's `layer` may have."""
         names = (m.layer(i) for m in self.matmuls.values() for i in m.iterations())
         return list(dict.fromkeys(names))
+
+
+def parameters_of(program: Program, params_argnum: Argnums | None, params: Any) -> Parameters:
+    """The default of 0 is no error for a function that takes no arguments."""
+    has_none = params_argnum == 0 and not program.layout[0]
+    return Parameters.of(program, None if has_none else params_argnum, params)
 
 
 @dataclasses.dataclass(frozen=True)

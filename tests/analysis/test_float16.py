@@ -178,6 +178,30 @@ def test_autocast_keeps_what_the_report_or_a_name_says():
     assert dtypes(fd.autocast(residual, jnp.bfloat16), *args) == ["bfloat16"] * 2
 
 
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_autocast_does_not_narrow_the_phases_of_rope(dtype):
+    positions, table = np.arange(4001, 4005), 10000.0 ** (-np.arange(4) / 4)
+
+    def rotated(w, x, positions):
+        return (x @ w) * jnp.cos(jnp.einsum("i,j->ij", positions.astype(f32), f32(table)))
+
+    args = EYE, np.ones((4, 4), f32), positions
+    half = fd.autocast(rotated, dtype)
+    np.testing.assert_allclose(half(*args), np.cos(np.outer(positions, table)), atol=0.01)
+    assert sorted(dtypes(half, *args)) == [np.dtype(dtype).name, "float32"]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_autocast_keeps_an_integer_count_that_does_not_fit(named):
+    mean = lambda w, x, mask: (x @ w) / mask.sum()
+    args = 1000 * EYE, ROW, np.ones(100_000, np.int32)
+    found = quietly(mean, *args)
+    assert (found.first.primitive, found.first.amax) == ("convert_element_type", 100_000)
+    half = fd.autocast(mean, keep=found.first.primitive if named else found)
+    np.testing.assert_allclose(half(*args), ROW / 100, rtol=1e-3)
+    assert dtypes(half, *args) == ["float16"]
+
+
 def test_autocast_refuses_what_it_cannot_honour():
     with pytest.raises(ValueError, match="Did you mean 'out'"):
         fd.autocast(residual, keep="outt")(PARAMS, ROW)

@@ -60,6 +60,23 @@ def test_the_matmuls_of_a_backward_pass_belong_to_their_sites():
     assert [r.direction for r in rows] == ["forward"] * 4 + ["backward"] * 7
 
 
+def test_every_analysis_names_layers_as_watching_does():
+    def model(params, x):
+        for part in jnp.split(params["stack"], 2):
+            x = x @ part[0]
+        x = jnp.einsum("td,d->td", x, params["gain"])  # It contracts nothing, so it is no layer.
+        return jnp.log(x @ jnp.concatenate([params["q"], params["k"]], 1))
+
+    params = {"stack": PARAMS["stack"], "gain": X[0] ** 2, "q": X.T, "k": -X.T}
+    records = fd.collect(model, fd.Watch(["max"]))(params, X)[1].records()
+    watched = {record.layer for record in records}
+    assert len(watched) == 3
+    assert {row.layer for row in fd.trace_ops(model, params, X)} - {None} == watched
+    assert fd.find_nonfinite(model, params, X).layer == "q+k"
+    with pytest.warns(fd.RangeWarning, match="not finite"):
+        assert fd.check_range(model, params, X).layers.keys() - {None} == watched
+
+
 def test_keys_integers_and_inner_refs_are_traced_too():
     def fn(key):
         ref = jax.new_ref(jnp.arange(3))

@@ -75,6 +75,27 @@ def test_other_ways_to_lose_an_update(update, dtype):
     assert "bfloat16" in found.detail
 
 
+@slow
+def test_state_is_followed_through_pmap():
+    def step(w, mean, g):
+        return w - 1e-4 * lax.pmean(g, "devices"), 0.9999 * mean + 0.0001 * g
+
+    ones = np.ones((4, 64), bf16)
+    found = fd.diagnose(jax.pmap(step, "devices"), ones, ones, 2 * ones)
+    assert {f.argument: f.title for f in found} == {
+        "args[0]": "An update is rounded away",
+        "args[1]": "A running average never decays",
+    }
+
+
+def test_a_decay_that_was_rounded_during_tracing_is_noted():
+    def is_noted(dtype):
+        notes = fd.diagnose(lambda w: w * (1 - 1e-4), np.ones(8, dtype)).notes
+        return any("args[0] is multiplied by exactly 1" in note for note in notes)
+
+    assert is_noted(bf16) and not is_noted(f32)
+
+
 def test_a_float32_counter_that_has_stopped():
     def count(tokens, batch):
         return tokens + batch.size  # count
@@ -314,6 +335,19 @@ def test_a_scale_that_is_upside_down_or_missing_from_other_codes():
     (found,) = fd.diagnose(linear, {"w": cast(f32(w) * 6 / 448, E2M1)}, x)
     assert "float4_e2m1fn" in found.detail
     assert not fd.diagnose(linear, {"w": f32(np.arange(256).reshape(16, 16) % 8)}, x)
+
+
+def test_an_embedding_whose_scale_was_dropped():
+    def embed(params, ids):
+        return params["table"][ids].astype(f32)  # embed
+
+    (table, scale), ids = codes_and_scale(E4M3), np.arange(4)
+    found = fd.diagnose(embed, {"table": table}, ids)
+    assert summary(found) == [("dropped_scale", at("embed"), "args[0]['table']")]
+    scaled = lambda params, ids: embed(params, ids) * params["scale"]
+    assert not fd.diagnose(scaled, {"table": table, "scale": scale}, ids)
+    experts = np.arange(128, dtype=np.int8).reshape(16, 8)
+    assert not fd.diagnose(lambda experts, ids: experts[ids], experts, ids)
 
 
 def test_fnuz_bytes_read_as_fn():

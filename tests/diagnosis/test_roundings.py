@@ -83,6 +83,7 @@ def test_logits_are_blamed_and_not_what_they_make_narrow():
     tokens = (f32(hidden) @ f32(head["kernel"])).argmax(1).astype(np.int32)
     (found,) = fd.diagnose(log_probabilities, head, hidden, tokens, bf16)
     assert (found.source, found.layer) == (line_of(__file__, "logits"), "kernel")
+    assert "layer kernel" in " ".join(str(found).split())
     assert "preferred_element_type" in found.remedy and found.size_without < 0.001
     assert not fd.diagnose(log_probabilities, head, hidden, tokens, f32)
 
@@ -118,6 +119,28 @@ def test_a_sum_that_accumulates_in_16_bits(total, tag):
     (found,) = fd.diagnose(total, xs)
     assert found.source == line_of(__file__, tag)
     assert found.size == pytest.approx(error(total(jnp.asarray(xs))[:1].ravel()[0], 1000), abs=0.02)
+    assert ("Carry the loop's sum" in found.remedy) == (tag != "scatter")
+
+
+def test_a_float16_overflow_that_no_output_shows():
+    def norm(x):
+        return x * lax.rsqrt((x * x).astype(f32).mean(-1, keepdims=True))  # squares
+
+    x = normal(0, 4, 32, scale=300).astype(f16)
+    assert not np.any(jax.jit(norm, compiler_options={"xla_allow_excess_precision": False})(x))
+    (found,) = fd.diagnose(norm, x)
+    assert (found.source, found.size) == (line_of(__file__, "squares"), 1)
+    assert found.title.endswith("overflows") and "65504" in found.remedy
+
+
+@slow
+def test_a_loss_scale_is_advised_only_where_a_gradient_is_too_small():
+    def remedy(rows, scale):
+        loss = lambda table, ids: scale * table.astype(f16)[ids].astype(f32).sum()
+        return fd.diagnose(jax.grad(loss), normal(0, 2, 8), np.zeros(rows, np.int32))[0].remedy
+
+    assert remedy(rows=1, scale=1e-8).startswith("Scale the loss")
+    assert remedy(rows=4000, scale=1.0).startswith("Look the rows up")
 
 
 @slow
@@ -216,4 +239,24 @@ def test_a_sharded_gradient(how):
 
 def test_a_search_that_runs_out_says_so():
     found = fd.diagnose(waves, POSITIONS, runs=1)
-    assert not found and any("stopped after 1 run" in note for note in found.notes)
+    assert not found and any("stopped after 1 run," in note for note in found.notes)
+
+
+@slow
+def test_an_error_that_many_lines_share_is_noted():
+    def shifted(x):
+        return jnp.stack(
+            [(x[:n] + 30).astype(bf16).astype(f32)[:200] - 30 for n in range(200, 212)]
+        )
+
+    x = normal(0, 212)
+    found = fd.diagnose(shifted, x)
+    cost = error(shifted(x), np.tile(x[:200], (12, 1)))
+    assert not found and f"cost {100 * cost:.2g}%" in found.notes[0]
+    assert "no one line is to blame" in found.notes[0]
+
+
+def test_a_gradient_that_no_output_shows_is_noted():
+    step = lambda w, x: w - jnp.sign(jax.grad(lambda w: (x @ w.astype(bf16)).sum())(w))
+    notes = fd.diagnose(step, normal(0, 4, 4), normal(1, 2, 4).astype(bf16)).notes
+    assert any("Not checked: what roundings cost the gradient" in note for note in notes)

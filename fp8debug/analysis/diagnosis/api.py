@@ -14,18 +14,19 @@ from fp8debug.analysis.diagnosis.checks import Diagnosis
 from fp8debug.analysis.diagnosis.examination import Examination, is_loss, with_gradient
 from fp8debug.analysis.diagnosis.words import at
 from fp8debug.analysis.nonfinite.api import watched_outputs
-from fp8debug.analysis.replay import Subject
-from fp8debug.analysis.rounding.evaluate import is_small
+from fp8debug.analysis.replay import Subject, parameters_of
+from fp8debug.analysis.rounding.evaluate import work
 from fp8debug.findings import Finding, Findings
 from fp8debug.ir import retype, values
 from fp8debug.ir.graph import Graph, Node
 from fp8debug.ir.primitives import Nature, nature_of
 from fp8debug.ir.program import is_nnx_object, trace
-from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.matmuls.leaves import Argnums
 
 # Causes come before their effects. The other kinds follow, the largest first.
 _FIRST = ("misread_format", "nonfinite", "hidden_nonfinite", "dropped_scale")
-_RUNS, _RUNS_IF_SMALL = 16, 200
+_FEWEST_RUNS, _MOST_RUNS = 16, 200
+_WORK = 1 << 32  # Between those, the search may compute so many elements: seconds, on a CPU.
 
 
 def diagnose(
@@ -49,7 +50,7 @@ def diagnose(
         *args: Its arguments. Real ones are best: most faults depend on the values.
         ignore: A regular expression for the paths of outputs that are not to be checked.
         runs: How many runs the search for roundings may make before it confirms what it has.
-            By default 16, or 200 for a small function.
+            By default from 16 for a large function to 200 for a small one.
         progress: Whether to show a progress bar, if standard error is a terminal or a notebook.
         params_argnum: Which arguments hold the weights, after which layers are named, as in
             `fd.sites`.
@@ -66,13 +67,17 @@ def diagnose(
     """
     if runs is not None and (not isinstance(runs, int) or runs < 1):
         raise ValueError(f"runs is a whole number from 1 up, not {runs!r}.")
-    with _progress_bar(progress, runs or _RUNS) as advance:
+    with _progress_bar(progress, runs or _FEWEST_RUNS) as advance:
         examination, notes = _examine(fn, args, params_argnum, params)
         watched = watched_outputs(examination.outputs, ignore)
         diagnosis = Diagnosis(examination, watched, advance)
-        diagnosis.run(runs or (_RUNS_IF_SMALL if is_small(examination.graph) else _RUNS))
+        diagnosis.run(runs or _affordable_runs(examination.graph))
     notes += [*diagnosis.notes, *_blind_spots(examination, diagnosis.states)]
     return Findings(tuple(sorted(diagnosis.found, key=_rank)), tuple(notes))
+
+
+def _affordable_runs(graph: Graph) -> int:
+    return min(max(_WORK // max(work(graph), 1), _FEWEST_RUNS), _MOST_RUNS)
 
 
 def _rank(finding: Finding) -> tuple[int, float]:
@@ -91,9 +96,7 @@ def _examine(
     if not any(map(values.is_numeric, program.jaxpr.out_avals)):
         raise ValueError("The function returns no array, so there is nothing to diagnose.")
     arguments, outputs = values.input_paths(program), values.output_paths(program)
-    if params_argnum == 0 and not args:
-        params_argnum = None
-    weights = sorted(Parameters.of(program, params_argnum, params).by_input)
+    weights = sorted(parameters_of(program, params_argnum, params).by_input)
     trained = [i for i in weights if values.is_float(program.inputs[i])]
     trained = [i for i in trained if program.inputs[i].dtype.itemsize > 1]
     notes, adds_gradient = [], False
@@ -134,6 +137,12 @@ def _blind_spots(examination: Examination, states: Sequence[state.Carry]) -> Ite
                 "much in FNUZ as in FN; whether the scale makes up for that cannot be checked."
             )
             break
+    if idle := [s for s in states if state.is_scaled_by_one(examination, s)]:
+        yield (
+            f"{examination.arguments[idle[0].argument]} is multiplied by exactly 1 in 16 bits. If "
+            "that is a Python number such as 1 - 1e-4, it was rounded during tracing, and the decay "
+            "does nothing. Whether it is cannot be checked."
+        )
     if closed := [node for node in graph.nodes.values() if _is_closed(node)]:
         names = ", ".join(dict.fromkeys(node.name for node in closed))
         yield f"Not checked: what happens inside {names}{at(closed[0])}."

@@ -18,9 +18,8 @@ _SCALES = named(Nature.SCALE)
 
 @dataclasses.dataclass(frozen=True)
 class DelayedScales:
-    outputs: Mapping[
-        NarrowCast, Mapping[int, int]
-    ]  # for each argument of its scale, the next value
+    # For each argument of a cast's scale, the output that is its next value.
+    outputs: Mapping[NarrowCast, Mapping[int, int]]
 
     @classmethod
     def of(cls, examination: Examination, casts: Iterable[NarrowCast]) -> "DelayedScales":

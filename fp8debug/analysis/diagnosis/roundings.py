@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import jax
 import numpy as np
 
+from fp8debug.analysis.diagnosis.advice import advice
 from fp8debug.analysis.diagnosis.casts import NarrowCast, without_loud_rows
 from fp8debug.analysis.diagnosis.examination import Examination
 from fp8debug.analysis.diagnosis.state import Carry
@@ -17,9 +18,8 @@ from fp8debug.analysis.rounding.search import Culprit, Search
 from fp8debug.analysis.rounding.suspects import Suspect, Switch, find_suspects
 from fp8debug.analysis.rounding.trials import Trials
 from fp8debug.findings import Finding
-from fp8debug.ir import primitives
 from fp8debug.ir.walker import Path
-from fp8debug.messages import typed
+from fp8debug.messages import plural
 
 _SMALL = 1 << 16  # Larger state was trained in the dtype that it has, and had no finer original.
 _UNCHANGED = 1e-4
@@ -76,21 +76,22 @@ class Roundings:
         ]
         searches.sort(key=lambda search: -search.excess)
         found = [self._finding(culprit) for search in searches for culprit in search.culprits()]
-        return found, [*self._notes(searches, runs)]
+        return found, [*self._notes(searches, runs, bool(found))]
 
-    def _notes(self, searches: Sequence[Search], runs: int) -> Iterator[str]:
+    def _notes(self, searches: Sequence[Search], runs: int, has_findings: bool) -> Iterator[str]:
         for search in searches:
             if search.suspects[0].sort == "result":
-                errors = self.trials.errors(search.everything)
-                worst = int((errors / search.limits).argmax())
-                yield (
-                    f"Against {self.wide}, all of the operations' roundings together cost "
-                    f"{percent(errors[worst])}, in {self.trials.names[worst]}."
-                )
+                yield self._total(search, is_explained=has_findings or search.is_cut_short)
         if any(search.is_cut_short for search in searches):
             yield (
-                f"The search for roundings stopped after {runs} runs, so there may be more to "
-                "find. Cure these first, or raise runs=."
+                f"The search for roundings stopped after {runs} {plural('run', runs)}, so there may "
+                f"be more to find. {'Cure these first, or raise' if has_findings else 'Raise'} runs=."
+            )
+        is_judged = any(target.role != "value" for target in self.targets)
+        if self.examination.graph.transposed and not is_judged:
+            yield (
+                "Not checked: what roundings cost the gradient, since no output shows its size. "
+                "Pass the loss for that."
             )
         if loose := self.trials.choices.loose:
             node = self.examination.graph.nodes[loose[0]]
@@ -98,6 +99,17 @@ class Roundings:
                 f"Any rounding can tip a near tie of {node.name}{at(node)}, so what "
                 "follows from it is checked only for large errors."
             )
+
+    def _total(self, search: Search, is_explained: bool) -> str:
+        errors = self.trials.errors(search.everything)
+        worst, bits = int((errors / search.limits).argmax()), 4 * self.wide.itemsize
+        total = (
+            f"Against {self.wide}, the operations that round to {bits} bits together cost "
+            f"{percent(errors[worst])}, in {self.trials.names[worst]}."
+        )
+        if is_explained or search.excess < 1:
+            return total
+        return f"{total} That is more than ordinary, but no one line is to blame."
 
     def _finding(self, culprit: Culprit) -> Finding:
         suspect, nodes = culprit.suspect, self.examination.graph.nodes
@@ -118,9 +130,9 @@ class Roundings:
             detail += " The line is that of its first use."
         lines = dict.fromkeys(nodes[heir.paths[0]].source for heir in culprit.heirs)
         if lines := [line for line in lines if line != first.source]:
-            more = f" and {len(lines) - 1} more lines" if len(lines) > 1 else ""
-            detail += f" It makes {lines[0]}{more} narrow too, and they are counted with it."
-        title, remedy = self._advice(suspect)
+            more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""
+            detail += f" That includes what it makes narrow at {lines[0]}{more}."
+        title, remedy = advice(culprit, [nodes[path] for path in suspect.paths], self.wide)
         return finding(
             "rounding",
             title,
@@ -140,38 +152,6 @@ class Roundings:
     def _argument(self, suspect: Suspect) -> str | None:
         behind = {self.examination.argument_behind(path) for path in suspect.paths}
         return behind.pop() if len(behind) == 1 and suspect.sort != "stored" else None
-
-    def _advice(self, suspect: Suspect) -> tuple[str, str]:
-        """The title and the remedy."""
-        nodes = [self.examination.graph.nodes[path] for path in suspect.paths]
-        kind, wide = typed(suspect.dtype, suspect.shape), self.wide
-        if suspect.sort == "stored":
-            what = "an argument" if suspect.arguments else "a constant"
-            return (
-                f"The rounding of {what} to {kind} may cost accuracy",
-                f"Keep it in {wide} from where it is made or loaded. No later cast restores it.",
-            )
-        names = list(dict.fromkeys(node.name for node in nodes))
-        spelt = ["a cast" if name == "convert_element_type" else name for name in names]
-        backward = " in the backward pass" if nodes[0].is_transposed else ""
-        title = f"Rounding to {kind} by {', '.join(spelt[:3])}{backward} costs accuracy"
-        if wide == np.float64:
-            return (
-                title,
-                "Rearrange it so that large numbers do not cancel or wrap, or use float64.",
-            )
-        if backward and suspect.dtype == np.float16:
-            return title, f"Scale the loss, as fd.check_range shows, or compute this in {wide}."
-        if backward and "scatter-add" in names:
-            return title, f"Look the rows up in {wide}, and cast them afterwards."
-        if names[0] in primitives.MATMULS and not backward:
-            return (
-                title,
-                f"Give it preferred_element_type=jnp.{wide}, and keep the result in {wide}.",
-            )
-        if primitives.ACCUMULATIONS.intersection(names) or backward:
-            return title, f"Cast its operands to {wide} first, so that it sums in {wide}."
-        return title, f"Compute this value in {wide}, and cast only what is made from it."
 
 
 def _wider_dtype(examination: Examination) -> np.dtype:

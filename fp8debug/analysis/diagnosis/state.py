@@ -22,6 +22,7 @@ from fp8debug.ir.values import aval_of, is_float
 from fp8debug.ir.walker import Path
 
 _SUMS = primitives.named(Nature.ADD) - {"neg"} | {"scatter-add"}
+_VIEWS = primitives.named(Nature.TAG, Nature.LAYOUT)
 _LOST = 0.1  # the share of elements that deserves a finding
 _CHANCE = 32  # fewer elements than this may be bad luck, unless they are half of all
 # An average that forgets this fast can stall only within a few steps of its dtype from its target.
@@ -71,8 +72,10 @@ def find_states(examination: Examination) -> list[Carry]:
 def _updating(graph: Graph, argument: Path) -> set[Path]:
     def is_linear(path: Path) -> bool:
         node = graph.nodes[path]
-        if node.is_transposed or node.name == "broadcast_in_dim":
+        if node.is_transposed:
             return False
+        if node.name == "broadcast_in_dim":  # `pmap` puts an axis back with one.
+            return aval_of(node.eqn.invars[0]).size == aval_of(node.eqn.outvars[0]).size
         if primitives.nature_of(node.eqn) is Nature.SCALE:
             return any(np.prod(aval_of(atom).shape) == 1 for atom in node.eqn.invars)
         return node.name in _SUMS | primitives.PARTS | primitives.EXACT
@@ -107,7 +110,11 @@ def _factor(node: Node) -> float | None:
 
 
 def _decay(graph: Graph, chain: list[Path], argument: int) -> float | None:
-    uses = [graph.nodes[p] for p in chain if (ARGUMENT, argument) in graph.nodes[p].sources]
+    old = {(ARGUMENT, argument)}
+    old |= graph.downstream(
+        graph.users[ARGUMENT, argument], lambda p: graph.nodes[p].name in _VIEWS
+    )
+    uses = [graph.nodes[p] for p in chain if p not in old and old & graph.nodes[p].sources]
     factors = [_factor(node) for node in uses if node.name != "select_n"]
     return factors[0] if len(factors) == 1 else None
 
@@ -123,6 +130,12 @@ def may_lose_updates(examination: Examination, state: Carry) -> bool:
     is_narrow = _narrowest(examination, state).itemsize < 4
     is_quick = state.decay is not None and state.decay <= _QUICK_DECAY
     return is_narrow and not is_quick and not _is_compensated(examination, state)
+
+
+def is_scaled_by_one(examination: Examination, state: Carry) -> bool:
+    """Whether a decay may have been rounded away, with nothing left in the program to prove it."""
+    is_narrow = examination.program.jaxpr.in_avals[state.argument].dtype.itemsize < 4
+    return is_narrow and state.decay == 1 and not _never_decays(examination.graph, state)
 
 
 def find_totals(examination: Examination, states: Iterable[Carry]) -> dict[Carry, Gauge]:

@@ -43,7 +43,7 @@ class Codes:
     argument: str | None  # None if it is closed over
     dtype: np.dtype
     amax: float
-    product: Path
+    use: Path  # its first matmul, or else its first lookup
     factors: tuple[Gauge, ...]  # the size of each factor that could be its scale
     stored: frozenset[Gauge]  # those of them that are arguments, and stand after the codes
 
@@ -69,6 +69,8 @@ def find_codes(examination: Examination) -> Iterator[Codes]:
             continue
         scaled = _forward(graph, {source}, _SCALING)
         products = sorted(p for p in examination.users(scaled) if _is_plain_product(graph, p))
+        if not products and source[0] == ARGUMENT:
+            products = _lookups(graph, scaled)
         if not products:
             continue
         after = scaled | _forward(graph, set(products), _SUMMED)
@@ -141,6 +143,13 @@ def _is_plain_product(graph: Graph, path: Path) -> bool:
     return node.name in primitives.MATMULS and not takes_scales and not node.is_transposed
 
 
+def _lookups(graph: Graph, scaled: set[Path]) -> list[Path]:
+    """Where an embedding's rows are picked. A table that stays in integers is no embedding."""
+    nodes = {path: graph.nodes[path] for path in scaled if path in graph.nodes}
+    is_real = any(node.floats for node in nodes.values())
+    return sorted(path for path, node in nodes.items() if is_real and node.name == "gather")
+
+
 def _factors(graph: Graph, paths: set[Path]) -> list[tuple[Path, int]]:
     operands = {"mul": (0, 1), "div": (1,)}
     forward = sorted(p for p in paths if p in graph.nodes and p not in graph.backward)
@@ -164,7 +173,7 @@ def dropped_scales(
         return
     first, *rest = bare
     title = "A quantized weight has lost its scale"
-    use = "It is multiplied as it is: no scale is applied before the matmul or after it."
+    use = "It is used as it is: no scale is applied before this line or after it."
     remedy = (
         "Multiply the codes by their scale. Check that the loader reads the checkpoint's scale "
         "tensors (such as weight_scale or weight_scale_inv) for these layers."
@@ -179,9 +188,9 @@ def dropped_scales(
         f"Every element is a value of {first.dtype}, and the largest is exactly {first.amax:g}, "
         f"as in the raw codes of a quantized checkpoint. {use}",
         remedy,
-        source=examination.graph.nodes[first.product].source,
+        source=examination.graph.nodes[first.use].source,
         argument=first.argument,
-        layer=examination.layer(first.product),
+        layer=examination.layer(first.use),
         stat="share of elements",
         size=1.0,
         others=[(codes.argument or "a closed-over array", 1.0) for codes in rest],

@@ -29,7 +29,7 @@ Apply = Callable[[Path, Eqn, Arrays, Lanes], Arrays]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SMALL = 1 << 24  # elements computed in a run
+_SMALL = 1 << 24  # With less `work` than this, a run costs far less than its compilation.
 _IMITATED = jnp.float8_e5m2, jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16
 _PRINTS = ("debug_callback", "debug_print")
 
@@ -73,20 +73,20 @@ def evaluate(
     return body(jaxpr, (), [carried(array) for array in inputs], dict(lanes or {}))
 
 
-def is_small(graph: Graph) -> bool:
-    """Whether a run of the program costs far less than its compilation."""
+def work(graph: Graph) -> int:
+    """How many elements a run of the program computes. A `while` loop counts once."""
 
     def elements(node: Node) -> int:
         repeats = math.prod(caller.params.get("length", 1) for caller in node.callers)
         return repeats * sum(getattr(var.aval, "size", 0) for var in node.eqn.outvars)
 
-    return sum(map(elements, graph.nodes.values())) < _SMALL
+    return sum(map(elements, graph.nodes.values()))
 
 
 def compiled(fn: Function, graph: Graph) -> Function:
     """`jax.jit` that keeps every cast, where XLA would drop one together with the cast back."""
     options: dict[str, bool | int] = {"xla_allow_excess_precision": False}
-    if is_small(graph) and jax.default_backend() == "cpu":
+    if work(graph) < _SMALL and jax.default_backend() == "cpu":
         options["xla_backend_optimization_level"] = 0  # It compiles in a quarter of the time.
     return cast(Function, jax.jit(fn, compiler_options=options))
 

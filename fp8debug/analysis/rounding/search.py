@@ -8,11 +8,12 @@ import dataclasses
 import heapq
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 import numpy as np
 
 from fp8debug.analysis.rounding.suspects import Lineage, Sort, Suspect, Switch, likely
-from fp8debug.analysis.rounding.trials import Trials
+from fp8debug.analysis.rounding.trials import Span, Trials
 from fp8debug.ir.graph import Graph
 from fp8debug.ir.walker import Path
 
@@ -22,6 +23,9 @@ _LENIENCE: dict[Sort, float] = {"result": 1, "stored": 2.5, "byte": 8}
 _DOMINANT = 0.5  # a culprit alone costs at least this share of what all the rest cost with it
 _CURED = 0.87  # and its removal leaves at most this share, which is the same in squares
 _LIKELY = 8  # how many other suspects a likely one counts for, when they are halved
+
+Lack = Literal["digits", "large values", "small values"]  # what the format is short of
+_FLOAT16_ENDS: dict[Lack, Span] = {"large values": (0, 65504), "small values": (2**-14, np.inf)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Culprit:
     rivals: int
     heirs: tuple[Suspect, ...]  # narrow only because it is, and so removed with it
     layer: str | None  # None where several layers share the error
+    lack: Lack
 
 
 class Search:
@@ -136,7 +141,26 @@ class Search:
             return None
         heirs = (s for s in self.suspects if s != suspect and cures[suspect].issuperset(s.switches))
         layer = self._layer(suspect.switches, target)
-        return Culprit(suspect, target, error, without, len(rivals), tuple(heirs), layer)
+        return Culprit(
+            suspect,
+            target,
+            error,
+            without,
+            len(rivals),
+            tuple(heirs),
+            layer,
+            self._lack(suspect, target),
+        )
+
+    def _lack(self, suspect: Suspect, target: int) -> Lack:
+        """Whether the harm goes with the values beyond one end of float16's range."""
+        if (suspect.sort, suspect.dtype) != ("result", np.float16):
+            return "digits"
+        whole = self.trials.errors(suspect.switches)[target]
+        for lack, sizes in _FLOAT16_ENDS.items():
+            if self.trials.errors_within(suspect.switches, sizes)[target] < whole / 2:
+                return lack
+        return "digits"
 
     def _layer(self, switches: Sequence[Switch], target: int) -> str | None:
         """The one layer that has nearly all of the error."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,16 @@ from fp8debug.ir.values import aval_of
 from fp8debug.ir.walker import Path
 
 Alter = Callable[[jax.Array], jax.Array]
+Span = tuple[float, float]
+_EVERY_SIZE = 0.0, math.inf
+
+
+class _Settings(NamedTuple):
+    """What differs between the runs of the one compiled program."""
+
+    flags: np.ndarray  # for each switch
+    sizes: np.ndarray  # a `Span`
+    is_held: np.bool_  # to the choices in the lanes
 
 
 class Trials:
@@ -73,30 +84,39 @@ class Trials:
         if not (on := frozenset(on)):
             return np.zeros(len(self.names))
         if on not in self.known:
-            old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
-            with self._dtypes():
-                reference = self._reference
-                tested = self._outputs(on, reference[1], is_held=True)
-                distances, changed = jax.device_get(self._compare(tested, reference, old))
-            self.known[on] = np.append(errors.relative(self.targets, distances), changed)
+            self.known[on] = self.errors_within(on, _EVERY_SIZE)
         return self.known[on]
+
+    def errors_within(self, on: Collection[Switch], sizes: Span) -> np.ndarray:
+        """The same, but that float16 rounds only the values whose magnitudes are in `sizes`."""
+        old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
+        with self._dtypes():
+            reference = self._reference
+            tested = self._outputs(on, sizes, reference[1], is_held=True)
+            distances, changed = jax.device_get(self._compare(tested, reference, old))
+        return np.append(errors.relative(self.targets, distances), changed)
 
     def _dtypes(self) -> contextlib.AbstractContextManager[object]:
         return jax.enable_x64(True) if self.wide == np.float64 else contextlib.nullcontext()
 
     @functools.cached_property
     def _reference(self) -> tuple[Arrays, Lanes]:
-        return self._outputs((), jax.device_put(self.choices.blank()), is_held=False)
+        return self._outputs((), _EVERY_SIZE, jax.device_put(self.choices.blank()), is_held=False)
 
-    def _outputs(self, on: Collection[Switch], lanes: Lanes, is_held: bool) -> tuple[Arrays, Lanes]:
+    def _outputs(
+        self, on: Collection[Switch], sizes: Span, lanes: Lanes, is_held: bool
+    ) -> tuple[Arrays, Lanes]:
         self.on_run()
         flags = np.zeros(len(self.slots), bool)
         flags[[self.slots[switch] for switch in on]] = True
-        return self._run(self.program.jaxpr.consts, self._inputs, flags, lanes, np.bool_(is_held))
+        settings = _Settings(flags, np.array(sizes, np.float32), np.bool_(is_held))
+        return self._run(self.program.jaxpr.consts, self._inputs, settings, lanes)
 
     def _switched(
-        self, consts: Arrays, inputs: Arrays, flags: np.ndarray, lanes: Lanes, is_held: np.bool_
+        self, consts: Arrays, inputs: Arrays, settings: _Settings, lanes: Lanes
     ) -> tuple[Arrays, Lanes]:
+        flags, (least, most), is_held = settings
+
         def either(switch: Switch, on: jax.Array, off: jax.Array) -> jax.Array:
             return jnp.where(flags[self.slots[switch]], on.astype(off.dtype), off)
 
@@ -113,9 +133,13 @@ class Trials:
                 return hold(eqn, inputs, chosen)
             if (switch := Switch(path)) not in self.slots:
                 return outputs
-            if eqn.primitive.name in primitives.ACCUMULATIONS or imitated(eqn):
-                return [either(switch, as_written(eqn, inputs)[0], outputs[0])]
-            return [either(switch, _rounded(outputs[0], aval_of(eqn.outvars[0]).dtype), outputs[0])]
+            exact, dtype = outputs[0], aval_of(eqn.outvars[0]).dtype
+            is_its_own = eqn.primitive.name in primitives.ACCUMULATIONS or imitated(eqn)
+            rounded = as_written(eqn, inputs)[0] if is_its_own else _rounded(exact, dtype)
+            if dtype == jnp.float16:
+                is_spared = (abs(exact) < least) | (abs(exact) > most)
+                rounded = jnp.where(is_spared, exact, rounded.astype(exact.dtype))
+            return [either(switch, rounded, exact)]
 
         jaxpr = compat.closed(self.program.jaxpr, consts)
         outputs, lanes = evaluate(jaxpr, inputs, apply, self.wide, lanes)
