@@ -1,4 +1,4 @@
-"""Decides which outputs to judge, has the roundings searched, and words what is found."""
+"""Has a call's roundings searched, and words what is found."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -6,24 +6,21 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 import jax
 import numpy as np
 
+from fp8debug.analysis.diagnosis.advice import advice
 from fp8debug.analysis.diagnosis.casts import NarrowCast, without_loud_rows
-from fp8debug.analysis.diagnosis.examination import Examination, at, finding, percent
+from fp8debug.analysis.diagnosis.examination import Examination
 from fp8debug.analysis.diagnosis.state import Carry
-from fp8debug.analysis.float16 import roles
+from fp8debug.analysis.diagnosis.targets import find_targets
+from fp8debug.analysis.diagnosis.words import at, finding, percent
 from fp8debug.analysis.rounding.choices import Choices
-from fp8debug.analysis.rounding.errors import Target
 from fp8debug.analysis.rounding.evaluate import imitated
 from fp8debug.analysis.rounding.search import Culprit, Search
 from fp8debug.analysis.rounding.suspects import Suspect, Switch, find_suspects
 from fp8debug.analysis.rounding.trials import Trials
 from fp8debug.findings import Finding
-from fp8debug.ir import primitives, values
-from fp8debug.ir.primitives import Nature
 from fp8debug.ir.walker import Path
-from fp8debug.messages import typed
+from fp8debug.messages import plural
 
-_ROOTS = primitives.named(Nature.ROOT) | {"sign"}
-_SQUARES = {"square", "abs"}
 _SMALL = 1 << 16  # Larger state was trained in the dtype that it has, and had no finer original.
 _UNCHANGED = 1e-4
 
@@ -41,7 +38,7 @@ class Roundings:
         on_run: Callable[[], None],
     ) -> None:
         self.examination, graph = examination, examination.graph
-        self.targets = _targets(examination, states, watched)
+        self.targets = find_targets(examination, states, watched)
         relevant = graph.upstream(s for t in self.targets for s in graph.results[t.output])
         relevant |= graph.upstream(graph.sinks.difference(*graph.results))
         # How an optimizer stores its state is a matter of lost updates.
@@ -79,21 +76,22 @@ class Roundings:
         ]
         searches.sort(key=lambda search: -search.excess)
         found = [self._finding(culprit) for search in searches for culprit in search.culprits()]
-        return found, [*self._notes(searches, runs)]
+        return found, [*self._notes(searches, runs, bool(found))]
 
-    def _notes(self, searches: Sequence[Search], runs: int) -> Iterator[str]:
+    def _notes(self, searches: Sequence[Search], runs: int, has_findings: bool) -> Iterator[str]:
         for search in searches:
             if search.suspects[0].sort == "result":
-                errors = self.trials.errors(search.everything)
-                worst = int((errors / search.limits).argmax())
-                yield (
-                    f"Against {self.wide}, all of the operations' roundings together cost "
-                    f"{percent(errors[worst])}, in {self.trials.names[worst]}."
-                )
+                yield self._total(search, is_explained=has_findings or search.is_cut_short)
         if any(search.is_cut_short for search in searches):
             yield (
-                f"The search for roundings stopped after {runs} runs, so there may be more to "
-                "find. Cure these first, or raise runs=."
+                f"The search for roundings stopped after {runs} {plural('run', runs)}, so there may "
+                f"be more to find. {'Cure these first, or raise' if has_findings else 'Raise'} runs=."
+            )
+        is_judged = any(target.role != "value" for target in self.targets)
+        if self.examination.graph.transposed and not is_judged:
+            yield (
+                "Not checked: what roundings cost the gradient, since no output shows its size. "
+                "Pass the loss for that."
             )
         if loose := self.trials.choices.loose:
             node = self.examination.graph.nodes[loose[0]]
@@ -101,6 +99,17 @@ class Roundings:
                 f"Any rounding can tip a near tie of {node.name}{at(node)}, so what "
                 "follows from it is checked only for large errors."
             )
+
+    def _total(self, search: Search, is_explained: bool) -> str:
+        errors = self.trials.errors(search.everything)
+        worst, bits = int((errors / search.limits).argmax()), 4 * self.wide.itemsize
+        total = (
+            f"Against {self.wide}, the operations that round to {bits} bits together cost "
+            f"{percent(errors[worst])}, in {self.trials.names[worst]}."
+        )
+        if is_explained or search.excess < 1:
+            return total
+        return f"{total} That is more than ordinary, but no one line is to blame."
 
     def _finding(self, culprit: Culprit) -> Finding:
         suspect, nodes = culprit.suspect, self.examination.graph.nodes
@@ -121,9 +130,9 @@ class Roundings:
             detail += " The line is that of its first use."
         lines = dict.fromkeys(nodes[heir.paths[0]].source for heir in culprit.heirs)
         if lines := [line for line in lines if line != first.source]:
-            more = f" and {len(lines) - 1} more lines" if len(lines) > 1 else ""
-            detail += f" It makes {lines[0]}{more} narrow too, and they are counted with it."
-        title, remedy = self._advice(suspect)
+            more = f" and {len(lines) - 1} more" if len(lines) > 1 else ""
+            detail += f" That includes what it makes narrow at {lines[0]}{more}."
+        title, remedy = advice(culprit, [nodes[path] for path in suspect.paths], self.wide)
         return finding(
             "rounding",
             title,
@@ -144,85 +153,8 @@ class Roundings:
         behind = {self.examination.argument_behind(path) for path in suspect.paths}
         return behind.pop() if len(behind) == 1 and suspect.sort != "stored" else None
 
-    def _advice(self, suspect: Suspect) -> tuple[str, str]:
-        """The title and the remedy."""
-        nodes = [self.examination.graph.nodes[path] for path in suspect.paths]
-        kind, wide = typed(suspect.dtype, suspect.shape), self.wide
-        if suspect.sort == "stored":
-            what = "an argument" if suspect.arguments else "a constant"
-            return (
-                f"The rounding of {what} to {kind} may cost accuracy",
-                f"Keep it in {wide} from where it is made or loaded. No later cast restores it.",
-            )
-        names = list(dict.fromkeys(node.name for node in nodes))
-        spelt = ["a cast" if name == "convert_element_type" else name for name in names]
-        backward = " in the backward pass" if nodes[0].is_transposed else ""
-        title = f"Rounding to {kind} by {', '.join(spelt[:3])}{backward} costs accuracy"
-        if wide == np.float64:
-            return (
-                title,
-                "Rearrange it so that large numbers do not cancel or wrap, or use float64.",
-            )
-        if backward and suspect.dtype == np.float16:
-            return title, f"Scale the loss, as fd.check_range shows, or compute this in {wide}."
-        if backward and "scatter-add" in names:
-            return title, f"Look the rows up in {wide}, and cast them afterwards."
-        if names[0] in primitives.MATMULS and not backward:
-            return (
-                title,
-                f"Give it preferred_element_type=jnp.{wide}, and keep the result in {wide}.",
-            )
-        if primitives.ACCUMULATIONS.intersection(names) or backward:
-            return title, f"Cast its operands to {wide} first, so that it sums in {wide}."
-        return title, f"Compute this value in {wide}, and cast only what is made from it."
-
 
 def _wider_dtype(examination: Examination) -> np.dtype:
     nodes = examination.graph.nodes.values()
     is_narrow = any(imitated(n.eqn) or any(d.itemsize < 4 for d in n.floats) for n in nodes)
     return np.dtype(np.float32 if is_narrow or jax.default_backend() == "tpu" else np.float64)
-
-
-def _targets(
-    examination: Examination, states: Sequence[Carry], watched: Collection[int]
-) -> list[Target]:
-    """In a train step, the gradient is judged by the state that it changes most directly.
-
-    Adam divides each gradient by its size, so that the noise in a zero one becomes a whole step.
-    """
-    graph, avals = examination.graph, examination.program.jaxpr.out_avals
-    optimizer = examination.optimizer
-    arrays = {
-        p
-        for p in optimizer
-        if any(getattr(v.aval, "size", 0) > 1 for v in graph.nodes[p].eqn.outvars)
-    }
-
-    def is_square(path: Path) -> bool:
-        node = graph.nodes[path]
-        is_own_product = node.name == "mul" and node.operands[0] == node.operands[1]
-        return node.name in _SQUARES or is_own_product or node.eqn.params.get("y") == 2
-
-    rooted = graph.downstream(
-        (p for p in arrays if graph.nodes[p].name in _ROOTS), arrays.__contains__
-    )
-    squared = graph.downstream(filter(is_square, arrays), arrays.__contains__)
-    sums = roles.summed(graph) & graph.transposed
-    summed = sums | graph.downstream(examination.users(sums), arrays.__contains__)
-    updated = {state.output: state for state in states}
-    plain, gradients = [], dict[int, list[Target]]()
-    for i in watched:
-        name, sources = examination.outputs[i], graph.results[i]
-        if not values.is_numeric(avals[i]) or not avals[i].size:
-            continue
-        is_gradient = sources & graph.transposed or sources & arrays
-        if not is_gradient or not values.is_float(avals[i]):
-            plain += [] if sources & optimizer else [Target(name, i)]
-            continue
-        target = Target(name, i, "summed gradient" if sources & summed else "gradient")
-        if state := updated.get(i):
-            name = f"the update of {examination.arguments[state.argument]}"
-            target = Target(name, i, target.role, state.argument, state.decay or 1.0)
-        distortion = 2 if sources & rooted else 1 if sources & squared else 0
-        gradients.setdefault(distortion, []).append(target)
-    return plain + (gradients.get(0) or gradients.get(1) or [])

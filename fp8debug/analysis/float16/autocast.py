@@ -27,6 +27,7 @@ from fp8debug.ir.primitives import MATMULS, Nature, named
 from fp8debug.ir.program import trace
 from fp8debug.ir.walker import Control, Path
 from fp8debug.matmuls.forms import FORMS
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.messages import nearest, printable
 
 Keep = RangeReport | str
@@ -45,14 +46,36 @@ def autocast(
     keep: Keep | Sequence[Keep] | None = None,
     *,
     margin: float = 1.01,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
 ) -> Callable[..., Any]:
-    """`fn` computed in `dtype` where that is safe, with its own argument and result dtypes.
+    """Makes a function compute in 16 bits where that is safe.
 
-    `keep` names what else stays in float32. A report from `check_range` keeps the operations that
-    would overflow if their values grew `margin` times. A string is a primitive's name, or else a
-    regular expression for layers. A sequence joins these.
+    Matmuls run in `dtype`. Sums, norms, softmax and exponentials run in float32, and other
+    arithmetic follows its operands.
+
+    Args:
+        fn: The function. It is traced again at each call, so put `jax.jit` around the result.
+        dtype: float16 or bfloat16.
+        keep: What else stays in float32. A report from `check_range` keeps the operations that
+            would overflow. A string is a primitive's name, or else a regular expression for
+            layers. A sequence joins these.
+        margin: How many times larger than in the report the values may grow, and still fit.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        A function with the argument and result dtypes of `fn`. It works under `jit`, `grad` and
+        `vmap`.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model, w = lambda w, x: (x @ w) @ w.T, jnp.full((1, 1), 300.0)
+        >>> fd.autocast(model, jnp.float16)(w, jnp.ones((1, 1))).item()
+        inf
+        >>> fd.autocast(model, jnp.float16, keep="dot_general")(w, jnp.ones((1, 1))).item()
+        90000.0
     """
     if (narrow := float_dtype(dtype)).itemsize != 2:
         raise ValueError(
@@ -69,13 +92,13 @@ def autocast(
     def cast(*args: Any, **kwargs: Any) -> Any:
         program = trace(fn, args, kwargs)
         caster = _Caster(Subject.of(program, params_argnum, params), narrow, items, margin)
-        inputs = [_Value(jnp.asarray(array)) for array in program.inputs]
+        inputs = [_Operand(jnp.asarray(array)) for array in program.inputs]
         return program.finish(caster.bounded(program.jaxpr, inputs, ()))
 
     return cast
 
 
-class _Value(NamedTuple):
+class _Operand(NamedTuple):
     array: Any
     adapts: bool = True  # made from arguments and constants that fit, so it may be cast down
     site: Path = ()  # the latest site upstream
@@ -122,24 +145,24 @@ class _Caster:
                 self.kept.add(paths[tag])
                 self.large |= {paths[tag]} if operand < 0 else set()
 
-    def bounded(self, jaxpr: Jaxpr, inputs: Sequence[_Value], path: Path) -> list[Any]:
+    def bounded(self, jaxpr: Jaxpr, inputs: Sequence[_Operand], path: Path) -> list[Any]:
         """A body's results, in the dtypes that it was traced with."""
         outputs = [value.array for value in self.body(jaxpr, inputs, path)]
         return retype.as_traced(outputs, jaxpr.jaxpr.outvars)
 
-    def body(self, jaxpr: Jaxpr, inputs: Sequence[_Value], path: Path) -> list[_Value]:
+    def body(self, jaxpr: Jaxpr, inputs: Sequence[_Operand], path: Path) -> list[_Operand]:
         visit = lambda index, eqn, inputs: self.equation(eqn, inputs, (*path, index))
         return walker.walk(jaxpr, inputs, visit, self.constant)
 
-    def constant(self, value: Any) -> _Value:
+    def constant(self, value: Any) -> _Operand:
         array = value if isinstance(value, jax.Array | jax.Ref) else jnp.asarray(value)
         if isinstance(value, Tracer) or not values.is_float(array):
-            return _Value(array)
+            return _Operand(array)
         info, sizes = jnp.finfo(self.narrow), abs(np.asarray(value, float))
         amax = sizes[np.isfinite(sizes)].max(initial=0)
-        return _Value(array, not amax or float(info.smallest_normal) <= amax <= float(info.max))
+        return _Operand(array, not amax or float(info.smallest_normal) <= amax <= float(info.max))
 
-    def equation(self, eqn: Eqn, inputs: list[_Value], path: Path) -> list[_Value]:
+    def equation(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> list[_Operand]:
         if path in self.graph.containers:
             return self.container(eqn, inputs, path)
         site = path if path in self.matmuls else max((x.site for x in inputs), default=())
@@ -149,10 +172,10 @@ class _Caster:
             outputs = compat.bind(eqn, retype.as_traced(arrays, eqn.invars))
         else:
             outputs = retype.bind_as(eqn, arrays, dtype)
-        return [_Value(array, adapts, site) for array in outputs]
+        return [_Operand(array, adapts, site) for array in outputs]
 
     def choose(
-        self, eqn: Eqn, inputs: list[_Value], path: Path, site: Path
+        self, eqn: Eqn, inputs: list[_Operand], path: Path, site: Path
     ) -> tuple[np.dtype | None, bool]:
         """The dtype to compute in, or None for that of the trace; and whether the result adapts."""
         name = eqn.primitive.name
@@ -189,11 +212,11 @@ class _Caster:
         form = FORMS["dot_general"](eqn)
         return bool(form and form.contracts)
 
-    def container(self, eqn: Eqn, inputs: list[_Value], path: Path) -> list[_Value]:
+    def container(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> list[_Operand]:
         container = walker.CONTAINERS[eqn.primitive.name]
         bodies, site = container.bodies(eqn), max((x.site for x in inputs), default=())
         if container.control is Control.CALL:
-            inside: list[_Value] = []
+            inside: list[_Operand] = []
 
             def run_open(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
                 given = [x._replace(array=array) for x, array in zip(inputs, arrays, strict=True)]
@@ -210,16 +233,16 @@ class _Caster:
         def run(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
             body = bodies[i]
             adapts = [inputs[k].adapts and n not in body.carry for n, k in enumerate(body.inputs)]
-            given = [_Value(*pair, site) for pair in zip(arrays, adapts, strict=True)]
+            given = [_Operand(*pair, site) for pair in zip(arrays, adapts, strict=True)]
             return self.bounded(body.jaxpr, given, (*path, i)), lanes
 
         arrays, _ = container.rebuild(eqn, run, arrays, ())
         site = max([site, *(p for p in within if p in self.matmuls)])
-        return [_Value(array, False, site) for array in arrays]
+        return [_Operand(array, False, site) for array in arrays]
 
     def custom(
-        self, eqn: Eqn, inputs: list[_Value], arrays: list[Any], within: list[Path], site: Path
-    ) -> list[_Value]:
+        self, eqn: Eqn, inputs: list[_Operand], arrays: list[Any], within: list[Path], site: Path
+    ) -> list[_Operand]:
         """A function with a custom derivative runs as it was traced, so that the rule survives."""
         for node in (self.graph.nodes[p] for p in within if self.graph.nodes[p].name in MATMULS):
             message = (
@@ -228,4 +251,4 @@ class _Caster:
             )
             warnings.warn(printable(message), stacklevel=2)
         adapts = all(x.adapts for x in inputs if values.is_float(x.array))
-        return [_Value(array, adapts, site) for array in compat.bind(eqn, arrays)]
+        return [_Operand(array, adapts, site) for array in compat.bind(eqn, arrays)]

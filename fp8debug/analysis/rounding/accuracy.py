@@ -11,103 +11,49 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
-from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, canonical, replay
+from fp8debug.analysis.replay import Done, Observer, Step, Subject, canonical, replay
+from fp8debug.analysis.rounding.agreement import Accuracy, Agreement, Divergence, OutputError
 from fp8debug.analysis.rounding.errors import masked
 from fp8debug.analysis.rounding.evaluate import bits
 from fp8debug.analysis.rounding.precision import in_full_precision, operand_eps
 from fp8debug.analysis.rounding.trials import nudged
-from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.ir import retype, values, walker
 from fp8debug.ir.graph import CONSTANT, Node
 from fp8debug.ir.program import trace
+from fp8debug.matmuls.leaves import Argnums
 
 _TAP_BYTES = 1 << 28  # how much of a compiled run's intermediates is held at once
-_SHOWN = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class OutputError:
-    output: str
-    dtype: str
-    error: float  # the L2 norm of the difference over that of the reference
-    max_abs_error: float
-    tolerance: float
-    # How far the rounding of the function's 16-bit constants may have moved the reference itself.
-    doubt: float = 0.0
-
-    @property
-    def ok(self) -> bool:
-        return self.error <= self.tolerance and self.doubt <= self.tolerance
-
-
-@dataclasses.dataclass(frozen=True)
-class Divergence(Operation):
-    error: float
-    tolerance: float
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Agreement(Displayed):
-    title: str
-    outputs: tuple[OutputError, ...]
-    first: Divergence | None  # the first operation whose error lasts until an output
-
-    @property
-    def ok(self) -> bool:
-        return all(output.ok for output in self.outputs)
-
-    def _parts(self) -> Parts:
-        failed = sum(not output.error <= output.tolerance for output in self.outputs)
-        doubted = [output for output in self.outputs if output.doubt > output.tolerance]
-        verdict = "cannot tell" if doubted else "they agree"
-        if failed:
-            verdict = f"{failed} of {len(self.outputs)} outputs differ"
-        yield f"{self.title}: {verdict}"
-        for output in sorted(doubted, key=lambda output: -output.doubt)[:1]:
-            yield (
-                f"A constant was rounded to 16 bits before either run, which may have moved "
-                f"{output.output} by up to {output.doubt:.3g}. fd.diagnose says which."
-            )
-        if self.first:
-            yield f"First to diverge, by {self.first.error:.3g}: {self.first.place}"
-        elif failed:
-            yield "No one operation diverges when their results are compared one by one."
-        worst = sorted(self.outputs, key=lambda o: (o.ok, -o.error))[:_SHOWN]
-        rows = [(o.output, o.dtype, o.error, o.tolerance, o.max_abs_error) for o in worst]
-        yield Table(("output", "dtype", "error", "tolerance", "max abs error"), rows, 2)
-        if len(self.outputs) > _SHOWN:
-            yield f"... and {len(self.outputs) - _SHOWN} with smaller errors"
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Accuracy(Displayed):
-    compiled: Agreement  # the jitted function against its operations run one by one
-    precision: Agreement | None  # None if the function is in float64 already
-    nonfinite: tuple[str, ...]  # outputs that hold a NaN or an Inf in the eager run
-
-    @property
-    def ok(self) -> bool:
-        return self.compiled.ok and (self.precision is None or self.precision.ok)
-
-    def _parts(self) -> Parts:
-        nothing_higher = ["There is no precision above float64 to compare."]
-        precision = self.precision._parts() if self.precision else nothing_higher
-        bad = [f"{output} is not finite; see fd.find_nonfinite." for output in self.nonfinite[:1]]
-        return spaced([self.compiled._parts(), precision, bad])
 
 
 def check_accuracy(
     fn: Callable[..., Any],
     *args: Any,
     tolerance: float | None = None,
-    params_argnum: int | None = 0,
+    params_argnum: Argnums | None = 0,
     params: Any = None,
 ) -> Accuracy:
-    """Compares `fn(*args)` run operation by operation with its compiled and its widened forms.
+    """Compares a function's eager run with its compiled run, and with one in a wider dtype.
 
-    The default `tolerance` on a value's relative L2 error is half the digits of the narrowest
-    float that it went through: 3.5e-4 for float32, 0.031 for float16 and 0.088 for bfloat16.
-    A float32 matmul counts as the format that it multiplies in, such as TF32 on a GPU.
+    Args:
+        fn: The function.
+        *args: Its arguments.
+        tolerance: The relative L2 error that a value may have. By default it is half the digits
+            of the narrowest float that the value went through: 3.5e-4 for float32, 0.031 for
+            float16 and 0.088 for bfloat16. A float32 matmul counts as the format that it
+            multiplies in, such as TF32 on a GPU.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        An `Accuracy`, with each output's error and the first operation that diverges.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> variance = lambda x: (x * x).mean() - x.mean() ** 2
+        >>> found = fd.check_accuracy(variance, jnp.array([1e4, 10001.0]))
+        >>> found.ok, found.precision.first.primitive
+        (False, 'sub')
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ValueError(f"tolerance is a relative error from 0 up, not {tolerance!r}.")
