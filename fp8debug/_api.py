@@ -22,7 +22,7 @@ from fp8debug.config.kernels import Kernel
 from fp8debug.config.rules import Config, Inspect, Quantize, Watch
 from fp8debug.config.yaml_reader import load_config
 from fp8debug.config.yaml_writer import to_yaml
-from fp8debug.findings import Findings
+from fp8debug.findings import Finding, Findings
 from fp8debug.matmuls.sites import Sites
 from fp8debug.numerics.quantized import QuantizedArray
 from fp8debug.numerics.recipes import Recipe, Scheme, recipe
@@ -44,6 +44,7 @@ __all__ = [
     "Comparison",
     "Config",
     "Dump",
+    "Finding",
     "Findings",
     "Inspect",
     "Kernel",

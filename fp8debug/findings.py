@@ -34,29 +34,48 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Finding:
-    """One fault, at the place that shows it first or worst. `others` show it too.
+    """One fault, at the place that shows it first or worst.
 
-    A run's finding is about a `tensor` of a `layer`, `since` some step. A call's finding has a
+    A run's finding is about a `tensor` of a `layer`, since some `step`. A call's finding has a
     `source`, an `argument` and a `layer`, each of which is None where there is none.
+
+    Attributes:
+        kind: Such as "nonfinite", "overflow", "underflow", "rounding" or "lost_update".
+        layer: The layer's name.
+        tensor: Such as "activation", "weight" or "gradient".
+        step: Since when. It is None for a call, and for records without a step.
+        since: The same in words.
+        title: What is wrong, in a line.
+        detail: The figures that show it.
+        remedy: What to try.
+        is_what_if: Whether it is about a recipe that was measured and is not in use.
+        stat: What was measured.
+        limit: The threshold that `stat` passed, if there is one.
+        others: The further places that show the same fault.
+        source: The line of your code, as `file.py:12`.
+        argument: The path of an argument, such as `args[0]['w']`.
+        size: The size of a call's fault, as a fraction. `stat` says of what.
+        size_without: The same in a run without the rounding that is blamed.
+        is_bound: Whether `size` is only the most that it could be.
     """
 
-    kind: str  # such as nonfinite, overflow, underflow, rounding or lost_update
+    kind: str
     layer: str | None
     tensor: str
-    step: int | None  # since when; None in records without a step
+    step: int | None
     since: str
     title: str
     detail: str
     remedy: str
-    is_what_if: bool  # about a recipe that the run does not use
+    is_what_if: bool
     stat: str
     limit: float | None
     others: tuple[Place, ...]
-    source: str | None = None  # `file.py:12`
-    argument: str | None = None  # a path, such as `args[0]['w']`
-    size: float | None = None  # of a call's fault, as a fraction; `stat` says of what
-    size_without: float | None = None  # the same in a run without the rounding that it blames
-    is_bound: bool = False  # whether `size` is only the most that it could be
+    source: str | None = None
+    argument: str | None = None
+    size: float | None = None
+    size_without: float | None = None
+    is_bound: bool = False
 
     def __repr__(self) -> str:
         return "\n".join(map(_wrapped, self._paragraphs()))
@@ -95,7 +114,14 @@ def _wrapped(text: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings(Sequence[Finding]):
-    """The findings, worst first. `notes` say what could not be checked, or was excused."""
+    """What `diagnose` and `write_report` return: a sequence of findings, worst first.
+
+    It is false when it is empty. Print it to read it.
+
+    Attributes:
+        found: The findings, as a tuple.
+        notes: What could not be checked, or was excused. "No findings" does not hold for these.
+    """
 
     found: tuple[Finding, ...]
     notes: tuple[str, ...]

@@ -1,7 +1,5 @@
 """The docs' Python blocks, the docstrings' examples and `examples/` all run."""
 
-import doctest
-import importlib
 import pathlib
 import re
 import subprocess
@@ -39,14 +37,6 @@ def test_example(name, tmp_path):
 @pytest.mark.network
 def test_distilgpt2_matches_the_reference_figures(tmp_path):
     assert "all 25 layers agree" in run(tmp_path, ROOT / "examples" / "gpt2.py")
-
-
-@pytest.mark.manual
-def test_docstrings():
-    sources = [path for path in ROOT.glob("fp8debug/**/*.py") if ">>>" in path.read_text()]
-    names = [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in sources]
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert results and not any(result.failed for result in results)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

@@ -28,9 +28,17 @@ class Difference(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison(Displayed):
-    """`milestones` has the first difference beyond `rtol`, and the first of each larger size.
+    """Where two runs part, as `diff_runs` returns it. Print it to read it.
 
-    `unshared` says which steps only one run has, and is empty if both have the same.
+    Attributes:
+        milestones: The first difference beyond `rtol`, and the first of each larger size. Each has
+            a `step`, `layer`, `tensor` and `stat`, the values `a` and `b`, and how far apart they
+            are, `relative` to the larger.
+        compared: How many records both runs have.
+        differing: How many of those differ.
+        rtol: The difference that was allowed.
+        notes: The records and statistics that only one run has, and each run's own notes.
+        unshared: A sentence on the steps that only one run has. Empty if both have the same.
     """
 
     milestones: tuple[Difference, ...]
@@ -42,6 +50,7 @@ class Comparison(Displayed):
 
     @property
     def first(self) -> Difference | None:
+        """The earliest difference, in the order that a step computes its tensors, or None."""
         return self.milestones[0] if self.milestones else None
 
     def _parts(self) -> Parts:
@@ -65,7 +74,29 @@ class Comparison(Displayed):
 
 
 def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -> Comparison:
-    """Compares the statistics that both runs logged, in the order that a step computes them."""
+    """Says at which step, layer and tensor two runs part.
+
+    Records and statistics that only one run has are listed in a note, and are no difference.
+
+    Args:
+        a: A run from `load_run`, or any records.
+        b: Another, logged with the same rules.
+        rtol: Two values differ when they are further apart than this times the larger, so 0 asks
+            for equality. Percentages are compared as shares of all elements: 0% and 1% are 0.01
+            apart. NaN equals NaN.
+
+    Returns:
+        The comparison. Its `first` is the earliest difference, or None.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model = fd.collect(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]))
+        >>> def records(value):
+        ...     return model({"proj": jnp.eye(4)}, jnp.full((2, 4), value), step=0)[1].records()
+        >>> first = fd.diff_runs(records(1.0), records(2.0)).first
+        >>> first.layer, first.tensor, first.a, first.b
+        ('proj', 'activation', 1.0, 2.0)
+    """
     if not 0 <= rtol < 2:
         raise ValueError(f"rtol must be at least 0 and less than 2, such as 1e-3, not {rtol!r}.")
     both = Timeline(runs.as_run(a)), Timeline(runs.as_run(b))

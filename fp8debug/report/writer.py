@@ -15,14 +15,25 @@ from fp8debug.runs.run import as_run
 
 
 def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Findings:
-    """Writes one HTML page about a run, and returns its findings.
+    """Finds what is wrong with a run, and writes one HTML page that needs nothing else.
 
     Args:
         records: A run from `load_run`, or any records.
-        path: The file to write, such as `report.html`.
+        path: The file to write, such as `report.html`, or its URL.
 
     Returns:
         The findings, worst first. Their `notes` say what was not checked, and what was excused.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model = fd.collect(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]))
+        >>> records = []
+        >>> for step, value in enumerate([1.0, 1.0, jnp.nan]):
+        ...     _, snapshot = model({"proj": jnp.eye(4)}, jnp.full((2, 4), value), step=step)
+        ...     records += snapshot.records()
+        >>> first = fd.write_report(records, "report.html")[0]
+        >>> first.kind, first.layer, first.tensor, first.step
+        ('nonfinite', 'proj', 'activation', 2)
     """
     import jinja2
 

@@ -1,7 +1,7 @@
 """How a record becomes plain data, and back. docs/run-format.md describes the result.
 
-What many records share (the statistics' names and kinds, the recipe) is a `RecordLayout`. A record is
-then a flat list of numbers, which is what lets a million of them load in seconds.
+What many records share (the statistics' names and kinds, the recipe) is a `RecordLayout`. A record
+is then a flat list of numbers, which is what lets a million of them load in seconds.
 """
 
 import base64

@@ -35,13 +35,29 @@ class _Found:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """The records in a `RunWriter`'s folder, or in one of its files, merged and in step order.
+    """Reads a stored run, and merges the records of its microbatches and processes.
+
+    It warns of records that were lost, such as a last line that a crash cut short.
 
     Args:
-        path: A path, or any URL that fsspec has a driver for.
+        path: The folder of a `RunWriter`, or one of its files, as a path or an fsspec URL.
 
     Returns:
-        A sequence of records, whose `notes` say what was lost or replaced.
+        The records in step order. The run's `notes` say what was lost or replaced.
+
+    Raises:
+        FileNotFoundError: If there is nothing at `path`.
+        ValueError: If a file is damaged or has a newer format. It names the file and the line.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model = fd.collect(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]))
+        >>> with fd.RunWriter("run") as writer:
+        ...     for step in range(3):
+        ...         _, snapshot = model({"proj": jnp.eye(4)}, jnp.ones((2, 4)) * step, step=step)
+        ...         writer(snapshot.records())
+        >>> [r.stats["cur_amax"] for r in fd.load_run("run") if r.tensor == "activation"]
+        [0.0, 1.0, 2.0]
     """
     path = stored.locate(path)
     files = _files(path)

@@ -28,10 +28,15 @@ class Column(NamedTuple):
 
 
 class Run(Displayed, Sequence[Record]):
-    """Merged records in step order, with those that have no step last. Made by `load_run`.
+    """A stored run, as `load_run` returns it: a sequence of merged records in step order.
 
-    `headers` has each file's versions and process, `contexts` each function's config and sites,
-    and `notes` what there is to say about how the run was stored.
+    Records that have no step come last.
+
+    Attributes:
+        name: The name of the run's folder.
+        headers: Each writer's process, device and versions.
+        contexts: The config and the sites of each function that was watched.
+        notes: What was lost, replaced or merged in storing the run.
     """
 
     def __init__(
@@ -69,7 +74,12 @@ class Run(Displayed, Sequence[Record]):
         return [title, *listed, *self.notes]
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each record and a column for each statistic."""
+        """The run as a table. It needs `fp8debug[pandas]`.
+
+        Returns:
+            A `DataFrame` with a row for each record and a column for each statistic, which is NaN
+            where that was not logged.
+        """
         try:
             import pandas as pd
         except ImportError:
@@ -84,9 +94,13 @@ class Run(Displayed, Sequence[Record]):
         return pd.DataFrame(columns)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """The table of `to_pandas`. A cell is empty where a statistic was not logged.
+        """Writes the table of `to_pandas`, with an empty cell where a statistic was not logged.
 
-        A name that a spreadsheet would run as a formula gets an apostrophe in front.
+        A name that starts with `=`, `+`, `-` or `@` gets an apostrophe in front, so that no
+        spreadsheet runs it as a formula.
+
+        Args:
+            path: The file to write, or its URL.
         """
         names = stats(self)
         numbers = {name: column(self, name) for name, is_number in names.items() if is_number}

@@ -41,7 +41,11 @@ class _Closing:
 
 
 class Tee(_Closing):
-    """A sink that passes records to each of `sinks`. If one fails, it warns and the rest go on."""
+    """A sink that passes records to several. If one fails, it warns and the rest go on.
+
+    Args:
+        *sinks: Any callables that take a list of records.
+    """
 
     def __init__(self, *sinks: Sink):
         for sink in sinks:
@@ -157,9 +161,24 @@ def _numbers(records: Iterable[Record]) -> Iterable[tuple[Record, str, float]]:
 
 
 def flatten(records: Iterable[Record]) -> dict[str, float]:
-    """One step's numbers as `{"layer/tensor/stat": value}`, for wandb, MLflow or CLU.
+    """One step's statistics as a flat dictionary, for wandb, MLflow or CLU.
 
-    Names keep to the characters that all three accept: `up@3#1` is `up.3-1`, and `%` is `_pct`.
+    Names keep to the characters that all three accept: `%` becomes `_pct`, `up@3#1` becomes
+    `up.3-1`, and any other sign becomes its code, as in `_x5b_`.
+
+    Args:
+        records: The records of one step. Microbatches are merged.
+
+    Returns:
+        `{"layer/tensor/stat": value}`, without the statistics that are arrays.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> watch = fd.Watch(["cur_amax", "underflows%"], tensors="weight")
+        >>> model = fd.collect(lambda p, x: x @ p["proj"], watch)
+        >>> _, snapshot = model({"proj": 2 * jnp.eye(4)}, jnp.ones((2, 4)))
+        >>> fd.flatten(snapshot.records())
+        {'proj/weight/cur_amax': 2.0, 'proj/weight/underflows_pct': 0.0}
     """
     records = merge(records)
     if len(steps := {record.step for record in records}) > 1:
@@ -189,7 +208,10 @@ def _metric_name(name: str) -> str:
 class MetricWriter(_ByStep):
     """A sink that calls `log(flatten(records), step=step)` once for each step, in order.
 
-    `log` may be `wandb.log`, or `mlflow.log_metrics` for the run that is active now.
+    Args:
+        log: Such as `wandb.log`, or `mlflow.log_metrics` for the run that is active now.
+        hold: A step is written once this many later steps have begun, on `close()`, or at exit,
+            so that its microbatches are merged. With 0 it is written at once.
     """
 
     def __init__(self, log: Callable[..., Any], *, hold: int = 2):
@@ -232,7 +254,14 @@ class _ToLog(_ByStep):
 
 
 class TELogWriter(_ToLog):
-    """A sink that writes Transformer Engine's statistics log under `log_dir`. Numbers only."""
+    """A sink that writes the statistics that are numbers as Transformer Engine's log.
+
+    Args:
+        log_dir: A folder or its URL. Each process writes
+            `nvdlfw_inspect_statistics_logs/nvdlfw_inspect_globalrank-<process>.log` in it.
+        hold: A step is written once this many later steps have begun, on `close()`, or at exit,
+            so that its microbatches are merged. With 0 it is written at once.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str], *, hold: int = 2):
         super().__init__(stored.locate(log_dir) / "nvdlfw_inspect_statistics_logs", hold)
@@ -265,7 +294,16 @@ def _decimal(value: float) -> str:
 
 
 class TensorBoardWriter(_ToLog):
-    """A sink that writes scalars and exponent histograms, tagged `layer/tensor/stat`."""
+    """A sink that writes TensorBoard's event files. It needs `fp8debug[tensorboard]`.
+
+    Scalars are tagged `layer/tensor/stat`. `exponent_histogram` becomes a histogram of the log2 of
+    the magnitudes, without zeros, Inf and NaN.
+
+    Args:
+        folder: A folder or its URL.
+        hold: A step is written once this many later steps have begun, on `close()`, or at exit,
+            so that its microbatches are merged. With 0 it is written at once.
+    """
 
     def __init__(self, folder: str | os.PathLike[str], *, hold: int = 2):
         try:

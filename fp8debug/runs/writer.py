@@ -26,11 +26,12 @@ Line = dict[str, Any]
 
 
 class RunWriter:
-    """A sink that stores records as JSON Lines of its own in `folder`, for `load_run`.
+    """A sink that stores a run in a folder, for `load_run` and `fp8debug report`.
 
-    On a disk nothing is buffered, so a run that is killed keeps what it logged. To a URL a thread
-    uploads a segment every 30 seconds, so a kill loses about that much. A new writer on the same
-    folder resumes the run: what it logs again replaces what was logged before.
+    Call it with records, or pass it as `sink=` to `instrument`. On a disk nothing is buffered, so a
+    run that is killed keeps what it logged. To a URL a thread uploads a file every 30 seconds, so a
+    kill loses about that much. A new writer on the same folder resumes the run: what it logs again
+    replaces what was logged before.
 
     Args:
         folder: A path, or any URL that fsspec has a driver for.
@@ -39,6 +40,15 @@ class RunWriter:
             resumptions.
         processes: How many there are, by default `jax.process_count()`. Set it with `process`, so
             that a resumption on fewer ranks need not be guessed from the files.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> params, x = {"proj": jnp.eye(4)}, jnp.ones((2, 4))
+        >>> with fd.RunWriter("run") as writer:
+        ...     model = fd.instrument(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]), writer)
+        ...     y = model(params, 3 * x, step=7)
+        >>> [(r.step, r.layer, r.tensor, r.stats["cur_amax"]) for r in fd.load_run("run")]
+        [(7, 'proj', 'activation', 3.0), (7, 'proj', 'weight', 1.0)]
     """
 
     def __init__(
