@@ -1,6 +1,6 @@
 """Every threshold of the findings, and what is ordinary in each format.
 
-The table in docs/report.md has the same names and values, and a test holds it to them.
+The table in docs/report-reference.md has the same names and values, which a test checks.
 """
 
 import dataclasses

@@ -361,7 +361,7 @@ def test_a_channel_is_named_when_it_is_logged_less_often():
 
 
 def test_the_docs_list_every_threshold():
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "report.md").read_text()
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "report-reference.md").read_text()
     listed = re.findall(r"^\| `([A-Z][A-Z_0-9]+)` \| ([\d., ]+) \|", page, re.MULTILINE)
     names = [name for name in vars(limits) if name.isupper() and name[0] != "_"]
     defined = {name: getattr(limits, name) for name in names if name != "FORMATS"}

@@ -1,0 +1,75 @@
+# mkdocs build --strict -f docs/site/mkdocs.yml    writes build/site; it needs fp8debug[docs]
+site_name: fp8debug
+site_description: A low-precision debugger for JAX
+docs_dir: ..
+site_dir: ../../build/site
+exclude_docs: /site/mkdocs.yml
+use_directory_urls: false  # so that the pages also open from a disk
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: readthedocs
+  highlightjs: false  # It would load from the network.
+  navigation_depth: 2
+extra_css: [site/site.css]
+
+markdown_extensions:
+  - admonition
+  - pycon  # the docstrings' examples
+  - pymdownx.highlight: {noclasses: true}
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [../..]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            inherited_members: true
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            docstring_section_style: list
+
+nav:
+  - Start:
+      - index.md
+      - Tutorial: tutorial.md
+  - Guides:
+      - Diagnosing: diagnose.md
+      - NaN and Inf: nonfinite.md
+      - Float16: float16.md
+      - Watching a model: watching.md
+      - Your framework: frameworks.md
+      - Training in a recipe: training.md
+      - Planning: planning.md
+      - Remedies: remedies.md
+      - Storing runs: runs.md
+      - The report: report.md
+      - Checkpoints: checkpoints.md
+      - Tests: pytest.md
+      - Coming from Transformer Engine: transformer-engine.md
+  - Reference:
+      - API: reference.md
+      - Command line: cli.md
+      - Statistics: statistics.md
+      - Recipes: recipes.md
+      - Config files: yaml.md
+      - The run format: run-format.md
+      - The report's checks: report-reference.md
+      - The scan's checks: scan-reference.md
+      - Performance: performance.md
+      - Architecture: architecture.md
