@@ -3,7 +3,9 @@ site_name: fp8debug
 site_description: A low-precision debugger for JAX
 docs_dir: ..
 site_dir: ../../build/site
-exclude_docs: /site/mkdocs.yml
+exclude_docs: |
+  /site/*
+  !/site/site.css
 use_directory_urls: false  # so that the pages also open from a disk
 
 validation:
@@ -20,7 +22,6 @@ extra_css: [site/site.css]
 
 markdown_extensions:
   - admonition
-  - pycon  # the docstrings' examples
   - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
   - toc: {permalink: true}
@@ -32,6 +33,7 @@ plugins:
         python:
           paths: [../..]
           options:
+            extensions: [doctests.py]
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
@@ -40,7 +42,6 @@ plugins:
             inherited_members: true
             filters: ["!^_"]
             members_order: source
-            merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list
 
