@@ -159,6 +159,4 @@ class Findings(Sequence[Finding]):
         Args:
             path: The file to write, such as `findings.html`. An existing one is replaced.
         """
-        if os.path.isdir(path):
-            raise ValueError(f"{path} is a folder. Name a file such as findings.html.")
-        stored.write(path, _PAGE.format(self._repr_html_()).encode())
+        stored.write(stored.locate_page(path), _PAGE.format(self._repr_html_()).encode())

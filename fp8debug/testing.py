@@ -22,6 +22,7 @@ from fp8debug.files.stored import Location, locate
 from fp8debug.messages import check_name, nearest
 from fp8debug.names import LayerId
 from fp8debug.numerics.record import Record
+from fp8debug.runs.arguments import each_record
 
 __all__ = [
     "Recorder",
@@ -190,9 +191,7 @@ class Recorder:
 
 def _merged(records: Iterable[Record]) -> list[Record]:
     jax.effects_barrier()  # `records` may be a list that a sink is still filling
-    if not isinstance(records, Iterable):
-        raise TypeError(f"Expected records, such as snapshot.records(), not {type(records)}.")
-    if merged := fd.merge(records):
+    if merged := fd.merge(each_record(records)):
         return merged
     raise ValueError(
         "There are no records to check. Call the instrumented function on a step that it logs."

@@ -1,9 +1,9 @@
 """`fp8debug demo`: trains a small transformer, and shows what FP8 would do to it."""
 
 import argparse
-from pathlib import Path
 
 from fp8debug.display import Table
+from fp8debug.files.stored import locate_page
 from fp8debug.messages import printable
 
 RECIPES = {"fp8_current_scaling": "per-tensor FP8", "mxfp8": "MXFP8"}
@@ -24,11 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
     from rich.progress import track
 
     from fp8debug.cli import demo_model
-    from fp8debug.report.writer import check_destination, write_report
+    from fp8debug.report.writer import write_report
 
     if arguments.steps < 10:
         raise ValueError(f"--steps must be at least 10, not {arguments.steps}.")
-    check_destination(Path(arguments.output))
+    locate_page(arguments.output)
     print(
         "Training a two-block transformer. One channel of block_1's MLP slowly becomes an outlier."
     )

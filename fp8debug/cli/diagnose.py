@@ -1,10 +1,10 @@
 """`fp8debug diagnose`: the precision faults of one call, from the shell."""
 
 import argparse
-import os
 
 import fp8debug as fd
 from fp8debug.cli import factory
+from fp8debug.files.stored import locate_page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.output is not None and os.path.isdir(arguments.output or "."):
-        raise ValueError(f"-o {arguments.output} is a folder. Name a file such as findings.html.")
+    if arguments.output is not None:
+        locate_page(arguments.output)
     with factory.users_code():
         fn, args = factory.load(arguments)
         findings = fd.diagnose(fn, *args, ignore=arguments.ignore, runs=arguments.runs)

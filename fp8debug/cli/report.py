@@ -4,7 +4,7 @@ import argparse
 import warnings
 from typing import TYPE_CHECKING
 
-from fp8debug.files.stored import locate
+from fp8debug.files.stored import locate_page
 from fp8debug.messages import printable
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ def load(path: str) -> "Run":
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fp8debug.report.writer import check_destination, write_report
+    from fp8debug.report.writer import write_report
 
-    check_destination(locate(arguments.output))
+    locate_page(arguments.output)
     stored = load(arguments.folder)
     findings = write_report(stored, arguments.output)
     print(f"{repr(stored).splitlines()[0]}\n\n{findings}\n\nWrote {printable(arguments.output)}")

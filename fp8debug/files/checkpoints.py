@@ -57,7 +57,13 @@ class _Source(NamedTuple):
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Lists the tensors, and refuses a checkpoint with a shard that is missing or cut short."""
-    path = Path(path).expanduser()
+    text = os.fspath(path)
+    path = Path(text).expanduser()
+    if not (text and path.exists()):
+        raise FileNotFoundError(
+            f"There is no checkpoint at {text!r}. Give a local file or folder: one in a bucket or "
+            "on a model hub must be downloaded first."
+        )
     if not path.is_dir():
         tensors = _indexed(path)[0] if path.suffix == ".json" else arrays.tensors_of(path)
         return Checkpoint(path, (StoredModel(path.parent, _by_name(path, tensors)),))

@@ -35,6 +35,16 @@ def locate(path: str | os.PathLike[str]) -> Location:
     return Path(os.path.expanduser(text))
 
 
+def locate_page(path: str | os.PathLike[str]) -> Location:
+    """Where to write an HTML page. A command asks before its work, so as to refuse at once."""
+    found = locate(path)
+    if os.fspath(path).endswith("/") or found.is_dir():
+        raise ValueError(f"{path} is a folder. Name a file such as report.html.")
+    if found.suffix == ".jsonl":
+        raise ValueError(f"{path} may hold a run. Name a file such as report.html.")
+    return found
+
+
 def check_version(where: object, kind: str, found: object, newest: int) -> None:
     """Every earlier version of a format still opens, so only a later one is refused."""
     if str(found) not in map(str, range(1, newest + 1)):

@@ -57,7 +57,7 @@ class Comparison(Displayed):
         notes = [f"Note: {note}" for note in self.notes]
         lead = [self.unshared] if self.unshared else []
         if not (first := self.first):
-            subject = "There they" if lead else "The runs"
+            subject = "At those steps, the runs" if lead else "The runs"
             agree = f"{subject} agree within {self.rtol:g} on all {self.compared:,} shared records."
             return [*lead, agree, *notes]
         show = lambda value: "(array)" if np.ndim(value) else f"{value:.7g}"
@@ -108,8 +108,7 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
         blamed[distance > apart], apart = i, np.maximum(apart, distance)
     if not (compared := int((apart >= 0).sum())):
         raise ValueError(
-            "The runs have no statistic of the same step, layer and tensor. Log both with the same "
-            "Watch rules."
+            f"The runs have no statistic of the same step, layer and tensor. {_why_apart(*both)}"
         )
 
     turn = np.zeros(len(both[0].run), int)
@@ -129,6 +128,14 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
     return Comparison(
         milestones, compared, int((apart > rtol).sum()), rtol, notes, _unshared(*both)
     )
+
+
+def _why_apart(a: Timeline, b: Timeline) -> str:
+    if not (a.moments and b.moments):
+        return f"{'B' if a.moments else 'A'} has no records."
+    if not set(a.layers) & set(b.layers):
+        return f"Their layers have other names, such as {a.layers[0]!r} and {b.layers[0]!r}."
+    return f"{_unshared(a, b)} Log both at the same steps, with the same Watch rules.".strip()
 
 
 def _unshared(a: Timeline, b: Timeline) -> str:

@@ -37,9 +37,7 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
     """
     import jinja2
 
-    if isinstance(records, str | os.PathLike):
-        raise TypeError(f"write_report takes records. Pass fd.load_run({str(records)!r}).")
-    check_destination(path := stored.locate(path))
+    path = stored.locate_page(path)
     run = as_run(records)
     if not run:
         raise ValueError(
@@ -71,11 +69,6 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
     )
     stored.write(path, page.encode(errors="backslashreplace"))
     return findings
-
-
-def check_destination(path: stored.Location) -> None:
-    if path.is_dir() or path.suffix == ".jsonl":
-        raise ValueError(f"Cannot write the report to {path}. Name a file such as report.html.")
 
 
 def _code_spans(text: str) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp8debug.numerics.record import Record
+from fp8debug.runs.arguments import each_record
 from fp8debug.runs.sinks import Sink
 
 Context = Mapping[str, Any] | None
@@ -37,7 +38,7 @@ def prefixed(prefix: str, sink: Sink) -> Sink:
         return dataclasses.replace(record, layer=f"{prefix}/{record.layer}", context=known[1])
 
     def send(records: Iterable[Record]) -> None:
-        sink([rename(record) for record in records])
+        sink([rename(record) for record in each_record(records)])
 
     return send
 

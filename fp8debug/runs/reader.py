@@ -91,6 +91,9 @@ def _files(path: stored.Location) -> list[stored.Location]:
         return [path]
     if files := [file for file in path.iterdir() if file.suffix == ".jsonl"]:
         return sorted(files, key=str)
+    folders = (child for child in sorted(path.iterdir(), key=str) if child.is_dir())
+    if inner := next((f for f in folders if any(x.suffix == ".jsonl" for x in f.iterdir())), None):
+        raise ValueError(f"{path} has no *.jsonl files. Give one run's folder, such as {inner}.")
     raise ValueError(
         f"{path} has no *.jsonl files. Give the folder of an fd.RunWriter that was passed records."
     )
@@ -103,6 +106,8 @@ def _lines(file: stored.Location, stream: BinaryIO, losses: list[str]) -> Iterat
             value = _decode(line.decode())
         except (ValueError, RecursionError):
             if next(filled, None):
+                if number == 1:
+                    raise _foreign(file, number) from None
                 raise _damage(file, number, "it is not JSON") from None
             losses.append(
                 f"{file}, line {number}: the last line is cut short, as when a run is killed. It "
@@ -119,12 +124,16 @@ def _damage(file: stored.Location, number: int, why: str) -> ValueError:
     )
 
 
+def _foreign(file: stored.Location, number: int) -> ValueError:
+    return ValueError(
+        f"{file}, line {number}: this is not a file of an fd.RunWriter, or its header is damaged. "
+        "Give a run's folder, with no other *.jsonl file in it."
+    )
+
+
 def _header(file: stored.Location, number: int, line: Any) -> dict[str, Any]:
     if not isinstance(line, dict) or line.get("format") != encoding.FORMAT:
-        raise ValueError(
-            f"{file}, line {number}: this is not a file of an fd.RunWriter. Move it out of the "
-            "run's folder."
-        )
+        raise _foreign(file, number)
     stored.check_version(file, "run", line.get("version"), encoding.VERSION)
     header = {"segment": 0} | line  # Format 1 has no segments.
     kinds = {"id": str} | dict.fromkeys(["segment", "attempt", "process", "processes"], int)

@@ -15,6 +15,7 @@ from fp8debug.messages import plural
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.numerics.record import Record, collision
 from fp8debug.runs import encoding
+from fp8debug.runs.arguments import each_record
 from fp8debug.runs.rows import NO_STEP, Builder, Rows, groups
 
 _LABELS = ("step", "layer", "tensor", "recipe", "quantized", "count")
@@ -64,7 +65,8 @@ class Run(Displayed, Sequence[Record]):
     def _parts(self) -> Parts:
         steps = np.unique(self._rows.index["step"])
         steps = steps[steps != NO_STEP]
-        span = f", steps {steps[0]} to {steps[-1]}" if len(steps) else ""
+        ends = " to ".join(map(str, dict.fromkeys([*steps[:1], *steps[-1:]])))
+        span = ends and f", {plural('step', len(steps))} {ends}"
         layers = len({layer for layer, _ in self._rows.places})
         title = f"Run of {len(self):,} records: {layers:,} {plural('layer', layers)}{span}"
         kinds = [
@@ -163,7 +165,7 @@ def as_run(records: Iterable[Record]) -> Run:
     if isinstance(records, Run):
         return records
     builder = Builder()
-    builder.extend(records)
+    builder.extend(each_record(records))
     return Run(builder.merged())
 
 

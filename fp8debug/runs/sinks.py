@@ -25,6 +25,7 @@ from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
 from fp8debug.numerics.record import Record, absorb, collision, gather, merge
 from fp8debug.runs import logs, mlflow_run
+from fp8debug.runs.arguments import each_record
 
 Sink = Callable[[list[Record]], Any]
 
@@ -56,7 +57,7 @@ class Tee(_Closing):
         self.sinks = sinks
 
     def __call__(self, records: Iterable[Record]) -> None:
-        records = list(records)
+        records = list(each_record(records))
         _each((sink, functools.partial(sink, list(records))) for sink in self.sinks)
 
     def close(self) -> None:
@@ -97,6 +98,7 @@ class _ByStep(_Closing):
         raise NotImplementedError
 
     def __call__(self, records: Iterable[Record]) -> None:
+        records = list(each_record(records))
         with self._lock:
             if not self._closes_at_exit:
                 atexit.register(self.close)
@@ -180,7 +182,7 @@ def flatten(records: Iterable[Record]) -> dict[str, float]:
         >>> fd.flatten(snapshot.records())
         {'proj/weight/cur_amax': 2.0, 'proj/weight/underflows_pct': 0.0}
     """
-    records = merge(records)
+    records = merge(each_record(records))
     if len(steps := {record.step for record in records}) > 1:
         raise ValueError(
             f"flatten takes one step's records, and these are of {len(steps)} steps. "

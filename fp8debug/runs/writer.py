@@ -20,6 +20,7 @@ import fp8debug
 from fp8debug.files import stored
 from fp8debug.numerics.record import Record, collision, is_repeat
 from fp8debug.runs import encoding, logs
+from fp8debug.runs.arguments import each_record
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 Line = dict[str, Any]
@@ -74,7 +75,7 @@ class RunWriter:
         self._lost = 0
 
     def __call__(self, records: Iterable[Record]) -> None:
-        if not (records := list(records)):
+        if not (records := list(each_record(records))):
             return
         with self._lock:
             self._attempt = self._attempt or self._begin()

@@ -29,6 +29,7 @@ USES = {
     "general/kernel": ((8, 20, 6), (20, 6), product("bi,ihd->bhd", 1, 8), [0]),
     "experts/kernel": ((24, 20, 6), None, product("ebi,eio->ebo", 24, 1, 20), [1]),
     "stem/kernel": ((3, 3, 2, 20), None, convolution(("NHWC", "HWIO", "NHWC"), 1, 3, 3, 2), [2]),
+    "audio/kernel": ((7, 3, 32), None, convolution(("NHC", "HIO", "NHC"), 1, 7, 3), [1]),
     "stem.weight": ((6, 40, 3, 3), None, convolution(("NCHW", "OIHW", "NCHW"), 1, 40, 3, 3), [1]),
     "conv1.weight": ((6, 40, 3), None, convolution(("NCH", "OIH", "NCH"), 1, 40, 3), [1]),
     "experts.weight": ((2, 6, 40), None, product("ebi,eoi->ebo", 2, 1, 40), [2]),
@@ -68,3 +69,10 @@ def test_the_user_can_state_the_axes(scan, tmp_path):
     assert "cannot contract [3] of" in scan(path, *options, "mine=3", status=2)
     assert "REGEX=AXES" in scan(path, *options, "mine", status=2)
     assert "matches no weight" in scan(path, *options, "yours=0", status=2)
+
+
+def test_a_bias_with_heads_is_no_matrix(scan, tmp_path):
+    tensors = {"query/bias": kernel((3, 8)), "layers/norm/scale": kernel((2, 8))}
+    save_file(tensors, path := tmp_path / "m.safetensors")
+    rows = scan(path, "--json", "--dtype", "float32", status=0)["tensors"]
+    assert [row["recipes"] for row in rows] == [{}, {}]

@@ -342,3 +342,9 @@ def test_a_quantized_weight_is_never_widened_whole(scan, tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 2 * parts[""].nbytes <= peak < 3.5 * parts[""].nbytes
+
+
+def test_the_two_checkpoints_the_wrong_way_round(scan):
+    quantized, original = MADE / "quantized", MADE / "original.safetensors"
+    assert "wrong way round" in scan(original, "--against", quantized)
+    assert "wrong way round" not in scan(quantized, "--against", original, status=0)

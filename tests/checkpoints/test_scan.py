@@ -157,7 +157,8 @@ def test_a_missing_shard(scan, tmp_path):
 
 def test_foreign_files(scan, tmp_path):
     assert "holds no checkpoint" in scan(tmp_path, status=2)
-    assert "No such file" in scan(tmp_path / "absent", status=2)
+    for absent in (tmp_path / "absent", "memory://bucket/model", ""):
+        assert f"no checkpoint at {str(absent)!r}. Give a local" in scan(absent, status=2)
     for name, (content, message) in {
         "a.safetensors": ("<html>Not found</html>", "not a checkpoint of a known kind"),
         "b.safetensors": ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),

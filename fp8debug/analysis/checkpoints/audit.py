@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from fp8debug.analysis.checkpoints import faults, original, siblings
 from fp8debug.analysis.checkpoints.faults import Fault
@@ -56,7 +56,7 @@ def audit_checkpoint(
         faults=[*(fault for audit in audited for fault in audit.faults), *others],
         skipped=[tensor for model in models for tensor in model.skipped],
         left_out=left_out + [LeftOut(a.weight.name, a.unchecked) for a in audited if a.unchecked],
-        notes=list(_notes(checkpoint, models, audited, against is not None)),
+        notes=[*_notes(checkpoint, models, audited, bool(against)), *_if_swapped(audited, sources)],
     )
 
 
@@ -129,3 +129,12 @@ def _notes(
         yield "This file is one shard of several. What it lacks may be in another: scan the folder."
     if layouts and not compared:
         yield "A weight can look sane and still be wrong. --against ORIGINAL measures its error."
+
+
+def _if_swapped(audits: Sequence[Audited], sources: Mapping[str, StoredWeight]) -> Iterator[str]:
+    differing = (a.weight for a in audits if a.error and not a.agrees_with_its_original)
+    if any(sources[weight.name].layout and not weight.layout for weight in differing):
+        yield (
+            "The original is quantized where this checkpoint is not. If they are the wrong way "
+            "round, the order is: scan QUANTIZED --against ORIGINAL."
+        )

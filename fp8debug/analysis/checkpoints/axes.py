@@ -64,7 +64,9 @@ def _of_kernel(weight: StoredWeight) -> list[int]:
         return [last - 1] if is_stack else [last - 2, last - 1]
     if last == 2 and weight.bias_shape is not None and shape[0] != shape[1]:
         return [0] if weight.bias_shape == shape[1:] else [1]
-    has_heads = (last == 2 or _INTO_HEADS.search(key)) and shape[-3] > shape[-2]
+    # A 1-D convolution's taps may outnumber its inputs, but seldom its outputs too.
+    may_have_heads = _INTO_HEADS.search(key) or (last == 2 and shape[0] >= shape[2])
+    has_heads = may_have_heads and shape[-3] > shape[-2]
     return [last - 2] if has_heads else [last - 1]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -19,6 +20,7 @@ from fp8debug.numerics.survey import Survey
 from fp8debug.numerics.view import View
 
 STATS = ("sqnr_db", "mse", "underflows%")
+_NO_OPERAND = re.compile(r"(^|[./_])(bias|scale)([./]value)?$")  # Heads and stacks give these axes.
 _FLUSH_FINDING = 0.01  # of a tensor. Any large one has a few values too near zero to matter.
 
 
@@ -90,6 +92,8 @@ def _with_recipes(audited: Audited, questions: Questions) -> Audited:
     # The error of what is stored in FP8 or FP4 was made before it was saved, and is not seen here.
     is_wide_matrix = len(weight.shape) > 1 and np.dtype(weight.stored.dtype).itemsize > 1
     if not (questions.recipes and is_wide_matrix and damage and damage.size):
+        return audited
+    if _NO_OPERAND.search(weight.key):
         return audited
     if damage.nonfinite or damage.amax > np.finfo(np.float32).max.item():
         return audited
