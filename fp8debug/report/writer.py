@@ -15,20 +15,29 @@ from fp8debug.runs.run import as_run
 
 
 def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Findings:
-    """Writes one HTML page about a run, and returns its findings.
+    """Finds what is wrong with a run, and writes one HTML page that needs nothing else.
 
     Args:
         records: A run from `load_run`, or any records.
-        path: The file to write, such as `report.html`.
+        path: The file to write, such as `report.html`, or its URL.
 
     Returns:
         The findings, worst first. Their `notes` say what was not checked, and what was excused.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model = fd.collect(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]))
+        >>> records = []
+        >>> for step, value in enumerate([1.0, 1.0, jnp.nan]):
+        ...     _, snapshot = model({"proj": jnp.eye(4)}, jnp.full((2, 4), value), step=step)
+        ...     records += snapshot.records()
+        >>> first = fd.write_report(records, "report.html")[0]
+        >>> first.kind, first.layer, first.tensor, first.step
+        ('nonfinite', 'proj', 'activation', 2)
     """
     import jinja2
 
-    if isinstance(records, str | os.PathLike):
-        raise TypeError(f"write_report takes records. Pass fd.load_run({str(records)!r}).")
-    check_destination(path := stored.locate(path))
+    path = stored.locate_page(path)
     run = as_run(records)
     if not run:
         raise ValueError(
@@ -60,11 +69,6 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
     )
     stored.write(path, page.encode(errors="backslashreplace"))
     return findings
-
-
-def check_destination(path: stored.Location) -> None:
-    if path.is_dir() or path.suffix == ".jsonl":
-        raise ValueError(f"Cannot write the report to {path}. Name a file such as report.html.")
 
 
 def _code_spans(text: str) -> list[str]:

@@ -35,13 +35,29 @@ class _Found:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """The records in a `RunWriter`'s folder, or in one of its files, merged and in step order.
+    """Reads a stored run, and merges the records of its microbatches and processes.
+
+    It warns of records that were lost, such as a last line that a crash cut short.
 
     Args:
-        path: A path, or any URL that fsspec has a driver for.
+        path: The folder of a `RunWriter`, or one of its files, as a path or an fsspec URL.
 
     Returns:
-        A sequence of records, whose `notes` say what was lost or replaced.
+        The records in step order. The run's `notes` say what was lost or replaced.
+
+    Raises:
+        FileNotFoundError: If there is nothing at `path`.
+        ValueError: If a file is damaged or has a newer format. It names the file and the line.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model = fd.collect(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]))
+        >>> with fd.RunWriter("run") as writer:
+        ...     for step in range(3):
+        ...         _, snapshot = model({"proj": jnp.eye(4)}, jnp.ones((2, 4)) * step, step=step)
+        ...         writer(snapshot.records())
+        >>> [r.stats["cur_amax"] for r in fd.load_run("run") if r.tensor == "activation"]
+        [0.0, 1.0, 2.0]
     """
     path = stored.locate(path)
     files = _files(path)
@@ -75,6 +91,9 @@ def _files(path: stored.Location) -> list[stored.Location]:
         return [path]
     if files := [file for file in path.iterdir() if file.suffix == ".jsonl"]:
         return sorted(files, key=str)
+    folders = (child for child in sorted(path.iterdir(), key=str) if child.is_dir())
+    if inner := next((f for f in folders if any(x.suffix == ".jsonl" for x in f.iterdir())), None):
+        raise ValueError(f"{path} has no *.jsonl files. Give one run's folder, such as {inner}.")
     raise ValueError(
         f"{path} has no *.jsonl files. Give the folder of an fd.RunWriter that was passed records."
     )
@@ -87,6 +106,8 @@ def _lines(file: stored.Location, stream: BinaryIO, losses: list[str]) -> Iterat
             value = _decode(line.decode())
         except (ValueError, RecursionError):
             if next(filled, None):
+                if number == 1:
+                    raise _foreign(file, number) from None
                 raise _damage(file, number, "it is not JSON") from None
             losses.append(
                 f"{file}, line {number}: the last line is cut short, as when a run is killed. It "
@@ -103,12 +124,16 @@ def _damage(file: stored.Location, number: int, why: str) -> ValueError:
     )
 
 
+def _foreign(file: stored.Location, number: int) -> ValueError:
+    return ValueError(
+        f"{file}, line {number}: this is not a file of an fd.RunWriter, or its header is damaged. "
+        "Give a run's folder, with no other *.jsonl file in it."
+    )
+
+
 def _header(file: stored.Location, number: int, line: Any) -> dict[str, Any]:
     if not isinstance(line, dict) or line.get("format") != encoding.FORMAT:
-        raise ValueError(
-            f"{file}, line {number}: this is not a file of an fd.RunWriter. Move it out of the "
-            "run's folder."
-        )
+        raise _foreign(file, number)
     stored.check_version(file, "run", line.get("version"), encoding.VERSION)
     header = {"segment": 0} | line  # Format 1 has no segments.
     kinds = {"id": str} | dict.fromkeys(["segment", "attempt", "process", "processes"], int)

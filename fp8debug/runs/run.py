@@ -15,6 +15,7 @@ from fp8debug.messages import plural
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.numerics.record import Record, collision
 from fp8debug.runs import encoding
+from fp8debug.runs.arguments import each_record
 from fp8debug.runs.rows import NO_STEP, Builder, Rows, groups
 
 _LABELS = ("step", "layer", "tensor", "recipe", "quantized", "count")
@@ -28,10 +29,15 @@ class Column(NamedTuple):
 
 
 class Run(Displayed, Sequence[Record]):
-    """Merged records in step order, with those that have no step last. Made by `load_run`.
+    """A stored run, as `load_run` returns it: a sequence of merged records in step order.
 
-    `headers` has each file's versions and process, `contexts` each function's config and sites,
-    and `notes` what there is to say about how the run was stored.
+    Records that have no step come last.
+
+    Attributes:
+        name: The name of the run's folder.
+        headers: Each writer's process, device and versions.
+        contexts: The config and the sites of each function that was watched.
+        notes: What was lost, replaced or merged in storing the run.
     """
 
     def __init__(
@@ -59,7 +65,8 @@ class Run(Displayed, Sequence[Record]):
     def _parts(self) -> Parts:
         steps = np.unique(self._rows.index["step"])
         steps = steps[steps != NO_STEP]
-        span = f", steps {steps[0]} to {steps[-1]}" if len(steps) else ""
+        ends = " to ".join(map(str, dict.fromkeys([*steps[:1], *steps[-1:]])))
+        span = ends and f", {plural('step', len(steps))} {ends}"
         layers = len({layer for layer, _ in self._rows.places})
         title = f"Run of {len(self):,} records: {layers:,} {plural('layer', layers)}{span}"
         kinds = [
@@ -69,7 +76,12 @@ class Run(Displayed, Sequence[Record]):
         return [title, *listed, *self.notes]
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a row for each record and a column for each statistic."""
+        """The run as a table. It needs `fp8debug[pandas]`.
+
+        Returns:
+            A `DataFrame` with a row for each record and a column for each statistic, which is NaN
+            where that was not logged.
+        """
         try:
             import pandas as pd
         except ImportError:
@@ -84,9 +96,13 @@ class Run(Displayed, Sequence[Record]):
         return pd.DataFrame(columns)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """The table of `to_pandas`. A cell is empty where a statistic was not logged.
+        """Writes the table of `to_pandas`, with an empty cell where a statistic was not logged.
 
-        A name that a spreadsheet would run as a formula gets an apostrophe in front.
+        A name that starts with `=`, `+`, `-` or `@` gets an apostrophe in front, so that no
+        spreadsheet runs it as a formula.
+
+        Args:
+            path: The file to write, or its URL.
         """
         names = stats(self)
         numbers = {name: column(self, name) for name, is_number in names.items() if is_number}
@@ -149,7 +165,7 @@ def as_run(records: Iterable[Record]) -> Run:
     if isinstance(records, Run):
         return records
     builder = Builder()
-    builder.extend(records)
+    builder.extend(each_record(records))
     return Run(builder.merged())
 
 
