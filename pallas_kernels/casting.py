@@ -110,7 +110,7 @@ def _nibble_shift(tile: Tile) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(Body):
+class QuantizeBody(Body):
     """The codes and the block scales under each quantizer, from one read of the input."""
 
     quantizers: tuple[Quantizer, ...]
@@ -132,7 +132,7 @@ class Quantize(Body):
 
 
 @dataclasses.dataclass(frozen=True)
-class Dequantize(Body):
+class DequantizeBody(Body):
     quantizer: Quantizer
     dtype: Any
 
@@ -155,7 +155,7 @@ class Dequantize(Body):
 
 
 @dataclasses.dataclass(frozen=True)
-class RoundTrip(Body):
+class RoundTripBody(Body):
     """Quantizes and dequantizes, without writing the codes."""
 
     quantizer: Quantizer

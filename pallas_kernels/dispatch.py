@@ -23,14 +23,14 @@ HOPPER = 9.0  # the oldest compute capability that runs the Mosaic shell
 LONGEST_AXIS = 2**31 - 2**29  # so that a position stays an int32, even in a tile past the edge
 
 
-class Target(NamedTuple):
+class CompileTarget(NamedTuple):
     """What a program is compiled for: a platform such as "cpu" or "cuda", and its devices."""
 
     platform: str
     devices: Sequence[Any] = ()
 
     @classmethod
-    def of(cls, device: Any) -> "Target":
+    def of(cls, device: Any) -> "CompileTarget":
         return cls("cuda" if compat.cuda_capability(device) else device.platform, [device])
 
     @property
@@ -40,7 +40,7 @@ class Target(NamedTuple):
         return self.platform == "cuda" and min(capabilities, default=HOPPER) >= HOPPER
 
 
-def resolve(body: Body, implementation: Implementation, target: Target) -> Implementation:
+def resolve(body: Body, implementation: Implementation, target: CompileTarget) -> Implementation:
     """The shell that runs this body on the target."""
     if implementation not in get_args(Implementation):
         raise ValueError(
@@ -85,7 +85,7 @@ def run(
     basis: Basis = UNCHANGED,
 ) -> list[jax.Array]:
     """The body's outputs, followed by its pooled totals if it has any. No gradient flows."""
-    resolve(body, impl, Target("cpu"))
+    resolve(body, impl, CompileTarget("cpu"))
     check_axes(shape)
     _check_blocks(body)
     if 0 in shape:
@@ -94,7 +94,7 @@ def run(
     operands = lax.stop_gradient([*arrays, *numbers])
     params = {"body": body, "shape": shape, "basis": basis, "tree": tree, "impl": impl}
     if impl == "interpret":  # Its callbacks cannot hide inside a primitive.
-        return _run_on(Target("cpu"), *operands, **params)
+        return _run_on(CompileTarget("cpu"), *operands, **params)
     return kernel_p.bind(*operands, **params, mapped=0)
 
 
@@ -104,7 +104,7 @@ def _results(body: Body, shape: Shape, basis: Basis) -> list[tuple[tuple[int, ..
 
 
 def _run_on(
-    target: Target,
+    target: CompileTarget,
     *operands: jax.Array,
     body: Body,
     shape: Shape,
@@ -139,7 +139,7 @@ def _result_types(
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, mapped: int, **params: Any) -> Any:
-    target = Target(platform, compat.target_devices(ctx))
+    target = CompileTarget(platform, compat.target_devices(ctx))
     if platform != "cuda" and params["impl"] == "mosaic":
         raise ValueError(
             "implementation='mosaic' needs an NVIDIA GPU. Use 'interpret' to run the kernel here."

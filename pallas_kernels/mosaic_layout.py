@@ -20,7 +20,7 @@ LANES, WARPS = 32, 4
 COLUMN_ROWS = 8  # that one thread holds where blocks run down the columns
 
 
-class Axis(NamedTuple):
+class LayoutAxis(NamedTuple):
     dimension: int  # 0 for rows, 1 for columns
     stride: int  # in elements of that dimension
     size: int
@@ -29,12 +29,12 @@ class Axis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    axes: tuple[Axis, ...]  # in the order of memory
+    axes: tuple[LayoutAxis, ...]  # in the order of memory
     whole: Block
     own: Block
     blocks: frozenset[Block]  # those that it was made for
 
-    def axes_of(self, block: Block) -> list[Axis]:
+    def axes_of(self, block: Block) -> list[LayoutAxis]:
         """The axes of a value that has one number for each block."""
         return [axis for axis in self.axes if axis.stride >= block[axis.dimension]]
 
@@ -45,7 +45,7 @@ class Layout:
         """How many rows and columns of such a value one thread holds."""
         return max(self.own[0] // block[0], 1), max(self.own[1] // block[1], 1)
 
-    def thread_axes(self) -> Iterator[tuple[Axis, int]]:
+    def thread_axes(self) -> Iterator[tuple[LayoutAxis, int]]:
         """The axes that lie across threads, each with the threads from one step to the next."""
         spacing = 1
         for owner in ("lane", "warp"):
@@ -89,10 +89,10 @@ def choose_layout(blocks: Collection[Block], shape: Shape, run: int) -> Layout:
     return Layout((*axes[0], *axes[1]), (rows, columns), own, frozenset(blocks))
 
 
-def _split(dimension: int, owners: list[tuple[Owner, int]], sides: set[int]) -> list[Axis]:
+def _split(dimension: int, owners: list[tuple[Owner, int]], sides: set[int]) -> list[LayoutAxis]:
     axes, start = [], 1
     for owner, size in owners:
         cuts = sorted({start, start * size, *(s for s in sides if start < s < start * size)})
-        axes += [Axis(dimension, a, b // a, owner) for a, b in itertools.pairwise(cuts)]
+        axes += [LayoutAxis(dimension, a, b // a, owner) for a, b in itertools.pairwise(cuts)]
         start *= size
     return axes[::-1]

@@ -14,7 +14,7 @@ from jax import lax
 
 from pallas_kernels import dispatch
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.casting import Dequantize, Given, Quantize, RoundTrip
+from pallas_kernels.casting import DequantizeBody, Given, QuantizeBody, RoundTripBody
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.summary import Summarize
@@ -55,7 +55,7 @@ def quantize(
     basis: Basis = UNCHANGED,
 ) -> list[Encoded]:
     """`x` under each of the quantizers, from one pass."""
-    body = Quantize(tuple(quantizers))
+    body = QuantizeBody(tuple(quantizers))
     arrays = iter(dispatch.run(body, basis.padded(x.shape), [x], list(given), impl, basis))
     return [
         Encoded(next(arrays), next(arrays) if q.block else None, g.scale and g.scale.inverse)
@@ -72,7 +72,7 @@ def dequantize(
     basis: Basis = UNCHANGED,
 ) -> jax.Array:
     arrays = [array for array in encoded[:2] if array is not None]
-    body = Dequantize(quantizer, jnp.dtype(dtype))
+    body = DequantizeBody(quantizer, jnp.dtype(dtype))
     return dispatch.run(body, shape, arrays, encoded.tensor_scale, impl, basis)[0]
 
 
@@ -85,6 +85,6 @@ def round_trip(
     basis: Basis = UNCHANGED,
 ) -> jax.Array:
     """`x` quantized and dequantized. A NaN stays a NaN, even in a format that has none."""
-    body = RoundTrip(quantizer, jnp.dtype(dtype))
+    body = RoundTripBody(quantizer, jnp.dtype(dtype))
     restored = dispatch.run(body, basis.padded(x.shape), [x], given, impl, basis)[0]
     return lax.slice(restored, (0, 0, 0), x.shape)

@@ -23,7 +23,7 @@ class Term(NamedTuple):
     of: Quantizer | Block | None = None
 
     @property
-    def rule(self) -> "Rule":
+    def rule(self) -> "TermRule":
         return RULES[self.name]
 
     @property
@@ -61,7 +61,7 @@ class Terms(Values):
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class TermRule:
     """Extremes are int32 keys, a boolean is counted, and other sums are float32."""
 
     how: Reduction
@@ -140,32 +140,32 @@ def _scale_key(outside: int) -> Callable[[Terms, Quantizer], jax.Array]:
     return values
 
 
-RULES: dict[str, Rule] = {
-    "top": Rule("max", lambda t, _: t.tile.magnitudes(t.loaded)),  # NaN wins
-    "amax": Rule("max", lambda t, _: t.amax(t.tile.own), per_block=True),  # NaN is ignored
-    "smallest": Rule(  # less one, so that a block of zeros wraps to the largest key
+RULES: dict[str, TermRule] = {
+    "top": TermRule("max", lambda t, _: t.tile.magnitudes(t.loaded)),  # NaN wins
+    "amax": TermRule("max", lambda t, _: t.amax(t.tile.own), per_block=True),  # NaN is ignored
+    "smallest": TermRule(  # less one, so that a block of zeros wraps to the largest key
         "min", lambda t, _: (t.smallest(t.tile.own) - 1) & MAGNITUDE, per_block=True
     ),
-    "max": Rule("max", lambda t, _: t.masked(floats.ordered(bits(t.x)), ~MAGNITUDE)),
-    "min": Rule("min", lambda t, _: t.masked(floats.ordered(bits(t.x)), MAGNITUDE)),
-    "nonzero": Rule("sum", lambda t, _: t.tile.which(t.loaded, "nonzero")),
-    "nans": Rule("sum", lambda t, _: t.tile.which(t.loaded, "nan")),
-    "infs": Rule("sum", lambda t, _: t.tile.which(t.loaded, "inf")),
-    "sum": Rule("sum", lambda t, _: t.x * t.unit, degree=1),
-    "sum_abs": Rule("sum", lambda t, _: jnp.abs(t.x) * t.unit, degree=1),
-    "sum_squares": Rule("sum", lambda t, _: _square(t.x * t.unit), degree=2),
-    "moment1": Rule("sum", lambda t, _: t.deviation, degree=1),
-    "moment2": Rule("sum", lambda t, _: _square(t.deviation), degree=2),
-    "moment3": Rule("sum", lambda t, _: _square(t.deviation) * t.deviation, degree=3),
-    "moment4": Rule("sum", lambda t, _: _square(_square(t.deviation)), degree=4),
-    "block_range": Rule("max", _block_range, per_block=True),
-    "underflows": Rule("sum", _underflows),
-    "overflows": Rule("sum", _overflows),
-    "subnormals": Rule("sum", _subnormals),
-    "dead_blocks": Rule("sum", _dead_blocks, per_block=True),
-    "squared_error": Rule(
+    "max": TermRule("max", lambda t, _: t.masked(floats.ordered(bits(t.x)), ~MAGNITUDE)),
+    "min": TermRule("min", lambda t, _: t.masked(floats.ordered(bits(t.x)), MAGNITUDE)),
+    "nonzero": TermRule("sum", lambda t, _: t.tile.which(t.loaded, "nonzero")),
+    "nans": TermRule("sum", lambda t, _: t.tile.which(t.loaded, "nan")),
+    "infs": TermRule("sum", lambda t, _: t.tile.which(t.loaded, "inf")),
+    "sum": TermRule("sum", lambda t, _: t.x * t.unit, degree=1),
+    "sum_abs": TermRule("sum", lambda t, _: jnp.abs(t.x) * t.unit, degree=1),
+    "sum_squares": TermRule("sum", lambda t, _: _square(t.x * t.unit), degree=2),
+    "moment1": TermRule("sum", lambda t, _: t.deviation, degree=1),
+    "moment2": TermRule("sum", lambda t, _: _square(t.deviation), degree=2),
+    "moment3": TermRule("sum", lambda t, _: _square(t.deviation) * t.deviation, degree=3),
+    "moment4": TermRule("sum", lambda t, _: _square(_square(t.deviation)), degree=4),
+    "block_range": TermRule("max", _block_range, per_block=True),
+    "underflows": TermRule("sum", _underflows),
+    "overflows": TermRule("sum", _overflows),
+    "subnormals": TermRule("sum", _subnormals),
+    "dead_blocks": TermRule("sum", _dead_blocks, per_block=True),
+    "squared_error": TermRule(
         "sum", lambda t, q: _square((t.cast(q).restored - jnp.abs(t.x)) * t.unit), degree=2
     ),
-    "scale_min": Rule("min", _scale_key(MAGNITUDE), per_block=True),
-    "scale_max": Rule("max", _scale_key(0), per_block=True),
+    "scale_min": TermRule("min", _scale_key(MAGNITUDE), per_block=True),
+    "scale_max": TermRule("max", _scale_key(0), per_block=True),
 }

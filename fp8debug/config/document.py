@@ -35,14 +35,14 @@ class YamlError(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
-    value: "str | list[Node] | dict[str, Node]"
+class YamlNode:
+    value: "str | list[YamlNode] | dict[str, YamlNode]"
     where: str = ""  # "file:line"; in a mapping, the line of the key
     quoted: bool = False
 
     @classmethod
-    def of(cls, value: Any) -> "Node":
-        if isinstance(value, Node):
+    def of(cls, value: Any) -> "YamlNode":
+        if isinstance(value, YamlNode):
             return value
         if isinstance(value, Mapping):
             return cls({key: cls.of(item) for key, item in value.items()})
@@ -77,7 +77,7 @@ class Node:
             found = "a list" if isinstance(self.value, list) else "keys and values"
         return self.error(f"Expected {what}, but found {found}.")
 
-    def mapping(self, what: str, valid: Iterable[str] | None = None) -> "dict[str, Node]":
+    def mapping(self, what: str, valid: Iterable[str] | None = None) -> "dict[str, YamlNode]":
         if not isinstance(self.value, dict):
             raise self._expected(f"indented `key: value` lines for {what}")
         if valid is not None:
@@ -86,7 +86,7 @@ class Node:
                     check_name(f"{what} key", key, valid)
         return self.value
 
-    def required(self, what: str, key: str, example: str) -> "Node":
+    def required(self, what: str, key: str, example: str) -> "YamlNode":
         keys = self.mapping(what)
         if key in keys:
             return keys[key]
@@ -94,7 +94,7 @@ class Node:
             raise keys[slip].error(f"{what} needs the key {key!r}, but has {slip!r}.")
         raise self.error(f"{what} needs the key {key!r}, as in `{key}: {example}`.")
 
-    def items(self, limit: int = MAX_VALUES) -> "list[Node]":
+    def items(self, limit: int = MAX_VALUES) -> "list[YamlNode]":
         """A single value is a list of one, and nothing is an empty list."""
         if isinstance(self.value, list):
             if len(self.value) > limit:
@@ -148,7 +148,7 @@ class Node:
         return _FLAGS.get(self.value.lower(), self.value)
 
 
-def read(path: str | os.PathLike[str]) -> Node:
+def read(path: str | os.PathLike[str]) -> YamlNode:
     from ruamel.yaml import YAML, error, events, reader
 
     file = printable(os.fspath(path))
@@ -173,7 +173,7 @@ def read(path: str | os.PathLike[str]) -> Node:
         raise YamlError(f"{file}:1: Not valid YAML: {fault}.") from None
     if len(documents) > 1:
         raise documents[1].error("A second YAML document starts here. Delete the `---` above it.")
-    return documents[0] if documents else Node({}, f"{file}:1")
+    return documents[0] if documents else YamlNode({}, f"{file}:1")
 
 
 def _decode(raw: bytes, file: str) -> str:
@@ -210,11 +210,11 @@ class _Builder:
 
     def __init__(self, file: str, events: Iterator[Any]):
         self.file, self.events = file, events
-        self.anchors: dict[str, tuple[Node, int, int]] = {}  # with the node's size and height
+        self.anchors: dict[str, tuple[YamlNode, int, int]] = {}  # with the node's size and height
         self.count = self.deepest = 0
 
-    def build(self, event: Any, depth: int) -> Node:
-        here = Node("", f"{self.file}:{event.start_mark.line + 1}")
+    def build(self, event: Any, depth: int) -> YamlNode:
+        here = YamlNode("", f"{self.file}:{event.start_mark.line + 1}")
         kind, before, outer = type(event).__name__, self.count, self.deepest
         if kind == "AliasEvent":
             if event.anchor not in self.anchors:
@@ -231,19 +231,21 @@ class _Builder:
         if tag and tag not in _TAGS:
             raise here.error(f"The tag {tag!r} is not allowed: a config holds only plain data.")
         if kind == "ScalarEvent":
-            node = Node(event.value, here.where, quoted=bool(event.style) or tag == "str")
+            node = YamlNode(event.value, here.where, quoted=bool(event.style) or tag == "str")
             self._check_typography(node)
         else:
             children = []
             while not type(child := next(self.events)).__name__.endswith("EndEvent"):
                 children.append(self.build(child, depth + 1))
-            node = Node(children if kind == "SequenceStartEvent" else _pairs(children), here.where)
+            node = YamlNode(
+                children if kind == "SequenceStartEvent" else _pairs(children), here.where
+            )
         if event.anchor:
             self.anchors[event.anchor] = node, self.count - before, self.deepest - depth
         self.deepest = max(self.deepest, outer)
         return node
 
-    def _spend(self, here: Node, size: int, depth: int) -> None:
+    def _spend(self, here: YamlNode, size: int, depth: int) -> None:
         self.count, self.deepest = self.count + size, max(self.deepest, depth)
         if self.count > MAX_VALUES:
             raise here.error(
@@ -253,7 +255,7 @@ class _Builder:
             raise here.error(f"This is nested deeper than the limit of {MAX_DEPTH} levels.")
 
     @staticmethod
-    def _check_typography(node: Node) -> None:
+    def _check_typography(node: YamlNode) -> None:
         """What a word processor leaves is valid YAML, but as a layer's name it matches nothing."""
         if node.quoted or not isinstance(node.value, str) or not node.value:
             return
@@ -264,9 +266,9 @@ class _Builder:
                 raise node.error(f"{node.value[:80]!r} has {name}, and YAML needs plain spaces.")
 
 
-def _pairs(children: list[Node]) -> dict[str, Node]:
-    own: dict[str, Node] = {}
-    merged: dict[str, Node] = {}
+def _pairs(children: list[YamlNode]) -> dict[str, YamlNode]:
+    own: dict[str, YamlNode] = {}
+    merged: dict[str, YamlNode] = {}
     for key, item in zip(children[::2], children[1::2], strict=True):
         if not isinstance(key.value, str):
             raise key.error("A key must be a name, not a list or a mapping.")
@@ -283,11 +285,11 @@ def _pairs(children: list[Node]) -> dict[str, Node]:
     return merged | own
 
 
-def write(root: Node) -> str:
+def write(root: YamlNode) -> str:
     """Scalars keep their spelling. A list of scalars takes one line."""
     from ruamel.yaml import YAML, events
 
-    def walk(node: Node) -> Iterator[Any]:
+    def walk(node: YamlNode) -> Iterator[Any]:
         if isinstance(node.value, str):
             text = "null" if node.is_null else node.value
             style = "'" if node.quoted else None
@@ -301,7 +303,7 @@ def write(root: Node) -> str:
         else:
             yield events.MappingStartEvent(None, None, True, flow_style=False)
             for key, item in node.value.items():
-                yield from walk(Node.of(key))
+                yield from walk(YamlNode.of(key))
                 yield from walk(item)
             yield events.MappingEndEvent()
 

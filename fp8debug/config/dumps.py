@@ -77,7 +77,14 @@ class DumpHook:
 
 
 def load_dump(path: str | os.PathLike[str]) -> Dump:
-    """Reads one file that `DumpTensors` wrote, as NumPy arrays in their own dtypes."""
+    """Reads one file that `DumpTensors` wrote.
+
+    Args:
+        path: A `.safetensors` file under `tensor_dumps`, or its URL.
+
+    Returns:
+        Its tensors, as NumPy arrays in their own dtypes.
+    """
     from safetensors import SafetensorError, safe_open
 
     name = printable(os.fspath(path))

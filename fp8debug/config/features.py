@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fp8debug.config import entries
-from fp8debug.config.document import Node
+from fp8debug.config.document import YamlNode
 from fp8debug.config.dumps import DumpHook
 from fp8debug.config.entries import GEMM_KEYS, SCHEDULE_KEYS, TENSOR_KEYS, Context
 from fp8debug.config.rules import GEMMS, Inspect, Quantize, Rule, Watch
@@ -30,7 +30,7 @@ _RESULT_OF = {"fprop": "output", "dgrad": "dgrad", "wgrad": "wgrad"}
 class Change(NamedTuple):
     """What a feature does to one GEMM: disable it, or modify its operand `tensor`."""
 
-    node: Node
+    node: YamlNode
     gemm: str
     tensor: str | None = None
     recipe: Recipe | None = None  # None for PerTensorScaling, which keeps the operand's format
@@ -39,7 +39,7 @@ class Change(NamedTuple):
 Effects = Iterator[Rule | Change]
 
 
-def _log(feature: str, node: Node, context: Context) -> Effects:
+def _log(feature: str, node: YamlNode, context: Context) -> Effects:
     keys = ("stats", *SCHEDULE_KEYS)
     node.mapping(feature, ("enabled", *TENSOR_KEYS, *keys))
     for name, entry in entries.tensor_targets(feature, node, keys, context):
@@ -57,7 +57,7 @@ def _log(feature: str, node: Node, context: Context) -> Effects:
         yield rule
 
 
-def _logged_as(feature: str, node: Node, stat: Any) -> Any:
+def _logged_as(feature: str, node: YamlNode, stat: Any) -> Any:
     if isinstance(stat, Statistic):
         return stat
     request = statistics.parse(stat)
@@ -76,7 +76,7 @@ def _logged_as(feature: str, node: Node, stat: Any) -> Any:
     return stat
 
 
-def _dump(feature: str, node: Node, context: Context) -> Effects:
+def _dump(feature: str, node: YamlNode, context: Context) -> Effects:
     parts = ("high_precision_tensor", "quantized_tensor")
     node.mapping(feature, ("enabled", *TENSOR_KEYS, *parts, *SCHEDULE_KEYS))
     for name, entry in entries.tensor_targets(feature, node, (*parts, *SCHEDULE_KEYS), context):
@@ -91,18 +91,18 @@ def _dump(feature: str, node: Node, context: Context) -> Effects:
             context.warn(name, f"{feature} saves nothing of {tensor!r}. Set {remedy} to true.")
 
 
-def _disable_gemms(feature: str, node: Node, context: Context) -> Effects:
+def _disable_gemms(feature: str, node: YamlNode, context: Context) -> Effects:
     node.mapping(feature, ("enabled", *GEMM_KEYS))
     for name, _ in entries.targets(feature, node, "gemm", ()):
         yield Change(name, name.name("GEMM", GEMMS))
 
 
-def _disable_layer(feature: str, node: Node, context: Context) -> Effects:
+def _disable_layer(feature: str, node: YamlNode, context: Context) -> Effects:
     node.mapping(feature, ("enabled",))
     yield from (Change(node, gemm) for gemm in GEMMS)
 
 
-def _modify(keys: Sequence[str], feature: str, node: Node, context: Context) -> Effects:
+def _modify(keys: Sequence[str], feature: str, node: YamlNode, context: Context) -> Effects:
     node.mapping(feature, ("enabled", *GEMM_KEYS, *TENSOR_KEYS, *keys))
     modifies = False
     for gemm_name, of_gemm in entries.targets(feature, node, "gemm", (*TENSOR_KEYS, *keys)):
@@ -125,7 +125,7 @@ def _modify(keys: Sequence[str], feature: str, node: Node, context: Context) -> 
         context.warn(node, f"None of the tensors of {feature} is an operand of its GEMMs.")
 
 
-def _users_own(feature: str, node: Node, context: Context) -> Effects:
+def _users_own(feature: str, node: YamlNode, context: Context) -> Effects:
     for name, entry in entries.tensor_targets(feature, node, None, context):
         config = entry.data() | {"tensor": name.text()}
         schedule = entries.read_schedule(entry.mapping(feature))
@@ -141,7 +141,7 @@ def _users_own(feature: str, node: Node, context: Context) -> Effects:
         )
 
 
-FEATURES: dict[str, Callable[[str, Node, Context], Effects]] = {
+FEATURES: dict[str, Callable[[str, YamlNode, Context], Effects]] = {
     "LogTensorStats": _log,
     "LogFp8TensorStats": _log,
     "LogNvfp4TensorStats": _log,
@@ -153,7 +153,7 @@ FEATURES: dict[str, Callable[[str, Node, Context], Effects]] = {
 }
 
 
-def read_features(features: Sequence[tuple[str, Node]], context: Context) -> list[Rule]:
+def read_features(features: Sequence[tuple[str, YamlNode]], context: Context) -> list[Rule]:
     """The rules of one section's features, whose names are known to be valid."""
     effects: list[Rule | Change] = []
     for name, node in features:

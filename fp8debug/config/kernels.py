@@ -18,8 +18,9 @@ class Kernel:
         subscripts: What it computes as its first output, written as for `einsum`.
         operands: Which two of the call's inputs are the matrices.
 
-    >>> Kernel("my_gemm", "mk,kn->mn").labels[1]
-    ('k', 'n')
+    Example:
+        >>> import fp8debug as fd
+        >>> config = fd.Config(fd.Watch(), kernels=[fd.Kernel("my_gemm", "mk,kn->mn")])
     """
 
     name: str
@@ -43,6 +44,7 @@ class Kernel:
 
     @property
     def labels(self) -> tuple[tuple[str, ...], tuple[str, ...], tuple[str, ...]]:
+        """The axes of the left operand, the right one and the result, as in `subscripts`."""
         left, right, result = map(tuple, re.split(",|->", self.subscripts.replace(" ", "")))
         return left, right, result
 

@@ -51,6 +51,14 @@ class Rule:
             )
 
     def selects(self, names: Sequence[str]) -> bool:
+        """Says whether the rule applies to a layer.
+
+        Args:
+            names: The layer's names, from the bare one (`up`) to the expanded one (`up@3`).
+
+        Returns:
+            Whether `layers` matches any of them.
+        """
         if isinstance(self.layers, str):
             return any(re.search(self.layers, name) for name in names)
         return self.layers is None or self.layers.selects(names)
@@ -76,17 +84,29 @@ class _Scheduled(Rule):
 
     @property
     def schedule(self) -> Schedule:
+        """The steps at which the rule applies."""
         return Schedule.of(self.freq, self.start_step, self.end_step, self.start_end_list)
 
 
 @dataclasses.dataclass(frozen=True)
 class Watch(_Scheduled):
-    """Logs statistics of the activation, weight and gradient, or of the `tensors` named.
+    """A rule that logs statistics of the tensors of each matmul.
 
     The three results (output, dgrad, wgrad) are never quantized, so they get only the statistics
-    that need no recipe. With `only_under`, the rule skips, with a warning, layers that are not
-    quantized with the recipe of that name. With `per_expert`, each expert of a grouped product
-    gets records of its own too, with its count of `tokens`.
+    that need no recipe.
+
+    Args:
+        stats: Names such as "cur_amax" or "nvfp4_underflows%", or `Statistic`s.
+        layers: A regular expression that is searched for in each layer's name. By default, all.
+        tensors: Any of activation, weight, gradient, output, dgrad and wgrad. By default, the
+            first three.
+        freq: Applies on the steps that this divides.
+        start_step: The first step at which it applies.
+        end_step: The last.
+        start_end_list: Several `(start, end)` windows, in place of those two.
+        only_under: Skips, with a warning, layers that are not quantized with this recipe.
+        per_expert: Gives each expert of a grouped product records of its own too, with its count
+            of `tokens`.
     """
 
     stats: Sequence[Any] = DEFAULT_STATS
@@ -120,11 +140,17 @@ class Watch(_Scheduled):
 
 @dataclasses.dataclass(frozen=True)
 class Quantize(Rule):
-    """Emulates a recipe on these operands of these GEMMs. None is full precision.
+    """A rule that emulates a recipe, by rounding the operands of matmuls. The later rule wins.
 
-    The later rule wins. With `only_under`, the rule is an error on a layer that earlier rules do
-    not quantize with the recipe of that name. With `keep_format`, an operand keeps the element
-    format that earlier rules gave it.
+    Args:
+        recipe: A name, a `Recipe` or a `Scheme`. None is full precision.
+        layers: A regular expression that is searched for in each layer's name. By default, all.
+        gemms: Any of fprop (the forward product), dgrad and wgrad (the backward ones).
+        tensors: Which operands are rounded: any of activation, weight and gradient.
+        seed: Of stochastic rounding.
+        only_under: Makes the rule an error on a layer that earlier rules do not quantize with the
+            recipe of this name.
+        keep_format: Lets an operand keep the element format that earlier rules gave it.
     """
 
     recipe: str | AnyRecipe | None
@@ -156,14 +182,23 @@ HOOK_KEYWORDS = (
 
 @dataclasses.dataclass(frozen=True)
 class Inspect(_Scheduled):
-    """Calls `hook`, which is traced JAX code, with those of `HOOK_KEYWORDS` that it names.
+    """A rule that calls a function of your own on the tensors of each matmul.
 
-    It returns None, or a dictionary of scalars that join the record. `merge` says how parts
-    combine, for all of them or by name, as for `Statistic`.
-
-    With `on_host`, the hook is instead plain Python. It runs when the records are read, is given
-    NumPy arrays, and may write files. Whole tensors then travel to the host. It must not compute
-    with JAX: inside `instrument`'s callback, that hangs a program on several devices.
+    Args:
+        hook: Traced JAX code. It is given those of `layer_name`, `tensor_name`, `iteration`,
+            `tensor`, `rowwise_quantized_tensor`, `columnwise_quantized_tensor` and `quantizer` that
+            it names. It returns None, or a dictionary of scalars that join the record.
+        layers: A regular expression that is searched for in each layer's name. By default, all.
+        tensors: Any of activation, weight, gradient, output, dgrad and wgrad. By default, the
+            first three.
+        freq: Applies on the steps that this divides.
+        start_step: The first step at which it applies.
+        end_step: The last.
+        start_end_list: Several `(start, end)` windows, in place of those two.
+        merge: How parts combine, for all of those scalars or by name, as for `Statistic`.
+        on_host: Makes the hook plain Python. It runs when the records are read, is given NumPy
+            arrays, and may write files. Whole tensors then travel to the host. It must not compute
+            with JAX: inside `instrument`'s callback, that hangs a program on several devices.
     """
 
     hook: Callable[..., Mapping[str, Any] | None]
@@ -182,11 +217,14 @@ class Inspect(_Scheduled):
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Config:
-    """Rules, in order. A `Config` is itself a rule.
+    """Rules, in order, with the settings that they share. A `Config` is itself a rule.
 
-    `recipe` is what a bare "underflows%" means on a site that is not quantized. `attention` makes
-    sites of the products of two activations as well. With `strict`, a matmul that cannot be
-    watched or quantized is an error, and not a warning. `kernels` declares calls to be matmuls.
+    Args:
+        *rules: `Watch`, `Quantize` and `Inspect` rules, or other configs.
+        recipe: What a bare "underflows%" means on a layer that is not quantized.
+        attention: Also watches and quantizes the products of two activations.
+        strict: Makes a matmul that cannot be watched or quantized an error, and not a warning.
+        kernels: Declares calls to be matmuls.
     """
 
     rules: tuple[Rule, ...]

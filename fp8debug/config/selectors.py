@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fp8debug.config.document import Node
+from fp8debug.config.document import YamlNode
 from fp8debug.config.rules import Rule
 from fp8debug.names import LayerId
 
@@ -57,7 +57,7 @@ class Section:
     # Every section of the file that has layers, this one included.
     rivals: "tuple[Section, ...]" = dataclasses.field(default=(), compare=False)
     # What the file said, and the rules that came of it, so that it can be written back as it was.
-    source: Node | None = dataclasses.field(default=None, compare=False)
+    source: YamlNode | None = dataclasses.field(default=None, compare=False)
     rules: tuple[Rule, ...] = dataclasses.field(default=(), compare=False)
 
     def selects(self, names: Sequence[str]) -> bool:
@@ -76,7 +76,7 @@ class Section:
         return f"<section {self.name!r} at {self.where}: {self.layers!r}>"
 
 
-def read_layers(node: Node) -> Layers:
+def read_layers(node: YamlNode) -> Layers:
     """Exact names decide alone, and failing those a pattern. Types and numbers must both hold."""
     keys = {key: item for key, item in node.mapping("layers", KEYS).items() if item.value != []}
     keys = {key: item for key, item in keys.items() if not item.is_null}
@@ -92,7 +92,7 @@ def read_layers(node: Node) -> Layers:
     return Layers(types=() if "all" in types else types, numbers=() if every_number else numbers)
 
 
-def read_pattern(node: Node) -> str:
+def read_pattern(node: YamlNode) -> str:
     pattern = node.text("a regular expression, in quotes if it starts with [ or {")
     try:
         re.compile(pattern)
@@ -103,7 +103,7 @@ def read_pattern(node: Node) -> str:
     return pattern
 
 
-def _range(node: Node) -> tuple[int, int]:
+def _range(node: YamlNode) -> tuple[int, int]:
     text = node.text("a layer number")
     if ends := re.fullmatch(r" *(\d{1,18}) *- *(\d{1,18}) *", text):
         low, high = int(ends[1]), int(ends[2])

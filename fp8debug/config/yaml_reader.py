@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fp8debug.config import document, entries, user_features
-from fp8debug.config.document import Node
+from fp8debug.config.document import YamlNode
 from fp8debug.config.entries import SCHEDULE_KEYS, Context
 from fp8debug.config.features import FEATURES, RENAMED, read_features
 from fp8debug.config.kernels import Kernel
@@ -36,9 +36,15 @@ def load_config(
 ) -> Config:
     """Reads a YAML file in Transformer Engine's format, or one that `to_yaml` wrote.
 
-    Dumps go under `log_dir`, by default the current folder. `features` maps the names of your own
-    features to functions, or to classes or objects with `inspect_tensor`. `statistics` are your
-    own `Statistic`s, which the file may then list by name.
+    Args:
+        path: The file, or its URL.
+        log_dir: Where dumps go. By default, the current folder.
+        features: The names of your own features, each with a function, or with a class or an
+            object that has `inspect_tensor`.
+        statistics: Your own `Statistic`s, which the file may then list by name.
+
+    Returns:
+        The rules of the file's enabled sections.
     """
     folder = str(stored.locate(log_dir or ".").absolute())
     context = Context(folder, _features(features), _statistics(statistics))
@@ -97,9 +103,9 @@ def _is_built_in(name: str) -> bool:
         return False
 
 
-def _read_section(name: str, node: Node, context: Context) -> Section:
+def _read_section(name: str, node: YamlNode, context: Context) -> Section:
     known = [*FEATURES, *context.features]
-    features: list[tuple[str, Node]] = []
+    features: list[tuple[str, YamlNode]] = []
     for key, item in node.mapping(name).items():
         if key == TE_NAMESPACE:
             for feature, body in ({} if item.is_null else item.mapping(key)).items():
@@ -129,7 +135,7 @@ def _unknown_feature(name: str, known: list[str]) -> str:
     )
 
 
-def _read_own_section(node: Node, context: Context) -> Config:
+def _read_own_section(node: YamlNode, context: Context) -> Config:
     for key, item in node.mapping("a section").items():
         if key not in ("enabled", OWN_NAMESPACE):
             raise item.error(
@@ -154,7 +160,7 @@ def _read_own_section(node: Node, context: Context) -> Config:
     )
 
 
-def _read_kernel(node: Node) -> Kernel:
+def _read_kernel(node: YamlNode) -> Kernel:
     keys = node.mapping("a kernel", ("name", "subscripts", "operands"))
     name = node.required("A kernel", "name", "my_gemm").text()
     subscripts = node.required("A kernel", "subscripts", "mk,kn->mn").text()
@@ -165,7 +171,7 @@ def _read_kernel(node: Node) -> Kernel:
         return Kernel(name, subscripts, operands)
 
 
-def _read_rule(node: Node, context: Context) -> Rule:
+def _read_rule(node: YamlNode, context: Context) -> Rule:
     kinds = {kind.__name__: kind for kind in RULE_KEYS}
     name = node.required("A rule", "rule", "Quantize").name("rule", kinds)
     kind = kinds[name]
@@ -179,17 +185,17 @@ def _read_rule(node: Node, context: Context) -> Rule:
         "recipe": _read_recipe,
         "tensors": lambda n: [item.name("tensor", tensors) for item in n.items()],
         "gemms": lambda n: [item.name("GEMM", GEMMS) for item in n.items()],
-        "seed": Node.integer,
+        "seed": YamlNode.integer,
         "only_under": lambda n: n.name("recipe", RECIPE_NAMES),
-        "keep_format": Node.flag,
-        "per_expert": Node.flag,
+        "keep_format": YamlNode.flag,
+        "per_expert": YamlNode.flag,
     }
     fields = {key: readers[key](item) for key, item in keys.items() if key in readers}
     with node.blamed():
         return kind(**fields, **entries.read_schedule(keys))
 
 
-def _read_recipe(node: Node) -> Recipe | None:
+def _read_recipe(node: YamlNode) -> Recipe | None:
     if not isinstance(node.value, dict):
         return None if node.is_null else recipes.recipe(node.name("recipe", RECIPE_NAMES))
     name = node.required("A recipe", "name", "mxfp8").name("recipe", RECIPE_NAMES)

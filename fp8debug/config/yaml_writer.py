@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from fp8debug.config import document
-from fp8debug.config.document import Node
+from fp8debug.config.document import YamlNode
 from fp8debug.config.features import RENAMED
 from fp8debug.config.kernels import Kernel
 from fp8debug.config.rules import Config, Quantize, Rule
@@ -21,16 +21,23 @@ def to_yaml(config: Config | Rule) -> str:
     That format has no word for a recipe, or for rules that overlap, so rules made in Python go
     under the `fp8debug` namespace. A `Statistic` is written as its name. Code cannot be written.
 
-    >>> from fp8debug import Quantize
-    >>> print(to_yaml(Quantize("mxfp8", layers="^up$")), end="")
-    rules:
-      enabled: true
-      fp8debug:
-        version: 1
+    Args:
+        config: A `Config`, or one rule.
+
+    Returns:
+        YAML that `load_config` reads back.
+
+    Example:
+        >>> import fp8debug as fd
+        >>> print(fd.to_yaml(fd.Quantize("mxfp8", layers="^up$")), end="")
         rules:
-        - rule: Quantize
-          layers: '^up$'
-          recipe: mxfp8
+          enabled: true
+          fp8debug:
+            version: 1
+            rules:
+            - rule: Quantize
+              layers: '^up$'
+              recipe: mxfp8
     """
     config = Config(config)
     parts = _parts(config.rules)
@@ -47,7 +54,7 @@ def to_yaml(config: Config | Rule) -> str:
         else:
             body = {"version": VERSION, **settings, "rules": [_rule(rule) for rule in part]}
             sections[next(free_names)], settings = {"enabled": True, OWN_NAMESPACE: body}, {}
-    return document.write(Node.of(sections))
+    return document.write(YamlNode.of(sections))
 
 
 def _parts(rules: tuple[Rule, ...]) -> list[Section | list[Rule]]:

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.ir import source, walker
-from fp8debug.ir.walker import Body, Control, Path
+from fp8debug.ir.walker import Control, InnerBody, Path
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ class Frame:
     eqn: Eqn
     path: Path
     index: int
-    body: Body
+    body: InnerBody
 
     @property
     def control(self) -> Control:

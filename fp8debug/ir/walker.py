@@ -68,7 +68,7 @@ class Control(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Body:
+class InnerBody:
     """A container's jaxpr, and how its inputs and outputs bind."""
 
     jaxpr: Jaxpr
@@ -83,7 +83,7 @@ class Container:
     """A primitive that holds jaxprs: how they bind, and how to build it again around new ones."""
 
     control: Control
-    bodies: Callable[[Eqn], list[Body]]
+    bodies: Callable[[Eqn], list[InnerBody]]
     rebuild: Rebuild
 
 
@@ -94,28 +94,28 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
     return [body.jaxpr for body in CONTAINERS[eqn.primitive.name].bodies(eqn)]
 
 
-def _only_body(eqn: Eqn) -> list[Body]:
+def _only_body(eqn: Eqn) -> list[InnerBody]:
     key = next(key for key in ("jaxpr", "call_jaxpr", "call", "fwd_jaxpr") if key in eqn.params)
-    return [Body(compat.closed(eqn.params[key]), range(len(eqn.invars)))]
+    return [InnerBody(compat.closed(eqn.params[key]), range(len(eqn.invars)))]
 
 
-def _branches(eqn: Eqn) -> list[Body]:
-    return [Body(compat.closed(j), range(1, len(eqn.invars))) for j in eqn.params["branches"]]
+def _branches(eqn: Eqn) -> list[InnerBody]:
+    return [InnerBody(compat.closed(j), range(1, len(eqn.invars))) for j in eqn.params["branches"]]
 
 
-def _scan_body(eqn: Eqn) -> list[Body]:
+def _scan_body(eqn: Eqn) -> list[InnerBody]:
     inputs = range(len(eqn.invars))
     consts, carry, _ = map(len, compat.scan_split(eqn, inputs))
     jaxpr = compat.closed(eqn.params["jaxpr"])
-    return [Body(jaxpr, inputs, inputs[consts : consts + carry], inputs[consts + carry :])]
+    return [InnerBody(jaxpr, inputs, inputs[consts : consts + carry], inputs[consts + carry :])]
 
 
-def _while_bodies(eqn: Eqn) -> list[Body]:
+def _while_bodies(eqn: Eqn) -> list[InnerBody]:
     tested, consts, carry = compat.while_split(eqn, range(len(eqn.invars)))
 
-    def body(name: str, own: list[int], is_test: bool) -> Body:
+    def body(name: str, own: list[int], is_test: bool) -> InnerBody:
         carried = range(len(own), len(own) + len(carry))
-        return Body(compat.closed(eqn.params[name]), own + carry, carried, is_test=is_test)
+        return InnerBody(compat.closed(eqn.params[name]), own + carry, carried, is_test=is_test)
 
     return [body("cond_jaxpr", tested, True), body("body_jaxpr", consts, False)]
 

@@ -32,7 +32,7 @@ def unrotate(y: jax.Array, columnwise: bool) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rotation(Basis):
+class HadamardBasis(Basis):
     """Rotates values on their way into a kernel, and back into `dtype` on their way out.
 
     Codes and scales are integers, and stay as they are.
@@ -60,7 +60,7 @@ class Rotation(Basis):
 
 def basis(method: Method, dtype: Any = jnp.float32) -> Basis:
     """The basis in which a method quantizes. Values come back from a rotation in `dtype`."""
-    return Rotation(method.columnwise, jnp.dtype(dtype)) if method.rotated else UNCHANGED
+    return HadamardBasis(method.columnwise, jnp.dtype(dtype)) if method.rotated else UNCHANGED
 
 
 def _holds_values(dtype: Any) -> bool:

@@ -65,14 +65,17 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the values that it stands for."""
         return self._copy.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of those values."""
         return math.prod(self.shape)
 
     @property
@@ -140,11 +143,22 @@ class QuantizedArray:
         return functools.reduce(lambda f, _: jax.vmap(f), mapped, again)(x, scale, key)
 
     def astype(self, dtype: Any) -> jax.Array:
-        """The same as `dequantize(dtype)`."""
+        """Is `dequantize`, for code that expects an array.
+
+        Args:
+            dtype: That of the result.
+
+        Returns:
+            The values that the codes and scales stand for.
+        """
         return self.dequantize(dtype)
 
     def copy(self) -> "QuantizedArray":
-        """The same codes and scales, in buffers of their own."""
+        """Copies the array.
+
+        Returns:
+            The same codes and scales, in buffers of their own.
+        """
         return jax.tree.map(jnp.copy, self)
 
     def __jax_array__(self) -> jax.Array:

@@ -40,13 +40,30 @@ class Scheme(abc.ABC):
 
     @property
     def name(self) -> str:
+        """What records call it. By default, the name of the class."""
         return type(self).__name__
 
     @abc.abstractmethod
     def quantize(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the data, in the shape of `x`, and a 2-D float32 array of inverse scales."""
+        """Rounds a matrix. A subclass must define this.
+
+        Args:
+            x: The matrix.
+
+        Returns:
+            The data, in the shape of `x`, and a 2-D float32 array of inverse scales.
+        """
 
     def dequantize(self, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
+        """Undoes `quantize`. Define it unless the scales broadcast against the data.
+
+        Args:
+            data: What `quantize` returned first.
+            scale_inv: What it returned second.
+
+        Returns:
+            The float32 values that they stand for.
+        """
         return data.astype(jnp.float32) * scale_inv
 
 
@@ -115,6 +132,7 @@ class Recipe:
 
     @property
     def is_delayed(self) -> bool:
+        """Whether a scale comes from earlier steps, and so needs state."""
         return self.name == "fp8_delayed_scaling"
 
     @property
@@ -141,14 +159,27 @@ class Recipe:
         return f"recipe({self.name!r}{''.join(f', {k}={v!r}' for k, v in self.options.items())})"
 
     def init_state(self) -> dict[str, jax.Array]:
-        """Delayed scaling's state for one tensor, before its first step."""
+        """Makes delayed scaling's state for one tensor, before its first step.
+
+        Returns:
+            A `scale` of 1, and an `amax_history` of zeros.
+        """
         history = jnp.zeros(self.amax_history_len, jnp.float32)
         return {"scale": jnp.ones((), jnp.float32), "amax_history": history}
 
     def update_state(
         self, state: Mapping[str, jax.Array], amax: Any, tensor: str = "activation"
     ) -> dict[str, jax.Array]:
-        """Delayed scaling's state after a step whose largest magnitude was `amax`."""
+        """Advances delayed scaling's state by one step.
+
+        Args:
+            state: From `init_state`, or from the step before.
+            amax: The tensor's largest magnitude at this step.
+            tensor: Which operand it is, since that decides the format.
+
+        Returns:
+            The state for the next step.
+        """
         amax = jnp.asarray(amax, jnp.float32)
         amax = jnp.where(jnp.isnan(amax), 0, amax)[..., None]
         history = jnp.concatenate([amax, state["amax_history"][..., :-1]], axis=-1)
@@ -263,8 +294,10 @@ def recipe(name: str, *, format: Any = None, block: Any = None, **options: Any) 
     Returns:
         A frozen value, accepted wherever a recipe's name is.
 
-    >>> recipe("mxfp8", format={"gradient": "e5m2"}).formats
-    ('e4m3', 'e4m3', 'e5m2')
+    Example:
+        >>> import fp8debug as fd
+        >>> fd.recipe("mxfp8", format={"gradient": "e5m2"}).formats
+        ('e4m3', 'e4m3', 'e5m2')
     """
     check_name("recipe", name, _FAMILIES)
     family = _FAMILIES[name]

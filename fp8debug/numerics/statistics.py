@@ -23,7 +23,7 @@ MERGES = ("mean", "sum", "min", "max", "norm", "ratio")
 class Statistic:
     """A statistic of your own, accepted wherever a statistic's name is.
 
-    Attributes:
+    Args:
         name: What it is logged as.
         compute: Traced JAX code that takes the tensor and returns a scalar.
         merge: How the values of several parts, such as microbatches, combine: "mean" (weighted by

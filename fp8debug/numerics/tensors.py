@@ -17,7 +17,7 @@ from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.survey import Survey, method_for
 from fp8debug.numerics.view import View
 from pallas_kernels import dispatch
-from pallas_kernels.casting import RoundTrip
+from pallas_kernels.casting import RoundTripBody
 from pallas_kernels.dispatch import Implementation
 
 DEFAULT_RECIPE = "fp8_current_scaling"
@@ -210,5 +210,5 @@ def implementation_for(
     quantizer = recipes.method(recipes.as_recipe(recipe), tensor).quantizer
     if isinstance(quantizer, recipes.Scheme):
         return "xla"
-    target = dispatch.Target.of(device or backend.get_default_device())
-    return dispatch.resolve(RoundTrip(quantizer, jnp.float32), "auto", target)
+    target = dispatch.CompileTarget.of(device or backend.get_default_device())
+    return dispatch.resolve(RoundTripBody(quantizer, jnp.float32), "auto", target)

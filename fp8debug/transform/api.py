@@ -148,12 +148,14 @@ def instrument(
     Returns:
         `fn` with one more keyword, `step=`.
 
-    >>> rows = []
-    >>> model = instrument(lambda p, x: x @ p["w"], sink=rows.extend)
-    >>> _ = model({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
-    >>> jax.effects_barrier()
-    >>> [(record.layer, record.tensor) for record in rows]
-    [('w', 'activation'), ('w', 'weight')]
+    Example:
+        >>> import jax, jax.numpy as jnp, fp8debug as fd
+        >>> rows = []
+        >>> model = fd.instrument(lambda p, x: x @ p["w"], sink=rows.extend)
+        >>> _ = model({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
+        >>> jax.effects_barrier()
+        >>> [(record.layer, record.tensor) for record in rows]
+        [('w', 'activation'), ('w', 'weight')]
     """
     wrapping = _Wrapping(fn, as_config(config), params)
     _check_step_from(step_from)
@@ -190,9 +192,12 @@ def collect(
     Returns:
         A function with one more keyword, `step=`, that returns `(fn's result, a Snapshot)`.
 
-    >>> y, snapshot = collect(lambda p, x: x @ p["w"])({"w": 3 * jnp.eye(4)}, jnp.ones((2, 4)))
-    >>> snapshot.records()[1].stats["cur_amax"]
-    3.0
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model = fd.collect(lambda p, x: x @ p["w"])
+        >>> y, snapshot = model({"w": 3 * jnp.eye(4)}, jnp.ones((2, 4)))
+        >>> snapshot.records()[1].stats["cur_amax"]
+        3.0
     """
     wrapping = _Wrapping(fn, as_config(config), params)
     _check_step_from(step_from)
@@ -232,10 +237,12 @@ def value_and_grad(
         A function that returns `((value, grads), a Snapshot)`. It takes two more keywords: `step=`,
         and `scaling=` for delayed scaling's state.
 
-    >>> train = value_and_grad(lambda p, x: (x @ p["w"]).sum())
-    >>> (loss, grads), snapshot = train({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
-    >>> [record.tensor for record in snapshot.records()]
-    ['activation', 'weight', 'gradient']
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> train = fd.value_and_grad(lambda p, x: (x @ p["w"]).sum())
+        >>> (loss, grads), snapshot = train({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
+        >>> [record.tensor for record in snapshot.records()]
+        ['activation', 'weight', 'gradient']
     """
     wrapping = _Wrapping(fn, as_config(config), params)
 
@@ -327,9 +334,11 @@ def sites(
     Returns:
         A sequence of sites, with the other matmuls in `.skipped`, and the `.coverage`.
 
-    >>> found = sites(lambda p, x: x @ p["w"], {"w": jnp.eye(4)}, jnp.ones((2, 4)))
-    >>> found[0].name, found.coverage
-    ('w', 1.0)
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> found = fd.sites(lambda p, x: x @ p["w"], {"w": jnp.eye(4)}, jnp.ones((2, 4)))
+        >>> found[0].name, found.coverage
+        ('w', 1.0)
     """
     wrapping = _Wrapping(fn, as_config(config), params)
     _, flat = wrapping.trace(args, kwargs, params_argnum)

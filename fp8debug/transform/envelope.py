@@ -25,7 +25,7 @@ from fp8debug.matmuls.inventory import BackwardPass
 from fp8debug.numerics.record import Record
 from fp8debug.transform import derivative
 from fp8debug.transform.derivative import Flat
-from fp8debug.transform.snapshot import Layout, members
+from fp8debug.transform.snapshot import SnapshotLayout, members
 from fp8debug.transform.watched import Measured, Step, Watched, any_open
 
 Sink = Callable[[list[Record]], Any]
@@ -141,7 +141,7 @@ def _repacked(
     return ahead.pack(ahead.completed(measured), members(inputs, ahead.weight_inputs))
 
 
-def _emit(layout: Layout, sink: Sink, step: Any, on: Any, packed: jax.Array) -> None:
+def _emit(layout: SnapshotLayout, sink: Sink, step: Any, on: Any, packed: jax.Array) -> None:
     has_step = step is not None
 
     def deliver(step: Any, packed: Any) -> None:

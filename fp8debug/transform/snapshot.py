@@ -38,7 +38,7 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class SnapshotLayout:
     entries: tuple[Entry, ...]
     context: Mapping[str, Any] = dataclasses.field(compare=False)
     in_shard_map: bool  # then every device holds the words of the whole tensors
@@ -131,13 +131,16 @@ class Snapshot:
     step: jax.Array | None
     scaling: Any  # delayed scaling's state for the next call, or None
     _words: jax.Array = dataclasses.field(repr=False)
-    _layout: Layout = dataclasses.field(metadata={"static": True}, repr=False)
+    _layout: SnapshotLayout = dataclasses.field(metadata={"static": True}, repr=False)
 
     def records(self) -> list[Record]:
-        """The records, on the host; none on a step that is not logged.
+        """Brings the statistics to the host.
 
         Snapshots that `scan` or `vmap` stacked are merged by step. Where several processes share
         the computation, the first gets the records and the others none, so that each exists once.
+
+        Returns:
+            The records; none on a step that is not logged.
         """
         if isinstance(self._words, jax.core.Tracer):
             raise TypeError(

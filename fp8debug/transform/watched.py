@@ -29,7 +29,7 @@ from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
 from fp8debug.transform import scaling, stages
 from fp8debug.transform.scaling import Scaling
-from fp8debug.transform.snapshot import Entry, Layout, Part
+from fp8debug.transform.snapshot import Entry, Part, SnapshotLayout
 from fp8debug.transform.stages import Gates, GemmCall, State, Words
 from fp8debug.transform.treatment import Treated, Treatment, treat
 from pallas_kernels import floats
@@ -180,7 +180,7 @@ class Watched:
         return sorted({index for weight in weights if weight for index in weight.inputs})
 
     @functools.cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> SnapshotLayout:
         parts = collections.defaultdict(list)
         members = {index: place for place, index in enumerate(self.weight_inputs, 1)}
         start = 1 + len(members)
@@ -205,7 +205,7 @@ class Watched:
         entries = tuple(
             Entry(layer, facts, tuple(parts[path, layer, facts])) for path, layer, facts in order
         )
-        return Layout(entries, self._context(), bool(compat.manual_axes()))
+        return SnapshotLayout(entries, self._context(), bool(compat.manual_axes()))
 
     def _context(self) -> dict[str, Any]:
         found = sites.describe(self.inventory)

@@ -63,7 +63,7 @@ def test_the_leaves_of_a_flat_list_can_be_named():
     weights, fn = [STACK[0], jnp.ones(8), STACK[1]], lambda w, x: (x @ w[0] + w[1]) @ w[2]
     names = ["up/kernel", "up/bias", "down/kernel"]
     assert amaxes(fn, weights, X, params=names) == {"up": 1, "down": 2}
-    with pytest.raises(ValueError, match="2 names.*3 arrays"):
+    with pytest.raises(ValueError, match=r"2 names.*3 arrays"):
         amaxes(fn, weights, X, params=names[:2])
 
 

@@ -51,8 +51,8 @@ def _for_more_digits(nodes: Sequence[Node], wide: np.dtype) -> str:
         return f"Look the rows up in {wide}, and cast them afterwards."
     if is_backward and "reduce_sum" in names:
         return (
-            f"This sum is the gradient of something broadcast, such as a bias. Apply that in {wide}. "
-            f"How a sum rounds is up to the backend, and this one is {jax.default_backend()}."
+            f"This sum is the gradient of something broadcast, such as a bias. Apply that in "
+            f"{wide}. How a sum rounds is up to the backend, here {jax.default_backend()}."
         )
     if nodes[0].name in MATMULS and not is_backward:
         return f"Give it preferred_element_type=jnp.{wide}, and keep the result in {wide}."

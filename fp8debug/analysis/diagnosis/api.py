@@ -140,8 +140,8 @@ def _blind_spots(examination: Examination, states: Sequence[state.Carry]) -> Ite
     if idle := [s for s in states if state.is_scaled_by_one(examination, s)]:
         yield (
             f"{examination.arguments[idle[0].argument]} is multiplied by exactly 1 in 16 bits. If "
-            "that is a Python number such as 1 - 1e-4, it was rounded during tracing, and the decay "
-            "does nothing. Whether it is cannot be checked."
+            "that is a Python number such as 1 - 1e-4, it was rounded during tracing, and the "
+            "decay does nothing. Whether it is cannot be checked."
         )
     if closed := [node for node in graph.nodes.values() if _is_closed(node)]:
         names = ", ".join(dict.fromkeys(node.name for node in closed))

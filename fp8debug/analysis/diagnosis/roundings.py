@@ -83,9 +83,10 @@ class Roundings:
             if search.suspects[0].sort == "result":
                 yield self._total(search, is_explained=has_findings or search.is_cut_short)
         if any(search.is_cut_short for search in searches):
+            remedy = "Cure these first, or raise runs=." if has_findings else "Raise runs=."
             yield (
-                f"The search for roundings stopped after {runs} {plural('run', runs)}, so there may "
-                f"be more to find. {'Cure these first, or raise' if has_findings else 'Raise'} runs=."
+                f"The search for roundings stopped after {runs} {plural('run', runs)}, so there "
+                f"may be more to find. {remedy}"
             )
         is_judged = any(target.role != "value" for target in self.targets)
         if self.examination.graph.transposed and not is_judged:

@@ -78,12 +78,13 @@ def plan(
     Returns:
         A `Plan`, whose `.config` runs the model as planned.
 
-    >>> import jax.numpy as jnp
-    >>> params = {"up": jnp.eye(32) * 0.7, "down": jnp.eye(32) * 0.7}
-    >>> loss = lambda p, x: jnp.mean((x @ p["up"] @ p["down"]) ** 2)
-    >>> data = [(jnp.ones((8, 32)),)] * 4
-    >>> plan(loss, params, batches=data, max_loss_increase=0.1, pin={"down": None}).recipes
-    {'up': 'nvfp4', 'down': None}
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> params = {"up": jnp.eye(32) * 0.7, "down": jnp.eye(32) * 0.7}
+        >>> loss = lambda p, x: jnp.mean((x @ p["up"] @ p["down"]) ** 2)
+        >>> data = [(jnp.ones((8, 32)),)] * 4
+        >>> fd.plan(loss, params, batches=data, max_loss_increase=0.1, pin={"down": None}).recipes
+        {'up': 'nvfp4', 'down': None}
     """
     budgets = {"max_loss_increase": max_loss_increase, "max_kl": max_kl, "max_bits": max_bits}
     budget, has_remedies = _budget(budgets, confidence), bool(trials.named(remedies))

@@ -65,6 +65,7 @@ class Plan(Displayed):
 
     @property
     def recipes(self) -> dict[str, str | None]:
+        """The name of each layer's recipe, or None for full precision."""
         return {layer.name: layer.recipe for layer in self.layers}
 
     @property
@@ -79,6 +80,7 @@ class Plan(Displayed):
 
     @property
     def flops_share(self) -> dict[str | None, float]:
+        """The share of the forward FLOPs in each recipe. None is full precision."""
         return shares(self.layers, "flops", self.definitions)
 
     @property
@@ -243,12 +245,13 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
     Returns:
         The plan, with the state of its remedies.
 
-    >>> import jax.numpy as jnp, fp8debug as fd
-    >>> loss, data = lambda w, x: (x @ w).mean(), [(jnp.ones((8, 32)),)] * 4
-    >>> plan = fd.plan(loss, jnp.ones((32, 32)), batches=data, recipes=["mxfp8"], max_bits=8)
-    >>> plan.save("memory://plan.json")
-    >>> load_plan("memory://plan.json") == plan
-    True
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> loss, data = lambda w, x: (x @ w).mean(), [(jnp.ones((8, 32)),)] * 4
+        >>> plan = fd.plan(loss, jnp.ones((32, 32)), batches=data, recipes=["mxfp8"], max_bits=8)
+        >>> plan.save("memory://plan.json")
+        >>> fd.load_plan("memory://plan.json") == plan
+        True
     """
     foreign = f"{os.fspath(path)!r} is not a plan that Plan.save wrote"
     content = stored.locate(path).read_bytes()

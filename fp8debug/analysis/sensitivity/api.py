@@ -71,11 +71,12 @@ def sensitivity(
     Returns:
         A result that prints as tables, with `.scores`, `.causes`, `.gains` and `.ranking`.
 
-    >>> import jax
-    >>> x, up, down = jax.random.normal(jax.random.key(0), (3, 32, 32))
-    >>> loss = lambda p, x: (x @ p["up"]).var() + 0.01 * (x @ p["down"]).var()
-    >>> sensitivity(loss, {"up": up, "down": down}, x, recipes=["nvfp4"]).ranking("nvfp4")
-    ['up', 'down']
+    Example:
+        >>> import jax, fp8debug as fd
+        >>> x, up, down = jax.random.normal(jax.random.key(0), (3, 32, 32))
+        >>> loss = lambda p, x: (x @ p["up"]).var() + 0.01 * (x @ p["down"]).var()
+        >>> fd.sensitivity(loss, {"up": up, "down": down}, x, recipes=["nvfp4"]).ranking("nvfp4")
+        ['up', 'down']
     """
     definitions, data = named(recipes), subject.batches_of(batch, batches, "batches")
     chosen, tried = tuple(definitions.values()), trials.named(remedies)

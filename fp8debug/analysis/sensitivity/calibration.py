@@ -93,7 +93,7 @@ class Calibration:
             if not (np.isfinite(total).all() and np.isfinite(outer).all()):
                 raise ValueError(
                     f"The input of {self.calls[0].traced.layers[group[0]]!r} or its square is not "
-                    "finite, so nothing can be calibrated. fd.find_nonfinite tells where that starts."
+                    "finite, so nothing can be calibrated. fd.find_nonfinite tells why."
                 )
             if rows:
                 power = np.sum([powers[layer] for layer in group if layer in powers], axis=0)

@@ -40,12 +40,26 @@ class Sensitivity(Displayed):
     is_held_out: bool = False  # whether the gains are from batches that no remedy was fitted to
 
     def ranking(self, recipe: str) -> list[str]:
-        """The layers, the most harmed first."""
+        """Orders the layers by their harm.
+
+        Args:
+            recipe: The name of one that was scored.
+
+        Returns:
+            Their names, the most harmed first.
+        """
         check_name("recipe", recipe, self.scores)
         return sorted(self.scores[recipe], key=lambda layer: -self.scores[recipe][layer])
 
     def report(self, top: int | None = None) -> str:
-        """The `top` layers of each recipe, or all of them, as text."""
+        """Lays the scores out as tables.
+
+        Args:
+            top: How many layers to show for each recipe. By default, all.
+
+        Returns:
+            The text.
+        """
         return as_text(self._parts(top))
 
     def _parts(self, top: int | None = SHOWN) -> Parts:

@@ -1,0 +1,60 @@
+"""The source keeps the shape that docs/architecture.md describes."""
+
+import ast
+import collections
+import pathlib
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+SOURCES = {
+    path.relative_to(ROOT): ast.parse(path.read_text())
+    for package in ("fp8debug", "pallas_kernels")
+    for path in sorted((ROOT / package).rglob("*.py"))
+}
+# Each may import only those after it.
+LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "report", "analysis"]
+LAYERS += ["findings", "runs", "transform", "matmuls", "ir", "config", "files", "numerics"]
+LAYERS += ["names", "display", "messages", "compat", "pallas_kernels"]
+
+
+def imported(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def depth(package, *inner):
+    """`import fp8debug` itself is lazy, so it counts as the lowest layer of that package."""
+    layer = package if package == "pallas_kernels" else (inner or ["compat"])[0]
+    return LAYERS.index(layer)
+
+
+def test_imports_run_one_way():
+    upward = [
+        (str(path), ".".join(name))
+        for path, tree in SOURCES.items()
+        for name in imported(tree)
+        if name[0] in ("fp8debug", "pallas_kernels")
+        and depth(*name) < depth(*path.with_suffix("").parts)
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("library", ["jax", "flax"])
+def test_only_compat_imports_what_is_private_to(library):
+    users = {
+        path.name
+        for path, tree in SOURCES.items()
+        for name in imported(tree)
+        if name[0] == library and any(part.startswith("_") for part in name)
+    }
+    assert users <= {"compat.py"}
+
+
+def test_no_two_classes_share_a_name():
+    classes = (node for tree in SOURCES.values() for node in ast.walk(tree))
+    counts = collections.Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
