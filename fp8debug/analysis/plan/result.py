@@ -40,14 +40,15 @@ class Plan(Displayed):
     `fd.plan` and `fd.load_plan` make one. Every loss and KL in it is measured, and the KLs are None
     without a `logits_fn`.
 
-    >>> import jax.numpy as jnp, fp8debug as fd
-    >>> loss = lambda w, x: (x @ w).mean()
-    >>> w, x = jnp.ones((32, 32)), jnp.ones((8, 32))
-    >>> plan = fd.plan(loss, w, batches=[(x,)] * 4, recipes=["mxfp8"], max_bits=8)
-    >>> plan.recipes, plan.weight_bytes
-    ({'weight': 'mxfp8'}, 1056)
-    >>> float(fd.collect(loss, plan.config)(w, x)[0])
-    32.0
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones((32, 32)), jnp.ones((8, 32))
+        >>> plan = fd.plan(loss, w, batches=[(x,)] * 4, recipes=["mxfp8"], max_bits=8)
+        >>> plan.recipes, plan.weight_bytes
+        ({'weight': 'mxfp8'}, 1056)
+        >>> float(fd.collect(loss, plan.config)(w, x)[0])
+        32.0
     """
 
     layers: tuple[Layer, ...]
