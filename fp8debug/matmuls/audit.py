@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
 
 from fp8debug.ir.expressions import Expression, Expressions, Known
 from fp8debug.matmuls.casts import OwnCast, wide
@@ -74,16 +73,21 @@ def audit_of(
 
 def _rescaled(codes: Expression, cast: OwnCast | None, held: set[Expression]) -> Restore | None:
     """Codes that the forward pass saved. Their scale is known again if it is one number."""
-    if not cast or not cast.scale:
-        return functools.partial(wide, codes)
-    number = cast.scale.number
-    scale = next((x for x in held if x.number == number and x.aval.size == 1), None)
-    if scale is None and cast.scale.extent == 1 and cast.scale.follows_from(held):
-        scale = cast.scale
-    if scale is None:
-        return None
-    apply = jnp.divide if cast.is_inverse else jnp.multiply
-    return lambda known: apply(wide(codes, known), wide(scale, known).ravel()[0])
+    scales = []
+    for factor in cast.factors if cast else ():
+        own = [factor.scale] if factor.scale.extent == 1 and factor.scale.follows_from(held) else []
+        saved = [x for x in held if x.number == factor.scale.number and x.aval.size == 1]
+        if not saved + own:
+            return None
+        scales.append((factor, (saved + own)[0]))
+
+    def restore(known: Known) -> jax.Array:
+        values = wide(codes, known)
+        for factor, scale in scales:
+            values = factor.undone(values, wide(scale, known).ravel()[0])
+        return values
+
+    return restore
 
 
 def _is_in_pieces(matmul: Matmul, second: int, forward: Audit | None) -> bool:

@@ -6,7 +6,8 @@ No library is known by name. A *cast* is this pattern, read backwards from a mat
 """
 
 import dataclasses
-import math
+import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -14,7 +15,9 @@ import jax
 import jax.numpy as jnp
 
 from fp8debug.ir.expressions import Expression, Known
-from fp8debug.ir.primitives import SAME_NUMBERS, Nature, named
+from fp8debug.ir.primitives import CLIPS, SAME_NUMBERS, Nature, named
+from fp8debug.matmuls import cast_scales
+from fp8debug.matmuls.cast_scales import Factor, factor_of, size
 from fp8debug.matmuls.origins import is_narrow
 from fp8debug.numerics.survey import Outcome
 from pallas_kernels.formats import FORMATS
@@ -24,20 +27,17 @@ _SCALES = named(Nature.SCALE)
 _LIMITS = named(Nature.CLIP, Nature.ROUND)
 _SHAPES_NOISE = _SAME | _SCALES | _LIMITS | named(Nature.ADD, Nature.DTYPE_BOUND)
 _SHAPES_NOISE |= {"or", "shift_right_logical"}
+_SLACK = 1 + 2.0**-20  # A scale made from the amax may put that a rounding past the limit.
 # Which input holds what is written into a cache.
 _WRITES = {"dynamic_update_slice": 1, "scatter": 2}
-
-
-def _size(expression: Expression) -> int:
-    return math.prod(expression.aval.shape)
 
 
 def _chain(last: Expression, through: Collection[str]) -> list[Expression]:
     """The value and those before it, along the operand that has as many numbers as it has."""
     chain = [last]
     while chain[-1].primitive in through and not _is_cast(chain[-1]):
-        before = max(chain[-1].inputs, key=lambda x: (x.extent, _size(x)))
-        if _size(before) != _size(last):
+        before = max(chain[-1].inputs, key=lambda x: (x.extent, size(x)))
+        if size(before) != size(last):
             break
         chain.append(before)
     return chain
@@ -84,14 +84,23 @@ def _laid_out(x: Any, chain: Sequence[Expression]) -> Any:
     return x
 
 
-def _factors(product: Expression) -> tuple[Expression, Expression] | None:
-    """An array and its scale."""
-    if product.primitive == "div":
-        return product.inputs[0], product.inputs[1]
-    if product.primitive == "mul":
-        scale, array = sorted(product.inputs, key=lambda x: (x.extent, _size(x)))
-        return (array, scale) if scale.extent < max(_size(product), 2) else None
-    return None
+def _has_zero_point(scaled: Expression, factors: Sequence[Factor], dtype: Any) -> bool:
+    """Whether the cast takes an offset out of the values, before their scale or after it."""
+    shift = _chain(factors[-1].array, _SAME)[-1] if factors else scaled
+    if shift.primitive not in ("add", "sub"):
+        return False
+    offset, array = sorted(shift.inputs, key=lambda x: (x.extent, size(x)))
+    if offset.extent == array.extent:
+        return False
+    if not factors:  # A norm's gain and bias have the same form, but are not single numbers.
+        factor = factor_of(_chain(array, _SAME)[-1])
+        return bool(factor and max(offset.extent, factor.scale.extent) == 1)
+    is_unsigned = jnp.issubdtype(dtype, jnp.unsignedinteger)
+    return is_unsigned or cast_scales.comes_from_extreme(offset, [array])
+
+
+def _largest(dtype: Any) -> float:
+    return float((jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).max)
 
 
 def wide(expression: Expression, known: Known) -> jax.Array:
@@ -102,8 +111,7 @@ def wide(expression: Expression, known: Known) -> jax.Array:
 class OwnCast:
     after: tuple[Expression, ...]  # from the operand back to the narrow value
     before: tuple[Expression, ...]  # from there back to the scaled value
-    original: Expression
-    scale: Expression | None
+    factors: tuple[Factor, ...]  # from there back to the original
     is_written: bool = False  # it is only the part of the operand that went into a cache now
     # From `original` back to the product with the other operand's scale, if that was folded in.
     folded: tuple[Expression, ...] = ()
@@ -119,18 +127,24 @@ class OwnCast:
         before = _chain(after[-1].inputs[0], _SAME | _LIMITS)
         if clean := _without_noise(before[-1]):
             before += _chain(clean, _SAME | _LIMITS)
-        if factors := _factors(before[-1]):
-            return cls(tuple(after), tuple(before), *factors)
-        is_integer = jnp.issubdtype(after[-1].aval.dtype, jnp.integer)  # then it has a zero point
-        if is_integer or any(step.primitive in _SCALES for step in after):
+        dtype = after[-1].aval.dtype
+        factors = cast_scales.of_cast(before[-1], after, _largest(dtype))
+        needs_scale = jnp.issubdtype(dtype, jnp.integer) or any(
+            x.primitive in _SCALES for x in after
+        )
+        if (needs_scale and not factors) or _has_zero_point(before[-1], factors, dtype):
             return None
-        return cls(tuple(after), tuple(before), before[-1], None)
+        return cls(tuple(after), tuple(before), factors)
+
+    @property
+    def original(self) -> Expression:
+        return self.factors[-1].array if self.factors else self.before[-1]
 
     def unfolded(self, other: "OwnCast | None") -> "OwnCast":
         """Sees through a product with the scale of the other operand's cast."""
         chain = _chain(self.original, _SAME)
-        factors = _factors(chain[-1]) if chain[-1].primitive == "mul" else None
-        is_folded = factors and other and other.scale and factors[1].root == other.scale.root
+        fold = factor_of(chain[-1]) if chain[-1].primitive == "mul" else None
+        is_folded = fold and other and any(fold.scale.root == f.scale.root for f in other.factors)
         return dataclasses.replace(self, folded=tuple(chain)) if is_folded else self
 
     @property
@@ -145,18 +159,9 @@ class OwnCast:
     @property
     def needs(self) -> list[Expression]:
         folded = self.folded[-1].inputs if self.folded else ()
-        return [
-            self.after[-1],
-            self.before[-1],
-            self.original,
-            *filter(None, [self.scale]),
-            *folded,
-        ]
-
-    @property
-    def is_inverse(self) -> bool:
-        """Whether the program multiplies by its scale, so that codes are divided by it."""
-        return self.scale is not None and self.before[-1].primitive == "mul"
+        scales = (factor.scale for factor in self.factors)
+        clips = (step for step in self.before if step.primitive in CLIPS)
+        return [self.after[-1], *clips, self.before[-1], self.original, *scales, *folded]
 
     def _in_place(self, x: Any) -> Any:
         """From the scaled value's layout to the operand's."""
@@ -169,8 +174,22 @@ class OwnCast:
         return _laid_out(codes.astype(jnp.float32), self.after[:-1])
 
     def _scale_inv(self, known: Known) -> jax.Array:
-        scale = jnp.ones((), jnp.float32) if self.scale is None else wide(self.scale, known)
-        return 1 / scale if self.is_inverse else scale
+        scale = jnp.ones((), jnp.float32)
+        for factor in self.factors:
+            scale = factor.undone(scale, wide(factor.scale, known))
+        return scale
+
+    def _clipped(self, known: Known) -> jax.Array:
+        """In the operand's layout. An integer is clipped if it is more than a whole step off."""
+        dtype, scaled = self.after[-1].aval.dtype, wide(self.before[-1], known)
+        if jnp.issubdtype(dtype, jnp.integer):
+            return jnp.abs(self._in_place(scaled) - self.codes(known)) > 1
+        found = [self._in_place(jnp.abs(scaled) > _largest(dtype) * _SLACK)]
+        for i, (step, earlier) in enumerate(itertools.pairwise(self.before)):
+            if step.primitive in CLIPS:
+                is_cut = jnp.abs(wide(earlier, known)) > jnp.abs(wide(step, known)) * _SLACK
+                found.append(_laid_out(is_cut, [*self.after, *self.before[:i]]))
+        return functools.reduce(jnp.logical_or, found)
 
     def restored(self, known: Known) -> jax.Array:
         """What the codes stand for, with any folded scale still in it."""
@@ -178,16 +197,11 @@ class OwnCast:
 
     def seen(self, known: Known) -> tuple[jax.Array, Outcome]:
         """The original and what became of it, in the operand's layout."""
-        dtype = self.after[-1].aval.dtype
-        if jnp.issubdtype(dtype, jnp.integer):
-            limit = jnp.iinfo(dtype).max + 1.0
-        else:
-            limit = float(jnp.finfo(dtype).max) * (1 + 2.0**-20)
-        clipped = self._in_place(jnp.abs(wide(self.before[-1], known)) > limit)
         original, restored = wide(self.original, known), self.restored(known)
-        if self.folded and (factors := _factors(self.folded[-1])):
+        if self.folded and (product := factor_of(self.folded[-1])):
             shape = self.folded[-1].aval.shape
-            spread = (jnp.broadcast_to(wide(factor, known), shape) for factor in factors)
+            spread = (jnp.broadcast_to(wide(x, known), shape) for x in product[:2])
             original, fold = (_laid_out(factor, self.folded[:-1]) for factor in spread)
             restored = jnp.where(restored == 0, 0, restored / self._in_place(fold))
-        return self._in_place(original), Outcome(restored, self._scale_inv(known), clipped)
+        outcome = Outcome(restored, self._scale_inv(known), self._clipped(known))
+        return self._in_place(original), outcome

@@ -173,3 +173,61 @@ def test_a_cast_that_rounds_stochastically_is_followed():
     activation = by_tensor(snapshot)["activation"]
     assert activation.recipe == "program:int8"
     assert activation.stats["mse"] == pytest.approx(float(np.mean((y - x) ** 2)), 1e-5)
+
+
+def narrowed(x, dtype):
+    whole = jnp.round(x) if jnp.issubdtype(dtype, jnp.integer) else x
+    return whole.astype(dtype).astype(jnp.float32)
+
+
+E4M3, amax = jnp.float8_e4m3fn, lambda x: jnp.abs(x).max()
+# Each gives the codes, and what they are multiplied by to stand for x.
+SCALED = {
+    "by the amax, then the limit": lambda x: (narrowed(x / amax(x) * 127, "int8"), amax(x) / 127),
+    "by the limit, then the amax": lambda x: (narrowed(x * 448 / amax(x), E4M3), amax(x) / 448),
+    "to a limit of its own": lambda x: (narrowed(x / amax(x) * 7, "int8"), amax(x) / 7),
+    "from a fixed range": lambda x: (narrowed(x / 8.0 * 127, "int8"), 8 / 127),
+    "once": lambda x: (narrowed(x / 0.0625, "int8"), 0.0625),
+}
+
+
+@pytest.mark.parametrize("is_restored_first", [True, False])
+@pytest.mark.parametrize("form", SCALED)
+def test_a_scale_in_several_steps_is_told_from_the_models_own_gain(form, is_restored_first):
+    def fn(p, x):
+        codes, scale = SCALED[form](x * p["gain"])
+        return (codes * scale) @ p["w"] if is_restored_first else codes @ p["w"] * scale
+
+    x, params = normal(0, 4, 16), {"w": jnp.eye(16), "gain": jnp.linspace(0.5, 2, 16)}
+    config = fd.Watch(["cur_amax", "mse", "overflows%"], tensors="activation")
+    y, snapshot = fd.collect(fn, config)(params, x)
+    x = np.float64(x * params["gain"])
+    want = {"cur_amax": abs(x).max(), "mse": np.mean((np.array(y) - x) ** 2), "overflows%": 0}
+    assert snapshot.records()[0].stats == pytest.approx(want, 1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "first_clipped"), [("int8", 8), (E4M3, 7)])
+def test_a_programs_own_limit_counts_as_overflow(dtype, first_clipped):
+    fn = lambda p, x: (narrowed(jnp.clip(x / 0.25, -7, 7), dtype) * 0.25) @ p["w"]
+    x = normal(0, 4, 16, scale=2)
+    _, snapshot = fd.collect(fn, fd.Watch("overflows%", tensors="activation"))(
+        {"w": jnp.eye(16)}, x
+    )
+    assert (
+        snapshot.records()[0].stats["overflows%"] == 100 * np.mean(abs(4 * x) > first_clipped) > 0
+    )
+
+
+@pytest.mark.parametrize(
+    "codes",
+    [
+        lambda x: narrowed((x - x.min()) / 0.1, "int8"),
+        lambda x: narrowed((x + 4) / 0.1, "uint8"),
+        lambda x: narrowed(x / 0.1 - 30, E4M3),
+    ],
+)
+def test_a_zero_point_that_is_taken_out_after_the_matmul_gives_no_error_figure(codes):
+    watched = fd.collect(lambda p, x: codes(x) @ p["w"], fd.Watch("mse", tensors="activation"))
+    with pytest.warns(UserWarning, match="cannot be followed"):
+        (record,) = watched({"w": jnp.eye(16)}, normal(0, 4, 16))[1].records()
+    assert (record.stats, record.unavailable) == ({}, ("mse",))
