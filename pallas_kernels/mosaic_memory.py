@@ -110,6 +110,7 @@ def _load(piece: Any, address: Value, inside: Value | None) -> Value:
     choice = scf.IfOp(inside, [piece], has_else=True)
     with ir.InsertionPoint(choice.then_block):
         scf.yield_([llvm.load(piece, address)])
+    assert choice.else_block is not None
     with ir.InsertionPoint(choice.else_block):
         scf.yield_([mgpu.c(0, piece)])
     return choice.result

@@ -60,7 +60,8 @@ class Expression:
 
     def follows_from(self, held: set["Expression"]) -> bool:
         """Whether `value` can get it from these, with no matmul computed again."""
-        seen, pending = set(), [self]
+        seen: set[Expression] = set()
+        pending: list[Expression] = [self]
         while pending:
             if (expression := pending.pop()) in held or expression in seen:
                 continue

@@ -55,9 +55,9 @@ class Form:
         if EXPERT in a or (self.offsets and (batch or max(map(len, (m, n, depth))) > 1)):
             return None
 
-        def view(labels: Labels, *groups: Sequence[Hashable]) -> View:
-            batched = [EXPERT] * (EXPERT in labels) + batch
-            return View(*(tuple(map(labels.index, group)) for group in (batched, *groups)))
+        def view(labels: Labels, rows: Sequence[Hashable], columns: Sequence[Hashable]) -> View:
+            axes = lambda group: tuple(map(labels.index, group))
+            return View(axes([EXPERT] * (EXPERT in labels) + batch), axes(rows), axes(columns))
 
         return Views(view(a, m, depth), view(self.labels[second], n, depth), view(result, m, n))
 

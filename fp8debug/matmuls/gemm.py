@@ -84,9 +84,8 @@ class Gemm:
         """Its own three as it has them, and the site's other three as the forward product does."""
         tensors = geometry.tensors_of(self.site)
         avals = [self.matmul.operand(side).aval for side in self.sides.values()]
-        own = zip(
-            (*self.sides, self.result), (*avals, self.matmul.eqn.outvars[0].aval), strict=True
-        )
+        avals.append(self.matmul.eqn.outvars[0].aval)
+        own = zip((*self.sides, self.result), avals, strict=True)
         for (name, aval), view in zip(own, self._views(tensors), strict=True):
             tensors[name] = tensors[name].held_as(aval.shape, aval.dtype, view)
         return tensors

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
 from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, is_nnx_variable
@@ -36,10 +37,21 @@ class Parameters:
             by_identity = {id(x): leaf for x, leaf in named_leaves(params) if is_array(x)}
             given = ((i, by_identity.get(id(x))) for i, x in enumerate(program.inputs))
             return cls({i: leaf for i, leaf in given if leaf}, by_identity)
-        argnums = [params_argnum] if isinstance(params_argnum, int) else params_argnum or ()
-        found = [pair for argnum in argnums for pair in named_leaves(program.argument(argnum))]
-        inputs = {x.index: leaf for x, leaf in found if isinstance(x, Input)}
+        inputs: dict[int, Leaf] = {}
+        for argnum in _argnums(params_argnum):
+            taken = {leaf.name for leaf in inputs.values()}  # A teacher has its student's names.
+            for x, leaf in named_leaves(program.argument(argnum)):
+                if isinstance(x, Input) and x.index not in inputs:
+                    name = f"arg{argnum}/{leaf.name}" if leaf.name in taken else leaf.name
+                    inputs[x.index] = leaf._replace(name=name)
         return cls(_renamed(inputs, names) if names else inputs, {})
+
+
+def _argnums(given: Argnums | None) -> list[int]:
+    argnums = [] if given is None else list(given) if isinstance(given, Sequence) else [given]
+    if not all(isinstance(argnum, int | np.integer) for argnum in argnums):
+        raise TypeError(f"params_argnum is an argument's position, or several, not {given!r}.")
+    return argnums
 
 
 def _renamed(inputs: dict[int, Leaf], names: Sequence[str]) -> dict[int, Leaf]:

@@ -1,5 +1,6 @@
 """The public account of a function's matmuls: which are watched, and which are not and why."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -86,9 +87,11 @@ class Sites(Displayed, Sequence[Site]):
 
 
 def describe(inventory: Inventory) -> Sites:
-    wgrads = (gemm for gemm in inventory.watchable if gemm.role == "wgrad")
+    wgrads = [gemm for gemm in inventory.watchable if gemm.role == "wgrad"]
     # Under vmap, a backward pass gives each example a gradient of its own.
     apart = {g.site for g in wgrads if g.tensors["wgrad"].size > g.tensors["weight"].size}
+    # A second derivative, as of a gradient penalty, makes one from several products.
+    apart |= {site for site, n in collections.Counter(g.site for g in wgrads).items() if n > 1}
     found = tuple(_site(gemm.site, gemm.site in apart) for gemm in inventory.sites)
     return Sites(found, tuple(map(_skipped, _unwatched(inventory))), _coverage(inventory))
 

@@ -24,6 +24,7 @@ MAX_SERIES = 10_000
 MAX_HISTOGRAMS = 2_000
 _NOT_LOGGED = 0x7FC00001  # a NaN that no statistic is
 
+_Place = tuple[str | None, str]  # a layer and a tensor
 Json = dict[str, Any]
 
 
@@ -39,7 +40,7 @@ def data(timeline: Timeline, findings: Findings) -> tuple[Json, list[str]]:
     urgent = sorted(timeline.series, key=lambda s: ranks.get((s.layer, s.tensor), len(ranks)))
     chosen = set(urgent := urgent[:room])
     shown = [series for series in timeline.series if series in chosen]
-    index = {(series.layer, series.tensor): i for i, series in enumerate(shown)}
+    index: dict[_Place, int] = {(series.layer, series.tensor): i for i, series in enumerate(shown)}
     has_histogram = runs.rows_with_array(timeline.run, "exponent_histogram")
     drawn = [series for series in urgent if has_histogram[series.rows].any()]
 
@@ -84,9 +85,9 @@ def data(timeline: Timeline, findings: Findings) -> tuple[Json, list[str]]:
     }, omitted
 
 
-def _flagged(timeline: Timeline, findings: Findings) -> dict[tuple[str, str], int]:
+def _flagged(timeline: Timeline, findings: Findings) -> dict[_Place, int]:
     """Each tensor that a finding names, the leading ones first, and from which moment."""
-    found: dict[tuple[str, str], int] = {}
+    found: dict[_Place, int] = {}
     for each in (*findings, *(place for finding in findings for place in finding.others)):
         place, moment = (each.layer, each.tensor), _moment(timeline, each.since)
         found[place] = min(found.get(place, moment), moment)

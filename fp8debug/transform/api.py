@@ -205,6 +205,11 @@ def collect(
     def collecting(*args: Any, step: Any = None, **kwargs: Any) -> tuple[Any, Snapshot]:
         step = _step_of(fn, args, kwargs, step, step_from)
         result, watched, packed = wrapping.call(args, kwargs, params_argnum, step, None)
+        if watched.gates(step) and not watched.layout.entries:
+            wrapping.warn(
+                "Nothing is recorded, as the rules watch no tensor that this function has. For the "
+                "backward ones, wrap the train step or use fd.value_and_grad."
+            )
         return result, _snapshot(watched, step, packed, None)
 
     return jitted.like(fn, collecting)

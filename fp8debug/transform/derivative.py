@@ -87,7 +87,7 @@ def _needs_gradient(gemm: Gemm, config: Config) -> bool:
         return True  # Or its rule would multiply zero tangents in the forward pass.
     for rule in config.rules:
         if isinstance(rule, Quantize):
-            is_backward = recipes.is_delayed(rule.recipe)
+            is_backward = isinstance(rule.recipe, recipes.Recipe) and rule.recipe.is_delayed
         else:
             is_backward = bool({*getattr(rule, "tensors", ())} & {*BACKWARD})
         if is_backward and any(rule.selects(gemm.names(i)) for i in gemm.iterations()):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from fp8debug import compat
 
@@ -21,14 +21,21 @@ def like(fn: Function, wrapper: Function, donate: bool = True) -> Function:
         jit = sys.modules["flax.nnx"].jit if hasattr(fn, "jitted_fn") else jax.jit
         return jit(wrapper, **kept)
     if type(fn).__module__ == "equinox._jit":
-        return _with_traced_step(sys.modules["equinox"].filter_jit(wrapper))
+        donation = _equinox_donation(fn) if donate else "none"
+        return _with_traced_step(sys.modules["equinox"].filter_jit(wrapper, donate=donation))
     return wrapper
 
 
+def _equinox_donation(fn: Any) -> str:
+    if not fn.donate_rest:
+        return "none"
+    return ("all" if fn.filter_warning else "warn") + ("" if fn.donate_first else "-except-first")
+
+
 def _with_traced_step(filtered: Function) -> Function:
-    """Equinox would compile again for each Python integer."""
+    """Equinox would compile again for each Python integer, and may donate an array."""
 
     def call(*args: Any, step: Any = None, **kwargs: Any) -> Any:
-        return filtered(*args, step=np.asarray(step) if type(step) is int else step, **kwargs)
+        return filtered(*args, step=None if step is None else jnp.array(step), **kwargs)
 
     return call

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,8 @@ from fp8debug.transform.stages import GemmCall
 from pallas_kernels.summary import recentre
 
 
-class Measurement(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Measurement:
     partials: dict[str, Partial]
     count: int  # of elements
     expert: int | None = None  # if it is of one expert alone

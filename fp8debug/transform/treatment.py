@@ -109,7 +109,7 @@ def _cured(treatment: Treatment, gemm: Gemm, applies: np.ndarray) -> Treatment:
     if not (rule := treatment.calibrated):
         return treatment
     shape = gemm.tensors["weight"].shape
-    own = {i: rule.cure(gemm.layer(i), shape) for i in gemm.iterations() if applies[i]}
+    own = {i: rule.cure(gemm.id(i), shape) for i in gemm.iterations() if applies[i]}
     any_one = next(iter(own.values()))
     cures = Cures.of([own.get(i, any_one) for i in gemm.iterations()])
     return dataclasses.replace(treatment, cures=cures)
@@ -205,8 +205,8 @@ class _Planner:
                 if isinstance(s, Statistic)
             ]
         owners: dict[str, Any] = {}
-        for probe in probes:
-            for name in probe.names if isinstance(probe, TracedHook) else ():
+        for probe in (probe for probe in probes if isinstance(probe, TracedHook)):
+            for name in probe.names:
                 if owners.setdefault(name, probe.hook) != probe.hook:
                     raise ValueError(f"Two hooks log {name!r} for {self.name!r}. Rename one.")
         return probes

@@ -298,3 +298,17 @@ def test_the_estimated_gains_are_near_the_measured_ones():
     )
     assert list(measured["head"]) == ALL
     assert estimated["head"] == pytest.approx(measured["head"], rel=0.5)
+
+
+@pytest.mark.parametrize("remedies", [None, ["centering"]])
+def test_a_plan_of_a_stack_reaches_the_decoding_loop_too(remedies):
+    model = lambda ws, x: lax.scan(lambda x, w: (jnp.tanh(x @ w / 50), None), x, ws)[0]
+
+    def generate(ws, x):
+        body = lambda carry: (carry[0] + 1, model(ws, x))
+        return model(ws, x), lax.while_loop(lambda carry: carry[0] < 1, body, (0, x))[1]
+
+    ws = normal(0, 2, 32, 32)
+    prefill, decoded = run(generate, planned(model, ws, DATA, remedies, "mxfp8").config, ws, X)
+    assert np.abs(prefill - model(ws, X)).max() > 1e-3
+    np.testing.assert_allclose(decoded, prefill, atol=1e-5)

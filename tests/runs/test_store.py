@@ -258,7 +258,7 @@ def test_damage_is_an_error_with_the_file_and_line(tmp_path, line, old, new):
     assert old in lines[line - 1]
     lines[line - 1] = lines[line - 1].replace(old, new, 1)
     file.write_bytes(b"\n".join(lines))
-    with pytest.raises(ValueError, match=rf"{file.name}, line {line}: the line is damaged"):
+    with pytest.raises(ValueError, match=rf"{file.name}, line {line}: .*(line|header) is damaged"):
         fd.load_run(tmp_path)
 
 

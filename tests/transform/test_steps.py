@@ -167,3 +167,43 @@ def test_a_failing_sink_is_heard_when_warnings_are_errors(capsys):
         fd.instrument(loss, sink=lambda records: 1 / 0)(PARAMS, X, step=7)
         jax.effects_barrier()
     assert "step 7 were lost: ZeroDivisionError" in capsys.readouterr().err
+
+
+def small_loss(params, x):
+    return (jnp.tanh(x @ params["a"]["kernel"]) @ params["b"]["kernel"]).sum()
+
+
+@pytest.mark.parametrize("donate", ["all", "all-except-first", "none"])
+def test_an_equinox_step_donates_what_it_did_and_never_the_step(donate):
+    step = eqx.filter_jit(lambda p, x: (jax.grad(small_loss)(p, x), 2 * x), donate=donate)
+
+    def donated(fn, **keywords):
+        arguments = jax.tree.map(jnp.array, (PARAMS, X))
+        fn(*arguments, **keywords)
+        return [array.is_deleted() for array in jax.tree.leaves(arguments)]
+
+    number = jnp.int32(0)
+    assert donated(fd.collect(step, WATCH), step=number) == donated(step)
+    assert not number.is_deleted()
+
+
+def test_a_teacher_does_not_take_its_students_names():
+    teacher = jax.tree.map(lambda w: 2 * w, PARAMS)
+    step = jax.grad(lambda p, q, x: small_loss(q, x) * small_loss(p, x))
+    watched = fd.collect(step, fd.Watch("max", tensors="weight"), params_argnum=(0, 1))
+    found = {r.layer: r.stats["max"] for r in watched(PARAMS, teacher, X)[1].records()}
+    a, b = (w.max() for w in WEIGHTS)
+    assert found == {"a": a, "b": b, "arg1/a": 2 * a, "arg1/b": 2 * b}
+    with pytest.raises(TypeError, match="an argument's position"):
+        fd.sites(step, PARAMS, teacher, X, params_argnum="params")
+
+
+def test_a_wgrad_that_a_gradient_penalty_makes_in_parts_says_so():
+    penalty = lambda p, x: (jax.grad(small_loss, 1)(p, x) ** 2).sum()
+    assert fd.sites(jax.grad(penalty), PARAMS, X)[0].wgrad_partial
+    assert not fd.sites(jax.grad(small_loss), PARAMS, X)[0].wgrad_partial
+
+
+def test_watching_only_gradients_of_a_forward_pass_warns():
+    with pytest.warns(UserWarning, match="Nothing is recorded"):
+        fd.collect(small_loss, fd.Watch(tensors="gradient"))(PARAMS, X)

@@ -111,11 +111,13 @@ class Plan(Displayed):
             depth = len(layer.id.index) + bool(layer.id.use)
             groups[depth, layer.recipe, layer.name in self.cures].append(layer.name)
 
+        in_stacks = {layer.name for layer in self.layers if layer.id.index and not layer.id.use}
+
         def rule(name: str | None, layers: list[str]) -> Quantize:
-            recipe, pattern = (
-                name and self.definitions[name],
-                f"^({'|'.join(map(re.escape, layers))})$",
-            )
+            recipe = name and self.definitions[name]
+            # A bare name selects the later uses of its weight, but one from a stack would not.
+            uses = r"(#\d+)?" * bool(in_stacks.intersection(layers))
+            pattern = f"^({'|'.join(map(re.escape, layers))}){uses}$"
             if layers[0] not in self.cures:
                 return Quantize(recipe, layers=pattern)
             return Calibrated(recipe, layers=pattern, cures={k: self.cures[k] for k in layers})

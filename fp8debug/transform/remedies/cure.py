@@ -12,6 +12,7 @@ from jax import lax
 
 from fp8debug.config.rules import Quantize
 from fp8debug.matmuls.gemm import Operands
+from fp8debug.names import LayerId
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.transform.quantizing import Quantizing
@@ -128,10 +129,12 @@ class Calibrated(Quantize):
 
     cures: Mapping[str, Cure] = dataclasses.field(hash=False, repr=False)  # by layer
 
-    def cure(self, layer: str, shape: Shape) -> Cure:
-        if layer not in self.cures or self.cures[layer].shape != shape:
+    def cure(self, layer: LayerId, shape: Shape) -> Cure:
+        """A use that the plan did not see, as in a decoding loop, gets the first use's."""
+        found = self.cures.get(str(layer)) or self.cures.get(str(dataclasses.replace(layer, use=0)))
+        if not found or found.shape != shape:
             raise ValueError(
-                f"The plan has no calibration that fits {layer!r}: it was made for another model. "
-                "Plan this one, or give the layer a later fd.Quantize rule."
+                f"The plan has no calibration that fits {str(layer)!r}: it was made for another "
+                "model. Plan this one, or give the layer a later fd.Quantize rule."
             )
-        return self.cures[layer]
+        return found
