@@ -3,6 +3,9 @@
 import ast
 import collections
 import pathlib
+import re
+import sys
+import tomllib
 
 import pytest
 
@@ -58,3 +61,13 @@ def test_no_two_classes_share_a_name():
     classes = (node for tree in SOURCES.values() for node in ast.walk(tree))
     counts = collections.Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
     assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_whatever_a_module_imports_at_once_is_a_declared_dependency():
+    """What JAX itself brings changes: 0.12.2 no longer installs SciPy."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {re.split(r"\W", line)[0] for line in project["dependencies"]}
+    at_once = (node for tree in SOURCES.values() for node in tree.body)
+    statements = (node for node in at_once if isinstance(node, ast.Import | ast.ImportFrom))
+    used = {name[0] for node in statements for name in imported(node)}
+    assert used - declared - sys.stdlib_module_names == {"fp8debug", "pallas_kernels", "pytest"}
