@@ -194,10 +194,15 @@ class Graph:
         return frozenset(self.nodes.keys() - forward)
 
     @functools.cached_property
-    def live(self) -> frozenset[Path]:
-        """The operations that an output depends on, or a loss that `grad` has dropped."""
+    def ends(self) -> frozenset[Path]:
+        """What gives an output, or a loss that `grad` has dropped."""
         forward = (p for p, n in self.nodes.items() if p not in self.backward and n.is_under("jvp"))
-        return frozenset(self.upstream([*self.sinks, *filter(self._is_scalar, forward)]))
+        return frozenset([*self.sinks, *filter(self._is_scalar, forward)])
+
+    @functools.cached_property
+    def live(self) -> frozenset[Path]:
+        """The operations that one of the `ends` depends on."""
+        return frozenset(self.upstream(self.ends))
 
     def _is_scalar(self, path: Path) -> bool:
         return any(getattr(v.aval, "shape", None) == () for v in self.nodes[path].eqn.outvars)

@@ -8,8 +8,9 @@ from dataclasses import replace
 from fp8debug.compat import Jaxpr
 from fp8debug.config.kernels import Kernel
 from fp8debug.ir.expressions import Expression, Expressions
+from fp8debug.ir.flow import Scope
 from fp8debug.ir.graph import Graph
-from fp8debug.ir.walker import BACKWARD_PASS
+from fp8debug.ir.walker import BACKWARD_PASS, Control, Path
 from fp8debug.matmuls import finder, pairing, reasons
 from fp8debug.matmuls.audit import Audit, audit_of
 from fp8debug.matmuls.gemm import Gemm
@@ -45,7 +46,7 @@ class Inventory:
     ) -> "Inventory":
         expressions = Expressions()
         found = _matmuls(jaxpr, backward, finder.Finder(parameters, expressions, kernels))
-        found = _without_zero_tangents(found, jaxpr)
+        found = _without_zero_tangents(found, jaxpr, expressions)
         readable = [m for m in found if m.form]
         forward = finder.named([m for m in readable if not m.scope.is_transposed], attention)
         late = [m for m in readable if m.scope.is_transposed]
@@ -105,7 +106,9 @@ def _matmuls(jaxpr: Jaxpr, backward: BackwardPass | None, flow: finder.Finder) -
     return sorted(flow.found.values(), key=lambda matmul: matmul.path)
 
 
-def _without_zero_tangents(found: list[Matmul], jaxpr: Jaxpr) -> list[Matmul]:
+def _without_zero_tangents(
+    found: list[Matmul], jaxpr: Jaxpr, expressions: Expressions
+) -> list[Matmul]:
     """A custom JVP multiplies even a tangent that is zero, beside the product that it derives.
 
     That lands in the forward pass, where it looks like another use of the layer, but nothing
@@ -116,8 +119,26 @@ def _without_zero_tangents(found: list[Matmul], jaxpr: Jaxpr) -> list[Matmul]:
     counts = collections.Counter(key for m in early for key in keys(m))
     shared = lambda m: [keys(m)[m.side]] if m.weight else keys(m)
     twins = {m for m in early if any(counts[key] > 1 for key in shared(m))}
-    live = Graph(jaxpr).live if twins else ()
-    return [m for m in found if m not in twins or m.path in live]
+    if not twins:
+        return found
+    graph = Graph(jaxpr)
+    return [m for m in found if m not in twins or _is_live(m.scope, graph, expressions)]
+
+
+def _is_live(scope: Scope, graph: Graph, expressions: Expressions) -> bool:
+    """Branches share the places of their residuals, so only the same branch counts as a user."""
+
+    def branches(scope: Scope) -> dict[int, int]:
+        frames = scope.within(Control.BRANCH)
+        return {expressions.equations[f.path].inputs[0].number: f.index for f in frames}
+
+    def may_follow(path: Path) -> bool:
+        return all(own.get(key, i) == i for key, i in branches(graph.nodes[path].scope).items())
+
+    own = branches(scope)
+    if not own:
+        return scope.path in graph.live
+    return not graph.ends.isdisjoint(graph.downstream([scope.path], may_follow))
 
 
 def _forward(site: Matmul) -> Gemm:

@@ -1,6 +1,7 @@
 """Outputs, gradients and all six tensors of random programs. FP8DEBUG_PROGRAMS=500 runs more."""
 
 import os
+import re
 
 import jax
 import numpy as np
@@ -13,7 +14,8 @@ import fp8debug as fd
 
 pytestmark = pytest.mark.jax_internals
 QUICK, COUNT = 6, int(os.environ.get("FP8DEBUG_PROGRAMS", 24))
-SEEDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in range(COUNT)]
+RARE = [140]  # a zero tangent's product in a branch
+SEEDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in {*range(COUNT), *RARE}]
 OPERANDS = ("activation", "weight", "gradient")
 
 
@@ -38,6 +40,20 @@ def by_whole_step(loss, config, *args):
     return value, grads, snapshot.records()
 
 
+def differentiable_program(rng, may_freeze):
+    """JAX itself refuses some nests of a custom VJP in a custom JVP."""
+    program = programs.generate(rng, may_freeze)
+    if re.search("custom_jvp.*vjp", repr(program)):
+        params = programs.stored(program, programs.initial(program, np.random.default_rng(0)))
+        x, flags = np.ones((programs.ROWS, programs.WIDTH), np.float32), np.ones(2, bool)
+        try:
+            jax.eval_shape(jax.grad(lambda *args: program(*args).sum(), (0, 1)), params, x, flags)
+        except TypeError as error:
+            assert "forward-mode" in str(error)
+            return differentiable_program(rng, may_freeze)
+    return program
+
+
 @pytest.mark.filterwarnings("ignore:Cannot give")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_program_agrees_with_its_oracle(seed):
@@ -45,7 +61,7 @@ def test_a_random_program_agrees_with_its_oracle(seed):
     way = [by_value_and_grad, by_instrument, by_whole_step][seed % 3]
     # A train step has no backward pass for a frozen first layer, so a gain is trained before it.
     has_gain, is_quantized = rng.random() < 0.5, bool(seed % 2)
-    program = programs.generate(rng, may_freeze=has_gain or way is not by_whole_step)
+    program = differentiable_program(rng, may_freeze=has_gain or way is not by_whole_step)
     matrices, flags = programs.initial(program, rng), rng.random(2) < 0.5
     x, target = (programs.coarse(rng, (programs.ROWS, programs.WIDTH), 1 / 16) for _ in range(2))
 
