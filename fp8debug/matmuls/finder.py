@@ -107,7 +107,10 @@ class Finder(Flow[Origin]):
         fact = replace(fact, cases=tuple(self.leave(c, frame, position) for c in fact.cases))
         weight = fact.weight
         if frame.control is Control.SHARDS:
-            fact = replace(fact, varies=fact.varies - frozenset(walker.shard_axes(frame.eqn)))
+            splits = _splits(frame, "out_specs", position, frame.eqn.outvars[position].aval)
+            copies = frozenset(split for split in splits if split[1] not in fact.varies)
+            varies = fact.varies - frozenset(walker.shard_axes(frame.eqn))
+            fact = replace(fact, varies=varies, copies=copies)
             weight = weight and _assembled(weight, frame, position)
         elif weight and frame.control is Control.SCAN:
             weight = _restacked(weight, frame.path, position >= len(frame.body.carry))
@@ -222,18 +225,28 @@ def _estimated_flops(inputs: Sequence[Origin], operands: Sequence[Expression]) -
     return sum(2 * rows * math.prod(shape[-2:]) for shape in matrices)
 
 
+def _splits(frame: Frame, specs: str, position: int, aval: Any) -> list[tuple[int, str]]:
+    """Each mesh axis that splits an array, after the array's axis, counted from the end."""
+    manual, spec = walker.shard_axes(frame.eqn), tuple(frame.eqn.params[specs][position])
+    pairs = (
+        (i - aval.ndim, axis) for i, entry in enumerate(spec) for axis in jax.tree.leaves(entry)
+    )
+    return [(i, axis) for i, axis in pairs if axis in manual]
+
+
 def _sharded(origin: Origin, frame: Frame, position: int) -> Origin:
-    manual = walker.shard_axes(frame.eqn)
-    spec = tuple(frame.eqn.params["in_specs"][position])
-    splits = [tuple(a for a in jax.tree.leaves(entry) if a in manual) for entry in spec]
-    origin = replace(origin, varies=origin.varies.union(*splits))
+    """JAX passes even a replicated value from one `shard_map` to the next as a split one."""
+    splits = _splits(frame, "in_specs", position, frame.eqn.invars[position].aval)
+    splits = [split for split in splits if split not in origin.copies]
+    origin = replace(origin, varies=origin.varies | {a for _, a in splits}, copies=frozenset())
     if not (weight := origin.weight):
         return origin
     inside = kernels.equations(frame.body.jaxpr)
     rings = {axis for e in inside if e.primitive.name == "ppermute" for axis in mesh_axes(e)}
     axes, shape = list(weight.axes), frame.body.jaxpr.in_avals[position].shape
-    for i, names in enumerate(splits):
-        if names and shape[i] != frame.eqn.invars[position].aval.shape[i]:  # pyright: ignore
+    for i in dict(splits):
+        names = tuple(axis for place, axis in splits if place == i)
+        if shape[i] != frame.eqn.invars[position].aval.shape[i]:  # pyright: ignore
             split = Split(frame.path, names, axes[i], shape[i], rings.issuperset(names))
             axes[i] = Axis(axes[i].leaf, range(shape[i]), split)
     return replace(origin, weight=replace(weight, axes=tuple(axes)))

@@ -69,6 +69,8 @@ class Origin:
     is_closed_over: bool = False  # made from closed-over arrays alone, which may be weights
     upstream: frozenset[Path] = frozenset()  # the nearest matmuls before it
     varies: frozenset[str] = frozenset()  # shard_map axes along which its value differs
+    # (array axis from the end, mesh axis): a shard_map left equal copies side by side along it.
+    copies: frozenset[tuple[int, str]] = frozenset()
     # Matmuls whose outputs it is linear in, each with the axes along which its factor differs.
     addends: frozenset[tuple[Path, frozenset[str]]] = frozenset()
     is_update: bool = False  # made from a weight's gradient
