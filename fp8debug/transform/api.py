@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from fp8debug.compat import Jaxpr
-from fp8debug.config.rules import Config, Quantize, Rule, as_config
+from fp8debug.config.rules import Config, Inspect, Quantize, Rule, Watch, as_config
 from fp8debug.ir.program import Program, is_module, is_nnx_variable, trace
 from fp8debug.matmuls import sites as listing
+from fp8debug.matmuls.geometry import BACKWARD
 from fp8debug.matmuls.inventory import BackwardPass, Inventory
 from fp8debug.matmuls.leaves import Argnums, Parameters
 from fp8debug.matmuls.sites import Sites
@@ -205,14 +206,19 @@ def collect(
     def collecting(*args: Any, step: Any = None, **kwargs: Any) -> tuple[Any, Snapshot]:
         step = _step_of(fn, args, kwargs, step, step_from)
         result, watched, packed = wrapping.call(args, kwargs, params_argnum, step, None)
-        if watched.gates(step) and not watched.layout.entries:
+        if not watched.layout.entries and _watches_only_backward(wrapping.config):
             wrapping.warn(
-                "Nothing is recorded, as the rules watch no tensor that this function has. For the "
-                "backward ones, wrap the train step or use fd.value_and_grad."
+                "Nothing is recorded: the rules watch only backward tensors, and this function has "
+                "none. Wrap the train step, or use fd.value_and_grad."
             )
         return result, _snapshot(watched, step, packed, None)
 
     return jitted.like(fn, collecting)
+
+
+def _watches_only_backward(config: Config) -> bool:
+    watching = (rule for rule in config.rules if isinstance(rule, Watch | Inspect))
+    return set() < {tensor for rule in watching for tensor in rule.tensors} <= set(BACKWARD)
 
 
 def value_and_grad(
