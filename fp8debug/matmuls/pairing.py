@@ -5,6 +5,7 @@ evidence fits several sites, the matmul gets none.
 """
 
 import collections
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -167,7 +168,14 @@ def _nearest(matmul: Matmul, found: list[Reading]) -> list[Reading]:
     for trait in traits:
         if len(found) > 1:
             found = [r for r in found if trait(r.site) == trait(matmul)] or found
-    return found
+    # From JAX 0.12.2, a custom rule's code has frames of its own, under those of the forward call.
+    most = max((_shared_callers(r.site, matmul) for r in found), default=0)
+    return [r for r in found if _shared_callers(r.site, matmul) == most]
+
+
+def _shared_callers(a: Matmul, b: Matmul) -> int:
+    pairs = zip(reversed(a.scope.code), reversed(b.scope.code), strict=False)
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def _nest(matmul: Matmul) -> Hashable:
