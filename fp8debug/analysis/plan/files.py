@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.transform.remedies.cure import STAGES, Cure
@@ -60,17 +59,20 @@ def cures_of(
 
 
 def joined(text: bytes, arrays: Arrays) -> bytes:
-    return (
-        safetensors.numpy.save(arrays | {_TEXT: np.frombuffer(text, np.uint8)}) if arrays else text
-    )
+    from safetensors.numpy import save
+
+    return save(arrays | {_TEXT: np.frombuffer(text, np.uint8)}) if arrays else text
 
 
 def split(content: bytes) -> tuple[bytes, Arrays]:
     """The inverse of `joined`. Safetensors starts with the length of its header, in 8 bytes."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
     if content[4:9] != b"\0\0\0\0{":
         return content, {}
     try:
-        arrays = safetensors.numpy.load(content)
+        arrays = load(content)
         return arrays.pop(_TEXT).tobytes(), arrays
-    except (safetensors.SafetensorError, KeyError) as error:
+    except (SafetensorError, KeyError) as error:
         raise ValueError(repr(error)) from None
