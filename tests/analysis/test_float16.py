@@ -275,5 +275,8 @@ def test_the_t5_encoders(name):
     else:
         assert origin is None
     half, exact = fd.autocast(encode, keep=found), encode(params, ids)
-    assert abs(jax.jit(half)(params, ids) - exact).max() < 0.01 * abs(exact).max()
+    error = jax.jit(half)(params, ids) - exact
+    assert np.linalg.norm(error) < 0.003 * np.linalg.norm(exact)
+    if found.first:  # The other model's worst element varies with the processor, up to 1.5%.
+        assert abs(error).max() < 0.01 * abs(exact).max()
     assert dtypes(half, params, ids).count("float32") == bool(known["first_matmul_over_65504"])
