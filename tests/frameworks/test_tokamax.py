@@ -22,7 +22,9 @@ def test_all_six_tensors_are_watched_and_the_gemms_quantized(name):
     import tokamax
 
     shape, apply = OPERATIONS[name]
-    loss = jax.jit(lambda w, x: (apply(getattr(tokamax, name), x, w) ** 2).sum())
+    # The loss's rule applies an outer gradient only after its GEMMs, so it is given none.
+    power = 1 if "loss" in name else 2
+    loss = jax.jit(lambda w, x: (apply(getattr(tokamax, name), x, w) ** power).sum())
     w = normal(1, *shape, scale=0.1)
     dw, dx = jax.grad(loss, (0, 1))(w, X)
     config = fd.Config(fd.Watch("cur_amax", tensors=TENSORS), strict=True)
