@@ -5,7 +5,6 @@ evidence fits several sites, the matmul gets none.
 """
 
 import collections
-import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -168,14 +167,7 @@ def _nearest(matmul: Matmul, found: list[Reading]) -> list[Reading]:
     for trait in traits:
         if len(found) > 1:
             found = [r for r in found if trait(r.site) == trait(matmul)] or found
-    # From JAX 0.12.2, a custom rule's code has frames of its own, under those of the forward call.
-    most = max((_shared_callers(r.site, matmul) for r in found), default=0)
-    return [r for r in found if _shared_callers(r.site, matmul) == most]
-
-
-def _shared_callers(a: Matmul, b: Matmul) -> int:
-    pairs = zip(reversed(a.scope.code), reversed(b.scope.code), strict=False)
-    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return found
 
 
 def _nest(matmul: Matmul) -> Hashable:
@@ -228,7 +220,8 @@ def _in_order(options: dict[Matmul, list[Reading]]) -> Iterator[tuple[Matmul, li
     groups = collections.defaultdict(list)
     for matmul, found in options.items():
         if len(found) > 1 and len({reading.role for reading in found}) == 1:
-            groups[frozenset(reading[:2] for reading in found), matmul.scope.code].append(matmul)
+            line = matmul.scope.code[:1]  # From JAX 0.12.2, a rule's callers differ by site.
+            groups[frozenset(reading[:2] for reading in found), line].append(matmul)
     for (rivals, _), matmuls in groups.items():
         role = next(iter(rivals))[1]
         sites = sorted((site for site, _ in rivals), key=lambda s: s.path, reverse=role != "fprop")

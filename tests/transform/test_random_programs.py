@@ -14,7 +14,8 @@ import fp8debug as fd
 
 pytestmark = pytest.mark.jax_internals
 QUICK, COUNT = 6, int(os.environ.get("FP8DEBUG_PROGRAMS", 24))
-RARE = [140, 262]  # a zero tangent's product in a branch; a shard_map hoisted out of a scan
+# A zero tangent's product in a branch; two rules on one input; a shard_map hoisted out of a scan.
+RARE = [140, 247, 262]
 SEEDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in {*range(COUNT), *RARE}]
 OPERANDS = ("activation", "weight", "gradient")
 
