@@ -3,13 +3,18 @@
 import functools
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import jax
+from jax._src import callback as private_callback
 from jax._src import config as private_config
+from jax._src import core as private_core
+from jax._src import debugging as private_debugging
+from jax._src import mesh as private_mesh
 from jax._src import pjit as private_pjit
+from jax._src import sharding_impls, xla_bridge
 from jax._src import source_info_util as private_source_info
 from jax.extend import core, source_info_util
 
@@ -25,6 +30,7 @@ T = TypeVar("T")
 Eqn = core.JaxprEqn
 Jaxpr = Any  # A closed jaxpr: `ClosedJaxpr` in JAX 0.10, plain `Jaxpr` since.
 Literal = core.Literal
+DEBUG_EFFECT = private_debugging.debug_effect  # what `jax.effects_barrier` waits for
 
 
 def closed(jaxpr: Any, consts: Sequence[Any] | None = None) -> Jaxpr:
@@ -73,6 +79,13 @@ def jit_options(fn: Any) -> dict[str, Any] | None:
     options = {name: getattr(info, name) for name in names}
     compiler = dict(info.compiler_options_kvs)
     return options | {"compiler_options": compiler} if compiler else options
+
+
+def pass_for_jit(fn: Callable[..., Any], jitted: Any) -> None:
+    """Gives a plain function the methods of a jitted one, and what `jit_options` reads."""
+    for name in ("lower", "trace", "eval_shape", "clear_cache", "jitted_fn", "_jit_info", "_fun"):
+        if hasattr(jitted, name):
+            setattr(fn, name, getattr(jitted, name))
 
 
 def nestable(fn: Any) -> Any:
@@ -156,3 +169,38 @@ def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
         return bind(eqn, inputs)
     finally:
         setting.set_local(previous)
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way, so that every array is concrete."""
+    return private_core.trace_ctx.is_top_level()
+
+
+@contextmanager
+def without_mesh() -> Iterator[None]:
+    """Leaves the mesh that `jax.set_mesh` set, for a program that runs on one device."""
+    with (
+        sharding_impls._internal_use_concrete_mesh(private_mesh.empty_concrete_mesh),
+        jax.sharding.use_abstract_mesh(private_mesh.empty_abstract_mesh),
+    ):
+        yield
+
+
+def has_cpu_device() -> bool:
+    """It has none under `JAX_PLATFORMS=cuda`."""
+    return "cpu" in xla_bridge.backends()
+
+
+def lower_bare_callback(ctx: Any, callback: Callable[..., None], operands: Sequence[Any]) -> Any:
+    """What `jax.debug.callback` lowers to, except that the callback is given NumPy's arrays."""
+    return private_callback.emit_python_callback(
+        ctx,
+        lambda *arrays: callback(*arrays) or (),
+        None,
+        list(operands),
+        ctx.avals_in,
+        [],
+        has_side_effect=True,
+        returns_token=False,
+        sharding=private_callback._callback_op_sharding(ctx.module_context.axis_context, None, []),
+    )[0]

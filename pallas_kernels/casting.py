@@ -24,6 +24,10 @@ class Given(NamedTuple):
     scale: Scale | None = None
     seed: jax.Array | None = None
 
+    def on_shard(self, shard: jax.Array) -> "Given":
+        """Each shard counts its positions from zero, so it needs a seed of its own."""
+        return self if self.seed is None else self._replace(seed=self.seed + 0x3C6EF372 * shard)
+
 
 class Values:
     """A tile of the input. Each thing is computed once, and only if it is asked for."""

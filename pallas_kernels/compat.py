@@ -1,15 +1,32 @@
-"""Everything that depends on JAX's internals or on its version (0.10.2, 0.11.2 and 0.12.1)."""
+"""Everything that depends on JAX's internals or on its version."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.core
+import numpy as np
 from jax._src import config as private_config
+from jax._src import core as private_core
+from jax._src import custom_partitioning_sharding_rule as private_rules
 from jax._src import dispatch as private_dispatch
+from jax._src import sharding_impls, xla_bridge
+from jax._src.interpreters import mlir as private_mlir
+from jax._src.lib import xla_client
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
+
+_PARTITIONED = "fp8debug_partitioned"
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """Strict settings are for the user's code. Ours mixes booleans, integers and floats."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def ref_type(write: bool) -> Any:
@@ -72,7 +89,7 @@ def lower_as(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
     """Lowers a primitive as `function`, which need not know that it is inside a `shard_map`."""
     plain = lambda avals: [a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals]
     ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
-    with private_config._check_vma(False), jax.numpy_dtype_promotion("standard"):
+    with private_config._check_vma(False), usual_promotion():
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
@@ -86,3 +103,90 @@ def lower_apart(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
         {name: ir.StringAttr.get(value) for name, value in marks.items()}
     )
     return results
+
+
+def is_for_one_device(ctx: Any) -> bool:
+    """Whether what is being lowered is the compiler's to leave whole, as in a `shard_map`."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, sharding_impls.SPMDAxisContext):
+        automatic = set(context.mesh.axis_names) - context.manual_axes
+        return all(context.mesh.shape[axis] == 1 for axis in automatic)
+    return getattr(context, "num_devices", 1) == 1
+
+
+def can_partition(ctx: Any) -> bool:
+    """Whether this process will compile the program, with no axis of its mesh manual."""
+    is_automatic = isinstance(ctx.module_context.axis_context, sharding_impls.ShardingContext)
+    return is_automatic and not ctx.module_context.lowering_parameters.for_export
+
+
+def partitioned_call(ctx: Any, operands: Sequence[Any], name: str, rule: str) -> Any:
+    """A call that the registered partitioner replaces. `rule` says which axes split alike."""
+    (result,) = ctx.avals_out
+    types = [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))]
+    call = private_mlir.custom_call(
+        _PARTITIONED, result_types=types, operands=operands, backend_config=name
+    )
+    call.attributes["sdy.sharding_rule"] = private_rules.sdy_sharding_rule_to_mlir(
+        private_rules.str_to_sdy_sharding_rule(rule), [x.type for x in operands], types
+    )
+    return call.results
+
+
+def register_partitioner(partition: Callable[[bytes, Any], Any]) -> None:
+    """`partition` gets a call's name, and the sharding of its first operand."""
+
+    def result_sharding(_shapes: Any, shardings: Any, _result: Any, name: bytes) -> Any:
+        return partition(name, shardings[0])[2]
+
+    register = functools.partial(
+        xla_client.register_custom_call_partitioner,
+        _PARTITIONED,
+        lambda sharding, _shape, _name: sharding,
+        lambda _shapes, shardings, _result, _sharding, name: partition(name, shardings[0]),
+        result_sharding,
+    )
+    register()
+    xla_bridge.register_plugin_callbacks(register)
+
+
+def device_grid(sharding: Any, rank: int, devices: int) -> np.ndarray:
+    """The devices of a compiler's sharding: an axis for each of the array's, and one for copies."""
+    if not sharding.is_tiled():
+        return np.arange(devices).reshape(*[1] * rank, -1)
+    shards = sharding.tile_assignment_dimensions()[:rank]
+    return np.reshape(sharding.tile_assignment_devices(), (*shards, -1))
+
+
+def grid_sharding(grid: np.ndarray) -> Any:
+    """The inverse of `device_grid`."""
+    if grid.shape[-1] == grid.size:
+        return xla_client.HloSharding.replicate()
+    copies = [xla_client.OpSharding.Type.REPLICATED]
+    return xla_client.HloSharding.subgroup_with_device_ordering(np.array(grid, np.int64), copies)
+
+
+def device_program(
+    function: Callable[..., jax.Array],
+    types: Sequence[jax.ShapeDtypeStruct],
+    axis: str,
+    devices: int,
+    platform: str,
+    backend: Any,
+) -> bytes:
+    """What each device runs after partitioning. Its collectives go over `axis`: all devices."""
+    mesh: Any = jax.sharding.AbstractMesh((devices,), (axis,))
+    # The compiler calls this wherever it runs: under the user's mesh it would gain constraints.
+    with (
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+        private_core.extend_axis_env_nd([(axis, devices)]),
+        usual_promotion(),
+    ):
+        module = private_mlir.build_mlir_module_helper(
+            jax.make_jaxpr(function)(*types),
+            name=_PARTITIONED,
+            platforms=(platform,),
+            backend=backend,
+            axis_context=sharding_impls.SPMDAxisContext(mesh, frozenset([axis])),
+        )
+    return private_mlir.module_to_bytecode(module)

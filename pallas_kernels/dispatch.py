@@ -16,7 +16,7 @@ from jax.interpreters import batching, mlir
 
 from pallas_kernels import compat, mosaic_layout, xla_shell
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.tile import ELEMENT, Body, Shape, blocked, covering
+from pallas_kernels.tile import ELEMENT, Body, Shape, blocked, covering, is_symbolic
 
 Implementation = Literal["auto", "mosaic", "xla", "interpret"]
 HOPPER = 9.0  # the oldest compute capability that runs the Mosaic shell
@@ -60,14 +60,17 @@ def resolve(body: Body, implementation: Implementation, target: CompileTarget) -
 def check_axes(shape: Shape) -> None:
     """Any number of elements is counted exactly, but a position along an axis is an int32."""
     for name, length in zip(("matrices", "rows", "columns"), shape, strict=True):
-        if length > LONGEST_AXIS:
+        if not is_symbolic([length]) and length > LONGEST_AXIS:
             raise ValueError(
                 f"This tensor has {length:,} {name}, and the limit is {LONGEST_AXIS:,}. Only an "
                 "axis is limited, so reshape the tensor, or split it."
             )
 
 
-def _check_blocks(body: Body) -> None:
+def check(body: Body, shape: Shape, impl: Implementation) -> None:
+    """Refuses, while it is traced, a call that could not be lowered."""
+    resolve(body, impl, CompileTarget("cpu"))
+    check_axes(shape)
     rows, columns = covering(body.blocks)
     if rows * columns > xla_shell.LARGEST_TILE:
         raise ValueError(
@@ -85,9 +88,7 @@ def run(
     basis: Basis = UNCHANGED,
 ) -> list[jax.Array]:
     """The body's outputs, followed by its pooled totals if it has any. No gradient flows."""
-    resolve(body, impl, CompileTarget("cpu"))
-    check_axes(shape)
-    _check_blocks(body)
+    check(body, shape, impl)
     if 0 in shape:
         return [jnp.zeros(size, dtype) for size, dtype in _results(body, shape, basis)]
     numbers, tree = jax.tree.flatten(scalars)
@@ -150,13 +151,17 @@ def _lower(platform: str, ctx: Any, *operands: Any, mapped: int, **params: Any) 
     return (compat.lower_apart if platform == "cpu" else compat.lower_as)(function, ctx, *operands)
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, mapped: int, **params: Any) -> Any:
+def members_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+    """The operands of a call under `vmap`, each with the mapped axis in front."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    operands = [
+    return [
         lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
     ]
-    results = kernel_p.bind(*operands, mapped=mapped + 1, **params)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, mapped: int, **params: Any) -> Any:
+    results = kernel_p.bind(*members_first(operands, axes), mapped=mapped + 1, **params)
     return results, [0] * len(results)
 
 

@@ -2,6 +2,7 @@
 
 A quantizer that has a scale for the whole tensor is `Given` it: `tensor_amax` is the one extra
 pass that it costs, and leaves room for the caller to combine the amaxes of several shards.
+Those that take a `Stack` leave its shards on their devices.
 In another `basis`, an array is first padded to that basis's whole blocks.
 """
 
@@ -10,16 +11,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, sharded
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.casting import DequantizeBody, Given, QuantizeBody, RoundTripBody
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
-from pallas_kernels.summary import Summarize
-from pallas_kernels.terms import Term
-from pallas_kernels.tile import Shape
+from pallas_kernels.summary import AMAX, Summarize
+from pallas_kernels.tile import Shape, Stack
 
 
 class Encoded(NamedTuple):
@@ -31,20 +30,19 @@ class Encoded(NamedTuple):
 
 
 def summarize(
-    x: jax.Array,
+    x: Stack,
     body: Summarize,
     given: Mapping[Quantizer, Given],
     impl: Implementation = "auto",
     basis: Basis = UNCHANGED,
 ) -> jax.Array:
     """Every term of `body` from one pass, as a vector for `body.read` and `body.merge`."""
-    scalars = [given[q] for q in body.quantizers]
-    return dispatch.run(body, basis.padded(x.shape), [x], scalars, impl, basis)[0]
+    return sharded.run(body, x, [given[q] for q in body.quantizers], impl, basis)
 
 
-def tensor_amax(x: jax.Array, impl: Implementation = "auto", basis: Basis = UNCHANGED) -> jax.Array:
+def tensor_amax(x: Stack, impl: Implementation = "auto", basis: Basis = UNCHANGED) -> jax.Array:
     """The bits of the largest magnitude, ignoring NaN."""
-    return summarize(x, Summarize((Term("amax"),)), {}, impl, basis)[0]
+    return summarize(x, AMAX, {}, impl, basis)[0]
 
 
 def quantize(
@@ -77,7 +75,7 @@ def dequantize(
 
 
 def round_trip(
-    x: jax.Array,
+    x: Stack,
     quantizer: Quantizer,
     given: Given,
     dtype: Any,
@@ -85,6 +83,4 @@ def round_trip(
     basis: Basis = UNCHANGED,
 ) -> jax.Array:
     """`x` quantized and dequantized. A NaN stays a NaN, even in a format that has none."""
-    body = RoundTripBody(quantizer, jnp.dtype(dtype))
-    restored = dispatch.run(body, basis.padded(x.shape), [x], given, impl, basis)[0]
-    return lax.slice(restored, (0, 0, 0), x.shape)
+    return sharded.run(RoundTripBody(quantizer, jnp.dtype(dtype)), x, given, impl, basis)

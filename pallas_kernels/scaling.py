@@ -21,7 +21,7 @@ from pallas_kernels.floats import (
     power_of_two,
 )
 from pallas_kernels.formats import E4M3, Format
-from pallas_kernels.tile import Block, Tile
+from pallas_kernels.tile import Block, Tile, blocked
 
 _ONE = constant_bits(1)  # Twice this is the bits of 2^127.
 
@@ -189,6 +189,4 @@ class Quantizer:
         return dataclasses.replace(self, block=self.block and self.block[::-1])
 
     def blocks_in(self, shape: tuple[int, int, int]) -> int:
-        rows, columns = self.block or shape[1:]
-        count = math.ceil(shape[1] / rows) * math.ceil(shape[2] / columns)
-        return shape[0] * count if self.block else 1
+        return math.prod(blocked(shape, self.block)) if self.block else 1

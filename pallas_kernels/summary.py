@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.casting import Values
-from pallas_kernels.floats import INFINITY, bits, choose, constant_bits, from_bits
+from pallas_kernels.floats import INFINITY, bits, constant_bits, from_bits
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.terms import Term, Terms
 from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Body, Tile, covering
@@ -88,14 +88,9 @@ class Summarize(Body):
             values = Values(tile, load()[0], self.blocks)
             state[EXPONENT] = exponent = _exponent(values.amax(tile.whole), state[EXPONENT])
             scaled = values.x * tile.spread(_unit(exponent), tile.whole)
-            mean = tile.fold("sum", scaled, ELEMENT, tile.whole) / self._size(tile, tile.whole)
+            mean = tile.fold("sum", scaled, ELEMENT, tile.whole) / tile.count(tile.whole)
             state[CENTRE] = mean * from_bits(exponent)
         return [tile.spread(v, tile.whole, self._kept_for(tile, f)) for f, v in state.items()]
-
-    def _size(self, tile: Tile, block: Block) -> Any:
-        if (inside := tile.inside()) is None:
-            return np.float32(math.prod(block))
-        return tile.fold("sum", choose(inside, 1.0, 0.0), ELEMENT, block)
 
     def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
         old = dict(zip(self._identity, state, strict=True))
@@ -106,7 +101,7 @@ class Summarize(Body):
             t.unit = tile.spread(_unit(new[EXPONENT]), tile.own)
         if CENTRE in old:
             t.centre = tile.spread(old[CENTRE], tile.whole)
-            new[WEIGHT] = old[WEIGHT] + self._size(tile, tile.own)
+            new[WEIGHT] = old[WEIGHT] + tile.count(tile.own)
         groups = collections.defaultdict(list)
         for term in self.terms:
             start = (term.block or tile.own) if term.rule.per_block else ELEMENT
@@ -148,6 +143,12 @@ class Summarize(Body):
 
     def pool(self, parts: Arrays) -> jax.Array:
         return self._reduce([*parts, *[jnp.zeros(parts[0].shape, jnp.int32)] * self._counts])
+
+    def packed(self, totals: Arrays, high: Callable[[int], jax.Array]) -> jax.Array:
+        """The summary of a single worker. `high` gives the high word of the count at a place."""
+        counts = [i for i, term in enumerate(self.terms) if term.rule.is_count]
+        low = [total & (WORD - 1) if i in counts else bits(total) for i, total in enumerate(totals)]
+        return jnp.stack([*low, *map(high, counts)])
 
     @property
     def _counts(self) -> int:
@@ -204,6 +205,9 @@ class Summarize(Body):
         sums = [part[WEIGHT], *(part[term] for term in moments)]
         moved = recentre(sums, part[CENTRE] * unit - onto[CENTRE] * unit)
         return part | dict(zip(moments, moved[1:], strict=True))
+
+
+AMAX = Summarize((Term("amax"),))
 
 
 def recentre(sums: Sequence[Any], shift: Any) -> list[Any]:

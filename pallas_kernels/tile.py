@@ -7,9 +7,10 @@ each element or one for each block, and it knows nothing else of their shape.
 import abc
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from pallas_kernels.formats import Format
 
 Block = tuple[int, int]
 Shape = tuple[int, int, int]
+Ranks = tuple[int, int, int]  # how many axes make up the batch, the rows and the columns
 Reduction = Literal["max", "min", "sum"]
 Kind = Literal["nonzero", "nan", "inf"]
 Arrays = Sequence[jax.Array]
@@ -55,6 +57,31 @@ def blocked(shape: Shape, block: Block) -> Shape:
     return shape[0], -(-shape[1] // block[0]), -(-shape[2] // block[1])
 
 
+def is_symbolic(shape: Iterable[int]) -> bool:
+    """Whether a size is known only at run time, as in an exported program."""
+    return any(map(jax.export.is_symbolic_dim, shape))
+
+
+def groups_of(ranks: Ranks) -> list[range]:
+    return [range(*ends) for ends in itertools.pairwise(itertools.accumulate([0, *ranks]))]
+
+
+class Stack(NamedTuple):
+    """A tensor that stands for `[batch, rows, columns]`, with its axes in order but not merged."""
+
+    array: jax.Array
+    ranks: Ranks = (1, 1, 1)
+
+    @property
+    def groups(self) -> list[range]:
+        return groups_of(self.ranks)
+
+    @property
+    def shape(self) -> Shape:
+        batch, rows, columns = (math.prod(self.array.shape[g.start : g.stop]) for g in self.groups)
+        return batch, rows, columns
+
+
 class Tile(abc.ABC):
     """What a shell offers a body. Past the array's edges, a tile holds zeros."""
 
@@ -87,6 +114,12 @@ class Tile(abc.ABC):
         """Which elements lie inside the array, or None if the array has no ragged edge."""
 
     # A shell may have faster ways to the results of the methods below.
+
+    def count(self, block: Block) -> jax.Array | np.float32:
+        """How many of each block's elements lie inside the array."""
+        if (inside := self.inside()) is None:
+            return np.float32(math.prod(block))
+        return self.fold("sum", floats.choose(inside, 1.0, 0.0), ELEMENT, block)
 
     def widen(self, x: jax.Array) -> jax.Array:
         return x.astype(jnp.float32)

@@ -11,7 +11,7 @@ import optax
 
 from fp8debug.config.rules import Config, Watch
 from fp8debug.transform.api import instrument
-from fp8debug.transform.envelope import Sink
+from fp8debug.transform.delivery import Sink
 
 VOCABULARY, WIDTH, OUTLIER_CHANNEL, FINAL_GAIN = 64, 64, 7, 1e5
 

@@ -7,7 +7,9 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-LAST_STEP = 2**31 - 1
+import numpy as np
+
+LAST_STEP = 2**53  # Past it, not every reader of JSON tells two steps apart.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +38,18 @@ class Schedule:
 
     def is_active(self, step: Any) -> Any:
         """A bool for an integer, and a traced bool for a traced step. None is always logged."""
-        if step is None or self == Schedule():
+        if step is None or (self.freq == 1 and (0, LAST_STEP) in self.windows):
             return True
-        inside = ((step >= start) & (step <= end) for start, end in self.windows)
-        return (step % self.freq == 0) & functools.reduce(operator.or_, inside)
+        if isinstance(step, int):
+            return not step % self.freq and any(a <= step <= b for a, b in self.windows)
+        number, last = step.dtype.type, np.iinfo(step.dtype).max
+        inside = [
+            (step >= number(start) if start else True) & (step <= number(min(end, last)))
+            for start, end in self.windows
+            if start <= last
+        ]
+        divides = (step % number(self.freq) if self.freq <= last else step) == 0
+        return divides & functools.reduce(operator.or_, inside, False)
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.core
 import numpy as np
+from jax.ref import AbstractRef
 
 from fp8debug import compat
 
@@ -49,7 +50,12 @@ class Input:
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
+
+
+def is_ref(value: Any) -> bool:
+    """Whether a value, or a type, is that of a mutable array."""
+    return isinstance(value, jax.Ref | AbstractRef)
 
 
 def is_nnx_object(value: Any) -> bool:

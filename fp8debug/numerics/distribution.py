@@ -5,6 +5,7 @@ total for each column.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from fp8debug.numerics.view import View
 from pallas_kernels import dispatch, floats
 from pallas_kernels.summary import WORD
 from pallas_kernels.terms import Term
-from pallas_kernels.tile import ELEMENT, Shape
+from pallas_kernels.tile import ELEMENT, Shape, Stack
 
 # Bin 0 counts zeros, 1 subnormals, 256 Inf and NaN, and i those in [2^(i-128), 2^(i-127)).
 BINS = 257
@@ -37,13 +38,11 @@ class Histogram:
         stored = dataclasses.replace(View.of(x.ndim), row_mesh=sum(self.view.meshes, ()))
         return shards.OnShards(self._count, stored, ELEMENT)(x, jnp.zeros(1, jnp.int32))
 
-    def _count(self, x: jax.Array, _: jax.Array, axes: shards.Axes) -> jax.Array:
-        magnitude = _magnitudes(x)
+    def _count(self, x: Stack, _: jax.Array, axes: shards.Axes) -> jax.Array:
+        magnitude = _magnitudes(x.array)
         bins = (magnitude >> 23) + (magnitude != 0)
-        lane = (
-            lax.broadcasted_iota(jnp.int32, x.shape, 2)
-            + 17 * lax.broadcasted_iota(jnp.int32, x.shape, 1)
-        ) % _LANES
+        places = (lax.broadcasted_iota(jnp.int32, bins.shape, i) for i in range(bins.ndim))
+        lane = functools.reduce(lambda outer, inner: 17 * outer + inner, places, 0) % _LANES
         counts = (
             jnp.zeros(_LANES * BINS, jnp.int32)
             .at[lane * BINS + bins]

@@ -11,7 +11,7 @@ from jax import lax
 
 from fp8debug.numerics.recipes import Method
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.tile import Block
+from pallas_kernels.tile import Block, round_up
 
 GROUP = 16
 _SIGNS = np.array([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
@@ -19,16 +19,15 @@ _PARITY = np.bitwise_count(np.bitwise_and.outer(np.arange(GROUP), np.arange(GROU
 _MATRIX = (_SIGNS[:, None] * np.where(_PARITY, -0.25, 0.25)).astype(np.float32)
 
 
-# Under `jit`, the matrix is a constant of these functions: `custom_partitioning` allows none.
 @functools.partial(jax.jit, static_argnames="columnwise")
 def rotate(x: jax.Array, columnwise: bool) -> jax.Array:
-    """Rotates `[batch, rows, columns]` in the blocks' direction, padding it to whole groups."""
-    return _multiply(x.astype(jnp.float32), _MATRIX, 1 if columnwise else 2).astype(x.dtype)
+    """Rotates `[..., rows, columns]` in the blocks' direction, padding it to whole groups."""
+    return _multiply(x.astype(jnp.float32), _MATRIX, x.ndim - 1 - columnwise).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="columnwise")
 def unrotate(y: jax.Array, columnwise: bool) -> jax.Array:
-    return _multiply(y, _MATRIX.T, 1 if columnwise else 2)
+    return _multiply(y, _MATRIX.T, y.ndim - 1 - columnwise)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +68,7 @@ def _holds_values(dtype: Any) -> bool:
 
 def _multiply(x: jax.Array, matrix: np.ndarray, axis: int) -> jax.Array:
     """Adds the 16 terms in order. A matmul would choose its own order, or TF32."""
-    x = jnp.pad(x, [(0, -n % GROUP if i == axis else 0) for i, n in enumerate(x.shape)])
+    x = jnp.pad(x, [(0, round_up(n, GROUP) - n if i == axis else 0) for i, n in enumerate(x.shape)])
     groups = x.reshape(*x.shape[:axis], x.shape[axis] // GROUP, GROUP, *x.shape[axis + 1 :])
     row_shape = [GROUP if i == axis + 1 else 1 for i in range(groups.ndim)]
     terms = (

@@ -15,9 +15,10 @@ from fp8debug.numerics.view import View
 from pallas_kernels import floats, operations
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.casting import Given
+from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer, Scale
-from pallas_kernels.tile import ELEMENT, covering
+from pallas_kernels.tile import ELEMENT, Stack, covering
 
 INPUT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -33,7 +34,7 @@ def seed_of(key: jax.Array) -> jax.Array:
 
 
 def given(
-    x: jax.Array,
+    x: Stack,
     quantizers: Iterable[Quantizer],
     settings: Any,
     axes: Axes,
@@ -55,8 +56,11 @@ def given(
         multiplier = floats.from_bits(settings[0]) if quantizer.format.saturates else jnp.float32(1)
         return Scale(multiplier, floats.divide(1.0, multiplier))
 
-    seed = lambda: settings[1] + 0x3C6EF372 * lax.axis_index(axes) if axes else settings[1]
-    return {q: Given(scale(q), seed() if q.stochastic else None) for q in quantizers}
+    def needs(quantizer: Quantizer) -> Given:
+        found = Given(scale(quantizer), settings[1] if quantizer.stochastic else None)
+        return found.on_shard(lax.axis_index(axes)) if axes and quantizer.stochastic else found
+
+    return {quantizer: needs(quantizer) for quantizer in quantizers}
 
 
 def by_scheme(matrices: jax.Array, method: Method) -> tuple[jax.Array, jax.Array]:
@@ -84,6 +88,7 @@ def turned(matrices: jax.Array, method: Method) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("method", "view", "impl", "dtype"))
+@usual_promotion()
 def round_trip(
     x: jax.Array,
     settings: jax.Array,
@@ -105,12 +110,12 @@ def round_trip(
     quantizer, basis = method.oriented, hadamard.basis(method, dtype)
     written = jnp.float32 if method.rotated else dtype  # Rounding waits for the rotation back.
 
-    def local(matrices: jax.Array, settings: jax.Array, axes: Axes) -> jax.Array:
+    def local(matrices: Stack, settings: jax.Array, axes: Axes) -> jax.Array:
         needs = given(matrices, [quantizer], settings, axes, impl, basis)[quantizer]
         return operations.round_trip(matrices, quantizer, needs, written, impl, basis)
 
     block = covering([quantizer.block or ELEMENT, basis.block])
-    return shards.OnShards(local, view, block, elementwise=True, impl=impl)(x, settings)
+    return shards.OnShards(local, view, block, elementwise=True)(x, settings)
 
 
 @jax.custom_jvp

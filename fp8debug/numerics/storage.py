@@ -18,9 +18,11 @@ from fp8debug.numerics import hadamard, rounding, shards
 from fp8debug.numerics.recipes import Method, Scheme
 from fp8debug.numerics.view import View
 from pallas_kernels import formats, operations
+from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.operations import Encoded
 from pallas_kernels.scaling import Quantizer, Supplied
+from pallas_kernels.tile import Stack
 
 
 @jax.tree_util.register_dataclass
@@ -58,6 +60,7 @@ class Copy:
 
 
 @functools.partial(jax.jit, static_argnames=("methods", "impl"))
+@usual_promotion()
 def encode(
     x: jax.Array, scale: Any, key: Any, methods: tuple[Method | None, ...], impl: Implementation
 ) -> list[Copy | None]:
@@ -75,7 +78,7 @@ def encode(
             check_rotatable(matrix.shape[1 if group[0].columnwise else 2])
         basis = hadamard.basis(group[0])
         used = {m: dataclasses.replace(m.oriented, stochastic=key is not None) for m in group}
-        given = rounding.given(matrix, used.values(), settings, (), impl, basis)
+        given = rounding.given(Stack(matrix), used.values(), settings, (), impl, basis)
         results = operations.quantize(matrix, list(given), list(given.values()), impl, basis)
         done |= {m: results[list(given).index(quantizer)] for m, quantizer in used.items()}
     return [method and _shaped(done[method], method, x.shape, scale) for method in methods]
@@ -121,6 +124,7 @@ def _flat(copy: Copy) -> Encoded:
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "impl"))
+@usual_promotion()
 def decode(copy: Copy, dtype: Any, impl: Implementation) -> jax.Array:
     method, flat, shape = copy.method, _flat(copy), copy.matrices
     if not math.prod(shape):

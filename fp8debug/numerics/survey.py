@@ -7,7 +7,6 @@ mergeable partials, on the device in float32 or on the host in float64.
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,11 +23,12 @@ from fp8debug.numerics.statistics import Request
 from fp8debug.numerics.view import View
 from pallas_kernels import operations
 from pallas_kernels.basis import UNCHANGED
+from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.summary import CENTRE, EXPONENT, WORD, Summarize
 from pallas_kernels.terms import Term
-from pallas_kernels.tile import Shape, covering, round_up
+from pallas_kernels.tile import Shape, Stack, covering, round_up
 
 # A request, and the quantization that it is about. PROGRAM is one that the user's program makes.
 PROGRAM = "program"
@@ -121,7 +121,7 @@ class Survey:
     @cached_property
     def passes(self) -> dict[Source, Any]:
         terms = collections.defaultdict(list)
-        for item in self.items if math.prod(self.shape) else ():
+        for item in self.items if 0 not in self.shape else ():
             for name in item[0].definition.terms:
                 for source, term in self._places(item, name):
                     terms[source].append(term)
@@ -137,6 +137,7 @@ class Survey:
         return sum(body.pooled_size for body in self.passes.values())
 
     @functools.partial(jax.jit, static_argnums=0)
+    @usual_promotion()
     def measure(self, x: jax.Array, settings: jax.Array, own: Outcome | None = None) -> jax.Array:
         """`own` is what the program's own cast did to `x`, where an item is about that."""
         x, own = lax.stop_gradient((x, own))
@@ -167,13 +168,13 @@ class Survey:
             view, rotated = view.T, rotated and rotated.T
         basis = hadamard.basis(rotated) if rotated else UNCHANGED
 
-        def local(matrices: jax.Array, settings: jax.Array, axes: shards.Axes) -> jax.Array:
+        def local(matrices: Stack, settings: jax.Array, axes: shards.Axes) -> jax.Array:
             given = rounding.given(matrices, body.quantizers, settings, axes, self.impl, basis)
             summary = operations.summarize(matrices, body, given, self.impl, basis)
             return body.merge(shards.stack_shards(summary, axes)) if axes else summary
 
         block = covering([*body.blocks, basis.block])
-        return shards.OnShards(local, view, block, impl=self.impl)(x, settings)
+        return shards.OnShards(local, view, block)(x, settings)
 
     def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
         """The summary of two tensors of this shape, on the device."""
@@ -185,7 +186,7 @@ class Survey:
 
     def read(self, summary: Any, xp: Any = np, runs: int = 1) -> dict[str, Partial]:
         """`runs` is how many tensors were merged into the summary."""
-        if not math.prod(self.shape):
+        if 0 in self.shape:
             return {request.name: Partial("empty") for request, _ in self.items}
         fields, start = {}, 0
         for source, body in self.passes.items():
@@ -215,8 +216,8 @@ class Survey:
 
 def _derive(kind: str, x: jax.Array, view: View, outcome: Any) -> tuple[jax.Array, View]:
     if kind == "scale_inv":
-        scales = jnp.abs(outcome.scale_inv.astype(jnp.float32)).reshape(-1)
-        return scales, View((), (), (0,), (), (), sum(view.meshes, ()))
+        scales = jnp.abs(outcome.scale_inv.astype(jnp.float32))
+        return scales, dataclasses.replace(View.of(scales.ndim), row_mesh=sum(view.meshes, ()))
     if kind == "clipped":
         return outcome.clipped.astype(jnp.bfloat16), view
     x, restored = x.astype(jnp.float32), outcome.restored.astype(jnp.float32)
@@ -241,11 +242,11 @@ class Totals:
 
     @property
     def size(self) -> Any:
-        return self.number(float(self.elements))
+        return self.number(1.0 * self.elements)
 
     @property
     def blocks(self) -> Any:
-        return self.number(float(self.block_count))
+        return self.number(1.0 * self.block_count)
 
     def as_float(self, key: Any) -> Any:
         return self.number(self.xp.asarray(key, np.int32).view(np.float32))

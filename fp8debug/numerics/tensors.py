@@ -18,6 +18,7 @@ from fp8debug.numerics.survey import Survey, method_for
 from fp8debug.numerics.view import View
 from pallas_kernels import dispatch
 from pallas_kernels.casting import RoundTripBody
+from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 
 DEFAULT_RECIPE = "fp8_current_scaling"
@@ -184,6 +185,7 @@ def _own(statistic: Statistic, x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
+@usual_promotion()
 def _finished(x: jax.Array, scale: Any, survey: Survey) -> dict[str, jax.Array]:
     partials = survey.read(survey.measure(x, rounding.settings(scale)), jnp)
     return {name: KINDS[kind].finish(jnp, *values) for name, (kind, values) in partials.items()}

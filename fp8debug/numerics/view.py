@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from pallas_kernels.tile import Ranks, Stack
+
 
 @dataclasses.dataclass(frozen=True)
 class View:
@@ -37,6 +39,10 @@ class View:
         return self.batch + self.rows + self.columns
 
     @property
+    def ranks(self) -> Ranks:
+        return len(self.batch), len(self.rows), len(self.columns)
+
+    @property
     def meshes(self) -> tuple[tuple[str, ...], ...]:
         return self.batch_mesh, self.row_mesh, self.column_mesh
 
@@ -55,10 +61,13 @@ class View:
         size = lambda axes: math.prod(shape[axis] for axis in axes)
         return size(self.batch), size(self.rows), size(self.columns)
 
+    def stack(self, x: jax.Array) -> Stack:
+        return Stack(x.transpose(self.order), self.ranks)
+
     def matrices(self, x: jax.Array) -> jax.Array:
         return x.transpose(self.order).reshape(self.shape(x.shape))
 
     def restore(self, matrices: jax.Array, shape: Sequence[int]) -> jax.Array:
-        """The inverse of `matrices`, for a tensor of this shape."""
+        """The inverse of `matrices` or `stack`, for a tensor of this shape."""
         permuted = matrices.reshape([shape[axis] for axis in self.order])
         return permuted.transpose(tuple(np.argsort(self.order).tolist()))

@@ -1,125 +1,59 @@
 """The public transforms."""
 
-import contextlib
 import dataclasses
-import functools
-import inspect
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from fp8debug.compat import Jaxpr
-from fp8debug.config.rules import Config, Inspect, Quantize, Rule, Watch, as_config
-from fp8debug.ir.program import Program, is_module, is_nnx_variable, trace
+from fp8debug import compat
+from fp8debug.config.rules import Config, Inspect, Rule, Watch, as_config
 from fp8debug.matmuls import sites as listing
 from fp8debug.matmuls.geometry import BACKWARD
-from fp8debug.matmuls.inventory import BackwardPass, Inventory
-from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.matmuls.leaves import Argnums
 from fp8debug.matmuls.sites import Sites
 from fp8debug.numerics.record import print_records
-from fp8debug.transform import derivative, envelope, gradients, jitted, scaling
-from fp8debug.transform.derivative import Flat
-from fp8debug.transform.envelope import Sink
+from fp8debug.transform import derivative, gradients, jitted, scaling, steps
+from fp8debug.transform.delivery import Outlet, Sink
 from fp8debug.transform.jitted import Function
 from fp8debug.transform.scaling import Scaling
 from fp8debug.transform.snapshot import Snapshot, members
+from fp8debug.transform.steps import Gates, Step, When
 from fp8debug.transform.treatment import treat
-from fp8debug.transform.watched import Step, Watched, any_open, checked_step
+from fp8debug.transform.wrapping import Wrapping, snapshot
 
 AnyConfig = Config | Rule | None
 _check_scaling, _next_scaling = scaling.check, scaling.updated
 
 
-@dataclasses.dataclass(frozen=True)
-class _Wrapping:
-    """A function and a config. Each warning is given once."""
+class _Collector:
+    """Runs a call as the host sees fit, and gives its snapshot too."""
 
-    fn: Function
-    config: Config
-    params: Any
-    said: set[str] = dataclasses.field(default_factory=set)
+    def __init__(self, wrapping: Wrapping, argnum: Argnums) -> None:
+        self.wrapping, self.argnum = wrapping, argnum
+        self.program = wrapping.programs(self._collect)
+        self.blank: Snapshot | None = None  # of a step that is not logged
 
-    def __post_init__(self) -> None:
-        if not callable(self.fn):
-            raise TypeError(
-                f"Expected a function such as model.apply, not {type(self.fn).__name__}."
-            )
+    def _collect(self, when: When, /, *args: Any, **kwargs: Any) -> tuple[Any, Snapshot]:
+        program, flat = self.wrapping.trace(args, kwargs, self.argnum)
+        outputs, found = self.wrapping.collect(flat, when)
+        return program.finish(outputs), found
 
-    def trace(self, args: Sequence[Any], kwargs: Any, argnum: Argnums) -> tuple[Program, Flat]:
-        """A module as `fn` holds its own parameters."""
-        if is_module(self.fn):
-            program = trace(lambda module, *a, **k: module(*a, **k), (self.fn, *args), kwargs)
-            return program, Flat.of(program, Parameters.of(program, 0, None))
-        program = trace(self.fn, args, kwargs)
-        return program, Flat.of(program, Parameters.of(program, argnum, self.params))
-
-    def inventory(
-        self, flat: Flat, jaxpr: Jaxpr, backward: BackwardPass | None = None
-    ) -> Inventory:
-        return Inventory.of(
-            jaxpr, flat.parameters, self.config.attention, self.config.kernels, backward
-        )
-
-    def watch(self, flat: Flat, jaxpr: Jaxpr, backward: BackwardPass | None = None) -> Watched:
-        return Watched.of(self.inventory(flat, jaxpr, backward), self.config, self.warn)
-
-    def warn(self, message: str) -> None:
-        if message not in self.said:
-            self.said.add(message)
-            warnings.warn(message, stacklevel=2)
-
-    def call(
-        self, args: Sequence[Any], kwargs: Any, argnum: Argnums, step: Step, sink: Sink | None
-    ) -> tuple[Any, Watched, Any]:
-        """The function's result, and its packed words unless they go to a sink."""
-        program, flat = self.trace(args, kwargs, argnum)
-        watched = self.watch(flat, flat.jaxpr)
-        _check_scaling(watched.treated, None)
-        quantizes = any(isinstance(rule, Quantize) and rule.recipe for rule in self.config.rules)
-        if quantizes or (sink and any_open(watched.gates(step)) is not False):
-            outputs, packed = envelope.call(
-                flat, watched, functools.partial(self.watch, flat), step, sink
-            )
-        else:  # A derivative of it needs no treatment.
-            outputs, measured = watched.run(flat.jaxpr, flat.inputs, step, watched.gates(step))
-            ids = members(flat.inputs, watched.weight_inputs)
-            packed = None if sink else watched.pack(watched.completed(measured), ids)
-        return program.finish(outputs), watched, packed
+    def leaves_alone(self, choice: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether the user's own function will do. The first call checks the rules all the same."""
+        wrapping = self.wrapping
+        if choice is None or True in choice or wrapping.quantizes or not compat.is_eager():
+            return False
+        if self.blank is None:
+            layout = wrapping.stateless(wrapping.trace(args, kwargs, self.argnum)[1]).layout
+            self.blank = Snapshot(np.False_, None, None, np.zeros(layout.size, np.int32), layout)  # pyright: ignore
+        return True
 
 
-def _step_of(fn: Function, args: Any, kwargs: Any, step: Any, step_from: Function | None) -> Step:
-    if step_from is None:
-        return _own_step(fn, args, step)
-    if step is not None:
-        raise TypeError("The step comes from step_from=, so do not pass step= as well.")
-    found = step_from(*args, **kwargs)
-    return checked_step(found[...] if is_nnx_variable(found) else found)
-
-
-def _check_step_from(step_from: Any) -> None:
-    if step_from is not None and not callable(step_from):
-        raise TypeError(
-            "step_from is a function of the call's own arguments, such as "
-            f"lambda state, batch: state.step; not {step_from!r}."
-        )
-
-
-def _own_step(fn: Function, args: Sequence[Any], step: Any) -> Any:
-    """`step=` is ours, so it must not be one that `fn` was waiting for."""
-    waiting: set[str] = set()
-    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-        signature = inspect.signature(fn)
-        waiting = set(signature.parameters) - set(signature.bind_partial(*args).arguments)
-    if step is not None and "step" in waiting - set(getattr(fn, "keywords", ())):
-        raise TypeError(
-            "The function has a parameter named step, and the keyword step= is fp8debug's. "
-            "Pass the function's own by position, or bind it with functools.partial."
-        )
-    return checked_step(step)
+def _with_step(found: Snapshot, step: Step) -> Snapshot:
+    """One that no array of JAX's could hold is put back on the host."""
+    return found if steps.fits_device(step) else dataclasses.replace(found, step=np.int64(step))  # pyright: ignore
 
 
 def instrument(
@@ -158,17 +92,30 @@ def instrument(
         >>> [(record.layer, record.tensor) for record in rows]
         [('w', 'activation'), ('w', 'weight')]
     """
-    wrapping = _Wrapping(fn, as_config(config), params)
-    _check_step_from(step_from)
+    wrapping = Wrapping(fn, as_config(config), params)
+    read_step, collector = steps.reader(fn, step_from), _Collector(wrapping, params_argnum)
     if sink is not None and not callable(sink):
         raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
-    send = lambda records: (print_records if sink is None else sink)(records)
+    outlet = Outlet(print_records if sink is None else sink)
+
+    @wrapping.programs
+    def sending(when: When, /, *args: Any, **kwargs: Any) -> Any:
+        program, flat = wrapping.trace(args, kwargs, params_argnum)
+        return program.finish(wrapping.send(flat, when, outlet))
 
     def instrumented(*args: Any, step: Any = None, **kwargs: Any) -> Any:
-        step = _step_of(fn, args, kwargs, step, step_from)
-        return wrapping.call(args, kwargs, params_argnum, step, send)[0]
+        outlet.raise_failure()
+        choice = wrapping.choice(step := read_step(args, kwargs, step))
+        if collector.leaves_alone(choice, args, kwargs):
+            return fn(*args, **kwargs)
+        if choice is None or not compat.is_eager():
+            return sending(choice)(*args, step=wrapping.for_device(step), **kwargs)
+        result, found = collector.program(choice)(*args, step=wrapping.for_device(step), **kwargs)
+        if True in choice:
+            outlet.send_result(found._layout, step, found._words)
+        return result
 
-    return jitted.like(fn, instrumented)
+    return jitted.in_front_of(fn, instrumented)
 
 
 def collect(
@@ -200,20 +147,23 @@ def collect(
         >>> snapshot.records()[1].stats["cur_amax"]
         3.0
     """
-    wrapping = _Wrapping(fn, as_config(config), params)
-    _check_step_from(step_from)
+    wrapping = Wrapping(fn, as_config(config), params)
+    read_step, collector = steps.reader(fn, step_from), _Collector(wrapping, params_argnum)
 
     def collecting(*args: Any, step: Any = None, **kwargs: Any) -> tuple[Any, Snapshot]:
-        step = _step_of(fn, args, kwargs, step, step_from)
-        result, watched, packed = wrapping.call(args, kwargs, params_argnum, step, None)
-        if not watched.layout.entries and _watches_only_backward(wrapping.config):
+        choice = wrapping.choice(step := read_step(args, kwargs, step))
+        if collector.leaves_alone(choice, args, kwargs) and collector.blank:
+            found = dataclasses.replace(collector.blank, step=steps.for_device(step))
+            return fn(*args, **kwargs), _with_step(found, step)
+        result, found = collector.program(choice)(*args, step=wrapping.for_device(step), **kwargs)
+        if not found._layout.entries and _watches_only_backward(wrapping.config):
             wrapping.warn(
                 "Nothing is recorded: the rules watch only backward tensors, and this function has "
                 "none. Wrap the train step, or use fd.value_and_grad."
             )
-        return result, _snapshot(watched, step, packed, None)
+        return result, _with_step(found, step)
 
-    return jitted.like(fn, collecting)
+    return jitted.in_front_of(fn, collecting)
 
 
 def _watches_only_backward(config: Config) -> bool:
@@ -255,47 +205,46 @@ def value_and_grad(
         >>> [record.tensor for record in snapshot.records()]
         ['activation', 'weight', 'gradient']
     """
-    wrapping = _Wrapping(fn, as_config(config), params)
+    wrapping = Wrapping(fn, as_config(config), params)
+    read_step = steps.reader(fn, None)
+
+    def differentiate(
+        when: When, /, *args: Any, scaling: Scaling | None, **kwargs: Any
+    ) -> tuple[Any, Snapshot]:
+        where = gradients.likely_params(args, argnums) if params_argnum is None else params_argnum
+        program, flat = wrapping.trace(args, kwargs, where)
+        gradients.check_loss(program, has_aux)
+        wanted = gradients.differentiated_inputs(program, argnums)
+        indices = sorted({leaf.index for leaf in jax.tree.leaves(wanted)})
+        forward = wrapping.inventory(flat.parameters, flat.jaxpr)
+        plain = derivative.nudged(flat.jaxpr, forward, wrapping.config)
+        jaxpr = gradients.with_gradients(plain, flat.inputs, indices)
+        watched = wrapping.watch(flat.parameters, jaxpr)
+        _check_scaling(watched.treated, scaling)
+
+        def run(gates: Gates) -> Any:
+            outputs, measured = watched.run(jaxpr, flat.inputs, when.step, gates, scaling)
+            words, step = watched.completed(measured), steps.low_bits(when.step)
+            state = scaling and _next_scaling(watched.treated, scaling, words, step)
+            weights = [flat.inputs[i] for i in watched.weight_inputs]
+            return outputs, watched.pack(words, members(weights)), state
+
+        outputs, words, state = when.branch(run)
+        found = dict(zip(indices, outputs, strict=False))
+        grads = jax.tree.map(lambda leaf: found[leaf.index], wanted)
+        value = program.finish(outputs[len(indices) :])
+        return (value, grads), snapshot(watched, when, words, state)
+
+    program = wrapping.programs(differentiate, donate=False)
 
     def differentiated(
         *args: Any, step: Any = None, scaling: Scaling | None = None, **kwargs: Any
     ) -> tuple[Any, Snapshot]:
-        where = gradients.likely_params(args, argnums) if params_argnum is None else params_argnum
-        step, (program, flat) = _own_step(fn, args, step), wrapping.trace(args, kwargs, where)
-        gradients.check_loss(program, has_aux)
-        wanted = gradients.differentiated_inputs(program, argnums)
-        indices = sorted({leaf.index for leaf in jax.tree.leaves(wanted)})
-        plain = derivative.nudged(flat.jaxpr, wrapping.inventory(flat, flat.jaxpr), wrapping.config)
-        jaxpr = gradients.with_gradients(plain, flat.inputs, indices)
-        watched = wrapping.watch(flat, jaxpr)
-        _check_scaling(watched.treated, scaling)
+        run = program(wrapping.choice(step := read_step(args, kwargs, step)))
+        result, found = run(*args, step=wrapping.for_device(step), scaling=scaling, **kwargs)
+        return result, _with_step(found, step)
 
-        def run(gates: Any) -> Any:
-            outputs, measured = watched.run(jaxpr, flat.inputs, step, gates, scaling)
-            words = watched.completed(measured)
-            state = scaling and _next_scaling(watched.treated, scaling, words, step)
-            return outputs, watched.pack(words, ids), state
-
-        gates, ids = watched.gates(step), members(flat.inputs, watched.weight_inputs)
-        if isinstance(logged := any_open(gates), bool):
-            outputs, packed, state = run(gates)
-        else:
-            on = dict.fromkeys(gates, True) if len(gates) == 1 else gates
-            off = dict.fromkeys(gates, False)
-            outputs, packed, state = lax.cond(logged, lambda: run(on), lambda: run(off))
-        found = dict(zip(indices, outputs, strict=False))
-        grads = jax.tree.map(lambda leaf: found[leaf.index], wanted)
-        return (program.finish(outputs[len(indices) :]), grads), _snapshot(
-            watched, step, packed, state
-        )
-
-    return jitted.like(fn, differentiated, donate=False)
-
-
-def _snapshot(watched: Watched, step: Step, packed: jax.Array, state: Any) -> Snapshot:
-    valid = jnp.asarray(any_open(watched.gates(step)))
-    number = None if step is None else jnp.asarray(step, jnp.int32)
-    return Snapshot(valid, number, state, packed, watched.layout)
+    return jitted.in_front_of(fn, differentiated, donate=False)
 
 
 def init_scaling(
@@ -319,9 +268,9 @@ def init_scaling(
     Returns:
         Nested dictionaries of arrays, by site and operand.
     """
-    wrapping = _Wrapping(fn, as_config(config), params)
+    wrapping = Wrapping(fn, as_config(config), params)
     _, flat = wrapping.trace(args, kwargs, params_argnum)
-    return scaling.initial(wrapping.watch(flat, flat.jaxpr).treated)
+    return scaling.initial(wrapping.watch(flat.parameters, flat.jaxpr).treated)
 
 
 def sites(
@@ -351,9 +300,9 @@ def sites(
         >>> found[0].name, found.coverage
         ('w', 1.0)
     """
-    wrapping = _Wrapping(fn, as_config(config), params)
+    wrapping = Wrapping(fn, as_config(config), params)
     _, flat = wrapping.trace(args, kwargs, params_argnum)
-    inventory = wrapping.inventory(flat, flat.jaxpr)
+    inventory = wrapping.inventory(flat.parameters, flat.jaxpr)
     if config is not None:
         if wrapping.config.strict:
             listing.check(inventory, wrapping.warn, strict=True)

@@ -62,6 +62,23 @@ class Flat:
             Parameters(by_input, parameters.by_identity, others),
         )
 
+    @property
+    def is_one_jit(self) -> bool:
+        return [eqn.primitive.name for eqn in self.jaxpr.jaxpr.eqns] == ["jit"]
+
+    def operands_as_parameters(self) -> Parameters:
+        """Which operands of its one equation are weights, and which are closed over."""
+        body, given = self.jaxpr.jaxpr, self.parameters
+        places = {id(var): place for place, var in enumerate(body.invars)}
+        operands = dict(enumerate(map(id, body.eqns[0].invars)))
+        weights = {i: given.by_input.get(places.get(var, -1)) for i, var in operands.items()}
+        held = {*map(id, body.constvars), *(id(body.invars[i]) for i in given.closed_over)}
+        return dataclasses.replace(
+            given,
+            by_input={i: leaf for i, leaf in weights.items() if leaf},
+            closed_over=frozenset(i for i, var in operands.items() if var in held),
+        )
+
 
 def nudged(jaxpr: Jaxpr, inventory: Inventory, config: Config) -> Nudged:
     """The jaxpr as a function of one more number, on which each watched site's operands depend.

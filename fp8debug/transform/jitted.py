@@ -14,16 +14,36 @@ Function = Callable[..., Any]
 
 def like(fn: Function, wrapper: Function, donate: bool = True) -> Function:
     """`wrapper` under the name of `fn` and under its jit, with the same static arguments."""
-    # Not `functools.wraps`: the wrapper's signature has keywords that `fn` lacks.
-    wrapper.__name__ = wrapper.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+    _name_after(fn, wrapper)
     if options := compat.jit_options(fn):
         kept = {k: v for k, v in options.items() if donate or not k.startswith("donate")}
         jit = sys.modules["flax.nnx"].jit if hasattr(fn, "jitted_fn") else jax.jit
         return jit(wrapper, **kept)
-    if type(fn).__module__ == "equinox._jit":
+    if _is_filter_jit(fn):
         donation = _equinox_donation(fn) if donate else "none"
         return _with_traced_step(sys.modules["equinox"].filter_jit(wrapper, donate=donation))
     return wrapper
+
+
+def in_front_of(fn: Function, call: Function, donate: bool = True) -> Function:
+    """`call`, which chooses a program on the host, with `lower` and the like if `fn` has them."""
+    _name_after(fn, call)
+    if compat.jit_options(fn):
+        compat.pass_for_jit(call, like(fn, lambda *args, **kwargs: call(*args, **kwargs), donate))
+    return call
+
+
+def _name_after(fn: Function, wrapper: Function) -> None:
+    # Not `functools.wraps`: the wrapper's signature has keywords that `fn` lacks.
+    wrapper.__name__ = wrapper.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+
+
+def is_jitted(fn: Function) -> bool:
+    return bool(compat.jit_options(fn)) or _is_filter_jit(fn)
+
+
+def _is_filter_jit(fn: Function) -> bool:
+    return type(fn).__module__ == "equinox._jit"
 
 
 def _equinox_donation(fn: Any) -> str:
@@ -33,7 +53,7 @@ def _equinox_donation(fn: Any) -> str:
 
 
 def _with_traced_step(filtered: Function) -> Function:
-    """Equinox would compile again for each Python integer, and may donate an array."""
+    """Equinox may donate any array, so it gets a copy."""
 
     def call(*args: Any, step: Any = None, **kwargs: Any) -> Any:
         return filtered(*args, step=None if step is None else jnp.array(step), **kwargs)

@@ -19,6 +19,7 @@ from fp8debug.numerics.recipes import Recipe
 from fp8debug.transform.probing import HEADER, RUNS
 from fp8debug.transform.treatment import Treated
 from pallas_kernels import floats
+from pallas_kernels.compat import usual_promotion
 
 Scaling = dict[str, dict[str, dict[str, jax.Array]]]
 NO_STEP = -1
@@ -95,6 +96,7 @@ def _scale(state: Mapping[str, jax.Array], step: Any) -> jax.Array:
     return jnp.where(_continues(state, step), state["step_scale"], state["scale"])
 
 
+@usual_promotion()
 def updated(
     treated: Sequence[Treated],
     scaling: Scaling,

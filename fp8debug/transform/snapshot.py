@@ -10,6 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.ir.program import is_ref
 from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.record import Record
@@ -40,6 +41,7 @@ class Entry:
 @dataclasses.dataclass(frozen=True)
 class SnapshotLayout:
     entries: tuple[Entry, ...]
+    size: int  # of the array
     context: Mapping[str, Any] = dataclasses.field(compare=False)
     in_shard_map: bool  # then every device holds the words of the whole tensors
 
@@ -104,7 +106,7 @@ def _measurements(
                     yield position, found
 
 
-def members(inputs: Sequence[Any], weights: Sequence[int]) -> jax.Array:
+def members(weights: list[Any]) -> jax.Array:
     """A zero, and for each weight a number that tells a vmapped ensemble's members apart."""
 
     @jax.custom_batching.custom_vmap
@@ -114,12 +116,12 @@ def members(inputs: Sequence[Any], weights: Sequence[int]) -> jax.Array:
     @numbers.def_vmap
     def _(size: int, batched: Sequence[Any], arrays: list[Any]) -> tuple[jax.Array, bool]:
         inner = numbers(arrays)  # An outer vmap numbers them further.
-        own = np.arange(size, dtype=np.int32)[:, None] * np.array([False, *batched[0]])
+        own = np.arange(size, dtype=np.int32)[:, None] * np.array([False, *map(bool, batched[0])])
         return inner * size + own, True
 
-    arrays = [inputs[i] for i in weights]
-    is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
-    return numbers(jax.lax.stop_gradient(arrays)) if is_traced else numbers.fun(arrays)
+    is_traced = lambda x: isinstance(x, jax.core.Tracer) and not is_ref(x)
+    arrays = [jax.lax.stop_gradient(x) if is_traced(x) else None for x in weights]
+    return numbers(arrays) if any(map(is_traced, weights)) else numbers.fun(arrays)
 
 
 @jax.tree_util.register_dataclass
@@ -147,7 +149,7 @@ class Snapshot:
                 "records() runs on the host. Return the snapshot from the jitted function."
             )
         valid = self._on_host(self.valid).reshape(-1)
-        if not valid.any() or not _is_first_process(self._words):
+        if not valid.any() or first_copy(self._words) is None:
             return []
         words = self._on_host(self._words).reshape(len(valid), self._words.shape[-1])
         if self.step is None:
@@ -174,7 +176,9 @@ class Snapshot:
         return np.asarray(array)
 
 
-def _is_first_process(array: Any) -> bool:
+def first_copy(array: Any) -> Any:
+    """A replicated array on one device. None on all but the first of the processes that hold it."""
     if not isinstance(array, jax.Array):
-        return True
-    return min(device.process_index for device in array.sharding.device_set) == jax.process_index()
+        return array
+    first = min(device.process_index for device in array.sharding.device_set)
+    return array.addressable_data(0) if first == jax.process_index() else None

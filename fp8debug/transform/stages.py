@@ -12,13 +12,11 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
-from fp8debug.config.schedule import Schedule
 from fp8debug.ir.expressions import Known
 from fp8debug.matmuls.gemm import Gemm, Operands
 from fp8debug.numerics import rounding
+from fp8debug.transform.steps import Gates
 
-# Whether each schedule is active: a bool where that is known while tracing.
-Gates = Mapping[Schedule, bool | jax.Array]
 Words = dict[str, jax.Array]  # for each measured tensor, the int32 vector of its probes
 
 

@@ -56,6 +56,7 @@ class Treatment:
     probing: Probing
     quantizing: Quantizing
     seed: int
+    is_stochastic: bool  # in any of the layer's GEMMs, since a probe may ask about another's
     delayed: tuple[tuple[str, Recipe], ...]  # the layer's operands that keep a delayed scale
     facts: tuple[Facts, ...]  # of each tensor that is logged
     calibrated: Calibrated | None = None
@@ -146,7 +147,9 @@ class _Planner:
         rule = self.policy.calibrated if self.gemm.role == "fprop" else None
         if rule and any(f.quantized for f in facts):
             self.warn("Records describe tensors and their recipe without the plan's calibration.")
-        return Treatment(probing, quantizing, self.policy.seed, tuple(delayed.items()), facts, rule)
+        random = any(is_stochastic(r, tensor) for (_, tensor), r in self.policy.used.items() if r)
+        seed, kept = self.policy.seed, tuple(delayed.items())
+        return Treatment(probing, quantizing, seed, random, kept, facts, rule)
 
     def _quantizing(self, role: str) -> Quantizing:
         return Quantizing.of(role, {t: self.policy.used.get((role, t)) for t in GEMMS[role]})

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,11 +16,11 @@ from jax import lax
 from fp8debug import compat
 from fp8debug.compat import Jaxpr
 from fp8debug.config.rules import Config
-from fp8debug.config.schedule import LAST_STEP
 from fp8debug.ir.expressions import Known
 from fp8debug.ir.rewrite import Rewrite, varying
 from fp8debug.ir.walker import BACKWARD_PASS, Path
 from fp8debug.matmuls import sites
+from fp8debug.matmuls.gemm import Gemm
 from fp8debug.matmuls.inventory import Inventory
 from fp8debug.matmuls.sites import Warn
 from fp8debug.messages import plural
@@ -30,32 +29,14 @@ from fp8debug.numerics.recipes import TENSORS
 from fp8debug.transform import scaling, stages
 from fp8debug.transform.scaling import Scaling
 from fp8debug.transform.snapshot import Entry, Part, SnapshotLayout
-from fp8debug.transform.stages import Gates, GemmCall, State, Words
+from fp8debug.transform.stages import GemmCall, State, Words
+from fp8debug.transform.steps import Gates, low_bits
 from fp8debug.transform.treatment import Treated, Treatment, treat
 from pallas_kernels import floats
+from pallas_kernels.compat import usual_promotion
 
-Step = int | jax.Array | None
 # For each GEMM, an array for each of its tensors, with a leading axis for each loop.
 Measured = Mapping[Path, Words]
-
-
-def checked_step(step: Any) -> Step:
-    """None, a Python integer where the step is known, or a traced int32."""
-    if step is None:
-        return None
-    if jnp.shape(step) or not jnp.issubdtype(jnp.result_type(step), jnp.integer):
-        raise TypeError(f"step must be one integer, traced or not; got {step!r}.")
-    if isinstance(step, jax.core.Tracer):
-        return step.astype(jnp.int32)
-    if not 0 <= int(step) <= LAST_STEP:
-        raise ValueError(f"step must be from 0 to {LAST_STEP}, not {step}.")
-    return int(step)
-
-
-def any_open(gates: Gates) -> Any:
-    if any(gate is True for gate in gates.values()):
-        return True
-    return functools.reduce(lambda a, b: a | b, gates.values(), False)
 
 
 @jax.tree_util.register_dataclass
@@ -94,16 +75,12 @@ class Watched:
     def treatments(self) -> list[Treatment]:
         return [treatment for each in self.treated for treatment in each.treatments]
 
-    def gates(self, step: Step) -> Gates:
-        # From the rules, since they may log only GEMMs that differentiation has yet to add.
-        schedules = (getattr(rule, "schedule", None) for rule in self.config.rules)
-        return {s: s.is_active(step) for s in dict.fromkeys(schedules) if s}
-
+    @usual_promotion()
     def run(
         self,
         jaxpr: Jaxpr,
         inputs: Sequence[Any],
-        step: Step,
+        step: jax.Array | None,
         gates: Gates,
         state: Scaling | None = None,
         at: Path = (),
@@ -122,7 +99,7 @@ class Watched:
             and any(map(is_active, each.treatments))
         }
         lanes = {path: _lane(each, state, step) for path, each in active.items()}
-        traced = None if step is None else jnp.asarray(step, jnp.int32)
+        traced = None if step is None else jnp.asarray(step)
 
         def replace(
             path: Path, inputs: list[Any], lane: Lane, known: Known
@@ -134,7 +111,7 @@ class Watched:
             ) -> tuple[list[Any], Lane]:
                 given = _here((traced, dict(enumerate(gates.values())), lane))
                 now = dict(zip(gates, given[1].values(), strict=True))
-                seed = _seed(treatment.seed, given[2].position, given[0])
+                seed = _seed(treatment, given[2].position, given[0], each.gemm, inputs)
                 state = State(given[0], now, seed, given[2].scales, given[2].words, given[2].cure)
                 product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, known))
                 return product.outputs, dataclasses.replace(
@@ -158,10 +135,11 @@ class Watched:
 
     def completed(self, measured: Measured) -> Measured:
         """Every GEMM's words, equal on all shards of an enclosing `shard_map`."""
-        words = {
+        if axes := compat.manual_axes():
+            measured = lax.pmax(measured, axes)
+        return {
             each.gemm.path: measured.get(each.gemm.path) or _blank(each) for each in self.treated
         }
-        return lax.pmax(words, axes) if (axes := compat.manual_axes()) else words
 
     def pack(self, measured: Measured, members: jax.Array) -> jax.Array:
         """One vector, in the order of `layout`. Shards agree, so a maximum picks one's words."""
@@ -205,7 +183,7 @@ class Watched:
         entries = tuple(
             Entry(layer, facts, tuple(parts[path, layer, facts])) for path, layer, facts in order
         )
-        return SnapshotLayout(entries, self._context(), bool(compat.manual_axes()))
+        return SnapshotLayout(entries, start, self._context(), bool(compat.manual_axes()))
 
     def _context(self) -> dict[str, Any]:
         found = sites.describe(self.inventory)
@@ -219,15 +197,15 @@ class Watched:
 
 
 def _blank(each: Treated) -> Words:
-    shape = each.choice.shape
-    return varying({t: jnp.zeros((*shape, width), jnp.int32) for t, width in each.widths.items()})
+    return {t: jnp.zeros((*each.choice.shape, n), jnp.int32) for t, n in each.widths.items()}
 
 
-def _lane(each: Treated, state: Scaling | None, step: Step) -> Lane:
+def _lane(each: Treated, state: Scaling | None, step: jax.Array | None) -> Lane:
     choice = each.choice if len(each.treatments) > 1 else None
     places = np.arange(each.choice.size, dtype=np.int32).reshape(each.choice.shape)
     cure = places if any(treatment.cures for treatment in each.treatments) else None
-    return Lane(_blank(each), scaling.in_use(each, state, step), choice, _positions(each), cure)
+    scales = scaling.in_use(each, state, low_bits(step))
+    return Lane(varying(_blank(each)), scales, choice, _positions(each), cure)
 
 
 def _here(tree: Any) -> Any:
@@ -265,10 +243,7 @@ def _agreeing_loops(each: Treated) -> tuple[int, ...]:
 
 def _positions(each: Treated) -> np.ndarray | None:
     """Differs by site and scan iteration, but not by shard: replicas must round alike."""
-    stages = [stage for t in each.treatments for stage in (t.quantizing, *t.probing.absent)]
-    methods = [method for stage in stages for _, method in getattr(stage, "methods", ())]
-    watches = "gradient" in each.widths  # It may be quantized in the site's other backward GEMM.
-    if not watches and not any(getattr(m.quantizer, "stochastic", False) for m in methods):
+    if not any(treatment.is_stochastic for treatment in each.treatments):
         return None
     scans = [1 if loop.mesh else loop.length for loop in each.gemm.loops]
     first = zlib.crc32(each.gemm.site.key.encode())
@@ -276,8 +251,20 @@ def _positions(each: Treated) -> np.ndarray | None:
     return np.broadcast_to(numbers.reshape(scans), each.choice.shape)
 
 
-def _seed(seed: int, position: Any, step: Any) -> Any:
-    if position is None:
+def _seed(
+    treatment: Treatment, position: Any, step: Any, gemm: Gemm, inputs: Sequence[Any]
+) -> jax.Array | None:
+    """Only a gradient is rounded at random. Without a step, its own values tell calls apart."""
+    if not treatment.is_stochastic or "gradient" not in gemm.sides:
         return None
-    base = floats.mix(jnp.asarray(position) + np.uint32(seed * 0x9E3779B1 % 2**32).view(np.int32))
-    return base if step is None else floats.mix(base + step)
+    own = np.uint32(treatment.seed * 0x9E3779B1 % 2**32).view(np.int32)
+    call = _digest(gemm, gemm.operands(inputs)["gradient"]) if step is None else low_bits(step)
+    return floats.mix(floats.mix(jnp.asarray(position) + own) + call)
+
+
+def _digest(gemm: Gemm, gradient: jax.Array) -> jax.Array:
+    """The same in any layout and on every shard, so that both backward GEMMs round alike."""
+    tensor = gemm.tensors["gradient"]
+    values = tensor.completed(lax.stop_gradient(gradient)).astype(jnp.float32)
+    total = floats.mix(floats.bits(values)).sum(dtype=jnp.int32)
+    return lax.psum(total, axes) if (axes := sum(tensor.view.meshes, ())) else total

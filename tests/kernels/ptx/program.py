@@ -13,7 +13,7 @@ from jax.extend import core
 from kernels import offline
 from kernels.ptx import compiler, machine, memory
 
-from pallas_kernels import dispatch, mosaic_shell
+from pallas_kernels import dispatch, sharded, mosaic_shell
 
 _IN_NUMPY = {
     **{name: getattr(np, name) for name in ("add", "abs", "sqrt", "log", "log2", "exp2", "square")},
@@ -99,6 +99,9 @@ def _apply(equation, x):
     name, params = equation.primitive.name, equation.params
     if equation.primitive is dispatch.kernel_p:
         return _run_kernel(x, **params)
+    if equation.primitive is sharded.pass_p:
+        on_one_gpu = params["work"].for_each_member(params["work"].on_one_device)
+        return _evaluate(jax.make_jaxpr(on_one_gpu)(*x), x)
     if name in _CALLS:
         return _evaluate(params[_CALLS[name]], x)
     if name in ("stop_gradient", "optimization_barrier"):

@@ -1,0 +1,126 @@
+"""Takes a call's packed words to a sink, through one `jax.debug.callback`."""
+
+import dataclasses
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+
+from fp8debug import compat
+from fp8debug.numerics.record import Record
+from fp8debug.transform.snapshot import SnapshotLayout, first_copy
+
+Sink = Callable[[list[Record]], Any]
+
+
+class Outlet:
+    """A sink, and the ways to it. What the sink raises reaches the caller."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._failures = sink, list[Exception]()
+        # A program of its own, since one that holds a callback is never in the compilation cache.
+        self._send = jax.jit(
+            lambda layout, step, words: _send(self._receive_later, layout.value, step, words)
+        )
+
+    def send(self, layout: SnapshotLayout, step: jax.Array | None, words: jax.Array) -> None:
+        """From inside a program."""
+        _send(self._receive, layout, None if step is None else _as_bytes(step), words)
+
+    def send_result(self, layout: SnapshotLayout, step: int | None, words: jax.Array) -> None:
+        """From the host, which does not wait for the words."""
+        if (own := first_copy(words)) is not None:
+            with compat.without_mesh():
+                self._send(
+                    _Static(layout), None if step is None else _as_bytes(np.int64(step)), own
+                )
+
+    def raise_failure(self) -> None:
+        """For the start of a call: at its end, an error would lose what the step had computed."""
+        if self._failures:
+            raise self._failures.pop(0)
+
+    def _receive(self, layout: SnapshotLayout, step: int | None, words: np.ndarray) -> None:
+        try:
+            if records := layout.records(words.reshape(-1, words.shape[-1]), step):
+                self._sink(records)
+        except Exception as error:
+            lost = "a call" if step is None else f"step {step}"
+            raise RuntimeError(f"The records of {lost} were lost: {error!r}") from error
+
+    def _receive_later(self, layout: SnapshotLayout, step: int | None, words: np.ndarray) -> None:
+        try:
+            self._receive(layout, step, words)
+        except RuntimeError as failure:
+            self._failures.append(failure)
+            try:  # There may be no next call.
+                warnings.warn(str(failure), stacklevel=2)
+            except Warning:
+                print(f"fp8debug: {failure}", file=sys.stderr)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    value: SnapshotLayout
+
+
+def _as_bytes(step: Any) -> Any:
+    """With a last byte for the sign, so that it travels whole whatever JAX's integers hold."""
+    if isinstance(step, np.generic):
+        return np.frombuffer(int(step).to_bytes(9, "little"), np.uint8)
+    sign = jnp.where(step < 0, np.uint8(255), np.uint8(0))
+    return jnp.append(lax.bitcast_convert_type(step, jnp.uint8), sign)
+
+
+Receive = Callable[[SnapshotLayout, int | None, np.ndarray], None]
+
+
+def _send(receive: Receive, layout: SnapshotLayout, step: Any, words: jax.Array) -> None:
+    def on_host(shard: Any, words: Any, step: Any = None) -> None:
+        if not shard:  # All shards hold the same words. A conditional would make a GPU wait.
+            number = None if step is None else np.asarray(step).tobytes()
+            receive(
+                layout, number and int.from_bytes(number, "little", signed=True), np.array(words)
+            )
+
+    shard = lax.axis_index(axes) if (axes := compat.manual_axes()) else np.int32(0)
+    _send_p.bind(shard, words, *([] if step is None else [step]), on_host=on_host)
+
+
+def _at_once(*arrays: jax.Array, on_host: Callable[..., None]) -> list[Any]:
+    if first_copy(arrays[1]) is not None:
+        on_host(*map(np.asarray, arrays))
+    return []
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+    """The examples become parts of one call."""
+    shard, words, *step = arrays
+    if step and axes[2] is not None:
+        raise ValueError("step must be the same for every example: do not vmap over it.")
+    return _send_p.bind(shard, jnp.moveaxis(words, axes[1], 0), *step, **params), []
+
+
+def _lower(ctx: Any, *arrays: Any, on_host: Callable[..., None]) -> Any:
+    if not compat.has_cpu_device():  # JAX's callback would put its arguments on one.
+        return compat.lower_bare_callback(ctx, on_host, arrays)
+    callback = functools.partial(jax.debug.callback, on_host)
+    return mlir.lower_fun(lambda *arrays: callback(*arrays) or [])(ctx, *arrays)
+
+
+# A primitive of our own, since `jax.checkpoint` would run a bare callback a second time.
+_send_p = core.Primitive("fp8debug_send")
+_send_p.multiple_results = True
+_send_p.def_impl(_at_once)
+_send_p.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.DEBUG_EFFECT}))
+batching.primitive_batchers[_send_p] = _batch
+mlir.register_lowering(_send_p, _lower, cacheable=False)

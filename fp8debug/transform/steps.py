@@ -1,0 +1,124 @@
+"""Which step a call is, and whether it is logged: decided on the host wherever that can be."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fp8debug.config.schedule import LAST_STEP, Schedule
+from fp8debug.ir.program import is_nnx_variable
+
+T = TypeVar("T")
+Step = int | jax.Array | None  # an array only while it is traced
+StepReader = Callable[[Sequence[Any], Mapping[str, Any], Any], Step]
+# Whether each schedule is active: a bool where that is known while tracing.
+Gates = Mapping[Schedule, bool | jax.Array]
+Choice = tuple[bool, ...]  # the same, from the host, in the order of a config's schedules
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class When:
+    """A call's step as a program has it."""
+
+    step: jax.Array | None
+    schedules: tuple[Schedule, ...] = dataclasses.field(metadata={"static": True})
+    choice: Choice | None = dataclasses.field(metadata={"static": True})  # if the host knows
+
+    @property
+    def gates(self) -> Gates:
+        if self.choice is None:
+            return {schedule: schedule.is_active(self.step) for schedule in self.schedules}
+        return dict(zip(self.schedules, self.choice, strict=True))
+
+    def branch(self, run: Callable[[Gates], T]) -> T:
+        """`run` under one conditional at most. On a GPU, each makes the host wait."""
+        gates = self.gates
+        traced = {s: gate for s, gate in gates.items() if not isinstance(gate, bool)}
+        if not traced:
+            return run(gates)
+        on = gates if len(traced) > 1 else {**gates, **dict.fromkeys(traced, True)}
+        off = {**gates, **dict.fromkeys(traced, False)}
+        return lax.cond(any_open(traced), lambda: run(on), lambda: run(off))
+
+
+def any_open(gates: Gates) -> bool | jax.Array:
+    if any(gate is True for gate in gates.values()):
+        return True
+    return functools.reduce(operator.or_, gates.values(), False)
+
+
+def reader(fn: Callable[..., Any], step_from: Callable[..., Any] | None) -> StepReader:
+    """Finds the step from a call's arguments and its `step=`. It runs on every step."""
+    if step_from is not None and not callable(step_from):
+        raise TypeError(
+            "step_from is a function of the call's own arguments, such as "
+            f"lambda state, batch: state.step; not {step_from!r}."
+        )
+    own = _place_of_own_step(fn)
+
+    def read(args: Sequence[Any], kwargs: Mapping[str, Any], step: Any) -> Step:
+        if step is None:
+            return None if step_from is None else _checked(step_from(*args, **kwargs))
+        if step_from is not None:
+            raise TypeError("The step comes from step_from=, so do not pass step= as well.")
+        if len(args) <= own:
+            raise TypeError(
+                "The function has a parameter named step, and the keyword step= is fp8debug's. "
+                "Pass the function's own by position, or bind it with functools.partial."
+            )
+        return _checked(step)
+
+    return read
+
+
+def _place_of_own_step(fn: Callable[..., Any]) -> float:
+    """With no more positional arguments than this, `fn` is waiting for a `step` of its own."""
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        for place, parameter in enumerate(inspect.signature(fn).parameters.values()):
+            if parameter.name == "step" and "step" not in getattr(fn, "keywords", ()):
+                return math.inf if parameter.kind is parameter.KEYWORD_ONLY else place
+    return -1
+
+
+def _checked(step: Any) -> Step:
+    if type(step) is not int:
+        step = step[...] if is_nnx_variable(step) else step
+        # Reading an array waits for the step that computes it.
+        array = step if isinstance(step, jax.core.Tracer) else np.asarray(step)
+        if array.shape or array.dtype.kind not in "iu":
+            raise TypeError(f"step must be one integer, traced or not; got {step!r}.")
+        if isinstance(array, jax.core.Tracer):
+            return array.astype(jnp.int32) if array.dtype.itemsize < 4 else array
+        step = array.item()
+    if not 0 <= step <= LAST_STEP:
+        raise ValueError(f"step must be from 0 to {LAST_STEP}, not {step}.")
+    return step
+
+
+def for_device(step: Step) -> Any:
+    """In the first type that holds it. Unless JAX has 64 bits, one past 2^32 loses its high ones."""
+    if not isinstance(step, int):
+        return step
+    if step < 2**31:
+        return np.int32(step)
+    return np.int64(step) if jax.enable_x64.value else np.uint32(step % 2**32)
+
+
+def fits_device(step: Step) -> bool:
+    return not isinstance(step, int) or step < 2**32 or jax.enable_x64.value
+
+
+def low_bits(step: jax.Array | None) -> jax.Array | None:
+    """Enough to tell a step from those near it."""
+    return None if step is None else jnp.asarray(step).astype(jnp.int32) & 0x7FFFFFFF

@@ -1,0 +1,160 @@
+"""A function with a config: from one call of it to its treated program."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fp8debug import compat
+from fp8debug.compat import Jaxpr
+from fp8debug.config.rules import Config, Inspect, Quantize
+from fp8debug.config.schedule import Schedule
+from fp8debug.ir import walker
+from fp8debug.ir.program import Program, is_module, trace
+from fp8debug.matmuls.inventory import BackwardPass, Inventory
+from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.transform import envelope, jitted, scaling, steps
+from fp8debug.transform.delivery import Outlet
+from fp8debug.transform.derivative import Flat
+from fp8debug.transform.jitted import Function
+from fp8debug.transform.snapshot import Snapshot
+from fp8debug.transform.steps import Choice, Step, When
+from fp8debug.transform.watched import Watched
+
+_MOST_PROGRAMS = 16  # kept for a function that is not jitted, but calls one that is
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wrapping:
+    """Each warning is given once."""
+
+    fn: Function
+    config: Config
+    params: Any
+    said: set[str] = dataclasses.field(default_factory=set)
+    compiled: dict[Hashable, Function] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(
+                f"Expected a function such as model.apply, not {type(self.fn).__name__}."
+            )
+
+    @functools.cached_property
+    def schedules(self) -> tuple[Schedule, ...]:
+        found = (getattr(rule, "schedule", None) for rule in self.config.rules)
+        return tuple(filter(None, dict.fromkeys(found)))
+
+    @functools.cached_property
+    def quantizes(self) -> bool:
+        return any(isinstance(rule, Quantize) and rule.recipe for rule in self.config.rules)
+
+    def choice(self, step: Step) -> Choice | None:
+        """Which schedules are active, if the step is not traced."""
+        if step is None or isinstance(step, int):
+            return tuple([schedule.is_active(step) for schedule in self.schedules])
+        return None
+
+    def programs(
+        self, run: Callable[..., Any], donate: bool = True
+    ) -> Callable[[Choice | None], Function]:
+        """`run(when, *args, **kwargs)` under the jit of `fn`: a program for each choice."""
+
+        @functools.cache
+        def program(choice: Choice | None) -> Function:
+            def wrapper(*args: Any, step: Any = None, **kwargs: Any) -> Any:
+                return run(When(step, self.schedules, choice), *args, **kwargs)
+
+            return jitted.like(self.fn, wrapper, donate)
+
+        return program
+
+    def for_device(self, step: Step) -> Any:
+        """The step as a program takes it. One that the program would give out must be whole."""
+        is_hooked = any(isinstance(r, Inspect) and not r.on_host for r in self.config.rules)
+        if not steps.fits_device(step) and (is_hooked or not compat.is_eager()):
+            raise ValueError(
+                f"step is {step}, and JAX's integers end at 2^32, so neither a traced hook nor a "
+                "transformed call can be given it. Set jax_enable_x64, or count in larger units."
+            )
+        return steps.for_device(step)
+
+    def trace(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], argnum: Argnums
+    ) -> tuple[Program, Flat]:
+        """A module as `fn` holds its own parameters."""
+        if is_module(self.fn):
+            program = trace(lambda module, *a, **k: module(*a, **k), (self.fn, *args), kwargs)
+            return program, Flat.of(program, Parameters.of(program, 0, None))
+        program = trace(self.fn, args, kwargs)
+        return program, Flat.of(program, Parameters.of(program, argnum, self.params))
+
+    def inventory(
+        self, parameters: Parameters, jaxpr: Jaxpr, backward: BackwardPass | None = None
+    ) -> Inventory:
+        return Inventory.of(jaxpr, parameters, self.config.attention, self.config.kernels, backward)
+
+    def watch(
+        self, parameters: Parameters, jaxpr: Jaxpr, backward: BackwardPass | None = None
+    ) -> Watched:
+        return Watched.of(self.inventory(parameters, jaxpr, backward), self.config, self.warn)
+
+    def warn(self, message: str) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            warnings.warn(message, stacklevel=2)
+
+    def stateless(self, flat: Flat) -> Watched:
+        """The treated call, for the transforms that carry no state."""
+        watched = self.watch(flat.parameters, flat.jaxpr)
+        scaling.check(watched.treated, None)
+        return watched
+
+    def send(self, flat: Flat, when: When, outlet: Outlet) -> list[Any]:
+        """The call's outputs. Its records, and those of its derivative, go to the outlet."""
+        watch = functools.partial(self.watch, flat.parameters)
+        return envelope.call(flat, self.stateless(flat), watch, when, outlet)[0]
+
+    def collect(self, flat: Flat, when: When) -> tuple[list[Any], Snapshot]:
+        if compat.is_eager() and flat.is_one_jit:
+            return self._compiled(flat, when)
+        watched, watch = self.stateless(flat), functools.partial(self.watch, flat.parameters)
+        if self.quantizes:
+            outputs, words = envelope.call(flat, watched, watch, when, None)
+        else:  # A derivative of it needs no treatment.
+            outputs, words = envelope.run(watched, flat.jaxpr, flat.inputs, when, None)
+        return outputs, snapshot(watched, when, words)
+
+    def _compiled(self, flat: Flat, when: When) -> tuple[list[Any], Snapshot]:
+        """For what only calls a jitted function, as `pmap` and `functools.partial` do.
+
+        Run one operation at a time, it would be slow, and would compile its loops on every call.
+        """
+        (eqn,), parameters = flat.jaxpr.jaxpr.eqns, flat.operands_as_parameters()
+        key = *eqn.params.items(), *parameters.by_input.items(), parameters.closed_over
+
+        def run(when: When, *inputs: Any) -> tuple[list[Any], Snapshot]:
+            jaxpr = jax.make_jaxpr(lambda *inputs: compat.bind(eqn, inputs))(*inputs)
+            return self.collect(Flat(jaxpr, list(inputs), parameters), when)
+
+        if key not in self.compiled:
+            donated = [i for i, flag in enumerate(eqn.params["donated_invars"], 1) if flag]
+            self.compiled[key] = jax.jit(run, donate_argnums=donated)
+            if len(self.compiled) > _MOST_PROGRAMS:
+                del self.compiled[next(iter(self.compiled))]
+        found: list[Snapshot] = []
+
+        def visit(_index: int, _eqn: compat.Eqn, inputs: list[Any]) -> list[Any]:
+            outputs, found[:] = (result := self.compiled[key](when, *inputs))[0], result[1:]
+            return outputs
+
+        return walker.walk(flat.jaxpr, flat.inputs, visit), found[0]
+
+
+def snapshot(watched: Watched, when: When, words: Any, state: Any = None) -> Snapshot:
+    step = None if when.step is None else jnp.asarray(when.step)
+    return Snapshot(jnp.asarray(steps.any_open(when.gates)), step, state, words, watched.layout)
