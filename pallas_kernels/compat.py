@@ -17,6 +17,7 @@ from jax._src.interpreters import mlir as private_mlir
 from jax._src.lib import xla_client
 from jax.extend import core
 from jax.extend.mlir import ir
+from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters import mlir
 
 _PARTITIONED = "fp8debug_partitioned"
@@ -189,4 +190,6 @@ def device_program(
             backend=backend,
             axis_context=sharding_impls.SPMDAxisContext(mesh, frozenset([axis])),
         )
+    with module.context:  # Its source lines would not be in the table of the program around it.
+        PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
     return private_mlir.module_to_bytecode(module)

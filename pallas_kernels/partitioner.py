@@ -8,7 +8,6 @@ what it computes, and lowered once for each way in which it is split.
 import dataclasses
 import functools
 import hashlib
-import math
 import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ from pallas_kernels import compat, dispatch
 from pallas_kernels.basis import Basis
 from pallas_kernels.casting import Given
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.summary import AMAX, Summarize
+from pallas_kernels.summary import Summarize, over_mesh
 from pallas_kernels.tile import Block, Body, Ranks, Stack, covering, groups_of
 
 _DEVICES = "devices"
@@ -106,41 +105,35 @@ def _partition(name: bytes, sharding: Any) -> tuple[bytes, list[Any], Any]:
     shards = [1 if axis in cut else count for axis, count in enumerate(grid.shape[:-1])]
     grid = np.moveaxis(grid, cut, range(-len(cut), 0)).reshape(*shards, -1)
     shard = x.update(shape=[extent // count for extent, count in zip(x.shape, shards, strict=True)])
+    members = [number.update(shape=shard.shape[: work.mapped]) for number in numbers]
+    # For each member and copy, the devices that hold the tensor's parts.
+    by_member = grid.reshape(*shards[: work.mapped], -1, grid.shape[-1])
+    groups = by_member.swapaxes(-1, -2).reshape(-1, by_member.shape[-2])
     module = compat.device_program(
-        functools.partial(_on_shard, work, grid),
-        [shard, *numbers],
+        work.for_each_member(functools.partial(_on_shard, work, groups)),
+        [shard, *members],
         _DEVICES,
         call.devices,
         call.platform,
         call.backend,
     )
-    split, whole = compat.grid_sharding(grid), compat.grid_sharding(grid.reshape(-1))
-    return module, [split, *[whole] * len(numbers)], whole if work.body.totals else split
+    split = lambda *sizes: compat.grid_sharding(grid.reshape(*sizes, -1))
+    leading = shards[: work.mapped]
+    result = split(*leading, 1) if work.body.totals else split(*shards)
+    return module, [split(*shards), *[split(*leading)] * len(numbers)], result
 
 
-def _on_shard(work: TensorPass, grid: np.ndarray, x: jax.Array, *numbers: jax.Array) -> jax.Array:
-    """`grid` holds the devices, with an axis for each of the tensor's and a last one for copies."""
-    if math.prod(grid.shape[:-1]) == 1:
-        return work.for_each_member(work.on_one_device)(x, *numbers)
-    by_member = grid.reshape(*grid.shape[: work.mapped], -1, grid.shape[-1])
-    places = np.stack(np.unravel_index(np.argsort(grid, axis=None), by_member.shape), axis=1)
-    *member, part, copy = jnp.asarray(places, jnp.int32)[lax.axis_index(_DEVICES)]
-    first = [place * count for place, count in zip(member, x.shape, strict=False)]
-    own = [lax.dynamic_slice(number, first, x.shape[: work.mapped]) for number in numbers]
+def _on_shard(work: TensorPass, groups: np.ndarray, x: jax.Array, *numbers: jax.Array) -> jax.Array:
+    if groups.shape[1] == 1:
+        return work.on_one_device(x, *numbers)
+    parts = np.argsort(groups, axis=None).astype(np.int32) % groups.shape[1]
+    part = jnp.asarray(parts)[lax.axis_index(_DEVICES)]
     is_given = lambda node: isinstance(node, Given)
-    scalars = jax.tree.map(lambda g: g.on_shard(part), work.tree.unflatten(own), is_leaf=is_given)
-    result = work.for_each_member(work.on_one_device)(x, *jax.tree.leaves(scalars))
+    given = jax.tree.map(lambda g: g.on_shard(part), work.tree.unflatten(numbers), is_leaf=is_given)
+    result = work.on_one_device(x, *jax.tree.leaves(given))
     if not isinstance(work.body, Summarize):
         return result
-    members = np.multiply(x.shape[: work.mapped], grid.shape[: work.mapped]).tolist()
-    zero = jnp.int32(0)
-    if work.body == AMAX:
-        blank = jnp.zeros((*members, 1), jnp.int32)
-        return lax.pmax(lax.dynamic_update_slice(blank, result, [*first, zero]), _DEVICES)
-    blank = jnp.zeros((*members, by_member.shape[-2], work.body.pooled_size), jnp.int32)
-    row = jnp.where(copy == 0, result, 0)[..., None, :]
-    rows = lax.psum(lax.dynamic_update_slice(blank, row, [*first, part, zero]), _DEVICES)
-    return work.for_each_member(work.body.merge)(rows)
+    return work.body.merge(result[None], over_mesh(_DEVICES, groups.tolist()))
 
 
 compat.register_partitioner(_partition)

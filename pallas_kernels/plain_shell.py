@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.basis import Basis
-from pallas_kernels.summary import WORD, Summarize
+from pallas_kernels.summary import Summarize
 from pallas_kernels.tile import (
     ELEMENT,
     Block,
@@ -133,9 +133,5 @@ def run(body: Body, stack: Stack, scalars: Any, basis: Basis) -> jax.Array:
     if not isinstance(body, Summarize):
         result = _resized(basis.leave(outputs[0].astype(body.outputs[0][1])), matrices.shape)
         return result.reshape(x.shape).transpose(np.argsort(order).tolist())
-    if not is_symbolic(size) and math.prod(size) <= LARGEST_COUNT:
-        return body.packed(totals, lambda i: totals[i] >> 24)
-    # A count that wraps keeps its low bits, and a float is near enough to give the others.
-    rough = visit(jnp.float32)[1]
-    high = lambda i: jnp.round((rough[i] - (totals[i] & (WORD - 1))) / WORD).astype(jnp.int32)
-    return body.packed(totals, high)
+    may_wrap = is_symbolic(size) or math.prod(size) > LARGEST_COUNT
+    return body.packed(totals, visit(jnp.float32)[1] if may_wrap else None)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import formats
+from pallas_kernels import formats, quotient
 from pallas_kernels.floats import (
     F32_MAX,
     INFINITY,
@@ -72,15 +73,21 @@ class FullRange(Scaling):
         return block is None
 
     def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
-        return self._scale(amax, fmt, F32_MAX)
+        return self._scale(amax, fmt, F32_MAX, quotient.of)
 
     def of_blocks(
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
     ) -> tuple[Scale, jax.Array]:
-        scale = self._scale(amax, fmt, float(jnp.finfo(input_dtype).max))
+        scale = self._scale(amax, fmt, float(jnp.finfo(input_dtype).max), divide)
         return scale, scale.inverse
 
-    def _scale(self, amax: jax.Array, fmt: Format, on_overflow: float) -> Scale:
+    def _scale(
+        self,
+        amax: jax.Array,
+        fmt: Format,
+        on_overflow: float,
+        divide: Callable[[float, jax.Array], jax.Array],
+    ) -> Scale:
         if self.amax_epsilon:
             amax = jnp.maximum(amax, constant_bits(self.amax_epsilon))
         top = constant_bits(fmt.max)
@@ -127,8 +134,8 @@ class TwoLevel(Scaling):
     def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
         top = E4M3.max * fmt.max
         amax = _or_else(amax, constant_bits(top))
-        scale = jnp.minimum(divide(top, from_bits(amax)), F32_MAX)
-        return Scale(scale * np.float32(1 / fmt.max), divide(1.0, scale))
+        scale = jnp.minimum(quotient.of(top, from_bits(amax)), F32_MAX)
+        return Scale(scale * np.float32(1 / fmt.max), quotient.of(1.0, scale))
 
     def of_blocks(
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any

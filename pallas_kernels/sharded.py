@@ -24,6 +24,7 @@ from pallas_kernels import compat, dispatch, partitioner, plain_shell
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.dispatch import CompileTarget, Implementation
 from pallas_kernels.partitioner import TensorPass
+from pallas_kernels.summary import AMAX
 from pallas_kernels.tile import Body, Stack, is_symbolic
 
 
@@ -41,9 +42,8 @@ def run(
 
 
 def _in_plain_xla(work: TensorPass, x: jax.Array, *numbers: jax.Array) -> jax.Array:
-    return plain_shell.run(
-        work.body, Stack(x, work.ranks), work.tree.unflatten(numbers), work.basis
-    )
+    scalars = work.tree.unflatten(numbers)
+    return plain_shell.run(work.body, Stack(x, work.ranks), scalars, work.basis)
 
 
 def _has_kernel_for_shards(work: TensorPass, target: CompileTarget) -> bool:
@@ -52,16 +52,17 @@ def _has_kernel_for_shards(work: TensorPass, target: CompileTarget) -> bool:
 
 def _lower(platform: str, ctx: Any, *operands: Any, work: TensorPass) -> Any:
     def lowered(function: Callable[..., jax.Array]) -> Any:
-        return compat.lower_as(
-            lambda *arrays: [work.for_each_member(function)(*arrays)], ctx, *operands
-        )
+        each = work.for_each_member(function)
+        return compat.lower_as(lambda *arrays: [each(*arrays)], ctx, *operands)
 
-    is_known = not is_symbolic(ctx.avals_in[0].shape)
-    if is_known and compat.is_for_one_device(ctx):
-        return lowered(work.on_one_device)
-    target = CompileTarget(platform, compat.target_devices(ctx))
-    if is_known and compat.can_partition(ctx) and _has_kernel_for_shards(work, target):
-        return partitioner.lower(work, platform, ctx, operands)
+    # On a GPU, XLA's own reduction finds an amax as fast as a kernel, and compiles far sooner.
+    is_reduction = platform == "cuda" and work.body == AMAX and work.impl == "auto"
+    if not (is_reduction or is_symbolic(ctx.avals_in[0].shape)):
+        if compat.is_for_one_device(ctx):
+            return lowered(work.on_one_device)
+        target = CompileTarget(platform, compat.target_devices(ctx))
+        if compat.can_partition(ctx) and _has_kernel_for_shards(work, target):
+            return partitioner.lower(work, platform, ctx, operands)
     return lowered(functools.partial(_in_plain_xla, work))
 
 

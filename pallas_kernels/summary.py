@@ -2,7 +2,7 @@
 
 Sums are kept in units of a power of two near the largest magnitude seen, so squares neither
 overflow nor vanish. Moments are taken about a centre near the mean, so they do not cancel.
-A count is two words, so it cannot wrap.
+A count is an int32 that may wrap, beside a float that is near enough to tell how often it did.
 """
 
 import collections
@@ -18,15 +18,22 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.casting import Values
-from pallas_kernels.floats import INFINITY, bits, constant_bits, from_bits
+from pallas_kernels.floats import INFINITY, bits, constant_bits, from_bits, ordered
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.terms import Term, Terms
-from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Body, Tile, covering
+from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Body, Reduction, Tile, covering
 
 # Kept beside the terms: the unit's exponent, where a float32 has it; the centre; its weight.
 EXPONENT, CENTRE, WEIGHT = "exponent", "centre", "weight"
+ROUGH = "rough"  # with a term: its count as a float
 WORD = 2**24
 _MOMENTS = [Term(f"moment{k}") for k in (1, 2, 3, 4)]
+# Combines a vector over the devices that share a tensor, by "min" or by "sum".
+Across = Callable[[Reduction, jax.Array], jax.Array]
+
+
+def over_mesh(axes: Any, groups: Any = None) -> Across:
+    return lambda how, x: {"min": lax.pmin, "sum": lax.psum}[how](x, axes, axis_index_groups=groups)
 
 
 def _unit(exponent: jax.Array) -> jax.Array:
@@ -38,9 +45,11 @@ def _exponent(amax: jax.Array, at_least: jax.Array) -> jax.Array:
     return jnp.maximum((amax & INFINITY) - (2 << 23), at_least)
 
 
-def _shrink(total: jax.Array, old: jax.Array, new: jax.Array, degree: int) -> jax.Array:
+def _shrink(
+    total: jax.Array, old: jax.Array, new: jax.Array, degree: int | np.ndarray
+) -> jax.Array:
     """A sum in the units of a larger exponent. The floor keeps an Inf from turning into NaN."""
-    fall = jnp.maximum(old - new, -(126 // degree) << 23)
+    fall = jnp.maximum(old - new, -(126 // (degree + (degree == 0))) << 23)
     return total * from_bits(fall * degree + constant_bits(1))
 
 
@@ -130,81 +139,77 @@ class Summarize(Body):
             totals[term] = tile.fold(term.rule.how, totals[term], kept, tile.whole)
         return list(totals.values())
 
-    # From here on, the totals are whole-tensor scalars, and each count has its high word too.
+    # From here on the totals are one vector of words, which a few operations on all of it merge:
+    # XLA compiles them again for each tensor.
+
+    @cached_property
+    def _counts(self) -> list[Term]:
+        return [term for term in self.terms if term.rule.is_count]
 
     @cached_property
     def _pooled(self) -> dict[Any, Any]:
-        high = {(term, WORD): np.int32(0) for term in self.terms if term.rule.is_count}
-        return self._identity | high
+        return self._identity | {(term, ROUGH): np.float32(0) for term in self._counts}
 
     @property
     def pooled_size(self) -> int:
         return len(self._pooled)
 
+    def packed(self, totals: Arrays, rough: Arrays | None = None) -> jax.Array:
+        """The workers' totals as words. `rough` has them again, if a count may have wrapped."""
+        near = dict(zip(self._identity, rough or totals, strict=True))
+        counts = (near[term].astype(jnp.float32) for term in self._counts)
+        return jnp.stack([bits(total) for total in (*totals, *counts)], axis=-1)
+
     def pool(self, parts: Arrays) -> jax.Array:
-        return self._reduce([*parts, *[jnp.zeros(parts[0].shape, jnp.int32)] * self._counts])
+        return self.merge(self.packed(parts))
 
-    def packed(self, totals: Arrays, high: Callable[[int], jax.Array]) -> jax.Array:
-        """The summary of a single worker. `high` gives the high word of the count at a place."""
-        counts = [i for i, term in enumerate(self.terms) if term.rule.is_count]
-        low = [total & (WORD - 1) if i in counts else bits(total) for i, total in enumerate(totals)]
-        return jnp.stack([*low, *map(high, counts)])
-
-    @property
-    def _counts(self) -> int:
-        return len(self._pooled) - len(self._identity)
-
-    def merge(self, summaries: jax.Array) -> jax.Array:
+    def merge(self, summaries: jax.Array, across: Across = lambda how, x: x) -> jax.Array:
         """One summary from a `[parts, size]` array of them."""
-        return self._reduce(list(self._fields(summaries.T).values()))
+        rules = [field.rule if isinstance(field, Term) else None for field in self._pooled]
+        is_count = np.array([bool(rule and rule.is_count) for rule in rules])
+        is_float = np.array([zero.dtype == np.float32 for zero in self._pooled.values()])
+        # A minimum, since XLA would put a maximum in one all-reduce with other tensors' amaxes.
+        flips = np.array([0 if rule and rule.how == "min" else -1 for rule in rules], np.int32)
+        keys = across("min", (summaries ^ flips[None]).min(0)) ^ flips
+        if not is_float.any():
+            return keys
+        sums, places = from_bits(summaries), {field: i for i, field in enumerate(self._pooled)}
+        if (at := places.get(EXPONENT)) is not None:
+            degrees = np.array([[rule.degree if rule else 0 for rule in rules]], np.int32)
+            sums = _shrink(sums, summaries[:, at, None], keys[at], degrees)
+        centre = None
+        if CENTRE in places:
+            sums, centre = _about_one_centre(sums, places, _unit(keys[at]), across)
+        add = lambda a, b: [a[0] + b[0], a[1] + b[1]]
+        sums, counts = lax.reduce([sums, summaries], [np.float32(0), np.int32(0)], add, [0])
+        sums = across("sum", sums)
+        sums = sums if centre is None else sums.at[places[CENTRE]].set(centre)
+        integers = lax.select(is_count, across("sum", counts), keys) if self._counts else keys
+        return lax.select(is_float, bits(sums), integers)
 
-    def _fields(self, summary: Any) -> dict[Any, Any]:
-        dtypes = {field: value.dtype for field, value in self._pooled.items()}
-        return {f: summary[i].view(dtype) for i, (f, dtype) in enumerate(dtypes.items())}
-
-    def read(self, summary: Any) -> dict[Any, Any]:
+    def read(self, summary: Any, xp: Any = np) -> dict[Any, Any]:
         """A summary's fields by term, on the device or the host. A count is (high, low)."""
-        fields = self._fields(summary)
+        fields = {f: summary[i].view(x.dtype) for i, (f, x) in enumerate(self._pooled.items())}
         if EXPONENT in fields:
             fields[EXPONENT] = fields[EXPONENT] >> 23
-        return fields | {t: (fields[t, WORD], fields[t]) for t in self.terms if t.rule.is_count}
+        for term in self._counts:
+            wraps = xp.round((fields[term, ROUGH] - fields[term]) * 2.0**-32)
+            fields[term] = 256 * wraps + (fields[term] >> 24), fields[term] & (WORD - 1)
+        return fields
 
-    def _reduce(self, parts: Sequence[jax.Array]) -> jax.Array:
-        # One variadic reduction is one kernel launch, however many terms there are.
-        totals = lax.reduce(list(parts), list(self._pooled.values()), self._merge_two, (0,))
-        return jnp.stack([bits(total) for total in totals])
 
-    def _merge_two(self, *pair: Sequence[jax.Array]) -> list[jax.Array]:
-        a, b = (dict(zip(self._pooled, side, strict=True)) for side in pair)
-        merged = dict(a)
-        if EXPONENT in a:
-            merged[EXPONENT] = jnp.maximum(a[EXPONENT], b[EXPONENT])
-        if CENTRE in a:
-            merged[WEIGHT] = a[WEIGHT] + b[WEIGHT]
-            share = b[WEIGHT] / jnp.maximum(merged[WEIGHT], 1)
-            merged[CENTRE] = a[CENTRE] + (b[CENTRE] * share - a[CENTRE] * share)
-        a, b = self._rebased(a, merged), self._rebased(b, merged)
-        for term in self.terms:
-            merged[term] = COMBINE[term.rule.how](a[term], b[term])
-            if term.rule.is_count:
-                merged[term, WORD] = a[term, WORD] + b[term, WORD] + (merged[term] >> 24)
-                merged[term] &= WORD - 1
-        return list(merged.values())
-
-    def _rebased(self, part: dict[Any, Any], onto: dict[Any, Any]) -> dict[Any, Any]:
-        """The part's sums in another's unit and about its centre."""
-        part = part | {
-            term: _shrink(part[term], part[EXPONENT], onto[EXPONENT], term.rule.degree)
-            for term in self.terms
-            if term.rule.degree
-        }
-        if CENTRE not in part:
-            return part
-        unit = _unit(onto[EXPONENT])
-        moments = [term for term in _MOMENTS if term in part]
-        sums = [part[WEIGHT], *(part[term] for term in moments)]
-        moved = recentre(sums, part[CENTRE] * unit - onto[CENTRE] * unit)
-        return part | dict(zip(moments, moved[1:], strict=True))
+def _about_one_centre(
+    sums: jax.Array, places: dict[Any, int], unit: jax.Array, across: Across
+) -> tuple[jax.Array, jax.Array]:
+    """The parts' sums with their moments about the mean of their centres, and that mean."""
+    own, weights = sums[:, places[CENTRE]], sums[:, places[WEIGHT]]
+    least = from_bits(ordered(across("min", ordered(bits(own)).min())))  # Equal ones stay exact.
+    offset = across("sum", ((own * unit - least * unit) * weights).sum())
+    centre = (least * unit + offset / jnp.maximum(across("sum", weights.sum()), 1)) / unit
+    moments = [places[term] for term in _MOMENTS if term in places]
+    moved = recentre([weights, *(sums[:, i] for i in moments)], own * unit - centre * unit)
+    columns = dict(enumerate(sums.T)) | dict(zip(moments, moved[1:], strict=True))
+    return jnp.stack(list(columns.values()), axis=1), centre
 
 
 AMAX = Summarize((Term("amax"),))

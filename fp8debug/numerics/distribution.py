@@ -58,7 +58,7 @@ class Histogram:
         high, low = jnp.split(summaries.sum(0), 2)
         return jnp.concatenate([high + low // WORD, low % WORD])
 
-    def read(self, summary: Any) -> dict[Term, Any]:
+    def read(self, summary: Any, xp: Any) -> dict[Term, Any]:
         return {Term("histogram"): (summary[:BINS], summary[BINS:])}
 
 
@@ -85,7 +85,7 @@ class Channels:
     def merge(self, summaries: jax.Array) -> jax.Array:
         return summaries.max(0)
 
-    def read(self, summary: Any) -> dict[Term, Any]:
+    def read(self, summary: Any, xp: Any) -> dict[Term, Any]:
         return {Term("channels"): summary.view(jnp.float32)}
 
 

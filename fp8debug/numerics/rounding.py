@@ -12,7 +12,7 @@ from fp8debug.numerics import hadamard, shards
 from fp8debug.numerics.recipes import Method, Scheme
 from fp8debug.numerics.shards import Axes
 from fp8debug.numerics.view import View
-from pallas_kernels import floats, operations
+from pallas_kernels import floats, operations, quotient
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.casting import Given
 from pallas_kernels.compat import usual_promotion
@@ -54,7 +54,7 @@ def given(
         if quantizer.block:
             return None
         multiplier = floats.from_bits(settings[0]) if quantizer.format.saturates else jnp.float32(1)
-        return Scale(multiplier, floats.divide(1.0, multiplier))
+        return Scale(multiplier, quotient.of(1.0, multiplier))
 
     def needs(quantizer: Quantizer) -> Given:
         found = Given(scale(quantizer), settings[1] if quantizer.stochastic else None)

@@ -1,7 +1,7 @@
 """Runs a pass on each shard of a tensor, where the program says how that is split.
 
-Under a `shard_map` the view says so, and with explicit sharding the tensor's type. What is left to
-the compiler is left to `pallas_kernels.sharded`. An axis is gathered only if its shards cut a block.
+Under a `shard_map` the view says so, and with explicit sharding the tensor's type. The rest is
+left to `pallas_kernels.sharded`. An axis is gathered only if its shards cut a block.
 """
 
 import dataclasses

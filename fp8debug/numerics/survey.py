@@ -26,7 +26,7 @@ from pallas_kernels.basis import UNCHANGED
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
-from pallas_kernels.summary import CENTRE, EXPONENT, WORD, Summarize
+from pallas_kernels.summary import CENTRE, EXPONENT, WORD, Summarize, over_mesh
 from pallas_kernels.terms import Term
 from pallas_kernels.tile import Shape, Stack, covering, round_up
 
@@ -171,7 +171,7 @@ class Survey:
         def local(matrices: Stack, settings: jax.Array, axes: shards.Axes) -> jax.Array:
             given = rounding.given(matrices, body.quantizers, settings, axes, self.impl, basis)
             summary = operations.summarize(matrices, body, given, self.impl, basis)
-            return body.merge(shards.stack_shards(summary, axes)) if axes else summary
+            return body.merge(summary[None], over_mesh(axes)) if axes else summary
 
         block = covering([*body.blocks, basis.block])
         return shards.OnShards(local, view, block)(x, settings)
@@ -190,7 +190,7 @@ class Survey:
             return {request.name: Partial("empty") for request, _ in self.items}
         fields, start = {}, 0
         for source, body in self.passes.items():
-            fields[source] = body.read(summary[start : start + body.pooled_size])
+            fields[source] = body.read(summary[start : start + body.pooled_size], xp)
             start += body.pooled_size
         with np.errstate(all="ignore"):
             return {

@@ -40,7 +40,7 @@ class Outlet:
         if (own := first_copy(words)) is not None:
             with compat.without_mesh():
                 self._send(
-                    _Static(layout), None if step is None else _as_bytes(np.int64(step)), own
+                    _Layout(layout), None if step is None else _as_bytes(np.int64(step)), own
                 )
 
     def raise_failure(self) -> None:
@@ -69,7 +69,7 @@ class Outlet:
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class _Layout:
     value: SnapshotLayout
 
 

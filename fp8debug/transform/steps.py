@@ -49,7 +49,9 @@ class When:
             return run(gates)
         on = gates if len(traced) > 1 else {**gates, **dict.fromkeys(traced, True)}
         off = {**gates, **dict.fromkeys(traced, False)}
-        return lax.cond(any_open(traced), lambda: run(on), lambda: run(off))
+        # XLA:GPU in JAX 0.10 would turn a `cond` into an `if`, and replicate all of its results.
+        index = lax.optimization_barrier(jnp.asarray(any_open(traced), jnp.int32))
+        return lax.switch(index, [lambda: run(off), lambda: run(on)])
 
 
 def any_open(gates: Gates) -> bool | jax.Array:
@@ -107,7 +109,7 @@ def _checked(step: Any) -> Step:
 
 
 def for_device(step: Step) -> Any:
-    """In the first type that holds it. Unless JAX has 64 bits, one past 2^32 loses its high ones."""
+    """In the first type that holds it. Without x64, one past 2^32 loses its high bits."""
     if not isinstance(step, int):
         return step
     if step < 2**31:

@@ -1,7 +1,6 @@
 """What a program is compiled for decides its shell and its sharding, and sizes have limits."""
 
 import functools
-import itertools
 import os
 import pathlib
 import subprocess
@@ -17,7 +16,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import current, mxfp8, normal
 
 import fp8debug as fd
-from fp8debug.numerics import shards
 from pallas_kernels import dispatch, xla_shell
 from pallas_kernels.summary import Summarize
 from pallas_kernels.terms import Term
@@ -102,15 +100,6 @@ def test_one_mesh_axis_that_the_compiler_splits_over_two_tensor_axes(split):
     assert "all-gather" not in compiled.as_text()
 
 
-def test_every_sharding_on_a_mesh_is_recognized_without_that_mesh():
-    mesh = make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Auto,) * 2)
-    entries = [None, "a", "b", ("a", "b"), ("b", "a")]
-    for spec in itertools.product(entries, repeat=3):
-        if len(names := jax.tree.leaves(spec)) == len(set(names)):
-            sharding = jax.NamedSharding(mesh, jax.P(*spec))
-            assert shards._named(sharding, 3).is_equivalent_to(sharding, 3), spec
-
-
 def everything(x):
     key, names = jax.random.key(0), ["std", "nvfp4_underflows%", "exponent_histogram"]
     return fd.stats(x, names), fd.quantize(x, "nvfp4", key=key).dequantize()
@@ -153,11 +142,11 @@ def test_what_an_int32_cannot_index_is_refused(fn, shape, message):
         jax.eval_shape(fn, tensor_of(shape))
 
 
-def test_the_counts_of_the_largest_tiles_merge_exactly():
-    """A GPU reduces in a tree, so two tiles' counts can meet before either has been carried."""
-    body, full = Summarize((Term("nans"),)), [jnp.int32(xla_shell.LARGEST_TILE), jnp.int32(0)]
-    high, low = body.read(np.asarray(body._merge_two(full, full)))[Term("nans")]
-    assert int(high) * 2**24 + int(low) == 2 * xla_shell.LARGEST_TILE
+def test_counts_past_32_bits_merge_exactly():
+    counts = np.random.default_rng(0).integers(xla_shell.LARGEST_TILE, size=1000, dtype=np.int32)
+    body = Summarize((Term("nans"),))
+    high, low = body.read(np.asarray(body.pool([counts])))[Term("nans")]
+    assert int(high) * 2**24 + int(low) == counts.sum(dtype=np.int64) > 2**37
 
 
 def test_nothing_is_left_to_a_matmuls_default_precision():

@@ -13,7 +13,7 @@ from jax.extend import core
 from kernels import offline
 from kernels.ptx import compiler, machine, memory
 
-from pallas_kernels import dispatch, sharded, mosaic_shell
+from pallas_kernels import dispatch, mosaic_shell, quotient, sharded
 
 _IN_NUMPY = {
     **{name: getattr(np, name) for name in ("add", "abs", "sqrt", "log", "log2", "exp2", "square")},
@@ -26,7 +26,6 @@ _IN_NUMPY = {
 _CALLS = {
     "jit": "jaxpr",
     "custom_jvp_call": "call_jaxpr",
-    "custom_partitioning": "call",
     "custom_vmap_call": "call",
 }
 _MOVES = {
@@ -88,7 +87,7 @@ def _run_kernel(operands, body, shape, basis, tree, impl, mapped):
 
 
 def _reduce(operands, jaxpr, **_):
-    """A variadic reduction of vectors, in order."""
+    """A variadic reduction of the first axis, in order."""
     parts, totals = operands[: len(operands) // 2], operands[len(operands) // 2 :]
     for part in zip(*parts, strict=True):
         totals = _evaluate(jaxpr, [*totals, *part])
@@ -102,14 +101,20 @@ def _apply(equation, x):
     if equation.primitive is sharded.pass_p:
         on_one_gpu = params["work"].for_each_member(params["work"].on_one_device)
         return _evaluate(jax.make_jaxpr(on_one_gpu)(*x), x)
+    if equation.primitive is quotient.quotient_p:
+        return [params["numerator"] / x[0].astype(np.float64)]
     if name in _CALLS:
         return _evaluate(params[_CALLS[name]], x)
     if name in ("stop_gradient", "optimization_barrier"):
         return x
     if name == "reshape" and params["dimensions"] is None:
         return [x[0].reshape(params["new_sizes"])]
-    if name == "reduce" and x[0].ndim == 1:
+    if name == "reduce" and params["dimensions"] == (0,):
         return _reduce(x, **params)
+    if name == "reduce_sum":
+        return [x[0].sum(params["axes"], x[0].dtype)]
+    if name == "round":
+        return [np.round(x[0])]
     if name in _IN_NUMPY:
         return [_IN_NUMPY[name](*x)]
     if name == "div" and x[0].dtype.kind == "f":
