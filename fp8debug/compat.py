@@ -12,6 +12,7 @@ from jax._src import callback as private_callback
 from jax._src import config as private_config
 from jax._src import core as private_core
 from jax._src import debugging as private_debugging
+from jax._src import dispatch as private_dispatch
 from jax._src import mesh as private_mesh
 from jax._src import pjit as private_pjit
 from jax._src import sharding_impls, xla_bridge
@@ -134,6 +135,17 @@ def manual_axes() -> tuple[str, ...]:
 def tracks_varying_axes() -> bool:
     """Whether the `shard_map` around the current trace has `check_vma=True`."""
     return bool(private_config._check_vma.value)
+
+
+def barrier_of_this_thread() -> Callable[[], None]:
+    """This thread's `jax.effects_barrier`, for another to call: JAX keeps one for each."""
+    state = vars(private_dispatch.runtime_tokens)
+
+    def wait() -> None:
+        for token in list(state["output_runtime_tokens"].values()):
+            token.block_until_ready()
+
+    return wait
 
 
 def frames_of(eqn: Eqn) -> list[tuple[str, int, int]]:
