@@ -1,15 +1,19 @@
 """A file or folder in any store that fsspec knows, with the part of `pathlib.Path` that we use."""
 
+import contextlib
 import dataclasses
 import posixpath
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Self, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, ParamSpec, Self, TypeVar
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 T = TypeVar("T")
+P = ParamSpec("P")
 PAUSES = (0.1, 0.5)  # seconds before the second and the third try of a request
 _FINAL = FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError
 _READ_TOGETHER = 16
@@ -87,8 +91,23 @@ class Url:
         try:
             self._ask(lambda: self.store.pipe_file(self.key, content))
         except FileNotFoundError:  # A store with real folders, such as SFTP.
+            self._require_top()  # or `makedirs` would create a bucket
             self._ask(lambda: self.store.makedirs(posixpath.dirname(self.key), exist_ok=True))
             self._ask(lambda: self.store.pipe_file(self.key, content))
+
+    def check_bucket(self) -> None:
+        """Refuses a bucket that does not exist. A store that cannot tell is no reason to stop."""
+        if hasattr(self.store, "split_path"):  # as the drivers of stores with buckets have
+            self._require_top()
+
+    def _require_top(self) -> None:
+        top, is_missing = self.key.partition("/")[0], False
+        with contextlib.suppress(OSError):
+            is_missing = bool(top) and not dataclasses.replace(self, key=top).exists()
+        if is_missing:
+            raise FileNotFoundError(
+                f"Cannot write to {self}: there is no bucket {top!r}. Check its name, or create it."
+            )
 
     def _ask(self, request: Callable[[], T]) -> T:
         pauses = iter(PAUSES)
@@ -102,6 +121,21 @@ class Url:
                 if (pause := next(pauses, None)) is None:
                     raise OSError(f"{self}: {error!r}") from error
                 time.sleep(pause)
+
+
+class _Inline(ThreadPoolExecutor):
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future = Future[T]()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
+def outlast_thread_pools() -> None:
+    """Keeps the drivers working at exit. Python shuts its pools down before `atexit` runs, and
+    asyncio needs one to connect."""
+    if asyn := sys.modules.get("fsspec.asyn"):
+        for loop in filter(None, asyn.loop):
+            loop.set_default_executor(_Inline())
 
 
 def read_each(urls: Sequence[Url]) -> Iterator[bytes]:
