@@ -223,6 +223,7 @@ def _split(
 def _check_writable(folder: stored.Location) -> None:
     """Now, rather than after days of training."""
     if not isinstance(folder, pathlib.Path):
+        folder.check_bucket()
         folder.exists()  # raises if the store refuses
         return
     existing = next(path for path in (folder, *folder.parents) if path.exists())
