@@ -3,14 +3,12 @@
 import dataclasses
 import functools
 import math
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fp8debug.display import Table
-from fp8debug.messages import plural
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.statistics import OF_VALUES
 
@@ -63,16 +61,16 @@ class Record:
         return f"Record({where}, stats={self.stats}{missing})"
 
 
-def join(parts: Sequence[Record]) -> Record:
+def join(parts: Iterable[Record]) -> Record:
     """The record of the parts of one tensor.
 
     A constant tensor that comes again adds nothing. One that turns out to differ, as when two
     models share a name, is merged like any other part, and the result is no longer `constant`.
     """
-    return functools.reduce(_add, functools.reduce(absorb, parts, []))
+    return functools.reduce(_add, functools.reduce(_absorb, parts, []))
 
 
-def absorb(parts: list[Record], new: Record) -> list[Record]:
+def _absorb(parts: list[Record], new: Record) -> list[Record]:
     """As few parts as `join` to the same: one, or one for each of a constant's distinct values."""
     if not parts:
         return [new]
@@ -111,28 +109,28 @@ def _is_close(x: Any, y: Any) -> bool:
     return np.shape(x) == np.shape(y) and np.allclose(x, y, rtol=1e-4, atol=0, equal_nan=True)
 
 
-def collision(first: Record, count: int = 1) -> str:
-    """What to tell the user about constant tensors whose parts differed."""
-    more = count - 1
-    others = f", as in {more:,} more {plural('record', more)}" if more else ""
+def collision(record: Record) -> str:
+    """Why a constant tensor whose parts differ cannot be merged."""
     return (
-        f"Different weights were logged as {first.layer!r} at step {first.step}{others}. Their "
-        "statistics are merged. If they are two models', keep them apart with "
-        "fd.prefixed('teacher', sink). If the weights were updated in between, advance the step."
+        f"Different weights were logged as {record.layer!r} at step {record.step}. If they are two "
+        "models', keep them apart with fd.prefixed('teacher', sink). If the weights were updated "
+        "in between, advance the step. If training went back, close the sink before it goes on."
     )
 
 
 def merge(records: Iterable[Record]) -> list[Record]:
     """Joins microbatches and processes: one record for each step, layer and tensor.
 
-    A weight that comes again counts once. Different weights under one name at one step are merged,
-    with a warning.
+    A weight that comes again counts once.
 
     Args:
         records: The parts, in any order. Those without a step are never merged.
 
     Returns:
         The merged records, in the order in which each first appears.
+
+    Raises:
+        ValueError: If different weights have one name at one step, as those of two models may.
 
     Example:
         >>> import jax.numpy as jnp, fp8debug as fd
@@ -142,21 +140,15 @@ def merge(records: Iterable[Record]) -> list[Record]:
         >>> record.count, record.stats
         (16, {'mean': 2.0})
     """
-    merged, collided = gather(records)
-    if collided:
-        warnings.warn(collision(collided[0], len(collided)), stacklevel=2)
-    return merged
-
-
-def gather(records: Iterable[Record]) -> tuple[list[Record], list[Record]]:
-    """What `merge` returns, and those of them that it warns of."""
     groups: dict[object, list[Record]] = {}
     for index, record in enumerate(records):
         key = index if record.step is None else (record.step, record.layer, record.tensor)
         groups.setdefault(key, []).append(record)
     merged = [join(parts) for parts in groups.values()]
-    pairs = zip(groups.values(), merged, strict=True)
-    return merged, [whole for parts, whole in pairs if parts[0].constant and not whole.constant]
+    for parts, whole in zip(groups.values(), merged, strict=True):
+        if parts[0].constant and not whole.constant:
+            raise ValueError(collision(whole))
+    return merged
 
 
 def print_records(records: list[Record]) -> None:

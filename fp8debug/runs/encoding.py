@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fp8debug.numerics.distribution import BINS
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.record import Record
 
 FORMAT = "fp8debug-run"
 VERSION = 2
 NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+MOST_VALUES = 2**23  # in all the arrays of one record, since zlib can inflate a thousandfold
 
 
 class Field(NamedTuple):
@@ -35,6 +37,11 @@ class Field(NamedTuple):
     @property
     def is_number(self) -> bool:
         return bool(self.numbers or not self.arrays)
+
+    @property
+    def most_values(self) -> int:
+        """Of one of its arrays. Only channels can outnumber a histogram's bins."""
+        return MOST_VALUES if self.kind.startswith("top_channel") else BINS
 
 
 class RecordLayout(NamedTuple):
@@ -59,7 +66,7 @@ class RecordLayout(NamedTuple):
 
 
 def take_apart(record: Record, context: int | None) -> tuple[RecordLayout, list[float], list[str]]:
-    fields, numbers, arrays = [], [], []
+    fields, numbers, arrays, size = [], [], [], 0
     packed: dict[bytes, str] = {}  # The channel statistics all hold the same array.
     for name, (kind, values) in record.partials.items():
         if len(values) and getattr(values[0], "ndim", 0):
@@ -67,6 +74,8 @@ def take_apart(record: Record, context: int | None) -> tuple[RecordLayout, list[
             finished = [finished] if isinstance(finished, float) else []
             fields.append(Field(name, kind, len(finished), len(values)))
             numbers += finished
+            size += sum(map(np.size, values))
+            check_size(size)
             for value in values:
                 raw = np.asarray(value, np.float64).tobytes()
                 arrays.append(packed.get(raw) or packed.setdefault(raw, _pack(np.frombuffer(raw))))
@@ -76,6 +85,11 @@ def take_apart(record: Record, context: int | None) -> tuple[RecordLayout, list[
     flags = bool(record.quantized), bool(record.constant)
     layout = RecordLayout(tuple(fields), record.recipe, *flags, tuple(record.unavailable), context)
     return layout, numbers, arrays
+
+
+def check_size(values: int) -> None:
+    if values > MOST_VALUES:
+        raise ValueError(f"A record's arrays hold more than {MOST_VALUES:,} values")
 
 
 def partials_of(
@@ -98,9 +112,12 @@ def _pack(array: np.ndarray) -> str:
     return f"f{stored.itemsize}:{base64.b64encode(zlib.compress(stored.tobytes(), 1)).decode()}"
 
 
-def unpack(text: str) -> np.ndarray:
-    dtype = {"f4:": "<f4", "f8:": "<f8"}[text[:3]]
-    return np.frombuffer(zlib.decompress(base64.b64decode(text[3:])), dtype).astype(np.float64)
+def unpack(text: str, most: int = MOST_VALUES) -> np.ndarray:
+    dtype, inflater = np.dtype({"f4:": "<f4", "f8:": "<f8"}[text[:3]]), zlib.decompressobj()
+    raw = inflater.decompress(base64.b64decode(text[3:]), most * dtype.itemsize + 1)
+    if not inflater.eof:
+        raise ValueError(f"an array is cut short, or has more than {most:,} values")
+    return np.frombuffer(raw, dtype).astype(np.float64)
 
 
 def spelt(number: float) -> float | int | str:

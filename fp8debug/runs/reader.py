@@ -1,12 +1,14 @@
 """Reads a stored run, and says what of it was lost."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,11 +19,11 @@ from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.runs import encoding
 from fp8debug.runs.encoding import Field, RecordLayout
 from fp8debug.runs.resumption import Stretch, abandoned, current
+from fp8debug.runs.rollbacks import Rollbacks, Where
 from fp8debug.runs.rows import NO_STEP, Builder
 from fp8debug.runs.run import Run, collisions
 
-# Callbacks run a step or two out of order. A step that returns after this many was rolled back to.
-ROLLBACK = 8
+_OPENING_LINES = 20_000
 _decode = json.JSONDecoder().decode  # Unlike json.loads, it guesses no encoding for each line.
 
 
@@ -76,12 +78,35 @@ def load_run(path: str | os.PathLike[str]) -> Run:
                 losses.append(f"{file} is empty: its writer was killed, or its disk was full.")
     keep, replaced = current(builder, found.stretches)
     left = abandoned(builder, found.stretches, keep)
-    rows = dataclasses.replace(builder.merged(keep), abandoned=left)
+    try:
+        rows = dataclasses.replace(builder.merged(keep), abandoned=left)
+    except ValueError as error:
+        raise ValueError(f"The parts of a record in {path} cannot be merged: {error}") from None
     notes = [printable(loss) for loss in losses]
     for note in notes + collisions(rows):
         warnings.warn(note, stacklevel=2)
     headers = [reader.header for reader in readers.values()]
     return Run(rows, path.resolve().name, headers, notes + replaced)
+
+
+def opening(file: stored.Location) -> Run:
+    """The first step in a writer's first file, as far as it can be read."""
+    found, headers = _Found(), []
+    with next(stored.open_each([file])) as stream, contextlib.suppress(ValueError, StopIteration):
+        lines = itertools.islice(_lines(file, stream, found.losses), _OPENING_LINES)
+        headers.append(_header(file, *next(lines)))
+        _Reader(headers[0], found).read(file, 0, _of_one_step(lines))
+    return Run(found.builder.merged(), headers=headers)
+
+
+def _of_one_step(lines: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    steps = []
+    for number, line in lines:
+        if isinstance(line, dict) and "step" in line and line["step"] not in steps:
+            if steps:
+                return
+            steps.append(line["step"])
+        yield number, line
 
 
 def _files(path: stored.Location) -> list[stored.Location]:
@@ -150,11 +175,11 @@ class _Reader:
         self.header = header
         self._builder, self._stretches, self._losses = found.builder, found.stretches, found.losses
         self._file: stored.Location
-        self._segment, self._rollbacks = -1, 0
+        self._segment, self._attempts, self._rollbacks = -1, 0, Rollbacks()
         self._contexts: dict[int | None, int | None] = {None: None}
-        self._layouts: dict[int, tuple[int, tuple[int, int]]] = {}
+        self._layouts: dict[int, tuple[int, tuple[int, int], list[int]]] = {}
         self._step: int | None = None
-        self._seen: dict[int, int] = {}  # each step, and how many were known when it was last seen
+        self._call: set[Where] = set()  # the tensors of the call being read
 
     def read(self, file: stored.Location, segment: int, lines: Iterator[tuple[int, Any]]) -> None:
         if segment <= self._segment:
@@ -169,19 +194,26 @@ class _Reader:
                 "records are missing."
             )
         self._file, self._segment = file, segment
-        self._begin_stretch()
+        self._begin_stretch(len(self._builder))
         for number, line in lines:
             try:
                 if "layer" in line:
-                    self._record(line, number)
+                    self._record(line)
                 else:
                     self._declaration(line)
             except (LookupError, TypeError, ValueError, OverflowError, zlib.error) as error:
                 raise _damage(file, number, f"{type(error).__name__}: {error}") from None
+        self._end_call()
 
-    def _begin_stretch(self) -> None:
+    def _begin_stretch(self, start: int) -> None:
         attempt, *process = (self.header[key] for key in ("attempt", "process", "processes"))
-        self._stretches.append(Stretch(len(self._builder), attempt, self._rollbacks, *process))
+        self._stretches.append(Stretch(start, attempt, self._attempts, *process))
+
+    def _end_call(self) -> None:
+        if self._step is not None and self._rollbacks.begins(self._step, self._call):
+            self._attempts += 1
+            self._begin_stretch(len(self._builder) - len(self._call))
+        self._call = set()
 
     def _declaration(self, line: dict[str, Any]) -> None:
         if "lost" in line:
@@ -198,42 +230,34 @@ class _Reader:
                 tuple(_typed(name, str) for name in line["unavailable"]),
                 self._contexts[line["context"]],
             )
-            self._layouts[line["layout"]] = self._builder.layout(layout), layout.sizes
+            limits = [field.most_values for field in layout.fields for _ in range(field.arrays)]
+            self._layouts[line["layout"]] = self._builder.layout(layout), layout.sizes, limits
         else:
             context = _typed(line["value"], dict)
             self._contexts[line["context"]] = self._builder.contexts.index(context)
 
-    def _record(self, line: dict[str, Any], number: int) -> None:
+    def _record(self, line: dict[str, Any]) -> None:
         step, layer, tensor, numbers = line["step"], line["layer"], line["tensor"], line["numbers"]
-        layout, sizes = self._layouts[line["layout"]]
-        arrays = _arrays(line["arrays"]) if "arrays" in line else ()
+        layout, sizes, limits = self._layouts[line["layout"]]
+        arrays = _arrays(line["arrays"], limits) if "arrays" in line else ()
         if (
             (len(numbers), len(arrays)) != sizes
             or type(layer) is not str
             or type(tensor) is not str
         ):
             raise ValueError("the record does not fit its layout")
-        if step != self._step and step is not None:
-            self._move_to(step, number)
+        place = layer, tensor
+        if step != self._step or place in self._call:
+            if step is not None and _typed(step, int) >= NO_STEP:
+                raise OverflowError("the step is too large")
+            self._end_call()
+            self._step = step
+        self._call.add(place)
         try:
-            self._builder.add(step, (layer, tensor), layout, line["count"], numbers, arrays)
+            self._builder.add(step, place, layout, line["count"], numbers, arrays)
         except TypeError:  # Rare, so not looked for beforehand.
             numbers = [encoding.NONFINITE.get(n, n) for n in numbers]
-            self._builder.add(step, (layer, tensor), layout, line["count"], numbers, arrays)
-
-    def _move_to(self, step: int, number: int) -> None:
-        if _typed(step, int) >= NO_STEP:
-            raise OverflowError("the step is too large")
-        if len(self._seen) - self._seen.get(step, len(self._seen)) >= ROLLBACK:
-            self._losses.append(
-                f"{self._file}, line {number}: step {step} comes again after step {self._step}. "
-                "This is read as a rollback: what is logged again replaces what was logged before."
-            )
-            self._rollbacks += 1
-            self._seen.clear()
-            self._begin_stretch()
-        self._step = step
-        self._seen[step] = len(self._seen) + (step not in self._seen)
+            self._builder.add(step, place, layout, line["count"], numbers, arrays)
 
 
 def _typed(value: Any, kind: type) -> Any:
@@ -254,8 +278,10 @@ def _field(entry: list[Any]) -> Field:
     return field
 
 
-def _arrays(entries: list[Any]) -> list[str]:
-    for entry in entries:
-        if type(entry) is not int:
-            encoding.unpack(entry)  # Its checksum shows damage now, while the line is known.
-    return [_typed(entries[entry] if type(entry) is int else entry, str) for entry in entries]
+def _arrays(entries: list[Any], limits: Sequence[int]) -> list[str]:
+    """Each is unpacked to show damage now, while the line is known."""
+    texts = [_typed(entries[entry] if type(entry) is int else entry, str) for entry in entries]
+    size_of, total = functools.cache(lambda *array: encoding.unpack(*array).size), 0
+    for text, most in zip(texts, limits, strict=True):
+        encoding.check_size(total := total + size_of(text, most))
+    return texts

@@ -1,8 +1,9 @@
 """Records as columns of numbers, about 150 bytes each, and their merging in bulk."""
 
 import array
+import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,9 +133,9 @@ class Builder:
         )
         collided = np.zeros(len(heads), bool)
         for i in np.flatnonzero(slow):
-            pieces = [rows.record(part) for part in parts[starts[i] : starts[i] + sizes[i]]]
-            record = join(pieces)
-            heads[i], collided[i] = len(self), pieces[0].constant and not record.constant
+            record = join(_one_by_one(rows, parts[starts[i] : starts[i] + sizes[i]]))
+            was_constant = rows.layouts[rows.index["layout"][heads[i]]].constant
+            heads[i], collided[i] = len(self), was_constant and not record.constant
             self.extend([record])
 
         rows = dataclasses.replace(self._rows(), numbers=np.frombuffer(self._numbers))
@@ -145,6 +146,16 @@ class Builder:
         order = np.lexsort((arrival, rows.index["step"][heads]))
         index, collided = rows.index[heads[order]], np.flatnonzero(collided[order]).tolist()
         return dataclasses.replace(rows, index=index, collided=collided)
+
+
+def _one_by_one(rows: Rows, parts: Iterable[int]) -> Iterator[Record]:
+    """The parts of one record, as long as their merged arrays stay within the limit."""
+    sizes = collections.Counter[str]()
+    for record in map(rows.record, parts):
+        for name, partial in record.partials.items():
+            sizes[name] = max(sizes[name], sum(v.size for v in partial.values if v.ndim))
+        encoding.check_size(sizes.total())
+        yield record
 
 
 def _varies(rows: Rows, heads: np.ndarray, parts: np.ndarray) -> np.ndarray:

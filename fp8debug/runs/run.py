@@ -1,5 +1,6 @@
 """A whole run in memory: a sequence of merged records, which also reads as columns."""
 
+import copy
 import csv
 import functools
 import io
@@ -148,8 +149,9 @@ class Run(Displayed, Sequence[Record]):
 
 
 def collisions(rows: Rows) -> list[str]:
-    """A note, if different weights were logged under one name."""
-    return [collision(rows.record(rows.collided[0]), len(rows.collided))] if rows.collided else []
+    """A note, if different weights are stored under one name. No one writer accepts them."""
+    merged = f"Their statistics are merged, in {len(rows.collided):,} of the run's records."
+    return [f"{collision(rows.record(row))} {merged}" for row in rows.collided[:1]]
 
 
 def _heading(stat: str) -> str:
@@ -166,7 +168,9 @@ def as_run(records: Iterable[Record]) -> Run:
         return records
     builder = Builder()
     builder.extend(each_record(records))
-    return Run(builder.merged())
+    if (rows := builder.merged()).collided:
+        raise ValueError(collision(rows.record(rows.collided[0])))
+    return Run(rows)
 
 
 def stats(run: Run) -> dict[str, bool]:
@@ -214,7 +218,8 @@ def arrays(run: Run, name: str, rows: Iterable[int]) -> Iterator[Any]:
             yield None
         else:
             packed = run._rows.arrays[int(packed)][first : first + field.arrays]
-            yield Partial(field.kind, tuple(map(encoding.unpack, packed))).value()
+            # A copy, since a few top channels are a view that would keep all of them alive.
+            yield copy.copy(Partial(field.kind, tuple(map(encoding.unpack, packed))).value())
 
 
 def rows_of(run: Run) -> Rows:

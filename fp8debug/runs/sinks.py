@@ -1,6 +1,6 @@
 """Sinks for other tools, which want one finished value a step, and a way to combine sinks."""
 
-import atexit
+import contextlib
 import functools
 import importlib
 import itertools
@@ -11,7 +11,6 @@ import struct
 import threading
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
@@ -23,9 +22,10 @@ import numpy as np
 from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
-from fp8debug.numerics.record import Record, absorb, collision, gather, merge
-from fp8debug.runs import logs, mlflow_run
+from fp8debug.numerics.record import Record, merge
+from fp8debug.runs import ending, logs, mlflow_run, wandb_run
 from fp8debug.runs.arguments import each_record
+from fp8debug.runs.rollbacks import REMEMBERED, Rollbacks, Where, calls
 
 Sink = Callable[[list[Record]], Any]
 
@@ -42,7 +42,7 @@ class _Closing:
 
 
 class Tee(_Closing):
-    """A sink that passes records to several. If one fails, it warns and the rest go on.
+    """A sink that passes records to several. If one raises, the rest still get them first.
 
     Args:
         *sinks: Any callables that take a list of records.
@@ -58,104 +58,91 @@ class Tee(_Closing):
 
     def __call__(self, records: Iterable[Record]) -> None:
         records = list(each_record(records))
-        _each((sink, functools.partial(sink, list(records))) for sink in self.sinks)
+        _each(functools.partial(sink, list(records)) for sink in self.sinks)
 
     def close(self) -> None:
         """Closes those of the sinks that can be closed."""
-        jax.effects_barrier()
-        _each((sink, getattr(sink, "close", lambda: None)) for sink in self.sinks)
+        _each([jax.effects_barrier, *(getattr(sink, "close", lambda: None) for sink in self.sinks)])
 
 
-def _each(calls: Iterable[tuple[object, Callable[[], Any]]]) -> None:
-    failures = []
-    for sink, call in calls:
-        try:
-            call()
-        except Exception as error:
-            name = getattr(sink, "__name__", type(sink).__name__)
-            failures.append(f"The sink {name} failed, and its records are lost: {error!r}")
-    for failure in failures:  # Only now, since a warning may be set to raise.
-        warnings.warn(failure, stacklevel=3)
+def _each(actions: Iterable[Callable[[], object]]) -> None:
+    """Runs them all in order, and only then raises what they raised."""
+    with contextlib.ExitStack() as stack:
+        for action in reversed(list(actions)):
+            stack.callback(action)
 
 
 class _ByStep(_Closing):
-    """Merges a step's parts, and writes it once `hold` later steps have begun, or on closing."""
+    """Merges a step's parts, and writes it once `hold` later steps have begun, or at the end.
+
+    If a part comes later still, its tensor is written again, merged with the parts before it.
+    """
 
     def __init__(self, hold: int):
         if type(hold) is not int or hold < 0:
             raise ValueError(f"hold is a number of steps, 0 or more, not {hold!r}.")
         self._hold = hold
         self._lock = threading.RLock()
-        self._open: dict[int, dict[tuple[str, str], list[Record]]] = {}
-        self._written: int | None = None
+        self._rollbacks = Rollbacks()
+        self._held: dict[int, dict[Where, Record]] = {}
+        self._recent: dict[Where, dict[int, Record]] = {}
         self._calls = itertools.count()  # stands in for the step where records have none
-        self._closes_at_exit = self._has_collided = False
+        ending.prepare()
 
     def _write(self, step: int, records: list[Record]) -> None:
         raise NotImplementedError
 
+    def _go_back(self, step: int) -> None:
+        """Tells the tool of a rollback to this step."""
+
+    def _drain(self) -> None:
+        """Sends what waits behind `_write`."""
+
     def _finish(self) -> None:
-        raise NotImplementedError
+        pass
 
     def __call__(self, records: Iterable[Record]) -> None:
         records = list(each_record(records))
         with self._lock:
-            if not self._closes_at_exit:
-                atexit.register(self.close)
-                self._closes_at_exit = True
-            ready, stepless, late = [], [], None
-            for record in records:
-                if record.step is None:
-                    stepless.append(record)
-                    continue
-                if self._written is not None and record.step <= self._written:
-                    ready += self._take(len(self._open))
-                    late, self._written = record.step, None
-                parts, key = self._open.setdefault(record.step, {}), (record.layer, record.tensor)
-                parts[key] = absorb(parts.get(key, []), record)
-            ready += self._take(len(self._open) - self._hold)
-            ready += [(next(self._calls), call) for call in _calls(stepless)]
-            self._write_all(ready)
-        if late is not None:
-            warnings.warn(
-                f"{type(self).__name__} was given step {late} after writing it or a later one, so "
-                f"it may show twice. Unless training was rolled back, raise hold={self._hold}.",
-                stacklevel=2,
-            )
+            try:
+                for step, call in calls(records):
+                    if step is None:
+                        self._write(next(self._calls), list(call.values()))
+                    else:
+                        self._add(int(step), call)
+                self._write_all_but(self._hold)
+            finally:
+                ending.guard(self._flush)
 
-    def _take(self, count: int) -> list[tuple[int, list[Record]]]:
-        steps = sorted(self._open)[: max(count, 0)]
-        self._written = steps[-1] if steps else self._written
-        return [(int(step), [*itertools.chain(*self._open.pop(step).values())]) for step in steps]
+    def _add(self, step: int, call: dict[Where, Record]) -> None:
+        if self._rollbacks.begins(step, call):
+            self._recent.clear()
+            self._write_all_but(0)
+            self._go_back(step)
+        before = (self._recent.get(place, {}).get(step) for place in call)
+        for record in merge([*filter(None, before), *call.values()]):
+            place = record.layer, record.tensor
+            recent = self._recent.setdefault(place, {})
+            recent[step] = self._held.setdefault(step, {})[place] = record
+            if len(recent) > REMEMBERED:
+                del recent[next(iter(recent))]
 
-    def _write_all(self, ready: list[tuple[int, list[Record]]]) -> None:
-        steps = [(step, *gather(parts)) for step, parts in ready]
-        _each((self, functools.partial(self._write, step, merged)) for step, merged, _ in steps)
-        if not self._has_collided and (collided := [r for *_, some in steps for r in some]):
-            self._has_collided = True
-            warnings.warn(collision(collided[0], len(collided)), stacklevel=3)
+    def _write_all_but(self, latest: int) -> None:
+        steps = sorted(self._held, reverse=True)[latest:][::-1]
+        _each(functools.partial(self._write, s, list(self._held.pop(s).values())) for s in steps)
+
+    def _flush(self) -> None:
+        with self._lock:
+            _each([lambda: self._write_all_but(0), self._drain])
 
     def close(self) -> None:
-        """Waits for JAX's pending callbacks and writes the steps still held. Also runs at exit."""
-        jax.effects_barrier()
+        """Waits for JAX's pending callbacks, and writes the steps still held."""
+        _each([jax.effects_barrier, self._close])
+
+    def _close(self) -> None:
         with self._lock:
-            atexit.unregister(self.close)
-            ready = self._take(len(self._open))
-            self._closes_at_exit, self._written = False, None
-            try:
-                self._write_all(ready)
-            finally:  # A warning may be set to raise.
-                self._finish()
-
-
-def _calls(stepless: list[Record]) -> list[list[Record]]:
-    """Records without a step are never merged, so a repeated tensor starts another call."""
-    calls: list[dict[tuple[str, str], Record]] = []
-    for record in stepless:
-        if not calls or (record.layer, record.tensor) in calls[-1]:
-            calls.append({})
-        calls[-1][record.layer, record.tensor] = record
-    return [list(call.values()) for call in calls]
+            self._rollbacks, self._recent = Rollbacks(), {}
+            _each([self._flush, self._finish, lambda: ending.release(self._flush)])
 
 
 def _numbers(records: Iterable[Record]) -> Iterable[tuple[Record, str, float]]:
@@ -211,7 +198,8 @@ class MetricWriter(_ByStep):
     """A sink that calls `log(flatten(records), step=step)` once for each step, in order.
 
     Args:
-        log: Such as `wandb.log`, or `mlflow.log_metrics` for the run that is active now.
+        log: Such as `wandb.log`, or `mlflow.log_metrics` for the run that is active now. Pass
+            those two as they are, so that each gets what it needs to keep every value.
         hold: A step is written once this many later steps have begun, on `close()`, or at exit,
             so that its microbatches are merged. With 0 it is written at once.
     """
@@ -220,15 +208,17 @@ class MetricWriter(_ByStep):
         if not callable(log):
             raise TypeError(f"MetricWriter takes a function such as wandb.log, not {log!r}.")
         super().__init__(hold)
-        self._mlflow = mlflow_run.bound(log)
-        self._log = self._mlflow or log
+        if in_wandb := wandb_run.bound(log):
+            self._hold = min(hold, 1)  # Any longer, and a step would miss its own row.
+        self._tracker = in_wandb or mlflow_run.bound(log)
+        self._log = self._tracker or log
 
     def _write(self, step: int, records: list[Record]) -> None:
         self._log(flatten(records), step=step)
 
-    def _finish(self) -> None:
-        if self._mlflow:
-            _each([(self, self._mlflow.flush)])
+    def _drain(self) -> None:
+        if self._tracker:
+            self._tracker.flush()
 
 
 class _ToLog(_ByStep):
@@ -239,7 +229,7 @@ class _ToLog(_ByStep):
         self._folder = logs.prepare(folder)
         self._log: logs.Log | None = None
 
-    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+    def _begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
         raise NotImplementedError
 
     def _encode(self, step: int, records: list[Record]) -> bytes:
@@ -268,7 +258,7 @@ class TELogWriter(_ToLog):
     def __init__(self, log_dir: str | os.PathLike[str], *, hold: int = 2):
         super().__init__(stored.locate(log_dir) / "nvdlfw_inspect_statistics_logs", hold)
 
-    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+    def _begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
         is_usual = segment == 0 and isinstance(self._folder, Path)
         mark = "" if is_usual else f".{_in_time_order()}"
         return f"nvdlfw_inspect_globalrank-{jax.process_index()}{mark}.log", b""
@@ -316,8 +306,12 @@ class TensorBoardWriter(_ToLog):
             ) from None
         super().__init__(stored.locate(folder), hold)
 
-    def _begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+    def _begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
         return f"events.out.tfevents.{_in_time_order()}", _event(file_version="brain.Event:2")
+
+    def _go_back(self, step: int) -> None:
+        if self._log:  # TensorBoard then forgets this step and the later ones.
+            self._log.append(_event(step=step, session_log={"status": "START"}))
 
     def _encode(self, step: int, records: list[Record]) -> bytes:
         values = []

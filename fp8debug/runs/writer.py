@@ -1,17 +1,14 @@
 """The sink that stores a run."""
 
-import atexit
 import importlib.metadata
 import json
 import os
 import platform
-import re
 import threading
+import time
 import uuid
-import warnings
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -21,6 +18,8 @@ from fp8debug.files import stored
 from fp8debug.numerics.record import Record, collision, is_repeat
 from fp8debug.runs import encoding, logs
 from fp8debug.runs.arguments import each_record
+from fp8debug.runs.neighbours import Neighbours
+from fp8debug.runs.rollbacks import Rollbacks, Where, calls
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 Line = dict[str, Any]
@@ -29,16 +28,15 @@ Line = dict[str, Any]
 class RunWriter:
     """A sink that stores a run in a folder, for `load_run` and `fp8debug report`.
 
-    Call it with records, or pass it as `sink=` to `instrument`. On a disk nothing is buffered, so a
-    run that is killed keeps what it logged. To a URL a thread uploads a file every 30 seconds, so a
-    kill loses about that much. A new writer on the same folder resumes the run: what it logs again
-    replaces what was logged before.
+    Call it with records, or pass it as `sink=` to `instrument`. On a disk nothing is buffered. To a
+    URL a thread uploads a file every 30 seconds, and the rest goes at exit or on SIGTERM. A new
+    writer on the same folder resumes the run, and so does a rollback: what is logged again replaces
+    what was logged before.
 
     Args:
         folder: A path, or any URL that fsspec has a driver for.
         process: By default `jax.process_index()`. Set it where processes that share a folder do
-            not use `jax.distributed`, so that their records are merged, and not taken for
-            resumptions.
+            not use `jax.distributed`, so that their records are merged.
         processes: How many there are, by default `jax.process_count()`. Set it with `process`, so
             that a resumption on fewer ranks need not be guessed from the files.
 
@@ -70,54 +68,30 @@ class RunWriter:
             )
         self.folder = logs.prepare(stored.locate(folder))
         self._process, self._processes = process, processes
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may close it in the middle of a call.
         self._attempt: _Attempt | None = None
-        self._lost = 0
 
     def __call__(self, records: Iterable[Record]) -> None:
         if not (records := list(each_record(records))):
             return
         with self._lock:
             self._attempt = self._attempt or self._begin()
-            try:
-                self._attempt.append(records, self._lost)
-                self._lost = 0
-            except OSError as error:
-                self._lost += len(records)
-                if self._lost == len(records):
-                    warnings.warn(
-                        f"Cannot write to {self.folder}: {error}. Training goes on, but records "
-                        "are lost until writing works again.",
-                        stacklevel=2,
-                    )
-            collided = self._attempt.first_collision(records)
-        if collided:  # Now, while the user can still mend it.
-            warnings.warn(collision(collided), stacklevel=2)
+            self._attempt.append(records)
 
     def _begin(self) -> "_Attempt":
-        if not isinstance(self.folder, Path):
-            atexit.register(self.close)
         # Not in the constructor, which may run before jax.distributed.initialize.
         process = jax.process_index() if self._process is None else self._process
         return _Attempt(self.folder, process, self._processes or jax.process_count())
 
     def close(self) -> None:
         """Waits for JAX's pending callbacks and for uploads. Later records resume the run."""
-        jax.effects_barrier()
-        with self._lock:
-            atexit.unregister(self.close)
-            attempt, self._attempt = self._attempt, None
-            if attempt is None:
-                return
-            try:
-                if self._lost:
-                    attempt.append([], self._lost)
-                    self._lost = 0
-            except OSError as error:
-                message = f"{self._lost} records were not written to {self.folder}: {error}."
-                warnings.warn(message, stacklevel=2)
-            finally:
-                attempt.log.close()
+        try:
+            jax.effects_barrier()
+        finally:  # It raises what a callback met, and the records before that must still be sent.
+            with self._lock:
+                attempt, self._attempt = self._attempt, None
+                if attempt:
+                    attempt.close()
 
     def __enter__(self) -> Self:
         return self
@@ -130,27 +104,48 @@ class _Attempt:
     """What a writer stores until it is closed. A call's lines are added wholly or not at all."""
 
     def __init__(self, folder: stored.Location, process: int, processes: int):
-        self._head = _Head(process, processes)
+        own_id = uuid.uuid4().hex[:8]
+        self._neighbours = Neighbours(folder, process, own_id)
+        self._head = _Head(own_id, process, processes, self._neighbours)
         self._contexts = encoding.Contexts()
-        self._contexts_written = 0
+        self._contexts_written = self._lost = 0
         self._layouts: dict[encoding.RecordLayout, int] = {}
-        self._weights: dict[tuple[str, str], Record] = {}  # the latest of each
-        self._has_collided = False
-        self.log = logs.start(folder, self._head.begin)
+        self._rollbacks = Rollbacks()
+        self._weights: dict[Where, Record] = {}  # the latest of each
+        # A process that knows of others has a number of its own.
+        check = self._neighbours.check if processes == 1 else lambda: None
+        self._log = logs.start(folder, self._head.begin, check)
 
-    def first_collision(self, records: list[Record]) -> Record | None:
-        """A weight unlike the last one of its name and step, unless one was found before."""
-        if self._has_collided:
-            return None
-        for record in (r for r in records if r.constant and r.step is not None):
-            last = self._weights.get(place := (record.layer, record.tensor))
-            self._weights[place] = record
-            if last and last.step == record.step and not is_repeat(last, record):
-                self._has_collided = True
-                return record
-        return None
+    def append(self, records: list[Record]) -> None:
+        self._refuse_two_models(records)
+        self._neighbours.note(records)
+        lost, self._lost = self._lost, 0
+        try:
+            self._store(records, lost)
+        except logs.BacklogError:
+            self._lost = lost + len(records)
+            raise
 
-    def append(self, records: list[Record], lost: int) -> None:
+    def close(self) -> None:
+        try:
+            if self._lost:
+                self._log.flush()
+                self._store([], self._lost)
+        finally:
+            self._log.close()
+
+    def _refuse_two_models(self, records: list[Record]) -> None:
+        for step, call in calls(records):
+            if step is not None and self._rollbacks.begins(step, call):
+                self._weights.clear()
+            for place, record in call.items():
+                if record.constant:
+                    last = self._weights.get(place)
+                    if last and last.step == step and not is_repeat(last, record):
+                        raise ValueError(collision(record))
+                    self._weights[place] = record
+
+    def _store(self, records: list[Record], lost: int) -> None:
         layouts, lines = dict(self._layouts), [{"lost": lost}] if lost else []
         for record in records:
             context = self._contexts.index(record.context)
@@ -161,7 +156,7 @@ class _Attempt:
             *({"context": index, "value": value} for index, value in contexts),
             *({"layout": layouts[k], **k._asdict()} for k in list(layouts)[len(self._layouts) :]),
         )
-        self.log.append(declarations + _encoded(*lines))
+        self._log.append(declarations + _encoded(*lines))
         self._head.declarations += declarations
         self._layouts, self._contexts_written = layouts, len(self._contexts.values)
 
@@ -169,17 +164,17 @@ class _Attempt:
 class _Head:
     """What each segment starts with, so that it can be read without the others."""
 
-    def __init__(self, process: int, processes: int):
-        self.declarations = b""
+    def __init__(self, own_id: str, process: int, processes: int, neighbours: Neighbours):
+        self.declarations, self._neighbours = b"", neighbours
         self._header: Line = {
             "format": encoding.FORMAT,
             "version": encoding.VERSION,
-            "id": uuid.uuid4().hex[:8],
+            "id": own_id,
             "segment": 0,
             "attempt": None,
             "process": process,
             "processes": processes,
-            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "started": datetime.now(UTC).isoformat(),
             "device": jax.local_devices()[0].device_kind,
             "versions": {
                 "fp8debug": fp8debug.__version__,
@@ -188,11 +183,10 @@ class _Head:
             },
         }
 
-    def begin(self, folder: stored.Location, segment: int) -> tuple[str, bytes]:
+    def begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
         if self._header["attempt"] is None:  # Only now, so that the uploading thread asks a store.
-            names = [file.name for file in folder.iterdir()] if folder.exists() else []
-            taken = (re.match(r"records-(\d+)-", name) for name in names)
-            self._header["attempt"] = max((int(m[1]) + 1 for m in taken if m), default=0)
+            # The time is above any attempt that a store out of reach may hold.
+            self._header["attempt"] = self._neighbours.join() if is_in_reach else int(time.time())
         header = self._header | {"segment": segment}
         name = "records-{attempt:04}-p{process}-{id}-{segment:06}.jsonl".format_map(header)
         return name, _encoded(header) + self.declarations

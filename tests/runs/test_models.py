@@ -21,27 +21,32 @@ def store(folder, records):
         writer(records)
 
 
+@pytest.mark.parametrize("is_one_call", [False, True])
+def test_two_models_under_one_name_are_refused_on_every_path(tmp_path, is_one_call):
+    parts, logged = [weight([1.0]), weight([1.0]), weight([2.0])], []
+    for sink in fd.RunWriter(tmp_path), fd.MetricWriter(lambda m, step: logged.append(m)):
+        with pytest.raises(ValueError, match=COLLIDES), sink:
+            for records in [parts] if is_one_call else [[part] for part in parts]:
+                sink(records)
+    for use in fd.merge, fd.flatten, lambda parts: fd.write_report(parts, tmp_path / "r.html"):
+        with pytest.raises(ValueError, match=COLLIDES):
+            use(parts)
+    assert [metrics["fc1/weight/l2_norm"] for metrics in logged] == [1]
+    if not is_one_call:
+        assert_same(fd.load_run(tmp_path), parts[:1])
+
+
 @pytest.mark.parametrize("rich", [False, True])
-def test_each_models_weight_counts_once_on_every_path(tmp_path, rich):
-    student, teacher = np.random.default_rng(0).standard_normal((2, 4, 8))
-    parts = [weight(x, rich=rich) for x in (student, teacher) * 3]
-    both, logged = described(np.concatenate([student, teacher]), 0, rich=rich), []
-    with pytest.warns(UserWarning, match=COLLIDES):
-        [merged] = fd.merge(parts)
-    with pytest.warns(UserWarning, match=COLLIDES) as said:
-        store(tmp_path, parts)
-    assert len(said) == 1
+def test_weights_that_differ_between_processes_each_count_once(tmp_path, rich):
+    halves = np.random.default_rng(0).standard_normal((2, 4, 8))
+    for process, x in enumerate(halves):
+        with fd.RunWriter(tmp_path, process=process, processes=2) as writer:
+            writer([weight(x, rich=rich)] * 3)
     with pytest.warns(UserWarning, match=COLLIDES):
         run = fd.load_run(tmp_path)
-    sink = fd.MetricWriter(lambda metrics, step: logged.append(metrics))
-    with pytest.warns(UserWarning, match=COLLIDES), sink:
-        sink(parts)
-    assert_same(run, [merged])
-    assert merged.count == 64 and "Different weights" in run.notes[0]
-    for name, value in both.stats.items():
-        np.testing.assert_allclose(merged.stats[name], value, rtol=1e-12, err_msg=name)
-    assert logged[0]["fc1/weight/l2_norm"] == pytest.approx(both.stats["l2_norm"])
-    assert "Different weights" in fd.write_report(parts, tmp_path / "r.html").notes[0]
+    assert run[0].count == 64 and "Different weights" in run.notes[0]
+    for name, value in described(np.concatenate(halves), 0, rich=rich).stats.items():
+        np.testing.assert_allclose(run[0].stats[name], value, rtol=1e-12, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -56,19 +61,17 @@ def test_each_models_weight_counts_once_on_every_path(tmp_path, rich):
         ({"nan_count": 0, "sqnr_db": 30}, {"nan_count": 0, "sqnr_db": 20}, True),
     ],
 )
-def test_what_tells_a_repeat_from_another_weight(tmp_path, recwarn, first, second, collides):
+def test_what_tells_a_repeat_from_another_weight(tmp_path, first, second, collides):
     parts = [stated(0, stats, tensor="weight", constant=True) for stats in (first, second)]
+    if collides:
+        for use in fd.merge, lambda parts: store(tmp_path, parts):
+            with pytest.raises(ValueError, match=COLLIDES):
+                use(parts)
+        return
     store(tmp_path, parts)
     [record] = fd.load_run(tmp_path)
     assert_same([record], fd.merge(parts))
-    assert (record.count, len(recwarn)) == ((20_000, 3) if collides else (10_000, 0))
-    assert list(record.stats) == list(first | second)
-
-
-def test_a_step_that_never_advances_keeps_every_weight():
-    with pytest.warns(UserWarning, match="advance the step"):
-        [record] = fd.merge(weight([float(i)]) for i in range(100))
-    assert (record.count, record.stats["cur_amax"], record.stats["mean"]) == (100, 99, 49.5)
+    assert (record.count, list(record.stats)) == (10_000, list(first | second))
 
 
 def test_a_prefix_keeps_a_teacher_apart(tmp_path):

@@ -1,8 +1,6 @@
 import math
 import re
 import resource
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -43,12 +41,12 @@ def test_each_step_is_written_once_merged_and_in_order():
     assert means == [(0, 2), (1, 1), (2, 6), (3, 1), (4, 1)]
 
 
-def test_a_step_that_comes_too_late_is_written_with_a_warning():
+def test_a_part_that_comes_too_late_is_merged_with_what_was_written():
     logged, sink = logger(hold=1)
-    with sink, pytest.warns(UserWarning, match="given step 0 after writing it"):
-        for step in (0, 1, 0):
-            sink([described([1], step)])
-    assert [step for step, _ in logged] == [0, 1, 0]
+    with sink:
+        for step, value in (0, 1), (1, 1), (0, 3):
+            sink([described([value], step)])
+    assert [(step, m["fc1/activation/mean"]) for step, m in logged] == [(0, 1), (0, 2), (1, 1)]
 
 
 def test_calls_without_a_step_are_numbered_and_not_merged():
@@ -65,7 +63,7 @@ def test_a_failing_sink_does_not_stop_the_others():
         raise OSError("disk full")
 
     seen = []
-    with pytest.warns(UserWarning, match="The sink broken failed.*disk full"):
+    with pytest.raises(OSError, match="disk full"):
         fd.Tee(broken, seen.extend)([stated(0, {"max": 1})])
     assert len(seen) == 1
     with pytest.raises(TypeError, match="Tee takes sinks"):
@@ -109,30 +107,26 @@ def te_steps(folder):
 @pytest.mark.parametrize(
     ("make", "read"), [(fd.TensorBoardWriter, tensorboard_steps), (fd.TELogWriter, te_steps)]
 )
-def test_files_are_sound_once_a_full_disk_clears(tmp_path, make, read, room, before):
+def test_nothing_is_lost_once_a_full_disk_clears(tmp_path, make, read, room, before):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with make(tmp_path, hold=0) as sink:
         sink([stated(step, {"max": 1}) for step in before])
         used = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
-        with pytest.warns(UserWarning, match="its records are lost"):
+        with pytest.warns(UserWarning, match="wait in memory"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (used + room, limits[1]))
             try:
                 sink([stated(step, {"max": 1}) for step in (1, 2)])
             finally:
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         sink([stated(step, {"max": 1}) for step in (3, 4)])
-    assert read(tmp_path) == [*before, 3, 4]
+    assert read(tmp_path) == [*before, 1, 2, 3, 4]
 
 
-def test_held_steps_are_written_at_exit(tmp_path):
-    script = f"""
-import fp8debug as fd
-from fp8debug.numerics.partials import Partial
-record = fd.Record(4, "fc1", "weight", {{"max": Partial("max", (2.0,))}}, 1)
-fd.TELogWriter({str(tmp_path)!r})([record])
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-    assert len(te_lines(tmp_path)) == 1
+def test_files_keep_large_steps(tmp_path):
+    numbers = [2**31, 2**53 + 1]
+    with fd.Tee(fd.TensorBoardWriter(tmp_path), fd.TELogWriter(tmp_path)) as sink:
+        sink([stated(step, {"max": 1}) for step in numbers])
+    assert tensorboard_steps(tmp_path) == te_steps(tmp_path) == numbers
 
 
 def test_tensorboard_reads_scalars_and_histograms(tmp_path):

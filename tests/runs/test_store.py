@@ -1,11 +1,16 @@
+import base64
+import contextlib
 import csv
 import json
 import math
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import tracemalloc
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -16,6 +21,7 @@ from runs.made import HOSTILE, assert_same, described, stated
 
 import fp8debug as fd
 from fp8debug.numerics.partials import KINDS, Partial
+from fp8debug.runs import encoding, logs
 
 
 def write(folder, *calls, **options):
@@ -71,7 +77,6 @@ def test_processes_and_microbatches_merge_to_the_whole(tmp_path, rich):
         np.testing.assert_allclose(record.stats[name], value, rtol=1e-13, err_msg=name)
 
 
-@pytest.mark.filterwarnings("ignore:Different weights")
 @pytest.mark.parametrize("seed", range(6))
 def test_loading_is_merge_in_step_order(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -82,8 +87,9 @@ def test_loading_is_merge_in_step_order(tmp_path, seed):
 
     def part():
         layer, chosen = str(rng.integers(3)), kinds if rng.random() < 0.95 else kinds[:4]
-        partials = {k: Partial(k, tuple(rng.uniform(1, 2, widths.get(k, 1)))) for k in chosen}
-        step = [None, 0, 1, 5, -2][rng.integers(5)]
+        source = np.random.default_rng(0) if layer == "0" else rng  # A weight does not vary.
+        partials = {k: Partial(k, tuple(source.uniform(1, 2, widths.get(k, 1)))) for k in chosen}
+        step = [None, 0, 5, -2][rng.integers(4)]
         return fd.Record(step, layer, "weight", partials, 7, constant=layer == "0")
 
     parts = [part() for _ in range(80)]
@@ -202,12 +208,6 @@ def test_blank_lines_are_no_damage(tmp_path, blank):
         assert len(fd.load_run(tmp_path)) == 1
 
 
-def test_a_rollback_within_one_writer_is_not_a_microbatch(tmp_path):
-    write(tmp_path, *steps(range(20), 9.0), *steps([5, 6, 5], 1.0))
-    with pytest.warns(UserWarning, match="step 5 comes again after step 19"):
-        assert amaxes(tmp_path)[4:8] == [(4, 9, 1), (5, 1, 2), (6, 1, 1), (7, 9, 1)]
-
-
 def test_a_closed_writer_resumes(tmp_path):
     writer = fd.RunWriter(tmp_path)
     writer([described([9.0], 0)])
@@ -216,24 +216,86 @@ def test_a_closed_writer_resumes(tmp_path):
     assert amaxes(tmp_path) == [(0, 1, 1)]
 
 
+@contextlib.contextmanager
+def disk_full_at(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
 @pytest.mark.parametrize("first", [0, 1])
-def test_a_full_disk_warns_once_and_the_loss_is_recorded(tmp_path, first):
-    writer, limits = fd.RunWriter(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
-    writer([described([1.0], step) for step in range(first)])
-    room = sum(file.stat().st_size for file in tmp_path.iterdir()) + 20
-    with pytest.warns(UserWarning, match="Training goes on") as caught:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-        try:
+def test_a_full_disk_loses_nothing_if_it_clears(tmp_path, first):
+    with fd.RunWriter(tmp_path) as writer:
+        writer([described([1.0], step) for step in range(first)])
+        room = sum(file.stat().st_size for file in tmp_path.iterdir()) + 20
+        with pytest.warns(UserWarning, match="Training goes on") as caught, disk_full_at(room):
             for step in (1, 2):
                 writer([described([1.0], step, recipe="new", context={"config": "c"})])
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(caught) == 1
-    writer([described([1.0], 3, recipe="new", context={"config": "c"})])
-    with pytest.warns(UserWarning, match="2 records are missing"):
-        run = fd.load_run(tmp_path)
-    assert [r.step for r in run] == [*range(first), 3]
+    run = fd.load_run(tmp_path)
+    assert [r.step for r in run] == [*range(first), 1, 2] and len(caught) == 1
     assert run[-1].context == {"config": "c"}
+
+
+@pytest.mark.filterwarnings("ignore:Cannot write")
+def test_a_disk_that_stays_full_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(logs, "BACKLOG_BYTES", 1)
+    with fd.RunWriter(tmp_path) as writer, disk_full_at(0):
+        writer([described([1.0], 0)])
+        with pytest.raises(OSError, match="Records are lost"):
+            writer([described([1.0], 1)])
+    with pytest.warns(UserWarning, match="1 records are missing"):
+        assert amaxes(tmp_path) == [(0, 1, 1)]
+    with disk_full_at(0), pytest.raises(OSError, match=f"{tmp_path} are waiting"), writer:
+        writer([described([1.0], 2)])
+
+
+def channels(size, *names):
+    partials = dict.fromkeys(names, Partial("top_channels", (np.zeros(size),)))
+    return fd.Record(0, "fc1", "activation", partials, size)
+
+
+def test_a_small_file_cannot_take_much_memory(tmp_path):
+    file = write(tmp_path, [described([1.0], 0, rich=True)])
+    zeros = base64.b64encode(zlib.compress(bytes(2**25))).decode()
+    file.write_text(re.sub('"f4:[^"]*"', f'"f4:{zeros}"', file.read_text(), count=1))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=rf"{file.name}, line 3: .* more than 257 values"):
+            fd.load_run(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 2**21
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [[channels(1001, "a")], [channels(600, "a", "b")], [channels(600, "a"), channels(600, "b")]],
+)
+def test_channels_are_bounded_however_a_record_holds_them(tmp_path, monkeypatch, parts):
+    write(tmp_path, parts)
+    monkeypatch.setattr(encoding, "MOST_VALUES", 1000)
+    with pytest.raises(ValueError, match=f"{tmp_path}.*more than 1,000 values"):
+        fd.load_run(tmp_path)
+    with pytest.raises(ValueError, match="more than 1,000 values"):
+        write(tmp_path, [channels(1001, "a")])
+
+
+def test_large_steps_keep_their_value(tmp_path):
+    numbers, logged = [2**31, 2**32 + 1, 2**53 - 1, 2**53 + 1], []
+    records = [stated(step, {"max": math.nan if step > 2**53 else 1}) for step in numbers]
+    metrics = fd.MetricWriter(lambda _, step: logged.append(step))
+    with fd.Tee(fd.RunWriter(tmp_path), metrics) as sink:
+        sink(records)
+    run = fd.load_run(tmp_path)
+    run.to_csv(tmp_path / "run.csv")
+    rows = csv.DictReader((tmp_path / "run.csv").read_text().splitlines())
+    assert [r.step for r in run] == logged == [int(row["step"]) for row in rows] == numbers
+    assert run.to_pandas().step.tolist() == numbers
+    assert fd.write_report(run, tmp_path / "r.html")[0].step == numbers[-1]
+    assert fd.diff_runs(run, [stated(step, {"max": 1}) for step in numbers]).first.step == 2**53 + 1
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import os
 import pathlib
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import threading
@@ -206,21 +205,23 @@ def test_a_long_outage_is_bounded_and_its_loss_recorded(flaky, monkeypatch):
     monkeypatch.setattr(logs, "BACKLOG_BYTES", 1)
     monkeypatch.setattr(logs, "UPLOAD_SECONDS", 0.001)
     with pytest.warns(UserWarning) as said, fd.RunWriter(url) as writer:
-        for step in range(4):
-            writer([described([1.0], step)])
+        writer([described([1.0], 0)])
+        for step in range(1, 4):
+            with pytest.raises(OSError, match="Records are lost"):
+                writer([described([1.0], step)])
         for _ in range(10):
             wait(store.failures)
         store.fails = lambda: False
         wait(store.uploads)
         writer([described([1.0], 4)])
-    assert sorted(str(w.message)[:13] for w in said) == ["Cannot upload", "Cannot write "]
+    assert len(said) == 1 and "wait in memory" in str(said[0].message)
     with pytest.warns(UserWarning, match="3 records are missing"):
         assert [record.step for record in fd.load_run(url)] == [0, 4]
 
 
 def test_what_the_store_refuses_at_the_end_is_kept_on_disk(flaky, tmp_path):
     store, url = flaky
-    with pytest.warns(UserWarning, match="What was not sent is in") as said, fd.RunWriter(url) as w:
+    with pytest.raises(OSError, match="What was not sent is in") as said, fd.RunWriter(url) as w:
         w([described([1.0], 0)])
         wait(store.uploads)
         store.fails = lambda: True
@@ -229,7 +230,7 @@ def test_what_the_store_refuses_at_the_end_is_kept_on_disk(flaky, tmp_path):
         fd.load_run(url)
     store.fails = lambda: False
     [file] = tmp_path.glob("fp8debug-unsent-*/*")
-    assert str(file.parent) in str(said[-1].message)
+    assert str(file.parent) in str(said.value)
     stored.write(f"{url}/{file.name}", file.read_bytes())
     assert [record.stats["cur_amax"] for record in fd.load_run(url)] == [1, 2]
 
@@ -239,8 +240,7 @@ def test_rollbacks_and_resumptions_reach_across_segments(flaky, monkeypatch):
     calls = [[described([9.0], step)] for step in range(10)] + [[described([1.0], 0)]]
     in_segments(store, url, calls, monkeypatch)
     in_segments(store, url, [[described([2.0], 1)]], monkeypatch)
-    with pytest.warns(UserWarning, match="step 0 comes again after step 9"):
-        run = fd.load_run(url)
+    run = fd.load_run(url)
     assert [(r.stats["cur_amax"], r.count) for r in run[:3]] == [(1, 1), (2, 1), (9, 1)]
 
 
@@ -253,18 +253,3 @@ def test_a_missing_segment_is_told_and_the_rest_is_read(flaky, monkeypatch):
     with pytest.warns(UserWarning, match=r"2 segments before .*-000002.jsonl cannot be found"):
         run = fd.load_run(url)
     assert [(r.step, r.context) for r in run] == [(step, {"coverage": 0.5}) for step in (2, 3)]
-
-
-@pytest.mark.slow
-def test_a_writer_that_is_never_closed_uploads_at_exit(tmp_path):
-    script = f"""
-import fp8debug as fd
-from fp8debug.numerics.partials import Partial
-url = "local://{tmp_path}/run"
-sink = fd.Tee(fd.RunWriter(url), fd.TELogWriter(url))
-for step in range(2):
-    sink([fd.Record(step, "fc1", "weight", {{"max": Partial("max", (2.0,))}}, 1)])
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=RELEASED.parents[3])
-    assert len(fd.load_run(tmp_path / "run")) == 2
-    assert sum(file.read_text().count("\n") for file in tmp_path.glob("run/*/*.log")) == 2

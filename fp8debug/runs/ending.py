@@ -1,0 +1,112 @@
+"""Has the sinks send what they hold before the process ends: at exit, and on SIGTERM.
+
+A job may outlive SIGTERM for a while, to save a checkpoint. So once the end `has_begun`, a sink
+holds nothing back.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+
+import jax
+
+from fp8debug import compat
+from fp8debug.files import urls
+from fp8debug.runs.sigterm import Interceptor
+
+POLL_SECONDS = 0.05
+# How long a stuck store or device may delay SIGTERM. A handler needs the time for its own work.
+PATIENCE_SECONDS, HANDLERS_PATIENCE_SECONDS = 25.0, 5.0
+
+Action = Callable[[], object]
+has_begun = threading.Event()
+before_death: list[Action] = []  # for when SIGTERM has no handler, so that `atexit` will not run
+_flushes: dict[Action, None] = {}
+_barriers: dict[int, Action] = {}  # of each thread that made a sink
+
+
+def prepare() -> None:
+    """For a new sink, whose first records may still be on the device when the end comes."""
+    _barriers[threading.get_ident()] = compat.barrier_of_this_thread()
+    # The last to be registered runs first: before JAX shuts down, or wandb ends its run.
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    _interceptor()
+
+
+def guard(flush: Action) -> None:
+    """Calls `flush` at the end, or now if that has begun."""
+    _flushes[flush] = None
+    if has_begun.is_set():
+        flush()
+    elif interceptor := _interceptor():
+        interceptor.poll()
+
+
+def release(flush: Action) -> None:
+    _flushes.pop(flush, None)
+
+
+def _try_each(actions: Iterable[Action]) -> None:
+    for action in actions:
+        try:
+            action()
+        except Exception:  # Nobody is left to catch it.
+            traceback.print_exc()
+
+
+def _flush_all(*then: Action) -> None:
+    """What has arrived goes first, since a device that has lost its peers never finishes."""
+    has_begun.set()
+    _try_each([*_flushes, *_barriers.values(), *then])
+
+
+def _at_exit() -> None:
+    urls.outlast_thread_pools()
+    _try_each([jax.effects_barrier, *_barriers.values(), _flush_all])
+    if interceptor := _interceptor():
+        interceptor.pass_on()
+
+
+@functools.cache
+def _interceptor() -> Interceptor | None:
+    if os.name != "posix":  # Windows ends a process without a signal.
+        return None
+    interceptor = Interceptor()
+    os.register_at_fork(after_in_child=_forget)
+    with contextlib.suppress(RuntimeError):  # Python is exiting.
+        _start(functools.partial(_await_sigterm, interceptor))
+        interceptor.poll()
+    return interceptor
+
+
+def _await_sigterm(interceptor: Interceptor) -> None:
+    while not interceptor.poll():
+        time.sleep(POLL_SECONDS)
+    try:
+        if interceptor.is_fatal:
+            _start(lambda: _flush_all(*before_death)).join(PATIENCE_SECONDS)
+        else:
+            _start(_flush_all).join(HANDLERS_PATIENCE_SECONDS)
+    except RuntimeError:  # No thread can start once Python is exiting.
+        _flush_all()
+    interceptor.pass_on()
+
+
+def _start(action: Action) -> threading.Thread:
+    (thread := threading.Thread(target=action, name="fp8debug SIGTERM", daemon=True)).start()
+    return thread
+
+
+def _forget() -> None:
+    """A forked child must not send its parent's records again."""
+    _flushes.clear()
+    _barriers.clear()
+    before_death.clear()
+    _interceptor.cache_clear()
+    atexit.unregister(_at_exit)
