@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -60,6 +61,13 @@ def share(timeline: Timeline) -> str:
     # Rounded down, so that 100% means all.
     ends = [f"{int(1000 * x + 1e-9) / 10:g}%" for x in shares[:1] + shares[-1:]]
     return " to ".join(dict.fromkeys(ends))
+
+
+def has_checked(timeline: Timeline) -> bool:
+    """Whether any check had a record to look at."""
+    seen = (found for series in timeline.series for found in _seen(timeline, series).values())
+    counted = (timeline.column(name).logged for name in COUNT_NONFINITE)
+    return any(found.any() for found in itertools.chain(counted, seen))
 
 
 def gaps(timeline: Timeline) -> list[Gap]:

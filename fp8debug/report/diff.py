@@ -10,9 +10,13 @@ import numpy as np
 
 from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.numerics.record import Record
-from fp8debug.report.timeline import Timeline
+from fp8debug.report.timeline import COUNT_NONFINITE, Timeline
 from fp8debug.runs import run as runs
 from fp8debug.runs.rows import NO_STEP
+
+# What "the runs agree" needs: this share of the shorter run's steps, and at those steps this share
+# of each run's records.
+LEAST_STEPS, LEAST_RECORDS = 0.1, 0.5
 
 
 class Difference(NamedTuple):
@@ -88,6 +92,9 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
     Returns:
         The comparison. Its `first` is the earliest difference, or None.
 
+    Raises:
+        ValueError: If nothing differs, but the runs have too little in common to say they agree.
+
     Example:
         >>> import jax.numpy as jnp, fp8debug as fd
         >>> model = fd.collect(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]))
@@ -103,13 +110,17 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
     left, right = _pairs(*both)
     names = [name for name in both[0].stats if name in both[1].stats]
     apart, blamed = np.full(len(left), -1.0), np.zeros(len(left), int)
+    is_telling = np.zeros(len(left), bool)
     for i, name in enumerate(names):
         distance = _distance(both, name, left, right)
         blamed[distance > apart], apart = i, np.maximum(apart, distance)
+        is_telling |= (distance >= 0) & ~_counts_nothing(both[0], name, left)
     if not (compared := int((apart >= 0).sum())):
         raise ValueError(
             f"The runs have no statistic of the same step, layer and tensor. {_why_apart(*both)}"
         )
+    if not (apart > rtol).any():
+        _check_overlap(both, (left, right), is_telling)
 
     turn = np.zeros(len(both[0].run), int)
     for rank, series in enumerate(sorted(both[0].series, key=lambda s: s.turn)):
@@ -130,6 +141,39 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
     )
 
 
+def _counts_nothing(side: Timeline, name: str, rows: np.ndarray) -> np.ndarray | np.bool_:
+    """Any two healthy tensors have no NaN and no overflow, so that shows no likeness."""
+    is_count = side.stats[name] and ("%" in name or name in COUNT_NONFINITE)
+    return side.at(name, rows) == 0 if is_count else np.False_
+
+
+def _check_overlap(
+    both: tuple[Timeline, Timeline], pairs: tuple[np.ndarray, np.ndarray], is_telling: np.ndarray
+) -> None:
+    too_little = "The runs have too little in common to say whether they agree."
+    logged = [_labels(side) for side in both]
+    shared = set(logged[0]) & set(logged[1])
+    if len(shared) < LEAST_STEPS * min(map(len, logged)):
+        raise ValueError(f"{too_little} {_unshared(*both)} Log both at the same steps.")
+    for label, side, rows in zip("AB", both, pairs, strict=True):
+        moments = [moment for moment in range(side.moments) if side.label(moment) in shared]
+        due = np.flatnonzero(np.isin(side.moment, moments) & ~side.abandoned)
+        if is_telling.sum() < LEAST_RECORDS * len(due):
+            row = np.setdiff1d(due, rows[is_telling])[0]
+            lacks = "no statistic, or only counts of 0" if row in rows else "no record"
+            raise ValueError(
+                f"{too_little} At the steps that both logged, {is_telling.sum():,} of {label}'s "
+                f"{len(due):,} records can be compared. For {side.run[row].layer} "
+                f"{side.run[row].tensor}, they share {lacks}. Watch the same layers in both, with "
+                "a statistic such as cur_amax."
+            )
+
+
+def _labels(side: Timeline) -> list[str]:
+    """The steps and calls that count: not those that the run went back from."""
+    return [side.label(moment) for moment in np.unique(side.moment[~side.abandoned])]
+
+
 def _why_apart(a: Timeline, b: Timeline) -> str:
     if not (a.moments and b.moments):
         return f"{'B' if a.moments else 'A'} has no records."
@@ -139,7 +183,7 @@ def _why_apart(a: Timeline, b: Timeline) -> str:
 
 
 def _unshared(a: Timeline, b: Timeline) -> str:
-    logged = [[side.label(moment) for moment in range(side.moments)] for side in (a, b)]
+    logged = [_labels(a), _labels(b)]
     if logged[0] == logged[1]:
         return ""
     shared, either = set(logged[0]) & set(logged[1]), set(logged[0]) | set(logged[1])
@@ -164,7 +208,9 @@ def _pairs(a: Timeline, b: Timeline) -> tuple[np.ndarray, np.ndarray]:
         place = np.array([numbered[place] for place in rows.places], int)[rows.index["place"]]
         return moment * len(numbered) + place
 
-    return np.intersect1d(keys(a), keys(b), assume_unique=True, return_indices=True)[1:]
+    _, left, right = np.intersect1d(keys(a), keys(b), assume_unique=True, return_indices=True)
+    is_current = ~(a.abandoned[left] | b.abandoned[right])
+    return left[is_current], right[is_current]
 
 
 def _distance(

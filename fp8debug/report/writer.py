@@ -24,6 +24,9 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
     Returns:
         The findings, worst first. Their `notes` say what was not checked, and what was excused.
 
+    Raises:
+        ValueError: If no check has the statistics that it needs. The charts are written first.
+
     Example:
         >>> import jax.numpy as jnp, fp8debug as fd
         >>> model = fd.collect(lambda p, x: x @ p["proj"], fd.Watch(["cur_amax"]))
@@ -46,6 +49,7 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         )
     timeline = Timeline(run)
     findings = find(timeline)
+    is_judged = bool(findings) or coverage.has_checked(timeline)
     data, omitted = charts.data(timeline, findings)
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "page"),
@@ -60,6 +64,7 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         run=run,
         timeline=timeline,
         findings=findings,
+        is_judged=is_judged,
         notes=[*findings.notes, *omitted],
         gaps=dict(coverage.gaps(timeline)),
         share=coverage.share(timeline),
@@ -68,6 +73,11 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         data=data,
     )
     stored.write(path, page.encode(errors="backslashreplace"))
+    if not is_judged:
+        raise ValueError(
+            f"Nothing could be checked, since no check reads {', '.join(timeline.stats)}. Also "
+            f"watch cur_amax, or the default statistics. {path} has the charts."
+        )
     return findings
 
 

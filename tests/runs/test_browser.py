@@ -1,5 +1,6 @@
 """The page in headless Chromium, used with a real mouse and keyboard."""
 
+import itertools
 import math
 import shutil
 
@@ -106,14 +107,16 @@ def test_a_step_is_read_exactly(show, large):
 
 def test_a_thinned_run_names_the_step_of_each_value(show, monkeypatch):
     monkeypatch.setattr("fp8debug.report.charts.MAX_COLUMNS", 2)
-    page = show(course("std", [1, 2, 3, 4, 9, 5]))
+    page = show(course("std", [1, 2, 3, 4, 9, 5], {"nan_count": 0}))
     assert texts(page, "#detail output") == ["step 4: 9, the highest of step 3 to step 5"]
     assert "highest of 3 logged steps" in texts(page, "#heat-caption")[0]
 
 
 def test_time_is_to_scale(show):
     steps = [*range(100), *range(1000, 10_000, 1000)]
-    page = show([stated(step, {"std": math.nan if step == 50 else step}) for step in steps])
+    page = show(
+        [stated(step, {"std": math.nan if step == 50 else step, "nan_count": 0}) for step in steps]
+    )
     point_at(page, "#heat-plot", 0.55)
     assert texts(page, "#tip") == ["fc1\nstep 5000: 5,000"]
     path = page.get_attribute("#detail .course", "d")
@@ -171,7 +174,7 @@ def test_the_url_holds_the_view(show, tmp_path):
 def test_the_keyboard_alone_is_enough(show):
     page = show(
         [
-            stated(step, {"std": 100 * i + 10 * j + step}, layer, tensor)
+            stated(step, {"mean": 100 * i + 10 * j + step}, layer, tensor)
             for step in range(3)
             for i, layer in enumerate("abc")
             for j, tensor in enumerate(("activation", "weight"))
@@ -187,7 +190,7 @@ def test_the_keyboard_alone_is_enough(show):
 
     press("[name=tensor]", "ArrowDown")
     press("#heat", "ArrowDown", "ArrowLeft")
-    assert texts(page, "#readout") == ["b weight, std at step 1: 111"]
+    assert texts(page, "#readout") == ["b weight, mean at step 1: 111"]
     press("#detail svg", "Home")
     assert texts(page, "#detail output") == ["step 0: 110"]
     press("#tensors th:last-child button", "Enter")
@@ -195,7 +198,7 @@ def test_the_keyboard_alone_is_enough(show):
     page.keyboard.press("Enter")
     assert texts(page, "#tensors td:last-child")[0] == "2"
     press("#tensors td button", "Enter")
-    assert texts(page, "#readout") == ["a activation, std at step 0: 0"]
+    assert texts(page, "#readout") == ["a activation, mean at step 0: 0"]
 
 
 @pytest.mark.parametrize("width", [1280, 390])
@@ -286,3 +289,11 @@ def test_nan_inf_and_gaps_are_told_apart(show):
         name.click()
     page.click("#tensors th button:text('cur_amax')")
     assert texts(page, "#tensors td:nth-child(4)") == ["NaN", "Inf", "0", "0", ""]
+
+
+@pytest.mark.parametrize("steps", [[2**53], [2**53 - 2, 2**53 - 1, 2**53], [2**31 + 1, 2**53 - 1]])
+def test_large_steps_keep_their_value(show, steps):
+    page = show([stated(step, {"cur_amax": 1}) for step in steps])
+    assert f"step {steps[-1]}: 1" in page.inner_text("body")
+    boxes = [tick.bounding_box() for tick in page.query_selector_all("#heat-steps span")]
+    assert boxes and all(a["x"] + a["width"] <= b["x"] for a, b in itertools.pairwise(boxes))

@@ -1,5 +1,5 @@
 import pytest
-from runs.made import stated
+from runs.made import course, stated
 
 import fp8debug as fd
 from fp8debug.cli import main
@@ -27,3 +27,34 @@ def test_steps_that_only_one_run_has_are_told_first(tmp_path, capsys, a, b, word
     assert main(["diff", *folders, "--same-steps"]) == 1
     assert main(["diff", folders[0], folders[0], "--same-steps"]) == 0
     assert str(fd.diff_runs(records(a), records(b, 2))).startswith(words)
+
+
+def layers(*names):
+    return [stated(0, {"max": 1}, layer) for layer in names]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "words"),
+    [
+        (records(range(50)), records(range(49, 99)), "Only 1 of 99 logged steps"),
+        (layers(*"abc"), layers(*"axy"), "1 of A's 3 records .* b activation, they share no rec"),
+        (layers("a"), layers(*"axy"), "1 of B's 3 records"),
+        (course("max", [1], {"nan_count": 0}), course("min", [9], {"nan_count": 0}), "counts of 0"),
+        (course("overflows%", [0, 0]), course("overflows%", [0, 0]), "counts of 0"),
+    ],
+)
+def test_runs_with_next_to_nothing_in_common_do_not_agree(a, b, words):
+    with pytest.raises(ValueError, match=f"too little in common.*{words}"):
+        fd.diff_runs(a, b)
+
+
+def test_one_shared_record_is_enough_to_differ():
+    assert fd.diff_runs(layers(*"abc"), [stated(0, {"max": 2}, "a")]).first.layer == "a"
+
+
+def test_steps_that_a_run_went_back_from_are_not_compared(tmp_path):
+    with fd.RunWriter(tmp_path) as writer:
+        writer([*records(range(2)), *records(range(2, 9), 5), *records([2, 3])])
+    comparison = fd.diff_runs(fd.load_run(tmp_path), records(range(9)))
+    assert (comparison.first, comparison.compared) == (None, 4)
+    assert comparison.unshared.startswith("A stopped after step 3")

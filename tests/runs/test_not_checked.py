@@ -20,6 +20,14 @@ def test_a_run_that_was_checked_whole_has_no_notes():
     assert findings(layer("a", context=context), layer("b", range(0, 10, 4))).notes == ()
 
 
+def test_a_run_that_no_check_can_read_is_no_all_clear(tmp_path):
+    with pytest.raises(ValueError, match="Nothing could be checked, since no check reads std"):
+        fd.write_report(course("std", [1, 2]), tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text()
+    assert "Nothing could be checked" in page and "No findings" not in page
+    assert not fd.write_report(course("nan_count", [0, 0]), tmp_path / "r.html")
+
+
 def test_statistics_and_layers_that_no_rule_selects():
     params = {name: jnp.eye(8) for name in ("a", "b", "c")}
     config = fd.Config(fd.Watch(["cur_amax"], layers="a|b"), fd.Watch(tensors="weight", layers="a"))

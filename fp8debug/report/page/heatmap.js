@@ -14,8 +14,8 @@ function colour(ramp, t) {
 // Where each column begins, and the last ends, from 0 to 1. A step lasts until the next logged one.
 function edgesOf(columns) {
   const last = lastMoment(columns.at(-1)), start = times[firstMoment(columns[0])];
-  const end = times[last] + (last > firstMoment(columns[0]) ? times[last] - times[last - 1] : 1);
-  const at = (time) => (time - start) / (end - start);
+  const span = times[last] - start + (last > firstMoment(columns[0]) ? times[last] - times[last - 1] : 1);
+  const end = start + span, at = (time) => (time - start) / span;
   return { start, end, at, edges: [...columns.map((column) => at(times[firstMoment(column)])), 1] };
 }
 
@@ -55,12 +55,14 @@ function paint(stat, rows, columns, edges, scale, ramps) {
 }
 
 function drawAxis({ start, end, at }) {
-  const plot = $("#heat-plot"), axis = $("#heat-steps"), least = (80 * (end - start)) / Math.max(plot.clientWidth, 80);
+  const plot = $("#heat-plot"), axis = $("#heat-steps"), room = 8 * Math.max(`step ${end}`.length, 10);
+  const least = (room * (end - start)) / Math.max(plot.clientWidth, room);
   const stride = Math.max([1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(least))).find((n) => n >= least), 1);
   const firstCall = times[data.steps] ?? Infinity, ticks = [];
-  for (let time = Math.ceil(start / stride) * stride; (1 - at(time)) * plot.clientWidth > 60; time += stride) ticks.push(time);
+  const tick = (i) => (Math.ceil(start / stride) + i) * stride;
+  while ((1 - at(tick(ticks.length))) * plot.clientWidth > room - 20) ticks.push(tick(ticks.length));
   axis.style.cssText = `margin-left: ${plot.offsetLeft}px; width: ${plot.clientWidth}px`;
-  axis.replaceChildren(...(ticks.length ? ticks : [start]).map((time) =>
+  axis.replaceChildren(...(ticks.length ? [...new Set(ticks)] : [start]).map((time) =>
     html("span", { style: `left: ${100 * at(time)}%` }, time < firstCall ? `step ${time}` : `call ${time - firstCall}`)));
 }
 
