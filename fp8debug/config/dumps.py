@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 import re
-import warnings
 from typing import Any
 
 import jax
@@ -71,9 +70,9 @@ class DumpHook:
         try:
             # A step's later microbatches become `.1`, `.2` and so on.
             stored.write_new(folder / f"{safe_name}_{tensor_name}.safetensors", content)
-        except OSError as error:  # A full disk must not cost the step's statistics as well.
-            lost = f"The dump of {layer_name!r}, {tensor_name}, step {step} was lost: {error}"
-            warnings.warn(lost, stacklevel=1)
+        except OSError as error:
+            what = f"{layer_name!r}, {tensor_name}, step {step}"
+            raise OSError(f"Cannot write the dump of {what}: {error}") from error
 
 
 def load_dump(path: str | os.PathLike[str]) -> Dump:

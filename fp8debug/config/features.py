@@ -12,7 +12,7 @@ from fp8debug.config.entries import GEMM_KEYS, SCHEDULE_KEYS, TENSOR_KEYS, Conte
 from fp8debug.config.rules import GEMMS, Inspect, Quantize, Rule, Watch
 from fp8debug.config.user_features import FeatureHook
 from fp8debug.numerics import recipes, statistics
-from fp8debug.numerics.recipes import OPERANDS, Recipe
+from fp8debug.numerics.recipes import OPERANDS, TENSORS, Recipe
 from fp8debug.numerics.statistics import Statistic
 
 RENAMED = {
@@ -109,11 +109,12 @@ def _modify(keys: Sequence[str], feature: str, node: YamlNode, context: Context)
         gemm, recipe = gemm_name.name("GEMM", GEMMS), None
         if feature == "FakeQuant":
             yield Change(gemm_name, gemm)
-        for name, entry in entries.tensor_targets(feature, of_gemm, keys, context):
+        for name, entry in entries.targets(feature, of_gemm, "tensor", keys):
+            tensor = name.name("tensor", TENSORS)  # Ignoring a slip would change the numerics.
             if feature == "FakeQuant":
                 quant_format = entry.required(feature, "quant_format", "FP8E4M3")
                 recipe = QUANT_FORMATS[quant_format.name("quant_format", QUANT_FORMATS)]
-            if (tensor := name.text()) == _RESULT_OF[gemm]:
+            if tensor == _RESULT_OF[gemm]:
                 raise name.error(
                     f"{tensor!r} is the result of {gemm}, and is never quantized. {feature} can "
                     f"change its operands: {' and '.join(GEMMS[gemm])}."

@@ -161,6 +161,12 @@ def test_a_file_needs_an_enabled_section(load, text):
         load(text)
 
 
+def test_a_misspelt_operand_is_refused(load_features):
+    keys = "gemms: fprop, tensors: [activation, weights], quant_format: FP8E4M3"
+    with pytest.raises(ValueError, match=r"debug\.yaml:5: Unknown tensor 'weights'.*'weight'"):
+        load_features(feature("FakeQuant", keys))
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.yaml"):
         fd.load_config(tmp_path / "absent.yaml")

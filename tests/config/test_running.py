@@ -181,14 +181,14 @@ def test_dumping_starts_no_computation_inside_the_callback(load_features, tmp_pa
     assert dump.rowwise.data.dtype == E4M3 and dump.high_precision is None
 
 
-def test_a_dump_that_cannot_be_written_costs_no_statistics(load_features, tmp_path):
+def test_a_dump_that_cannot_be_written_is_an_error(load_features, tmp_path):
     config = load_features(
         feature("DumpTensors", "tensors: weight, high_precision_tensor: true"),
         feature("LogTensorStats", "tensors: weight, stats: max"),
         log_dir=tmp_path / "debug.yaml",
     )
-    with pytest.warns(UserWarning, match="dump of 'h_1/fc1', weight, step 0 was lost"):
-        assert stats(config) == {"weight": {"max": W.max()}}
+    with pytest.raises(OSError, match="dump of 'h_1/fc1', weight, step 0"):
+        stats(config)
 
 
 def test_each_pass_of_a_scan_is_dumped(load_features, tmp_path):
