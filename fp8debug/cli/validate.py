@@ -102,8 +102,8 @@ def _steps(schedule: Any) -> str:
     spans = []
     for start, end in sorted(schedule.windows):
         steps = range(start + -start % schedule.freq, end + 1, schedule.freq)
-        shown = list(steps) if len(steps) < 5 else [*steps[:2], "..."]
-        spans += shown + ([steps[-1]] if len(steps) >= 5 and end < LAST_STEP else [])
+        last = steps[-1:] if end < LAST_STEP else []
+        spans += [*steps[:2], "...", *last] if steps[4:] else steps
     if spans == [0, 1, "..."]:
         return "at every step"
     if not spans:
