@@ -1,8 +1,7 @@
 """The operations, on `[batch, rows, columns]` arrays of float32, bfloat16 or float16.
 
 A quantizer that has a scale for the whole tensor is `Given` it: `tensor_amax` is the one extra
-pass that it costs, and leaves room for the caller to combine the amaxes of several shards.
-Those that take a `Stack` leave its shards on their devices.
+pass that it costs. Those that take a `Stack` leave its shards on their devices.
 In another `basis`, an array is first padded to that basis's whole blocks.
 """
 
@@ -11,13 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import dispatch, sharded
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.casting import DequantizeBody, Given, QuantizeBody, RoundTripBody
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
-from pallas_kernels.summary import AMAX, Summarize
+from pallas_kernels.summary import AMAX, NOT_AMAX, Summarize
 from pallas_kernels.tile import Shape, Stack
 
 
@@ -40,9 +40,18 @@ def summarize(
     return sharded.run(body, x, [given[q] for q in body.quantizers], impl, basis)
 
 
-def tensor_amax(x: Stack, impl: Implementation = "auto", basis: Basis = UNCHANGED) -> jax.Array:
-    """The bits of the largest magnitude, ignoring NaN."""
-    return summarize(x, AMAX, {}, impl, basis)[0]
+def tensor_amax(
+    x: Stack, axes: Sequence[str], impl: Implementation, basis: Basis, is_backward: bool = False
+) -> jax.Array:
+    """The bits of the largest magnitude on the shards along these mesh axes, ignoring NaN.
+
+    XLA joins all-reduces of one kind, and holds every tensor until the last is ready. A backward
+    pass takes minima, so that the forward pass's tensors need not wait for it.
+    """
+    found = summarize(x, NOT_AMAX if is_backward else AMAX, {}, impl, basis)[0]
+    if axes:
+        found = (lax.pmin if is_backward else lax.pmax)(found, axes)
+    return ~found if is_backward else found
 
 
 def quantize(

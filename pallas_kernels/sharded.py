@@ -24,7 +24,7 @@ from pallas_kernels import compat, dispatch, partitioner, plain_shell
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.dispatch import CompileTarget, Implementation
 from pallas_kernels.partitioner import TensorPass
-from pallas_kernels.summary import AMAX
+from pallas_kernels.summary import AMAX, NOT_AMAX
 from pallas_kernels.tile import Body, Stack, is_symbolic
 
 
@@ -56,7 +56,7 @@ def _lower(platform: str, ctx: Any, *operands: Any, work: TensorPass) -> Any:
         return compat.lower_as(lambda *arrays: [each(*arrays)], ctx, *operands)
 
     # On a GPU, XLA's own reduction finds an amax as fast as a kernel, and compiles far sooner.
-    is_reduction = platform == "cuda" and work.body == AMAX and work.impl == "auto"
+    is_reduction = platform == "cuda" and work.body in (AMAX, NOT_AMAX) and work.impl == "auto"
     if not (is_reduction or is_symbolic(ctx.avals_in[0].shape)):
         if compat.is_for_one_device(ctx):
             return lowered(work.on_one_device)

@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.casting import Values
-from pallas_kernels.floats import INFINITY, bits, constant_bits, from_bits, ordered
+from pallas_kernels.floats import INFINITY, MAGNITUDE, bits, constant_bits, from_bits, ordered
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.terms import Term, Terms
 from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Body, Reduction, Tile, covering
@@ -33,7 +33,14 @@ Across = Callable[[Reduction, jax.Array], jax.Array]
 
 
 def over_mesh(axes: Any, groups: Any = None) -> Across:
-    return lambda how, x: {"min": lax.pmin, "sum": lax.psum}[how](x, axes, axis_index_groups=groups)
+    def across(how: Reduction, x: jax.Array) -> jax.Array:
+        if how == "sum":
+            return lax.psum(x, axes, axis_index_groups=groups)
+        # Unsigned, or XLA would put it in one all-reduce with later tensors' amaxes.
+        unsigned = lax.bitcast_convert_type(x ^ ~MAGNITUDE, jnp.uint32)
+        return bits(lax.pmin(unsigned, axes, axis_index_groups=groups)) ^ ~MAGNITUDE
+
+    return across
 
 
 def _unit(exponent: jax.Array) -> jax.Array:
@@ -168,7 +175,6 @@ class Summarize(Body):
         rules = [field.rule if isinstance(field, Term) else None for field in self._pooled]
         is_count = np.array([bool(rule and rule.is_count) for rule in rules])
         is_float = np.array([zero.dtype == np.float32 for zero in self._pooled.values()])
-        # A minimum, since XLA would put a maximum in one all-reduce with other tensors' amaxes.
         flips = np.array([0 if rule and rule.how == "min" else -1 for rule in rules], np.int32)
         keys = across("min", (summaries ^ flips[None]).min(0)) ^ flips
         if not is_float.any():
@@ -212,7 +218,7 @@ def _about_one_centre(
     return jnp.stack(list(columns.values()), axis=1), centre
 
 
-AMAX = Summarize((Term("amax"),))
+AMAX, NOT_AMAX = Summarize((Term("amax"),)), Summarize((Term("not_amax"),))
 
 
 def recentre(sums: Sequence[Any], shift: Any) -> list[Any]:

@@ -143,6 +143,7 @@ def _scale_key(outside: int) -> Callable[[Terms, Quantizer], jax.Array]:
 RULES: dict[str, TermRule] = {
     "top": TermRule("max", lambda t, _: t.tile.magnitudes(t.loaded)),  # NaN wins
     "amax": TermRule("max", lambda t, _: t.amax(t.tile.own), per_block=True),  # NaN is ignored
+    "not_amax": TermRule("min", lambda t, _: ~choose(t.x != t.x, 0, bits(t.x) & MAGNITUDE)),
     "smallest": TermRule(  # less one, so that a block of zeros wraps to the largest key
         "min", lambda t, _: (t.smallest(t.tile.own) - 1) & MAGNITUDE, per_block=True
     ),

@@ -40,13 +40,10 @@ def given(
     axes: Axes,
     impl: Implementation,
     basis: Basis = UNCHANGED,
+    is_backward: bool = False,
 ) -> dict[Quantizer, Given]:
     """What each quantizer needs from outside a tile. All of them share one pass for the amax."""
-
-    @functools.cache
-    def amax() -> jax.Array:
-        local = operations.tensor_amax(x, impl, basis)
-        return lax.pmax(local, axes) if axes else local
+    amax = functools.cache(lambda: operations.tensor_amax(x, axes, impl, basis, is_backward))
 
     def scale(quantizer: Quantizer) -> Scale | None:
         if quantizer.needs_tensor_amax:

@@ -95,6 +95,7 @@ class Survey:
     view: View
     shape: Shape  # of the whole tensor, over all shards
     impl: Implementation = "auto"
+    is_backward: bool = False  # its amax crosses devices with those of the backward pass
 
     def _places(self, item: Item, name: str) -> list[tuple[Source, Term]]:
         """The passes that hold one of an item's terms."""
@@ -169,7 +170,9 @@ class Survey:
         basis = hadamard.basis(rotated) if rotated else UNCHANGED
 
         def local(matrices: Stack, settings: jax.Array, axes: shards.Axes) -> jax.Array:
-            given = rounding.given(matrices, body.quantizers, settings, axes, self.impl, basis)
+            given = rounding.given(
+                matrices, body.quantizers, settings, axes, self.impl, basis, self.is_backward
+            )
             summary = operations.summarize(matrices, body, given, self.impl, basis)
             return body.merge(summary[None], over_mesh(axes)) if axes else summary
 

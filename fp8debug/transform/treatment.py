@@ -12,7 +12,7 @@ import numpy as np
 from fp8debug.config.rules import GEMMS, Config, Rule
 from fp8debug.config.schedule import Schedule
 from fp8debug.matmuls.gemm import Gemm
-from fp8debug.matmuls.geometry import Tensor
+from fp8debug.matmuls.geometry import BACKWARD, Tensor
 from fp8debug.matmuls.sites import Warn
 from fp8debug.messages import nearest
 from fp8debug.numerics import statistics
@@ -231,7 +231,8 @@ class _Planner:
         where = self._geometry(tensor)
         if not where.experts or not items or tensor in self.casts:
             kind = Statistics if items else Unavailable
-            return [kind(tensor, where, schedule, Survey(tuple(items), where.view, where.shape))]
+            survey = Survey(tuple(items), where.view, where.shape, is_backward=tensor in BACKWARD)
+            return [kind(tensor, where, schedule, survey)]
         by_fill, part = collections.defaultdict(list), experts.one_expert(where)
         for item in items:
             by_fill["zeros" if where.view.batch else fill_for(*item)].append(item)
