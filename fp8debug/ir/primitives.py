@@ -67,9 +67,13 @@ _TABLE = {
     Nature.EXTREME_SHARDS: "pmax pmin",
     Nature.PRODUCT: """dot_general ragged_dot_general conv_general_dilated scaled_dot
         scaled_matmul_wrapper dot_product_attention_fwd_wrapper
-        dot_product_attention_fp8_fwd_wrapper""",
+        dot_product_attention_fp8_fwd_wrapper te_gemm_v2_ffi_wrapper te_grouped_gemm_ffi_wrapper
+        te_fused_attn_forward_ffi_wrapper""",
     Nature.FOREIGN: """ffi_call pallas_call mpmd_map core_map custom_partitioning pure_callback
-        io_callback debug_callback buffer_callback""",
+        io_callback debug_callback buffer_callback tpu_custom_call cudnn_fusion scaled_matmul
+        dot_product_attention_fwd dot_product_attention_fp8_fwd
+        dot_product_attention_bwd dot_product_attention_bwd_wrapper
+        dot_product_attention_fp8_bwd dot_product_attention_fp8_bwd_wrapper""",
     Nature.DTYPE_BOUND: """bitcast_convert_type nextafter complex fft get swap addupdate new_ref
         rng_uniform rng_bit_generator""",
 }
@@ -95,6 +99,8 @@ def mesh_axes(eqn: Eqn) -> frozenset[str]:
 
 
 MATMULS = named(Nature.PRODUCT)
+# They are built for some dtypes only. XLA's own products take any.
+KERNELS = MATMULS - {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 # They leave each number as it is, or as near as its new dtype allows.
 SAME_NUMBERS = named(Nature.TAG, Nature.CAST, Nature.LAYOUT)
 # The same, but that they may leave some numbers of their first operand out, or repeat some.

@@ -9,7 +9,7 @@ from jax import lax
 
 from fp8debug import compat
 from fp8debug.compat import Eqn
-from fp8debug.ir.primitives import Nature, nature_of
+from fp8debug.ir.primitives import KERNELS, Nature, nature_of
 from fp8debug.ir.values import is_float
 
 _DTYPE_PARAMS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
@@ -38,7 +38,7 @@ def as_traced(arrays: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
 def is_fixed(eqn: Eqn) -> bool:
     """Whether the operation can run only in the dtypes it was traced in."""
     name = eqn.primitive.name
-    if nature_of(eqn) in (Nature.DTYPE_BOUND, Nature.FOREIGN):
+    if name in KERNELS or nature_of(eqn) in (Nature.DTYPE_BOUND, Nature.FOREIGN):
         return True
     is_complex = lambda atom: jnp.issubdtype(getattr(atom.aval, "dtype", bool), jnp.complexfloating)
     holds_code = name not in _SCATTERS and bool(compat.inner_jaxprs(eqn))
