@@ -79,7 +79,14 @@ class _Index:
                     exact.append(reading)
                 elif is_remat or _contracts_alike(matmul, reading):
                     loose.append(reading)
-        return exact or loose
+        if exact or not loose:
+            return exact
+        # Where a weight is used as `w` and as `w.T`, each use's dgrad looks like the other's fprop.
+        dgrads = [reading for reading in self.derivatives(matmul) if reading.role == "dgrad"]
+        on_its_line = lambda found: any(
+            r.site.scope.code[:1] == matmul.scope.code[:1] for r in found
+        )
+        return loose if not dgrads or on_its_line(loose) > on_its_line(dgrads) else []
 
     def derivatives(self, matmul: Matmul) -> list[Reading]:
         """The readings that the strongest evidence allows."""
