@@ -5,6 +5,7 @@ way in, and what the function changed in them (BatchNorm statistics, RNG counts)
 """
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ class Program:
     finish: Callable[[Sequence[Any]], Any]
     nnx_argnums: frozenset[int]
     changed: tuple[str, ...]  # the paths of the NNX variables that make up the remaining outputs
+    names: tuple[str, ...] = ()  # what the function calls its first positional arguments
 
     def argument(self, argnum: int, keyword: str = "params_argnum") -> Any:
         """A positional argument's part of `layout`."""
@@ -125,7 +127,15 @@ def trace(
     nnx_argnums = frozenset(i for i, arg in enumerate(args) if holds_nnx(arg))
     spell = lambda path: jax.tree_util.keystr(path[1:-1], simple=True, separator="/")
     changed = tuple(spell(path) for path, _ in jax.tree.leaves_with_path(shapes[1]))
-    return Program(jaxpr, inputs, layout, shapes[0], finish, nnx_argnums, changed)
+    return Program(jaxpr, inputs, layout, shapes[0], finish, nnx_argnums, changed, _names(fn))
+
+
+def _names(fn: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):  # Not every callable has a signature.
+        return ()
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
 def _split(objects: dict[int, Any]) -> tuple[dict[int, Any], Callable[[Any], dict[int, Any]]]:
