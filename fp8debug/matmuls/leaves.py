@@ -10,6 +10,7 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
 from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, is_nnx_variable
+from fp8debug.matmuls import batches
 
 Argnums = int | Sequence[int]
 # Boxes: an NNX variable's or nn.Partitioned's `value`, and qwix's `array.qvalue`.
@@ -37,6 +38,8 @@ class Parameters:
             by_identity = {id(x): leaf for x, leaf in named_leaves(params) if is_array(x)}
             given = ((i, by_identity.get(id(x))) for i, x in enumerate(program.inputs))
             return cls({i: leaf for i, leaf in given if leaf}, by_identity)
+        if params_argnum == 0 and not names and program.layout[0]:
+            params_argnum = batches.weights_argnum(program.jaxpr, _places(program))
         inputs: dict[int, Leaf] = {}
         for argnum in _argnums(params_argnum):
             taken = {leaf.name for leaf in inputs.values()}  # A teacher has its student's names.
@@ -45,6 +48,19 @@ class Parameters:
                     name = f"arg{argnum}/{leaf.name}" if leaf.name in taken else leaf.name
                     inputs[x.index] = leaf._replace(name=name)
         return cls(_renamed(inputs, names) if names else inputs, {})
+
+
+def _places(program: Program) -> dict[int, batches.Place]:
+    """Of the inputs that are passed by position."""
+    names = itertools.chain(program.names, itertools.repeat(""))
+    return {
+        x.index: batches.Place(
+            argnum, name + jax.tree_util.keystr(path), program.inputs[x.index].ndim
+        )
+        for argnum, (name, tree) in enumerate(zip(names, program.layout[0], strict=False))
+        for path, x in jax.tree.leaves_with_path(tree)
+        if isinstance(x, Input)
+    }
 
 
 def _argnums(given: Argnums | None) -> list[int]:

@@ -152,3 +152,58 @@ def test_a_site_keeps_its_precision(config):
     text = jax.jit(fd.value_and_grad(lambda *a: fn(*a).sum(), config)).lower(STACK[0], X).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def tied(h, w):
+    return jnp.tanh(jnp.tanh(h @ w) @ w.T)
+
+
+def scanned(layer):
+    return lambda h, stack: lax.scan(lambda h, w: (layer(h, w), None), h, stack)[0]
+
+
+def in_a_branch(layer):
+    return lambda h, w: lax.cond(h.sum() < 1e9, layer, lambda h, w: h, h, w)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda h, stack: tied(tied(h, stack[0]), stack[1]),
+        scanned(tied),
+        scanned(in_a_branch(tied)),
+        in_a_branch(scanned(jax.checkpoint(tied))),
+    ],
+    ids=["unrolled", "scan", "cond in scan", "remat in scan in cond"],
+)
+def test_a_weight_that_is_also_used_transposed_keeps_both_dgrads(model):
+    a, b = stack = normal(1, 2, 8, 16, scale=0.3)
+    loss = lambda p, x: (model(x, p["w"]) ** 2).sum() / 2
+    watch = fd.Watch(["cur_amax", "l1_norm"], tensors=TENSORS)
+    _, snapshot = jax.jit(fd.value_and_grad(loss, watch))({"w": stack}, X)
+    names = "w@0", "w@0#1", "w@1", "w@1#1"
+    assert_records(snapshot.records(), dict(zip(names, tanh_net([a, a.T, b, b.T], X), strict=True)))
+
+
+LAYERS = {"up": 2 * np.eye(8, dtype="float32"), "down": 3 * np.eye(8, dtype="float32")}
+two_layers = lambda h, layers: jax.nn.relu(h @ layers["up"]) @ layers["down"]
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x, layers: two_layers(x, layers), lambda h, params: two_layers(h, params)]
+)
+def test_a_batch_that_comes_first_is_not_taken_for_the_weights(fn):
+    _, snapshot = fd.collect(jax.jit(fn), fd.Watch("cur_amax", tensors="weight"))(X, LAYERS)
+    assert {r.layer: r.stats["cur_amax"] for r in snapshot.records()} == {"up": 2, "down": 3}
+    assert fd.find_nonfinite(fn, X, LAYERS | {"down": 1e38 * LAYERS["down"]}).layer == "down"
+
+
+@pytest.mark.parametrize("call", [fd.sites, fd.diagnose, fd.check_range, fd.sensitivity])
+def test_a_first_argument_that_may_be_a_batch_is_refused(call):
+    with pytest.raises(ValueError, match=r"params_argnum=1, or params_argnum=\(0,\)"):
+        call(lambda a, b: two_layers(a, b).sum(), X, LAYERS)
+
+
+def test_a_first_argument_stays_the_weights_if_it_is_called_so_or_given_as_a_tuple():
+    assert [s.weight_shape for s in fd.sites(lambda w, p: w @ p, X, LAYERS["up"])] == [(2, 8)]
+    assert [s.weight_shape for s in fd.sites(two_layers, X, LAYERS, params_argnum=(0,))] == [(2, 8)]
