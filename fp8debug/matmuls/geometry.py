@@ -81,7 +81,7 @@ def tensors_of(site: Matmul) -> dict[str, Tensor]:
     sizes = {axis: size for axis, size in sizes.items() if axis not in site.stage_axes}
     in_order = lambda axes: tuple(axis for axis in sizes if axis in axes)
     x, w = (site.origins[side].varies for side in (1 - site.side, site.side))
-    atoms = [site.eqn.invars[site.form.operands[side]] for side in (1 - site.side, site.side)]
+    atoms = [site.operand(side) for side in (1 - site.side, site.side)]
     avals: list[Any] = [atom.aval for atom in (*atoms, site.eqn.outvars[0])]
     experts = avals[1].shape[site.views.second.batch[0]] if site.form.offsets else 0
     by_expert = _expert_axes(site) if experts else frozenset()
