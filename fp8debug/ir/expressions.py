@@ -5,10 +5,11 @@ layout and dtype. So a value is known again where a backward pass meets it: as a
 went through scans, branches and shards, or as what `jax.checkpoint` computes a second time.
 """
 
+import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +18,14 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.compat import Eqn
+from fp8debug.ir import te_casts
 from fp8debug.ir.flow import Flow, Frame, Scope
 from fp8debug.ir.primitives import SAME_NUMBERS, Nature, nature_of
 from fp8debug.ir.walker import BACKWARD_PASS, Control, Path
 
 # The arrays of a running program.
 Known = MutableMapping["Expression", Any]
+_NO_NUMBER = -1
 _REQUANTIZES = (Nature.SCALE, Nature.CLIP, Nature.ROUND, Nature.ADD, Nature.MOVE)
 
 
@@ -35,6 +38,20 @@ class Expression:
     inputs: tuple["Expression", ...] = ()
     position: int = 0  # among the equation's outputs
     constant: Any = None
+    compute: Callable[..., jax.Array] | None = None  # from the inputs, where no equation does it
+
+    @classmethod
+    def of(
+        cls, compute: Callable[..., jax.Array], shape: Sequence[int], *inputs: "Expression"
+    ) -> "Expression":
+        """A value that the program does not have, but that follows from some of its own."""
+        aval = jax.ShapeDtypeStruct(shape, np.float32)
+        return cls(aval, _NO_NUMBER, _NO_NUMBER, inputs=inputs, compute=compute)
+
+    def reshaped(self, shape: Sequence[int]) -> "Expression":
+        aval = self.aval.update(shape=shape, sharding=self.aval.sharding.update(spec=jax.P()))
+        reshape = lambda x: x.reshape(shape)
+        return Expression(aval, self.number, self.root, inputs=(self,), compute=reshape)
 
     @property
     def primitive(self) -> str:
@@ -50,6 +67,8 @@ class Expression:
     def value(self, known: Known) -> Any:
         """Looks the value up. If the program has it only inside a call, or later, computes it."""
         if self not in known:
+            if self.compute:
+                return self.compute(*(expression.value(known) for expression in self.inputs))
             if self.eqn is None:
                 assert self.constant is not None
                 return self.constant
@@ -70,7 +89,7 @@ class Expression:
             if (
                 nature_of(expression.eqn) is Nature.PRODUCT
                 if expression.eqn
-                else expression.constant is None
+                else expression.constant is None and not expression.compute
             ):
                 return False
         return True
@@ -94,6 +113,8 @@ class Expressions(Flow[Expression]):
     def __init__(self) -> None:
         self.equations: dict[Path, Wiring] = {}
         self.arguments: dict[Path, list[Expression]] = {}  # of each body
+        # What is computed from each number, in the program's order.
+        self.users: dict[int, list[Expression]] = collections.defaultdict(list)
         self._numbers: dict[Hashable, int] = {}
         self._keys: list[Any] = []
         self._roots: dict[int, int] = {}
@@ -147,7 +168,12 @@ class Expressions(Flow[Expression]):
                 operands = tuple(x.number for x in inputs)
                 number = self._number(eqn.primitive, _hashable(eqn.params), operands, position)
                 root = _root(eqn, inputs)
+                if te_casts.is_copy(eqn, position):  # Both copies stand for one tensor.
+                    is_fused = eqn.primitive.name in te_casts.FUSED
+                    root = (outputs[0].root if outputs else None) if is_fused else inputs[0].root
             outputs.append(self._made(var.aval, number, root, **made))
+        for number in {x.number for x in inputs} - {x.number for x in outputs}:
+            self.users[number] += outputs[:1]
         self.equations[scope.path] = Wiring(inputs, outputs)
         return outputs
 

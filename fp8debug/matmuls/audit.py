@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import jax
 
 from fp8debug.ir.expressions import Expression, Expressions, Known
+from fp8debug.matmuls import undoing
 from fp8debug.matmuls.casts import OwnCast, wide
 from fp8debug.matmuls.matmul import Matmul
 from fp8debug.matmuls.origins import is_narrow
@@ -35,40 +36,68 @@ def audit_of(
     operands = {name: matmul.operand(side) for name, side in sides.items()}
     raw = {name for name, operand in operands.items() if is_narrow(operand.aval.dtype)}
     rounded = {name for name, side in sides.items() if matmul.origins[side].is_rounded}
-    if not raw and not rounded:
+    codes = raw | {name for name, side in sides.items() if matmul.origins[side].is_codes}
+    if not codes and not rounded:
         return None
     held, earlier = expressions.in_reach(matmul.path), forward.casts if forward else {}
-    casts = {
-        name: cast
-        for name, operand in operands.items()
-        if (cast := OwnCast.behind(operand)) and all(x.follows_from(held) for x in cast.needs)
-    }
+    found, casts = _casts(matmul, sides, earlier, expressions)
+    casts = {name: c for name, c in casts.items() if all(x.follows_from(held) for x in c.needs)}
     first, second = sides
     if "gradient" in casts:
-        casts["gradient"] = casts["gradient"].unfolded(casts.get(second) or earlier.get(second))
+        casts["gradient"] = casts["gradient"].unfolded(found.get(second) or earlier.get(second))
     is_folded = first in casts and bool(casts[first].folded)
 
     def factor(name: str) -> Restore | None:
-        cast, operand = casts.get(name), operands[name]
+        cast, operand, saved = casts.get(name), operands[name], earlier.get(name)
+        is_saved = saved and operand.number == saved.after[-1].number
+        if name == second and is_folded and name in codes and (is_saved or name in found):
+            return _rescaled(operand, None, held)
         if cast:
-            whole = cast.codes if name == second and is_folded else cast.restored
-            return None if cast.is_written else whole
-        saved = earlier.get(name)
-        if saved and operand.number == saved.after[-1].number:
-            return _rescaled(operand, None if is_folded else saved, held)
-        return None if name in raw else functools.partial(wide, operand)
+            return None if cast.is_written else cast.restored
+        if is_saved and name in codes and first in casts:
+            return _rescaled(operand, saved, held)
+        return None if name in codes else functools.partial(wide, operand)
 
     factors = {name: restore for name in sides if (restore := factor(name))}
-    unavailable = raw - casts.keys()
-    if (not casts and not raw) or (
-        matmul.form and matmul.form.is_opaque and not matmul.form.offsets
-    ):
-        factors = {}  # The program's own result is the true one.
+    unavailable, form = codes - casts.keys(), matmul.form
+    assert form
+    if form.is_opaque and (form.scales or not form.offsets):
+        # A kernel's own result is the true one, unless a scale is left to take out.
+        is_true = all(len(cast.later) <= bool(form.scales) for cast in casts.values())
+        unavailable, factors = unavailable if is_true else unavailable | {result}, {}
+    elif not casts and not codes:
+        factors = {}
     elif len(factors) < 2 or _is_in_pieces(matmul, sides[second], forward):
         unavailable, factors = unavailable | {result}, {}
-    unfollowed = frozenset((rounded | raw) - casts.keys())
-    is_quantized = bool(raw) or any(not cast.is_written for cast in casts.values())
+    unfollowed = frozenset((rounded | codes) - casts.keys())
+    is_quantized = bool(raw) or any(not cast.is_written for cast in found.values())
     return Audit(casts, unfollowed, frozenset(unavailable), factors, is_quantized)
+
+
+def _casts(
+    matmul: Matmul, sides: Mapping[str, int], earlier: Mapping[str, OwnCast], values: Expressions
+) -> tuple[dict[str, OwnCast], dict[str, OwnCast]]:
+    """The operands' casts; and those of them whose scale is seen to be taken out again."""
+    assert matmul.form
+    later, scales = undoing.later_steps(matmul, values), matmul.form.scales
+    factors = [step.factor for step in later]
+    found, casts = {}, {}
+    for name, side in sides.items():
+        operand = matmul.operand(side)
+        if scales and (cast := OwnCast.in_kernel(operand, matmul.inputs[scales[side]])):
+            found[name] = casts[name] = cast
+        elif cast := OwnCast.behind(operand, factors, values.users):
+            found[name] = cast
+    for (name, side), other in zip(sides.items(), reversed([*sides]), strict=True):
+        if (cast := found.get(name)) and name not in casts:
+            rival = found.get(other) or earlier.get(other)
+            if (
+                cast := cast
+                if cast.is_written
+                else undoing.undone(cast, rival, matmul, side, later)
+            ):
+                casts[name] = cast
+    return found, casts
 
 
 def _rescaled(codes: Expression, cast: OwnCast | None, held: set[Expression]) -> Restore | None:

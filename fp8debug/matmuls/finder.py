@@ -11,7 +11,7 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.config.kernels import Kernel
-from fp8debug.ir import walker
+from fp8debug.ir import te_casts, walker
 from fp8debug.ir.expressions import Expression, Expressions
 from fp8debug.ir.flow import Flow, Frame, Scope
 from fp8debug.ir.primitives import Nature, mesh_axes, nature_of
@@ -49,12 +49,13 @@ class Finder(Flow[Origin]):
                 inputs=frozenset([] if index is None else [index]),
                 is_stored_narrow=leaf.is_quantized or origins.is_narrow(dtype),
             )
-            return Origin(weight, varies=varies)
+            return Origin(weight, varies=varies, is_codes=origins.is_narrow(dtype))
         if compat.manual_axes() and not compat.tracks_varying_axes():
             # Types say nothing here, so assume data parallelism.
             varies = frozenset(compat.manual_axes())
         data = Data.NUMBER if math.prod(shape) == 1 else Data.ARRAY
-        return Origin(data=data, varies=varies, is_rounded=origins.is_narrow_float(dtype))
+        is_narrow = origins.is_narrow_float(dtype)
+        return Origin(data=data, varies=varies, is_rounded=is_narrow, is_codes=is_narrow)
 
     def constant(self, value: Any) -> Origin:
         leaf = self.parameters.by_identity.get(id(value))
@@ -84,6 +85,7 @@ class Finder(Flow[Origin]):
     def widen(self, entered: Origin, produced: Origin) -> Origin:
         both = origins.join([entered, produced])
         both = replace(both, is_rounded=entered.is_rounded or produced.is_rounded)
+        both = replace(both, is_codes=entered.is_codes or produced.is_codes)
         old, new = entered.weight, produced.weight
         if old and new and (old == new or (produced.is_update and old.names == new.names)):
             return replace(both, weight=replace(old, changes=new.changes or old.changes))
@@ -121,7 +123,7 @@ class Finder(Flow[Origin]):
     def operation(self, scope: Scope, inputs: list[Origin]) -> list[Origin]:
         eqn, operands = scope.eqn, self.expressions.equations[scope.path].inputs
         if form := kernels.form_of(eqn, self.declared):
-            return self._matmul(scope, form, inputs, operands)
+            return self._matmul(scope, form, inputs, form.unpack(operands))
         if nature_of(eqn) is Nature.SUM_SHARDS:
             self._note_sum(inputs, mesh_axes(eqn))
         if reason := _hidden(scope, inputs):
@@ -135,10 +137,13 @@ class Finder(Flow[Origin]):
     ) -> list[Origin]:
         pair = tuple(inputs[i] for i in form.operands)
         side, weight, reason = _roles(scope, pair)
+        is_integer = all(operands[i].aval.dtype == np.int32 for i in form.operands)
+        if is_integer and all(operands[i].follows_from(set()) for i in form.operands):
+            reason = reasons.CONSTANTS  # as a Hadamard matrix is made
         reason = reason or _obstacle(scope, form, side) if form.contracts else reasons.NOT_A_GEMM
-        flops = flops_of(scope.eqn, form, side)
+        flops = flops_of(scope.eqn, form, side, operands)
         self.found[scope.path] = Matmul(scope, form, operands, pair, side, reason, weight, flops)
-        if reason is reasons.WEIGHTS_ONLY or (
+        if reason in (reasons.WEIGHTS_ONLY, reasons.CONSTANTS) or (
             reason is reasons.NOT_A_GEMM and not scope.is_transposed
         ):
             return origins.follow(scope, inputs, operands)
@@ -200,7 +205,7 @@ def _hidden(scope: Scope, inputs: Sequence[Origin]) -> Reason | None:
     name, nature = eqn.primitive.name, nature_of(eqn)
     has_weight = bool(_matrices(inputs)) and bool(eqn.outvars)
     has_data = any(not o.weight and o.data is Data.ARRAY for o in inputs)
-    if nature is Nature.FOREIGN and has_weight:
+    if nature is Nature.FOREIGN and has_weight and name not in te_casts.NO_PRODUCTS:
         if any(o.is_update for o in inputs) and not scope.is_differentiated:
             return reasons.OPTIMIZER
         return reasons.undeclared(kernels.called(eqn)) if has_data else reasons.PREPARES

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fp8debug.compat import Eqn
+from fp8debug.ir.expressions import Expression
 from fp8debug.numerics.view import View
 
 Labels = tuple[Hashable, ...]
@@ -34,6 +35,14 @@ class Form:
     # From the equation's inputs: the first row of each expert, then the end of the last.
     offsets: Callable[[Sequence[Any]], jax.Array] | None = None
     is_opaque: bool = False  # a kernel, which takes no other dtype, and applies any scales itself
+    scales: tuple[int, int] | None = None  # the inputs that such a kernel multiplies its codes by
+    # The equation's inputs, with operands and scales in the shapes that the labels describe.
+    unpack: Callable[[Sequence[Expression]], list[Expression]] = list
+
+    def kept(self, side: int) -> dict[int, int]:
+        """For each axis of the result that comes from an operand, that operand's axis."""
+        own = self.labels[side]
+        return {axis: own.index(x) for axis, x in enumerate(self.labels[2]) if x in own}
 
     @property
     def contracts(self) -> bool:
@@ -68,6 +77,9 @@ class Convolution(Form):
 
     contracts = True  # pyright: ignore
 
+    def kept(self, side: int) -> dict[int, int]:
+        return {self.labels[2][side]: self.labels[side][0]}  # pyright: ignore
+
     def views(self, second: int, order: Sequence[int] | None = None) -> Views | None:
         image, kernel, result = (tuple(map(int, spec)) for spec in self.labels)  # pyright: ignore
         if second != 1:
@@ -75,6 +87,16 @@ class Convolution(Form):
         # Each tap of the filter is a matrix of its own, so that blocks run along the channels.
         taps = View.of(len(image), kernel[1:2], sorted(kernel[2:]))
         return Views(View.of(len(image), image[1:2]), taps, View.of(len(image), result[1:2]))
+
+
+def spread(scales: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """A kernel's scales, one for a block or for all, with one for each element."""
+    scales = scales.astype(jnp.float32)
+    if scales.size == 1:
+        return scales.reshape(())
+    for axis, (blocks, length) in enumerate(zip(scales.shape, shape, strict=True)):
+        scales = jnp.repeat(scales, length // blocks, axis) if blocks < length else scales
+    return scales
 
 
 def dot_labels(eqn: Eqn, numbers: Any, operands: Sequence[int] = (0, 1)) -> Any:
@@ -113,8 +135,8 @@ FORMS: dict[str, Callable[[Eqn], Form | None]] = {
     "dot_general": _dot,
     "ragged_dot_general": _ragged_dot,
     "conv_general_dilated": lambda eqn: Convolution(tuple(eqn.params["dimension_numbers"])),
-    "scaled_dot": lambda eqn: dataclasses.replace(_dot(eqn), is_opaque=True),
+    "scaled_dot": lambda eqn: dataclasses.replace(_dot(eqn), is_opaque=True, scales=(2, 3)),
     "scaled_matmul_wrapper": lambda eqn: Form(
-        (tuple("bmk"), tuple("bnk"), tuple("bmn")), is_opaque=True
+        (tuple("bmk"), tuple("bnk"), tuple("bmn")), is_opaque=True, scales=(2, 3)
     ),
 }

@@ -11,7 +11,8 @@ from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.config.kernels import Kernel, fits
 from fp8debug.ir.primitives import Nature, nature_of
-from fp8debug.matmuls.forms import EXPERT, FORMS, Form, dot_labels
+from fp8debug.matmuls import te_gemms
+from fp8debug.matmuls.forms import EXPERT, FORMS, Form
 
 
 def form_of(eqn: Eqn, declared: Sequence[Kernel]) -> Form | None:
@@ -19,12 +20,14 @@ def form_of(eqn: Eqn, declared: Sequence[Kernel]) -> Form | None:
     name = eqn.primitive.name
     if name in FORMS:
         return FORMS[name](eqn)
+    if name.startswith("te_gemm") and "contracting_dims" in eqn.params:
+        return _if_it_fits(eqn, te_gemms.dense(eqn))
+    if name == "te_grouped_gemm_ffi_wrapper" and "out_shape" in eqn.params:
+        return te_gemms.grouped(eqn)
     if nature_of(eqn) is not Nature.FOREIGN:
         return None
     if kernels := [kernel for kernel in declared if kernel.name == called(eqn)]:
         return _declared(eqn, kernels)
-    if name.startswith("te_gemm") and "contracting_dims" in eqn.params:
-        return _transformer_engine(eqn)
     return _megablox(eqn) if name == "pallas_call" else None
 
 
@@ -53,16 +56,6 @@ def _declared(eqn: Eqn, kernels: Sequence[Kernel]) -> Form:
         f"{kernels[0]} does not fit the call, which takes arrays of shapes {shapes} and first "
         f"gives one of {result}. Correct its subscripts or operands."
     )
-
-
-def _transformer_engine(eqn: Eqn) -> Form | None:
-    """Each operand is followed by its scales. The result is as `dot_general`'s."""
-    operands, contracted = (0, 2), []
-    for position, axes in zip(operands, eqn.params["contracting_dims"], strict=True):
-        rank = eqn.invars[position].aval.ndim  # pyright: ignore
-        contracted.append([axis % rank for axis in jax.tree.leaves(axes)])
-    labels = dot_labels(eqn, (contracted, ((), ())), operands)
-    return _if_it_fits(eqn, Form(labels, operands, is_opaque=True))
 
 
 def _megablox(eqn: Eqn) -> Form | None:

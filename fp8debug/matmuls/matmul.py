@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -148,10 +147,10 @@ class Matmul:
         return repeats or bool(self.scope.within(Control.WHILE))
 
 
-def flops_of(eqn: Eqn, form: Form, side: int) -> int:
+def flops_of(eqn: Eqn, form: Form, side: int, inputs: Sequence[Expression]) -> int:
     if not (views := form.views(side) or form.views(1 - side)):
         return 0
-    second: Any = eqn.invars[form.operands[side if form.views(side) else 1 - side]]
+    second = inputs[form.operands[side if form.views(side) else 1 - side]]
     taps, _, depth = views.second.shape(second.aval.shape)
     size = math.prod(eqn.outvars[0].aval.shape)  # pyright: ignore
     return 2 * size * depth * (taps if isinstance(form, Convolution) else 1)

@@ -14,6 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from fp8debug.compat import Eqn
+from fp8debug.ir import te_casts
 from fp8debug.ir.expressions import Expression
 from fp8debug.ir.flow import Scope
 from fp8debug.ir.primitives import SAME_NUMBERS, Nature, mesh_axes, nature_of
@@ -75,6 +76,7 @@ class Origin:
     addends: frozenset[tuple[Path, frozenset[str]]] = frozenset()
     is_update: bool = False  # made from a weight's gradient
     is_rounded: bool = False  # its numbers were held in 8 bits or fewer
+    is_codes: bool = False  # and have not been multiplied by anything since
     mixed_with: str = ""  # a weight of its shape that went into it
     # For the result of a branch: the number of its predicate, and its origin in each case.
     predicate: int | None = None
@@ -111,6 +113,7 @@ def join(origins: Sequence[Origin]) -> Origin:
 def either(origins: Sequence[Origin]) -> Origin:
     """The origin of a value that the run chooses among these."""
     origin = replace(join(origins), is_rounded=any(o.is_rounded for o in origins))
+    origin = replace(origin, is_codes=any(o.is_codes for o in origins))
     if not (weight := origin.weight):
         return origin
     rivals = [o.weight for o in origins if o.weight and o.weight.size == weight.size]
@@ -133,13 +136,19 @@ def follow(scope: Scope, inputs: Sequence[Origin], operands: Sequence[Expression
         is_rounded=_is_rounded(eqn, inputs, operands),
     )
     origin = replace(origin, varies=_varies(eqn, origin.varies))
+    origin = replace(origin, is_codes=_is_codes(eqn, origin, inputs, operands))
     if scope.is_transposed and eqn.primitive.name == "scatter-add":  # an embedding's gradient
         origin = replace(origin, is_update=True)
     outputs = []
     for position, var in enumerate(eqn.outvars):
+        if te_casts.is_copy(eqn, position):
+            outputs.append(_quantized(eqn, position, inputs))
+            continue
         shape = getattr(var.aval, "shape", ())
         weight = _weight(eqn, inputs, operands, position) if inputs else None
-        if weight and len(weight.axes) != len(shape):
+        if inputs and inputs[0].is_codes and nature_of(eqn) is Nature.TAG:
+            weight = weight and inputs[0].weight  # Flat codes keep their tensor's axes.
+        elif weight and len(weight.axes) != len(shape):
             weight = replace(weight, axes=(Axis(),) * len(shape))
         if weight and math.prod(shape) == 1:  # A scale made from a long history names no site.
             weight = replace(weight, size=1)
@@ -147,6 +156,16 @@ def follow(scope: Scope, inputs: Sequence[Origin], operands: Sequence[Expression
         mixed = "" if weight else _mixed_with(inputs, operands, shape)
         outputs.append(replace(origin, weight=weight, data=data, mixed_with=mixed))
     return outputs
+
+
+def _quantized(eqn: Eqn, position: int, inputs: Sequence[Origin]) -> Origin:
+    """A copy that one of Transformer Engine's kernels gives."""
+    origin = join(inputs if eqn.primitive.name in te_casts.FUSED else inputs[:1])
+    if weight := origin.weight:
+        order = te_casts.order_of(eqn, position)
+        known = len(weight.axes) == len(order)
+        weight = replace(weight, axes=tuple(weight.axes[i] if known else Axis() for i in order))
+    return replace(origin, weight=weight, is_rounded=True, is_codes=True)
 
 
 def _data(
@@ -328,6 +347,19 @@ def _is_rounded(eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expressio
             for o, x in zip(inputs, operands, strict=True)
         )
     return any(o.is_rounded for o in main)
+
+
+def _is_codes(
+    eqn: Eqn, origin: Origin, inputs: Sequence[Origin], operands: Sequence[Expression]
+) -> bool:
+    is_stored = bool(origin.weight and origin.weight.is_stored_narrow)
+    if not (origin.is_rounded or is_stored) or nature_of(eqn) is Nature.SCALE or not eqn.outvars:
+        return False
+    if is_narrow(getattr(eqn.outvars[0].aval, "dtype", bool)):
+        return True
+    largest = max(x.extent for x in operands)
+    pairs = [*zip(inputs, operands, strict=True)][: 1 if eqn.primitive.name == "gather" else None]
+    return any(o.is_codes and x.extent == largest for o, x in pairs)
 
 
 def _varies(eqn: Eqn, varies: frozenset[str]) -> frozenset[str]:

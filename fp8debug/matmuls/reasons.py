@@ -13,6 +13,7 @@ NOT_A_GEMM = Reason("it contracts nothing", is_gap=False)
 ATTENTION = Reason("it multiplies two activations; Config(attention=True) watches it", is_gap=False)
 OPTIMIZER = Reason("it is a part of the optimizer", is_gap=False)
 DERIVATIVE = Reason("it is a part of a derivative, and takes no weight", is_gap=False)
+CONSTANTS = Reason("it multiplies two integer constants", is_gap=False)
 PREPARES = Reason("only weights enter it, and no activation", is_gap=False)
 NO_WEIGHT = Reason(
     "neither operand is made from parameters; if one is a weight, add its argument to "

@@ -224,6 +224,7 @@ def test_a_programs_own_limit_counts_as_overflow(dtype, first_clipped):
         lambda x: narrowed((x - x.min()) / 0.1, "int8"),
         lambda x: narrowed((x + 4) / 0.1, "uint8"),
         lambda x: narrowed(x / 0.1 - 30, E4M3),
+        lambda x: narrowed((x - 0.5) / 0.1, "int8") * 0.1,
     ],
 )
 def test_a_zero_point_that_is_taken_out_after_the_matmul_gives_no_error_figure(codes):
@@ -231,3 +232,138 @@ def test_a_zero_point_that_is_taken_out_after_the_matmul_gives_no_error_figure(c
     with pytest.warns(UserWarning, match="cannot be followed"):
         (record,) = watched({"w": jnp.eye(16)}, normal(0, 4, 16))[1].records()
     assert (record.stats, record.unavailable) == ({}, ("mse",))
+
+
+W, ROWS = normal(1, 16, 16) * np.exp2(normal(2, 16, 1) + normal(3, 16)), normal(4, 16, 16)
+decibels = lambda x, used: 20 * np.log10(np.linalg.norm(x) / np.linalg.norm(np.float64(used) - x))
+
+
+def audited(fn, tensor="weight", stats=("cur_amax", "sqnr_db")):
+    (record,) = fd.collect(fn, fd.Watch(list(stats), tensors=tensor))(W, ROWS)[1].records()
+    return record
+
+
+def quantized(w, axis):
+    """It works on NumPy's arrays and on JAX's."""
+    scale = abs(w).max(axis, keepdims=True) / 448
+    return (w / scale).astype(E4M3).astype("float32"), scale
+
+
+# The axis that a scale is taken over, and what the program multiplies back by.
+UNDONE = {
+    "rightly": (0, lambda s: s),
+    "in another form": (0, lambda s: (s * s) ** 0.5),
+    "along the other axis": (1, lambda s: s.T),
+    "in reverse": (0, lambda s: s[:, ::-1]),
+    "by their mean": (0, lambda s: s.mean()),
+    "twice over": (0, lambda s: s * 2),
+    "by a division": (0, lambda s: 1 / s),
+}
+
+
+@pytest.mark.parametrize("is_restored_first", [True, False])
+@pytest.mark.parametrize("how", UNDONE)
+def test_an_operand_is_measured_with_the_scale_that_the_program_puts_back(how, is_restored_first):
+    axis, back = UNDONE[how]
+
+    def fn(w, x):
+        codes, scale = quantized(w, axis)
+        return x @ (codes * back(scale)) if is_restored_first else x @ codes * back(scale)
+
+    codes, scale = quantized(W, axis)
+    used = np.float64(codes) * back(scale)
+    want = {"cur_amax": abs(W).max(), "sqnr_db": decibels(W, used)}
+    assert audited(fn).stats == pytest.approx(want, abs=1e-3)
+    output = audited(fn, "output", ["cur_amax"]).stats["cur_amax"]
+    assert output == pytest.approx(abs(ROWS @ used).max(), 1e-5)
+
+
+def test_two_scales_that_come_back_as_one_product_are_told_apart():
+    def fn(w, x):
+        (a, rows), (b, columns) = quantized(x, 1), quantized(w, 1)
+        return (a @ b).T * (columns * rows.T) * 0.125
+
+    (a, rows), (b, columns) = quantized(ROWS, 1), quantized(W, 1)
+    assert audited(fn).stats["sqnr_db"] == pytest.approx(decibels(W, b * columns.T), abs=1e-3)
+    got = audited(fn, "activation").stats["sqnr_db"]
+    assert got == pytest.approx(decibels(ROWS, a * rows), abs=1e-3)
+
+
+def test_a_gain_on_the_restored_values_is_the_models():
+    fn = lambda w, x: x @ (jnp.multiply(*quantized(w, 0)) * 3)
+    want = {"cur_amax": 3 * abs(W).max(), "sqnr_db": decibels(W, np.multiply(*quantized(W, 0)))}
+    assert audited(fn).stats == pytest.approx(want, 1e-5)
+
+
+@pytest.mark.parametrize("scales", [lambda s: s, lambda s: s[::-1]])
+def test_a_kernels_operand_is_measured_with_the_scales_that_the_kernel_gets(scales):
+    def blocks(w, xp):
+        scale = xp.exp2(xp.ceil(xp.log2(abs(w).max(0, keepdims=True) / 448)))
+        return (w / scale).astype(E4M3), scales(scale.T).T
+
+    def fn(w, x):
+        codes, scale = blocks(w, jnp)
+        return jax.lax.scaled_dot(x.astype(E4M3), codes, rhs_scale=scale.astype("float8_e8m0fnu"))
+
+    codes, scale = blocks(W, np)
+    want = decibels(W, np.float64(codes) * scale)
+    assert audited(fn).stats["sqnr_db"] == pytest.approx(want, abs=1e-3)
+
+
+CLIPPED = {
+    "ahead of the scale": lambda x: narrowed(jnp.clip(x, -1.5, 1.5) / (1.5 / 127), "int8"),
+    "between its steps": lambda x: narrowed(jnp.clip(x / 1.5, -1, 1) * 127, "int8"),
+}
+
+
+@pytest.mark.parametrize("where", CLIPPED)
+def test_a_clip_that_sets_the_scales_range_is_the_casts(where):
+    fn = lambda w, x: (CLIPPED[where](x) * (1.5 / 127)) @ w
+    used = np.round(ROWS.clip(-1.5, 1.5) * 127 / 1.5) * 1.5 / 127
+    want = {"cur_amax": abs(ROWS).max(), "sqnr_db": decibels(ROWS, used)}
+    want["overflows%"] = 100 * np.mean(abs(ROWS) > 1.5)
+    assert audited(fn, "activation", want).stats == pytest.approx(want, 1e-4)
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.relu6])
+def test_a_relu_ahead_of_the_scale_is_the_models(activation):
+    fn = lambda w, x: jnp.multiply(*quantized(activation(4 * x), 1)) @ w
+    x = np.array(activation(4 * ROWS))
+    want = {"cur_amax": x.max(), "sqnr_db": decibels(x, np.multiply(*quantized(x, 1)))}
+    assert audited(fn, "activation").stats == pytest.approx(want, 1e-4)
+
+
+def with_scale_along_the_rows(w, x):
+    codes, scale = quantized(w, 0)
+    return x @ codes * scale.T
+
+
+def with_zero_points(w, x):
+    codes, scale = quantized(x - x[0], 1)
+    return codes @ w * scale + x[0] @ w
+
+
+@pytest.mark.parametrize(
+    ("fn", "tensor", "known"),
+    [
+        (lambda w, x: x @ quantized(w, 0)[0] * x.max(), "weight", ()),
+        (lambda w, x: x @ quantized(w, 0)[0], "output", ()),
+        (with_scale_along_the_rows, "weight", ()),
+        (with_zero_points, "activation", ()),
+        (lambda w, x: jnp.multiply(*quantized(x.clip(-1, 1), 1)) @ w, "activation", ("cur_amax",)),
+    ],
+)
+def test_what_cannot_be_told_is_unavailable_and_codes_are_never_measured(fn, tensor, known):
+    stats = ["cur_amax", "sqnr_db"][: 1 if tensor == "output" else 2]
+    with pytest.warns(UserWarning, match="unavailable"):
+        record, *_ = fd.collect(fn, fd.Watch(stats, tensors=tensor))(W, ROWS)[1].records()
+    assert (tuple(record.stats), {*record.unavailable}) == (known, {*stats} - {*known})
+
+
+def test_stored_codes_have_a_size_only_once_they_are_scaled():
+    params, watch = {"w": np.full((16, 16), 100, np.int8)}, fd.Watch("cur_amax", tensors="weight")
+    (record,) = fd.collect(lambda p, x: x @ (p["w"] * 0.5), watch)(params, X)[1].records()
+    assert record.stats == {"cur_amax": 50}
+    with pytest.warns(UserWarning, match="unavailable"):
+        _, snapshot = fd.collect(lambda p, x: x @ jnp.float32(p["w"]) * 0.5, watch)(params, X)
+    assert snapshot.records()[0].unavailable == ("cur_amax",)

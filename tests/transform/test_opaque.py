@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from reference import TENSORS, assert_records, mxfp8, normal, tanh_net
 
 import fp8debug as fd
@@ -25,19 +23,6 @@ def pallas_dot(a, b):
     return pl.pallas_call(kernel, shape, interpret=True, name="my_gemm")(a, b)
 
 
-# Transformer Engine's primitive, with its order of operands and its parameter.
-te_gemm = Primitive("te_gemm_ffi_wrapper")
-te_gemm.multiple_results = True
-te_gemm.def_impl(lambda a, sa, b, sb, *, contracting_dims: [jnp.tensordot(a, b, contracting_dims)])
-te_gemm.def_abstract_eval(
-    lambda a, sa, b, sb, contracting_dims: [a.update(shape=(a.shape[0], b.shape[1]))]
-)
-mlir.register_lowering(te_gemm, mlir.lower_fun(te_gemm.impl))
-te_dot = lambda a, b: te_gemm.bind(a, jnp.empty(0), b, jnp.empty(0), contracting_dims=((1,), (0,)))[
-    0
-]
-
-
 def loss_with(product):
     dot = jax.custom_vjp(product)
     backward = lambda saved, g: (product(g, saved[1].T), product(saved[0].T, g))
@@ -45,12 +30,9 @@ def loss_with(product):
     return lambda p, x: (jnp.tanh(dot(jnp.tanh(x @ p["a"]), p["b"])) ** 2).sum() / 2
 
 
-DECLARED = [(pallas_dot, [fd.Kernel("my_gemm", "mk,kn->mn")]), (te_dot, [])]
-
-
-@pytest.mark.parametrize(("product", "kernels"), DECLARED, ids=["declared", "te"])
-def test_a_known_kernel_is_watched_and_quantized_at_its_boundary(product, kernels):
-    settings, loss = fd.Config(kernels=kernels, strict=True), jax.jit(loss_with(product))
+def test_a_declared_kernel_is_watched_and_quantized_at_its_boundary():
+    kernels = [fd.Kernel("my_gemm", "mk,kn->mn")]
+    settings, loss = fd.Config(kernels=kernels, strict=True), jax.jit(loss_with(pallas_dot))
     watch = fd.Config(settings, fd.Watch(["cur_amax", "l1_norm"], tensors=TENSORS))
     layers = dict(zip("ab", tanh_net(list(PARAMS.values()), X), strict=True))
     assert_records(fd.value_and_grad(loss, watch)(PARAMS, X)[1].records(), layers)
