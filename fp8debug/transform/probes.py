@@ -14,7 +14,7 @@ from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.recipes import Method
 from fp8debug.numerics.statistics import Request
-from fp8debug.numerics.survey import Outcome, Survey
+from fp8debug.numerics.survey import PROGRAM, Outcome, Survey
 from fp8debug.transform import experts, quantizing
 from fp8debug.transform.stages import GemmCall
 from pallas_kernels.summary import recentre
@@ -116,7 +116,15 @@ class ExpertStatistics(Statistics):
         return experts.count(self.geometry) * (2 + self.survey.size)
 
     def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
-        of_one = lambda part: Statistics.measure(self, part, call, None)
+        is_audit = any(method == PROGRAM for _, method in self.survey.items)
+        if outcome and is_audit:  # It is cut into experts side by side with the tensor.
+            parts = [jnp.broadcast_to(part, x.shape).astype(x.dtype) for part in (x, *outcome)]  # pyright: ignore
+            x = jnp.concatenate(parts, self.geometry.view.columns[0])
+
+        def of_one(part: jax.Array) -> jax.Array:
+            part, *rest = jnp.split(part, 4, axis=1) if is_audit else [part]
+            return Statistics.measure(self, part, call, Outcome(*rest) if rest else None)
+
         offsets = call.gemm.offsets(call.inputs)
         return experts.measured(of_one, x, self.geometry, offsets, self.fill).reshape(-1)
 
@@ -162,8 +170,9 @@ class ExpertStatistics(Statistics):
 
 def fill_for(request: Request, method: Method | str | None) -> experts.Fill:
     """What a buffer's spare rows must hold, to leave this statistic as it is."""
-    if request.base in ("scale_inv_min", "scale_inv_max") and isinstance(method, Method):
-        return (getattr(method.oriented, "block", None) or (1, 1))[0]
+    if request.base in ("scale_inv_min", "scale_inv_max"):
+        block = getattr(method.oriented, "block", None) if isinstance(method, Method) else None
+        return (block or (1, 1))[0]
     return {"min": 1, "max": 1, "std": "mean", "kurtosis": "mean"}.get(request.base, "zeros")  # pyright: ignore
 
 

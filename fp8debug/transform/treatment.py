@@ -229,7 +229,11 @@ class _Planner:
 
     def _statistics(self, tensor: str, schedule: Schedule, items: Sequence[Item]) -> list[Probe]:
         where = self._geometry(tensor)
-        if not where.experts or not items or tensor in self.casts:
+        if (
+            not where.experts
+            or not items
+            or (tensor in self.casts and self.casts[tensor].is_written)
+        ):
             kind = Statistics if items else Unavailable
             survey = Survey(tuple(items), where.view, where.shape, is_backward=tensor in BACKWARD)
             return [kind(tensor, where, schedule, survey)]
