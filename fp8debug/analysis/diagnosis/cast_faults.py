@@ -9,12 +9,13 @@ from fp8debug.analysis.diagnosis.checkup import Readings
 from fp8debug.analysis.diagnosis.examination import Examination
 from fp8debug.analysis.diagnosis.words import finding, percent
 from fp8debug.findings import Finding, Place
+from fp8debug.ir import te_casts
 from fp8debug.ir.primitives import MATMULS, PARTS, Nature, named
 from fp8debug.ir.values import aval_of
 from fp8debug.ir.walker import Path
 
 _EXPONENTIALS, _ADDS = named(Nature.EXPONENTIAL), named(Nature.ADD)
-_RESCALES = PARTS | named(Nature.SCALE)
+_RESCALES = PARTS | named(Nature.SCALE) | te_casts.CASTS
 
 
 def cast_faults(

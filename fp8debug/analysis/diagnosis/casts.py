@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -13,10 +13,13 @@ import numpy as np
 from fp8debug.analysis.diagnosis.checkup import Readings
 from fp8debug.analysis.diagnosis.examination import Gauge, main_operand
 from fp8debug.analysis.rounding.evaluate import Arrays
+from fp8debug.compat import Eqn
+from fp8debug.ir import te_casts
 from fp8debug.ir.graph import Graph
 from fp8debug.ir.primitives import CLIPS, MATMULS, PARTS, Nature, named
 from fp8debug.ir.values import aval_of, is_float
 from fp8debug.ir.walker import Path
+from fp8debug.matmuls import te_gemms
 
 _LOUD = 1 / 8  # a row that comes this near to the tensor's largest value helps to set its scale
 _TINY = np.finfo(np.float32).tiny
@@ -109,6 +112,8 @@ class NarrowCast:
 
 def find_casts(graph: Graph) -> Iterator[NarrowCast]:
     for path, node in graph.nodes.items():
+        if te_casts.is_copy(node.eqn, te_casts.ROWWISE) and path in graph.live:
+            yield _in_kernel(path, node.eqn)
         if node.name != "convert_element_type" or path not in graph.live:
             continue
         result = aval_of(node.eqn.outvars[0])
@@ -131,6 +136,23 @@ def find_casts(graph: Graph) -> Iterator[NarrowCast]:
         rounds = next((step for step in steps if steps[step].name in _ROUNDS), on_floats[0])
         flush = Gauge(rounds, functools.partial(_read_flushing, grid))
         yield NarrowCast(path, grid, tuple(clips), flush, scaled)
+
+
+def _in_kernel(path: Path, eqn: Eqn) -> NarrowCast:
+    """One of Transformer Engine's kernels scales, clips and rounds at once."""
+    grid = ValueGrid.of(aval_of(eqn.outvars[0]).dtype)
+    assert grid
+
+    def gauge(read: Callable[[Arrays, Arrays], jax.Array]) -> Gauge:
+        def read_scaled(inputs: Arrays, outputs: Arrays) -> jax.Array:
+            scaled = te_gemms.scaled(eqn, inputs, outputs)
+            return read([scaled], [outputs[0].reshape(scaled.shape)])
+
+        return Gauge(path, read_scaled)
+
+    clip = gauge(functools.partial(_read_clipping, grid, False, "", 0))
+    flush = gauge(functools.partial(_read_flushing, grid))
+    return NarrowCast(path, grid, (clip,), flush, frozenset([path]))
 
 
 def _lead_up(graph: Graph, path: Path, is_integer: bool) -> Iterator[Path]:

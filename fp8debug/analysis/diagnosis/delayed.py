@@ -9,6 +9,7 @@ import numpy as np
 from fp8debug.analysis.diagnosis.casts import NarrowCast
 from fp8debug.analysis.diagnosis.examination import Examination, main_operand
 from fp8debug.analysis.diagnosis.state import shared_ending
+from fp8debug.ir import te_casts
 from fp8debug.ir.graph import ARGUMENT, Graph
 from fp8debug.ir.primitives import MATMULS, Nature, named
 from fp8debug.ir.values import is_float
@@ -52,10 +53,11 @@ def _arguments(graph: Graph, cast: NarrowCast) -> set[int]:
     found = set[int]()
     for path in cast.scaled:
         node = graph.nodes.get(path)
-        if not node or node.name not in _SCALES:
+        if not node or node.name not in _SCALES | te_casts.CASTS:
             continue
-        data = main_operand(graph, path)
-        tensor, scale = node.operands[data], node.operands[1 - data]
+        data = main_operand(graph, path) if node.name in _SCALES else 0
+        other = 1 - data if node.name in _SCALES else te_casts.scale_input(node.eqn)
+        tensor, scale = node.operands[data], node.operands[other]
         made_by = graph.upstream(scale, lambda p: graph.nodes[p].name not in MATMULS)
         sources = scale.union(*(graph.nodes[p].sources for p in made_by))
         if sources.isdisjoint(tensor) and sources & graph.nodes.keys() <= made_by:

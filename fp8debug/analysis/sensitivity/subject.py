@@ -14,7 +14,7 @@ from fp8debug.ir.expressions import Known
 from fp8debug.ir.program import Input, Program, is_array, is_nnx_object, trace
 from fp8debug.ir.rewrite import Rewrite
 from fp8debug.ir.walker import Control, Path
-from fp8debug.matmuls import reasons, sites
+from fp8debug.matmuls import reasons, sites, te_layers
 from fp8debug.matmuls.gemm import Gemm
 from fp8debug.matmuls.inventory import Inventory
 from fp8debug.matmuls.leaves import Argnums, Parameters
@@ -224,6 +224,7 @@ def _calls(
 def _numbered(program: Program, model: Weights, order: Names | None, which: str) -> Traced:
     """Every shape of batch numbers its layers in the `order` of the first."""
     flat = Flat.of(program, Parameters.of(program, model.params_argnum, None))
+    flat = dataclasses.replace(flat, jaxpr=te_layers.opened(flat.jaxpr))
     inventory = Inventory.of(flat.jaxpr, flat.parameters)
     unfit = {gemm.site: reason for gemm in inventory.sites if (reason := _why_unfit(gemm))}
     inventory = inventory.skipping(unfit)
