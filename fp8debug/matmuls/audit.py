@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 
 import jax
+import jax.numpy as jnp
 
 from fp8debug.ir.expressions import Expression, Expressions, Known
 from fp8debug.matmuls import undoing
@@ -56,16 +57,17 @@ def audit_of(
             return None if cast.is_written else cast.restored
         if is_saved and name in codes and first in casts:
             return _rescaled(operand, saved, held)
-        return None if name in codes else functools.partial(wide, operand)
+        return None if name in codes or name in found else functools.partial(wide, operand)
 
     factors = {name: restore for name in sides if (restore := factor(name))}
-    unavailable, form = codes - casts.keys(), matmul.form
+    unavailable, form = (codes | found.keys()) - casts.keys(), matmul.form
     assert form
     if form.is_opaque and (form.scales or not form.offsets):
         # A kernel's own result is the true one, unless a scale is left to take out.
-        is_true = all(len(cast.later) <= bool(form.scales) for cast in casts.values())
+        is_unclear = unavailable and form.unpack is list and _has_two_scales(matmul)
+        is_true = not is_unclear and not any(cast.later for cast in casts.values())
         unavailable, factors = unavailable if is_true else unavailable | {result}, {}
-    elif not casts and not codes:
+    elif not found and not codes:
         factors = {}
     elif len(factors) < 2 or _is_in_pieces(matmul, sides[second], forward):
         unavailable, factors = unavailable | {result}, {}
@@ -98,6 +100,11 @@ def _casts(
             ):
                 casts[name] = cast
     return found, casts
+
+
+def _has_two_scales(matmul: Matmul) -> bool:
+    """NVFP4 has one for the tensor, which JAX's own kernels leave to their caller."""
+    return matmul.operand(0).aval.dtype == jnp.float4_e2m1fn
 
 
 def _rescaled(codes: Expression, cast: OwnCast | None, held: set[Expression]) -> Restore | None:

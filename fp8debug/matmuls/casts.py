@@ -150,7 +150,8 @@ class OwnCast:
     folded: tuple[Expression, ...] = ()
     # In the operand's layout: the model's own factors between the cast and the matmul,
     gains: tuple[Expression, ...] = ()
-    later: tuple[Expression, ...] = ()  # and what takes the scale out in the matmul or after it
+    inside: tuple[Expression, ...] = ()  # what takes the scale out in a kernel,
+    later: tuple[Expression, ...] = ()  # and what does so after the matmul
 
     @classmethod
     def behind(cls, operand: Expression, later: Sequence[Factor], users: Users) -> "OwnCast | None":
@@ -195,7 +196,7 @@ class OwnCast:
         scaled = Expression.of(divide, shape, original, inverse)
         factors = (Factor(original, inverse, -1),)
         return cls(
-            (operand.reshaped(shape),), (scaled,), (scaled, original), factors, later=(inverse,)
+            (operand.reshaped(shape),), (scaled,), (scaled, original), factors, inside=(inverse,)
         )
 
     @property
@@ -224,7 +225,7 @@ class OwnCast:
         scales = (factor.scale for factor in self.factors)
         clips = (step for step in (*self.before, *self.lead) if step.primitive in CLIPS)
         own = [self.after[-1], *clips, self.before[-1], self.original]
-        return [*own, *scales, *folded, *self.gains, *self.later]
+        return [*own, *scales, *folded, *self.gains, *self.inside, *self.later]
 
     def _in_place(self, x: Any) -> Any:
         """From the scaled value's layout to the operand's."""
@@ -263,7 +264,7 @@ class OwnCast:
             return self.codes(known) * self._in_place(self._scale_inv(known))
         is_scaled = any(step.primitive in SCALES for step in self.after)
         operand = wide(self.after[0], known) if is_scaled else self.codes(known)
-        return _times(operand, self.later, known)
+        return _times(operand, self.inside + self.later, known)
 
     def seen(self, known: Known) -> tuple[jax.Array, Outcome]:
         """The original and what became of it, in the operand's layout."""

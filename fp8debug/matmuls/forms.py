@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -78,10 +78,11 @@ class Convolution(Form):
     contracts = True  # pyright: ignore
 
     def kept(self, side: int) -> dict[int, int]:
-        return {self.labels[2][side]: self.labels[side][0]}  # pyright: ignore
+        specs = cast(Sequence[tuple[int, ...]], self.labels)
+        return {specs[2][side]: specs[side][0]}
 
     def views(self, second: int, order: Sequence[int] | None = None) -> Views | None:
-        image, kernel, result = (tuple(map(int, spec)) for spec in self.labels)  # pyright: ignore
+        image, kernel, result = cast(Sequence[tuple[int, ...]], self.labels)
         if second != 1:
             return None
         # Each tap of the filter is a matrix of its own, so that blocks run along the channels.

@@ -352,8 +352,9 @@ def _is_rounded(eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expressio
 def _is_codes(
     eqn: Eqn, origin: Origin, inputs: Sequence[Origin], operands: Sequence[Expression]
 ) -> bool:
+    may_scale = nature_of(eqn) in (Nature.SCALE, Nature.FOREIGN)
     is_stored = bool(origin.weight and origin.weight.is_stored_narrow)
-    if not (origin.is_rounded or is_stored) or nature_of(eqn) is Nature.SCALE or not eqn.outvars:
+    if not (origin.is_rounded or is_stored) or may_scale or not eqn.outvars:
         return False
     if is_narrow(getattr(eqn.outvars[0].aval, "dtype", bool)):
         return True

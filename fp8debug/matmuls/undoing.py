@@ -106,19 +106,38 @@ def undone(
         rest = _claim(other, cast, [*_ahead(other), *later]).constant if other else 1
         found = _settled(cast, claim, rest, ahead, later)
     if not found:
-        return None
+        return None if ahead else _by_kernel(cast, matmul)
     routes, constant = found
     gains = [_in_operand(step, _without(step, routes.get(step, ()))) for step in ahead]
     parts = [_from_result(step, routes[step], matmul, side) for step in later if step in routes]
     if None in parts:
         return None
-    parts += [
-        Expression.of(functools.partial(spread, shape=cast.shape), cast.shape, x) for x in given
-    ]
     parts += [Expression.of(lambda: jnp.float32(constant), ())] * (constant != 1)
+    each = functools.partial(spread, shape=cast.shape)
     return dataclasses.replace(
-        cast, gains=tuple(filter(None, gains)), later=tuple(filter(None, parts))
+        cast,
+        gains=tuple(filter(None, gains)),
+        inside=tuple(Expression.of(each, cast.shape, scale) for scale in given),
+        later=tuple(filter(None, parts)),
     )
+
+
+def _by_kernel(cast: OwnCast, matmul: Matmul) -> OwnCast | None:
+    """A declared kernel that is given a tensor's one scale is trusted to take that out."""
+    assert matmul.form
+    others = (x for i, x in enumerate(matmul.inputs) if i not in matmul.form.operands)
+    given = {term.value.number for x in others if size(x) == 1 for term in terms(x)}
+    owed = monomial(terms_of(cast.factors))[0]
+    if not (matmul.form.is_opaque and owed and owed.keys() <= given):
+        return None
+    inverses = (
+        _multiplier(Step(f._replace(power=-f.power), ()), f.scale, _one) for f in cast.factors
+    )
+    return dataclasses.replace(cast, inside=tuple(inverses))
+
+
+def _one(scale: jax.Array) -> jax.Array:
+    return scale.ravel()[0]
 
 
 def _ahead(cast: OwnCast) -> list[Step]:
@@ -230,7 +249,7 @@ def _from_result(step: Step, routes: set[Route], matmul: Matmul, side: int) -> E
     assert matmul.form
     scale, layout = _part(step.factor.scale, routes), step.layout
     if not (axes := _varying(step.factor.scale, routes)):
-        return _multiplier(step, scale, lambda x: x.ravel()[0])
+        return _multiplier(step, scale, _one)
     if layout is None:
         return None
     kept, result = matmul.form.kept(side), matmul.eqn.outvars[0].aval.shape  # pyright: ignore

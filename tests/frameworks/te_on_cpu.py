@@ -114,7 +114,7 @@ def _copies(x, scale, mode, dtype, layout, axis=-1, amax=None, rotated_amax=None
     """Both copies, their inverse scales, and the amax."""
     mode, largest = Mode(mode), abs(F32(x)).max()
     if mode == Mode.NO_SCALING:
-        return x, None, None, None, largest
+        return x, None, None, None, largest.astype(dtype)
     if mode.is_tensor_scaling():
         top = float(jnp.finfo(dtype).max)
         codes = (F32(x) * scale).clip(-top, top).astype(dtype)

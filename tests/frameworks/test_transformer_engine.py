@@ -201,6 +201,17 @@ def test_a_scanned_stack_under_remat_has_each_layers_audit(te, under, recipe):
         assert_audit(found[f"kernel@{i}", "weight"], w.T, rounded(recipe, w.T, "weight"))
 
 
+@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+def test_a_loss_has_the_records_of_its_train_step(te, under, recipe):
+    under(recipe)
+    layer, dy = te.flax.LayerNormDenseGeneral(64, dtype=BF16), uneven(1, 2, 64, 64)
+    variables, step = trained(layer, dy)
+    loss = lambda variables, x: (layer.apply(variables, x)[0].astype(jnp.float32) * dy).sum()
+    _, snapshot = jit(fd.value_and_grad(loss, WATCH))(variables, X)
+    want = {key: record.stats for key, record in watched(step, variables, X)[1].items()}
+    assert {(r.layer, r.tensor): r.stats for r in snapshot.records()} == want and len(want) == 6
+
+
 def test_a_stale_delayed_scale_shows_as_overflow_and_diagnose_names_it(te, under):
     under("delayed")
     variables, step = trained(te.flax.DenseGeneral(64, dtype=BF16), uneven(1, 2, 64, 64))
@@ -307,6 +318,9 @@ def test_grouped_gemms_are_audited_expert_by_expert(te, under, recipe, capabilit
     for name, parts in tensors.items() if recipe else ():
         restored = [rounded(recipe, part, name) for part in parts]
         assert_audit(found["weight", name], np.concatenate(parts), np.concatenate(restored))
+    config = fd.Watch("cur_amax", tensors="activation", per_expert=True)
+    _, apart = watched(loss, w, x, config=config)
+    assert apart["weight[expert 2]", "activation"].stats["cur_amax"] == abs(groups(x)[1]).max()
     for name, result in {"dgrad": dx[: SIZES.sum()], "wgrad": dw}.items():
         assert found["weight", name].stats["cur_amax"] == abs(wide(result)).max()
     exact = tensors["activation"][0].T @ tensors["gradient"][0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from reference import TENSORS, assert_records, mxfp8, normal, tanh_net
+from reference import TENSORS, assert_records, current, mxfp8, normal, tanh_net
 
 import fp8debug as fd
 
@@ -40,6 +40,21 @@ def test_a_declared_kernel_is_watched_and_quantized_at_its_boundary():
     (_, grads), _ = fd.value_and_grad(loss, quantize)(PARAMS, X)
     want = mxfp8(layers["b"]["activation"].T) @ mxfp8(layers["b"]["gradient"].T).T
     np.testing.assert_allclose(grads["b"], want, atol=1e-5)
+
+
+def test_a_declared_kernel_that_is_given_the_scale_has_its_cast_audited():
+    def kernel(x, codes, scale, out):
+        out[...] = x[...] @ codes[...].astype(jnp.float32) * scale[0]
+
+    def fn(w, x):
+        scale = abs(w).max() / 448
+        call = pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)
+        return call(x, (w / scale).astype(jnp.float8_e4m3fn), scale[None])
+
+    watch, w = fd.Watch("mse", tensors="weight"), PARAMS["a"]
+    config = fd.Config(watch, kernels=[fd.Kernel("kernel", "mk,kn->mn")])
+    (record,) = fd.collect(fn, config)(w, X)[1].records()
+    assert record.stats["mse"] == pytest.approx(np.mean((current(w) - w) ** 2), 1e-4)
 
 
 ffi_dot = lambda x, w: jax.ffi.ffi_call("my_gemm", jax.ShapeDtypeStruct((8, 16), x.dtype))(x, w)
