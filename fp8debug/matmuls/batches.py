@@ -17,7 +17,7 @@ _AFTER_MATMUL = -1
 Sources = frozenset[int]  # the inputs that a value is made from
 
 
-class Place(NamedTuple):
+class Argument(NamedTuple):
     """Where an input stands in the call."""
 
     argnum: int
@@ -29,7 +29,7 @@ class Place(NamedTuple):
         return bool(_WEIGHT.search(self.name.lower()))
 
 
-def weights_argnum(jaxpr: Jaxpr, places: Mapping[int, Place]) -> int:
+def weights_argnum(jaxpr: Jaxpr, places: Mapping[int, Argument]) -> int:
     """0, unless the first argument is multiplied with what only weights look like."""
     if any(place.is_called_weight for place in places.values() if not place.argnum):
         return 0

@@ -28,7 +28,7 @@ class Factor(NamedTuple):
         return x / scale if self.power == 1 else x * scale
 
 
-class Term(NamedTuple):
+class Power(NamedTuple):
     """A part of a scale that is no product itself."""
 
     value: Expression
@@ -54,21 +54,21 @@ def factor_of(product: Expression) -> Factor | None:
     return None
 
 
-def terms(scale: Expression, power: int = 1, route: tuple[int, ...] = ()) -> Iterator[Term]:
+def terms(scale: Expression, power: int = 1, route: tuple[int, ...] = ()) -> Iterator[Power]:
     if scale.primitive in SCALES | SAME:
         for i, part in enumerate(scale.inputs):
             yield from terms(part, -power if i and scale.primitive == "div" else power, (*route, i))
     elif scale.eqn and scale.primitive == "integer_pow":
         yield from terms(scale.inputs[0], power * scale.eqn.params["y"], (*route, 0))
     else:
-        yield Term(scale, power, route)
+        yield Power(scale, power, route)
 
 
-def terms_of(factors: Iterable[Factor]) -> list[Term]:
+def terms_of(factors: Iterable[Factor]) -> list[Power]:
     return [term for factor in factors for term in terms(factor.scale, factor.power)]
 
 
-def monomial(product: Iterable[Term]) -> tuple[dict[int, int], float]:
+def monomial(product: Iterable[Power]) -> tuple[dict[int, int], float]:
     """The power of each variable that does not cancel, by its number; and the constant."""
     powers, constant = collections.Counter[int](), 1.0
     for term in product:

@@ -50,11 +50,11 @@ class Parameters:
         return cls(_renamed(inputs, names) if names else inputs, {})
 
 
-def _places(program: Program) -> dict[int, batches.Place]:
+def _places(program: Program) -> dict[int, batches.Argument]:
     """Of the inputs that are passed by position."""
     names = itertools.chain(program.names, itertools.repeat(""))
     return {
-        x.index: batches.Place(
+        x.index: batches.Argument(
             argnum, name + jax.tree_util.keystr(path), program.inputs[x.index].ndim
         )
         for argnum, (name, tree) in enumerate(zip(names, program.layout[0], strict=False))

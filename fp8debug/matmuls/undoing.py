@@ -21,7 +21,7 @@ from fp8debug.matmuls.cast_scales import (
     SAME,
     SCALES,
     Factor,
-    Term,
+    Power,
     is_one,
     monomial,
     size,
@@ -39,7 +39,7 @@ Route = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class Rescaling:
     """A product that the codes go through."""
 
     factor: Factor
@@ -47,7 +47,7 @@ class Step:
     is_later: bool = False
 
     @functools.cached_property
-    def terms(self) -> list[Term]:
+    def terms(self) -> list[Power]:
         return list(terms(self.factor.scale, self.factor.power))
 
     @property
@@ -59,13 +59,13 @@ class Step:
 class _Claim(NamedTuple):
     """What a cast takes of the steps."""
 
-    routes: dict[Step, set[Route]]
+    routes: dict[Rescaling, set[Route]]
     powers: dict[int, int]  # what is then left of its scale's variables
     constant: float  # and of its constant
     shared: float  # the constants that go with its terms and with others at once
 
 
-def later_steps(matmul: Matmul, expressions: Expressions) -> list[Step]:
+def later_steps(matmul: Matmul, expressions: Expressions) -> list[Rescaling]:
     """The products that the result goes through, in their order."""
     value, found = expressions.equations[matmul.path].outputs[0], []
     layout: tuple[Expression, ...] | None = ()
@@ -83,19 +83,21 @@ def later_steps(matmul: Matmul, expressions: Expressions) -> list[Step]:
             if all(own) or (user.primitive == "div" and own[1]):
                 break
             power = 1 if user.primitive == "mul" else -1
-            found.append(Step(Factor(user, user.inputs[own.index(False)], power), layout, True))
+            found.append(
+                Rescaling(Factor(user, user.inputs[own.index(False)], power), layout, True)
+            )
         value = user
     return found
 
 
 def undone(
-    cast: OwnCast, other: OwnCast | None, matmul: Matmul, side: int, later: Sequence[Step]
+    cast: OwnCast, other: OwnCast | None, matmul: Matmul, side: int, later: Sequence[Rescaling]
 ) -> OwnCast | None:
     """The cast with all that takes its scale out. None if that cannot be told."""
     assert matmul.form
     ahead, scales = _ahead(cast), matmul.form.scales
     given = [matmul.inputs[scales[side]]] if scales else []
-    inside = [Step(Factor(cast.after[0], scale, 1), ()) for scale in given]
+    inside = [Rescaling(Factor(cast.after[0], scale, 1), ()) for scale in given]
     claim = _claim(cast, other, [*ahead, *inside, *later])
     if inside:
         routes = claim.routes | {step: {()} for step in (*ahead, *inside)}
@@ -131,7 +133,7 @@ def _by_kernel(cast: OwnCast, matmul: Matmul) -> OwnCast | None:
     if not (matmul.form.is_opaque and owed and owed.keys() <= given):
         return None
     inverses = (
-        _multiplier(Step(f._replace(power=-f.power), ()), f.scale, _one) for f in cast.factors
+        _multiplier(Rescaling(f._replace(power=-f.power), ()), f.scale, _one) for f in cast.factors
     )
     return dataclasses.replace(cast, inside=tuple(inverses))
 
@@ -140,17 +142,17 @@ def _one(scale: jax.Array) -> jax.Array:
     return scale.ravel()[0]
 
 
-def _ahead(cast: OwnCast) -> list[Step]:
+def _ahead(cast: OwnCast) -> list[Rescaling]:
     steps = []
     for i, (step, array) in enumerate(itertools.pairwise(cast.after)):
         if step.primitive in SCALES:
             scale = step.inputs[step.inputs[0] is array]
             power = 1 if step.primitive == "mul" else -1
-            steps.append(Step(Factor(array, scale, power), cast.after[: i + 1]))
+            steps.append(Rescaling(Factor(array, scale, power), cast.after[: i + 1]))
     return steps[::-1]
 
 
-def _claim(cast: OwnCast, other: OwnCast | None, steps: Sequence[Step]) -> _Claim:
+def _claim(cast: OwnCast, other: OwnCast | None, steps: Sequence[Rescaling]) -> _Claim:
     """The terms that are made from what its scale is, until that has cancelled."""
     whole, taken, routes = size(cast.after[0]), terms_of(cast.factors), {}
     shared = 1.0
@@ -181,8 +183,12 @@ def _claim(cast: OwnCast, other: OwnCast | None, steps: Sequence[Step]) -> _Clai
 
 
 def _settled(
-    cast: OwnCast, claim: _Claim, rest: float, ahead: Sequence[Step], later: Sequence[Step]
-) -> tuple[dict[Step, set[Route]], float] | None:
+    cast: OwnCast,
+    claim: _Claim,
+    rest: float,
+    ahead: Sequence[Rescaling],
+    later: Sequence[Rescaling],
+) -> tuple[dict[Rescaling, set[Route]], float] | None:
     """The claim with its constants, and any that the program merged with the other's, `rest`."""
     routes, plain = claim.routes, [step for step in (*ahead, *later) if step.constant]
     shared = claim.shared
@@ -212,7 +218,7 @@ def _is_on(route: Route, routes: Collection[Route]) -> bool:
     return route in routes or () in routes
 
 
-def _without(step: Step, routes: Collection[Route]) -> Expression | None:
+def _without(step: Rescaling, routes: Collection[Route]) -> Expression | None:
     left = {term.route for term in step.terms if not _is_on(term.route, routes)}
     return _part(step.factor.scale, left) if left else None
 
@@ -229,7 +235,7 @@ def _part(scale: Expression, routes: Collection[Route]) -> Expression:
     return scale if is_whole else dataclasses.replace(scale, inputs=tuple(inputs))
 
 
-def _multiplier(step: Step, scale: Expression, place: Callable[..., jax.Array]) -> Expression:
+def _multiplier(step: Rescaling, scale: Expression, place: Callable[..., jax.Array]) -> Expression:
     def compute(x: jax.Array) -> jax.Array:
         x = jnp.asarray(x, jnp.float32)
         return place(x if step.factor.power == 1 else 1 / x)
@@ -237,14 +243,16 @@ def _multiplier(step: Step, scale: Expression, place: Callable[..., jax.Array]) 
     return Expression.of(compute, (), scale)
 
 
-def _in_operand(step: Step, scale: Expression | None) -> Expression | None:
+def _in_operand(step: Rescaling, scale: Expression | None) -> Expression | None:
     layout, shape = step.layout or (), step.factor.array.aval.shape
     return scale and _multiplier(
         step, scale, lambda x: laid_out(jnp.broadcast_to(x, shape), layout)
     )
 
 
-def _from_result(step: Step, routes: set[Route], matmul: Matmul, side: int) -> Expression | None:
+def _from_result(
+    step: Rescaling, routes: set[Route], matmul: Matmul, side: int
+) -> Expression | None:
     """None if it differs along an axis that the operand does not have."""
     assert matmul.form
     scale, layout = _part(step.factor.scale, routes), step.layout
