@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug import compat
 from fp8debug.ir.expressions import Expression, Expressions
 from fp8debug.ir.primitives import Nature, named
 from fp8debug.matmuls.cast_scales import (
@@ -228,8 +229,9 @@ def _part(scale: Expression, routes: Collection[Route]) -> Expression:
     if () in routes:
         return scale
     if not routes:
-        shape, dtype = scale.aval.shape, scale.aval.dtype
-        return Expression.of(lambda: jnp.ones(shape, dtype), shape)
+        aval, axes = scale.aval, tuple(compat.varying_axes(scale.aval))
+        ones = lambda: jax.lax.pcast(jnp.ones(aval.shape, aval.dtype), axes, to="varying")
+        return Expression.of(ones, aval.shape)
     inputs = [_part(x, {r[1:] for r in routes if r[0] == i}) for i, x in enumerate(scale.inputs)]
     is_whole = all(new is old for new, old in zip(inputs, scale.inputs, strict=True))
     return scale if is_whole else dataclasses.replace(scale, inputs=tuple(inputs))

@@ -289,6 +289,23 @@ def test_two_scales_that_come_back_as_one_product_are_told_apart():
     assert got == pytest.approx(decibels(ROWS, a * rows), abs=1e-3)
 
 
+@pytest.mark.parametrize("is_manual", [True, False])
+def test_scales_are_told_apart_on_several_devices(is_manual):
+    def fn(w, x):
+        (a, rows), (b, columns) = quantized(x, 1), quantized(w, 0)
+        return a @ b * (rows * columns)
+
+    specs, config = (jax.P(None, "n"), jax.P("m")), fd.Watch(["sqnr_db", "scale_inv_max"])
+    kind = jax.sharding.AxisType.Auto if is_manual else jax.sharding.AxisType.Explicit
+    with jax.set_mesh(jax.make_mesh((2, 2), ("m", "n"), (kind, kind))):
+        fn = jax.shard_map(fn, in_specs=specs, out_specs=jax.P("m", "n")) if is_manual else fn
+        _, snapshot = jax.jit(fd.collect(fn, config))(*jax.device_put((W, ROWS), specs))
+    for record, x, axis in zip(snapshot.records(), (ROWS, W), (1, 0), strict=True):
+        codes, scale = quantized(x, axis)
+        want = {"sqnr_db": decibels(x, codes * scale), "scale_inv_max": scale.max()}
+        assert record.stats == pytest.approx(want, 1e-4)
+
+
 def test_a_gain_on_the_restored_values_is_the_models():
     fn = lambda w, x: x @ (jnp.multiply(*quantized(w, 0)) * 3)
     want = {"cur_amax": 3 * abs(W).max(), "sqnr_db": decibels(W, np.multiply(*quantized(W, 0)))}
