@@ -1,17 +1,40 @@
 """Wording that errors and printed results share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
+
+_FORMAT = re.compile(r"(mx|nv)?(fp|bf|nf|int)(4|6|8|16|32|(?![a-z]))")
+_SHOWN = 20
 
 
 def nearest(word: object, valid: Iterable[str]) -> str:
     """A sentence that offers the valid names closest to `word`."""
-    valid = list(dict.fromkeys(valid))
-    if close := difflib.get_close_matches(str(word), valid, n=3, cutoff=0.6):
+    word, valid = str(word), list(dict.fromkeys(valid))
+    close = _of_same_format(word, valid)
+    if close is None:
+        close = difflib.get_close_matches(word, valid, n=3, cutoff=0.6)
+    if 0 < len(close) <= _SHOWN:
         return f"Did you mean {' or '.join(map(repr, close))}?"
-    shown = difflib.get_close_matches(str(word), valid, n=12, cutoff=0) if valid else []
+    shown = difflib.get_close_matches(word, close or valid, n=_SHOWN, cutoff=0)
     more = f" and {len(valid) - len(shown)} more" if len(valid) > len(shown) else ""
     return f"Valid names: {', '.join(map(repr, sorted(shown)))}{more}."
+
+
+def _of_same_format(word: str, valid: Sequence[str]) -> list[str] | None:
+    """All the names that `word` may stand for, or None unless these are names of formats.
+
+    Spelling is no guide there: `mxfp8` looks most like `fp8`, and rounds quite differently.
+    """
+    word = word.lower().replace("bfloat", "bf").replace("float", "fp")
+    if not (found := _FORMAT.match(word)) or not any(_FORMAT.match(n.lower()) for n in valid):
+        return None
+    family = [name for name in valid if name.lower().startswith(found[0])]
+    family = family or [name for name in valid if found[0] in name.lower()]
+    parts = lambda name: set(re.split(r"[-_ ]", name.lower())) - {"", "per"}
+    alike = lambda part, name: bool(difflib.get_close_matches(part, parts(name), cutoff=0.8))
+    shared = [sum(alike(part, name) for part in parts(word[found.end() :])) for name in family]
+    return [name for name, count in zip(family, shared, strict=True) if count == max(shared)]
 
 
 def check_name(kind: str, word: object, valid: Iterable[str]) -> None:
