@@ -196,7 +196,7 @@ def parse(stat: Any, tensor: str = "activation") -> Request:
             return Request(stat, match[2], match[1], bool(match[3]))
         if match := _BLOCKWISE.fullmatch(stat):
             return _blockwise_request(int(match[1]), int(match[2]), bool(match[3]))
-    prefixed = [f"{recipe}_{base}" for recipe in RECIPE_NAMES for base in OF_QUANTIZATION]
+    prefixed = [f"{recipe}_{base}" for recipe in RECIPE_NAMES for base in (*OF_QUANTIZATION, HARM)]
     known = [*OF_VALUES, *OF_QUANTIZATION, HARM, *prefixed, f"{BLOCKWISE}_block_size_32_dims_1"]
     word = next(iter(stat), "") if isinstance(stat, Mapping) else stat
     raise ValueError(f"Unknown statistic {word!r}. {nearest(word, known)}")
