@@ -191,6 +191,43 @@ def test_autocast_does_not_narrow_the_phases_of_rope(dtype):
     assert sorted(dtypes(half, *args)) == [np.dtype(dtype).name, "float32"]
 
 
+FREQUENCIES = f32([[1, 0.3, 0.07, 0.01]])
+TIMES = f32([[521], [643], [777], [999]])
+
+
+def after_a_layer(w, t):
+    """The time is read off a network's choice, as a decoding loop's position is."""
+    return (t + 0 * jnp.tanh(TIMES / 999 * ROW @ w).argmax(1, keepdims=True)) @ FREQUENCIES
+
+
+PHASES = {
+    "outer product": lambda w, t: t @ FREQUENCIES,
+    "learned": lambda w, t: t @ (w[:1] * 0 + FREQUENCIES),
+    "coordinates": lambda w, t: jnp.tile(t, 4) @ w @ (EYE * FREQUENCIES),
+    "convolution": lambda w, t: lax.conv(t[..., None], FREQUENCIES.T[..., None], (1,), "VALID")[
+        ..., 0
+    ],
+    "shifted by a layer": lambda w, t: t * FREQUENCIES + 0 * (jnp.tanh(ROW @ w) @ w),
+    "in a loop": lambda w, t: lax.map(lambda t: t @ FREQUENCIES, t),
+    "after a layer": after_a_layer,
+}
+
+
+@pytest.mark.parametrize("wave", [jnp.cos, lambda angle: jnp.exp(1j * angle).real])
+@pytest.mark.parametrize("name", PHASES)
+def test_autocast_rounds_no_timestep_ahead_of_a_sine(name, wave):
+    half = fd.autocast(lambda w, t: wave(PHASES[name](w, t)) @ w, jnp.bfloat16)
+    np.testing.assert_allclose(
+        half(EYE, TIMES), np.cos(np.float64(TIMES) * FREQUENCIES), atol=0.005
+    )
+    assert dtypes(half, EYE, TIMES)[-1] == "bfloat16"
+
+
+def test_periodic_activations_leave_the_hidden_layers_narrow():
+    siren = lambda w, x: jnp.sin(jnp.sin(jnp.sin(x @ w) @ w) @ w)
+    assert dtypes(fd.autocast(siren), EYE, ROW) == ["float32", "float16", "float16"]
+
+
 @pytest.mark.parametrize("named", [False, True])
 def test_autocast_keeps_an_integer_count_that_does_not_fit(named):
     mean = lambda w, x, mask: (x @ w) / mask.sum()
@@ -241,11 +278,11 @@ def test_autocast_reaches_into_while_loops():
     assert dtypes(fd.autocast(fn), 2 * EYE, ROW) == ["float16"] * 3
 
 
-def test_autocast_keeps_custom_derivatives_and_says_what_it_left():
+def test_autocast_narrows_a_matmul_that_has_a_custom_derivative_and_keeps_the_rule():
     product = jax.custom_vjp(lambda w, x: x @ w)
     product.defvjp(lambda w, x: (x @ w, None), lambda _, g: (jnp.full((4, 4), 7.0), g))
-    with pytest.warns(UserWarning, match="inside a function with a custom derivative"):
-        assert (jax.grad(lambda w: fd.autocast(product)(w, ROW).sum())(EYE) == 7).all()
+    np.testing.assert_array_equal(fd.autocast(product)(EYE, ROW / 3), f16(ROW / 3))
+    assert (jax.grad(lambda w: fd.autocast(product)(w, ROW).sum())(EYE) == 7).all()
 
 
 def test_autocast_leaves_an_optimizer_its_precision():

@@ -1,12 +1,12 @@
 """`autocast`: the same function with its matmuls in 16 bits, and the casts put into its graph.
 
-Matmuls cast their operands down. Reductions, norms, softmax and whatever is kept cast theirs up.
-Any other operation takes the widest dtype among its computed operands, to which arguments and
-constants adapt. Loops, branches and the function itself keep the dtypes at their boundaries.
+Matmuls cast their operands down. Reductions, norms, softmax, phases and whatever is kept cast
+theirs up. Any other operation takes the widest dtype among its computed operands, to which
+arguments and constants adapt. Loops, branches and the function itself keep the dtypes at their
+boundaries.
 """
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,14 +28,14 @@ from fp8debug.ir.program import trace
 from fp8debug.ir.walker import Control, Path
 from fp8debug.matmuls.forms import FORMS
 from fp8debug.matmuls.leaves import Argnums
-from fp8debug.messages import nearest, printable
+from fp8debug.messages import nearest
 
 Keep = RangeReport | str
 _FLOAT32 = np.dtype(np.float32)
 # They cost little range or precision. Whatever else computes on floats does so in float32.
 _FOLLOWS = named(
     *(Nature.TAG, Nature.LAYOUT, Nature.MOVE, Nature.ADD, Nature.SCALE, Nature.SIGN, Nature.CLIP),
-    *(Nature.ROUND, Nature.SATURATE, Nature.WAVE, Nature.TEST, Nature.EXTREME, Nature.ORDER),
+    *(Nature.ROUND, Nature.SATURATE, Nature.TEST, Nature.EXTREME, Nature.ORDER),
     *(Nature.GATHER_SHARDS, Nature.EXCHANGE_SHARDS),
 )
 
@@ -51,8 +51,8 @@ def autocast(
 ) -> Callable[..., Any]:
     """Makes a function compute in 16 bits where that is safe.
 
-    Matmuls run in `dtype`. Sums, norms, softmax and exponentials run in float32, and other
-    arithmetic follows its operands.
+    Matmuls run in `dtype`. Sums, norms, softmax, exponentials and the angles of sines run in
+    float32, and other arithmetic follows its operands.
 
     Args:
         fn: The function. It is traced again at each call, so put `jax.jit` around the result.
@@ -111,6 +111,7 @@ class _Caster:
         self.graph, self.matmuls, self.narrow = subject.graph, subject.matmuls, narrow
         self.large: set[Path] = set()  # their results do not fit, so no matmul may cast them down
         self.kept = set(roles.roles(self.graph))
+        self.phases = roles.phases(self.graph)
         self.kept_sites: set[Path] = set()
         for item in keep:
             if isinstance(item, str):
@@ -187,6 +188,8 @@ class _Caster:
             return None, False
         if not floats or not sizes <= {2, 4} or path in self.untouched:  # FP8 and float64 are meant
             return None, adapts
+        if path in self.phases and not is_kept:
+            return (None, True) if adapts else (_FLOAT32, False)
         if self.is_gemm(eqn, path):
             is_kept = is_kept or bool(self.graph.nodes[path].sources & self.large)
             return _FLOAT32 if is_kept else self.narrow, False
@@ -227,8 +230,10 @@ class _Caster:
             return [x._replace(array=array) for x, array in zip(inside, arrays, strict=True)]
         arrays = retype.as_traced([x.array for x in inputs], eqn.invars)
         within = [p for p in self.graph.nodes if p[: len(path)] == path]
-        if container.control is Control.CUSTOM:
-            return self.custom(eqn, inputs, arrays, within, site)
+        has_matmul = any(self.graph.nodes[p].name in MATMULS for p in within)
+        if container.control is Control.CUSTOM and not has_matmul:  # such as a ReLU
+            adapts = all(x.adapts for x in inputs if values.is_float(x.array))
+            return [_Operand(array, adapts, site) for array in compat.bind(eqn, arrays)]
 
         def run(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
             body = bodies[i]
@@ -239,16 +244,3 @@ class _Caster:
         arrays, _ = container.rebuild(eqn, run, arrays, ())
         site = max([site, *(p for p in within if p in self.matmuls)])
         return [_Operand(array, False, site) for array in arrays]
-
-    def custom(
-        self, eqn: Eqn, inputs: list[_Operand], arrays: list[Any], within: list[Path], site: Path
-    ) -> list[_Operand]:
-        """A function with a custom derivative runs as it was traced, so that the rule survives."""
-        for node in (self.graph.nodes[p] for p in within if self.graph.nodes[p].name in MATMULS):
-            message = (
-                f"autocast leaves the {node.name} at {node.source} in its own precision: it is "
-                "inside a function with a custom derivative."
-            )
-            warnings.warn(printable(message), stacklevel=2)
-        adapts = all(x.adapts for x in inputs if values.is_float(x.array))
-        return [_Operand(array, adapts, site) for array in compat.bind(eqn, arrays)]

@@ -7,8 +7,9 @@ written by hand counts as one. `check_range` excuses them, and `autocast` keeps 
 import collections
 from collections.abc import Collection
 
-from fp8debug.ir.graph import ARGUMENT, Graph
-from fp8debug.ir.primitives import CLIPS, COMPARISONS, SAME_NUMBERS, SUMS, Nature, named
+from fp8debug.ir.graph import ARGUMENT, Graph, Node
+from fp8debug.ir.primitives import CLIPS, COMPARISONS, MATMULS, SAME_NUMBERS, SUMS, Nature, named
+from fp8debug.ir.values import aval_of, is_inexact
 from fp8debug.ir.walker import Path
 
 STATISTIC = "a statistic of a norm or a mean"
@@ -23,6 +24,7 @@ _SHAPING = SAME_NUMBERS | {"slice"}
 _ARITHMETIC = _SHAPING | named(Nature.ADD, Nature.SCALE, Nature.POWER, Nature.CLIP)
 _ARITHMETIC |= {"abs", "select_n"}
 _REPLACES = CLIPS | {"select_n"}
+_LINEAR = _SHAPING | MATMULS | SUMS | named(Nature.MOVE, Nature.ADD, Nature.SCALE)
 
 
 def roles(graph: Graph) -> dict[Path, str]:
@@ -89,6 +91,34 @@ def _statistics(graph: Graph) -> set[Path]:
         if all(u in chain or divides_by_constant(u) for p in chain for u in _users(graph, p)):
             found |= chain
     return found
+
+
+def phases(graph: Graph) -> set[Path]:
+    """What makes the angle of a sine, which feels an absolute error and not a relative one.
+
+    That takes in the matmuls that project positions or timesteps, and ends at a network's hidden
+    layers, or one periodic activation would keep all the layers before it wide.
+    """
+    nodes = graph.nodes
+    is_real = lambda path: any(is_inexact(var.aval) for var in nodes[path].eqn.outvars)
+    layers = {p for p, node in nodes.items() if node.name in MATMULS and not _is_outer(node)}
+    bent = (p for p in graph.downstream(layers, is_real) if nodes[p].name not in _LINEAR)
+    hidden = layers & graph.downstream(bent, is_real)
+    waves = (path for path, node in nodes.items() if _is_wave(node))
+    return graph.upstream(waves, lambda path: path not in hidden and is_real(path))
+
+
+def _is_wave(node: Node) -> bool:
+    is_rotation = node.name == "exp" and aval_of(node.eqn.invars[0]).dtype.kind == "c"
+    return is_rotation or node.name in named(Nature.WAVE) | {"tan"}
+
+
+def _is_outer(node: Node) -> bool:
+    """Whether a matmul sums a single term, as positions times frequencies does."""
+    if node.name != "dot_general":
+        return False
+    (contracted, _), _ = node.eqn.params["dimension_numbers"]
+    return all(aval_of(node.eqn.invars[0]).shape[axis] == 1 for axis in contracted)
 
 
 def stand_ins(graph: Graph) -> set[Path]:
