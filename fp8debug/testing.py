@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 import fp8debug as fd
+from fp8debug.analysis.rounding.accuracy import compiled_against_eager
 from fp8debug.display import as_text
 from fp8debug.files import stored
 from fp8debug.files.stored import Location, locate
@@ -113,13 +114,13 @@ def assert_jit_agrees(fn: Callable[..., Any], *args: Any, **options: Any) -> Non
     Args:
         fn: The function.
         *args: Its arguments.
-        **options: They go to `fd.check_accuracy`, as `tolerance` does.
+        **options: `tolerance`, `params_argnum` and `params`, as for `fd.check_accuracy`.
 
     Raises:
         AssertionError: With each output's error, and the first operation that diverges.
     """
     __tracebackhide__ = True
-    if not (comparison := fd.check_accuracy(fn, *args, **options).compiled).ok:
+    if not (comparison := compiled_against_eager(fn, *args, **options)).ok:
         raise AssertionError(str(comparison))
 
 

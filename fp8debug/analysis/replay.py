@@ -18,8 +18,9 @@ from jax import lax
 from jax.core import Tracer
 
 from fp8debug import compat
+from fp8debug.analysis.rounding.precision import unrounded
 from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.ir import retype, shards, walker
+from fp8debug.ir import shards, walker
 from fp8debug.ir.graph import Direction, Graph, Node
 from fp8debug.ir.program import Program
 from fp8debug.ir.walker import Control, Path
@@ -91,7 +92,7 @@ class Step:
     layer: str | None
     iterations: tuple[int, ...]  # of the loops around it, outermost first
     depth: int  # how many leading axes of its arrays count shards
-    run: Callable[..., list[Any]]  # (arrays, dtype=None): its results, as traced or in `dtype`
+    run: Callable[..., list[Any]]  # (arrays, dtype=None): its results, as traced or unrounded
 
     def fields(self) -> tuple[int, str, str | None, Direction, int | None, str]:
         """Those of an `Operation`."""
@@ -276,7 +277,7 @@ class _Interpreter:
 
 
 def _apply(eqn: Eqn, dtype: Any, *arrays: Any) -> list[Any]:
-    return compat.bind(eqn, arrays) if dtype is None else retype.bind_as(eqn, arrays, dtype)
+    return compat.bind(eqn, arrays) if dtype is None else unrounded(eqn, arrays, dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2)

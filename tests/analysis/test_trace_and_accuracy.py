@@ -101,7 +101,10 @@ def test_a_sound_gradient_is_accurate_in_any_dtype(dtype):
     assert found.ok and found.precision.first is None, found
     head = found.precision.outputs[0]
     assert 0 < head.error < 20 * jnp.finfo(dtype).eps
-    assert head.tolerance == pytest.approx(float(jnp.finfo(dtype).eps) ** 0.5)
+    # A float16 gradient's is the 4% that one line may cost it.
+    assert head.tolerance == pytest.approx(
+        0.04 if dtype == f16 else jnp.finfo(dtype).eps ** 0.5, 0.01
+    )
 
 
 @pytest.fixture(params=[("gpu", 10), ("tpu", 7)], ids=["TF32", "TPU"])
@@ -129,6 +132,18 @@ def test_an_accelerators_default_matmul_is_no_fault(coarse_matmuls):
     assert output.tolerance == pytest.approx(coarse_matmuls**0.5)
     exact = fd.check_accuracy(lambda w, x: jnp.dot(x, w, precision="highest"), w, x)
     assert exact.ok and exact.precision.outputs[0].tolerance == pytest.approx(2**-11.5)
+
+
+def test_diagnose_blames_a_matmul_that_drops_bits(coarse_matmuls):
+    def fn(w, x, precision=None):
+        return jnp.dot(x, w, precision=precision) - 1000
+
+    x = 1000 + normal(0, 8, 4) / 4
+    (found,) = fd.diagnose(fn, np.eye(4, dtype=f32), x)
+    rounded = lax.reduce_precision(x, 8, -int(np.log2(coarse_matmuls)))
+    assert found.size == pytest.approx(np.linalg.norm(rounded - x) / np.linalg.norm(x - 1000), 1e-3)
+    assert "precision='highest'" in found.remedy
+    assert not fd.diagnose(fn, np.eye(4, dtype=f32), x, "highest")
 
 
 def test_the_reference_multiplies_in_full_precision(coarse_matmuls):
@@ -221,3 +236,35 @@ def test_a_mask_does_not_hide_the_error_beside_it():
     fn = lambda x: jnp.where(np.array([True, False]), (x + 1e8) - 1e8, -1e9)
     (output,) = fd.check_accuracy(fn, np.ones(2, f32)).precision.outputs
     assert output.error == 1 and not output.ok
+
+
+@pytest.mark.parametrize(("length", "is_sound"), [(256, True), (270, False)])
+def test_check_accuracy_and_diagnose_measure_and_judge_alike(length, is_sound):
+    table = f32(10000 ** (-np.arange(16) / 16))
+    fn = lambda positions: jnp.sin(positions.astype(jnp.bfloat16)[:, None] * table)
+    positions = np.arange(length)
+    exact = np.sin(np.outer(positions, table))
+    error = np.linalg.norm(fn(positions) - exact) / np.linalg.norm(exact)
+    accuracy, findings = fd.check_accuracy(fn, positions), fd.diagnose(fn, positions)
+    assert accuracy.ok == accuracy.precision.ok == (not findings) == is_sound
+    assert accuracy.findings == tuple(findings)
+    assert accuracy.precision.outputs[0].error == pytest.approx(error, abs=1e-4) and error < 0.08
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "kind"),
+    [
+        (lambda x: (x + 1e4) - 1e4, f32([0.1, 0.2]), "rounding"),  # by 0.4%, in float32
+        (lambda x: (x + 1e8) - 1e8 - x, f32([1, 2]), "rounding"),  # where 0 is right
+        (lambda w: w - 1e-3, np.ones(8, jnp.bfloat16), "lost_update"),
+        (jnp.log, f32([1, -1]), "nonfinite"),
+    ],
+)
+def test_whatever_diagnose_finds_fails_check_accuracy(fn, x, kind):
+    found = fd.check_accuracy(fn, x)
+    assert not found.ok and [f.kind for f in found.findings] == [kind]
+    assert found.findings == tuple(fd.diagnose(fn, x)) and found.findings[0].title in str(found)
+
+
+def test_an_output_that_is_infinite_on_purpose_can_be_ignored():
+    assert fd.check_accuracy(lambda x: {"y": x / 3, "best": x / 0}, X, ignore="best").ok

@@ -237,13 +237,16 @@ def test_a_sharded_gradient(how):
     assert [f.source for f in found] == [line_of(__file__, "positions")]
 
 
-def test_a_search_that_runs_out_says_so():
-    found = fd.diagnose(waves, POSITIONS, runs=1)
-    assert not found and any("stopped after 1 run," in note for note in found.notes)
+def test_a_search_that_runs_out_gives_no_all_clear():
+    (found,) = findings = fd.diagnose(waves, POSITIONS, runs=1)
+    exact = np.sin(POSITIONS[:, None] * np.float64(TABLE))
+    assert found.size == pytest.approx(error(waves(POSITIONS), exact), rel=0.01)
+    assert (found.source, found.remedy) == (None, "Raise runs=.")
+    assert any("stopped after 1 run," in note for note in findings.notes)
 
 
 @slow
-def test_an_error_that_many_lines_share_is_noted():
+def test_an_error_that_many_lines_share_is_noted_or_found():
     def shifted(x):
         return jnp.stack(
             [(x[:n] + 30).astype(bf16).astype(f32)[:200] - 30 for n in range(200, 212)]
@@ -254,6 +257,9 @@ def test_an_error_that_many_lines_share_is_noted():
     cost = error(shifted(x), np.tile(x[:200], (12, 1)))
     assert not found and f"cost {100 * cost:.2g}%" in found.notes[0]
     assert "no one line is to blame" in found.notes[0]
+    (found,) = fd.diagnose(shifted, x / 3)
+    assert found.size == pytest.approx(error(shifted(x / 3), np.tile(x[:200] / 3, (12, 1))), 0.01)
+    assert found.source is None and not fd.check_accuracy(shifted, x / 3).ok
 
 
 def test_a_gradient_that_no_output_shows_is_noted():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from fp8debug.analysis.rounding.precision import is_coarse
 from fp8debug.analysis.rounding.search import Culprit
 from fp8debug.ir.graph import Node
 from fp8debug.ir.primitives import ACCUMULATIONS, MATMULS, Nature, named
@@ -43,6 +44,8 @@ def advice(culprit: Culprit, nodes: Sequence[Node], wide: np.dtype) -> tuple[str
 
 def _for_more_digits(nodes: Sequence[Node], wide: np.dtype) -> str:
     names, is_backward = {node.name for node in nodes}, nodes[0].is_transposed
+    if is_coarse(nodes[0].eqn):
+        return "It multiplies fewer bits than its operands have. Give it precision='highest'."
     if wide == np.float64:
         return "Rearrange it so that large numbers do not cancel or wrap, or use float64."
     if any(node.name in _ADDS and node.scope.path in node.sources for node in nodes):

@@ -9,24 +9,18 @@ import jax
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.diagnosis import state
-from fp8debug.analysis.diagnosis.checks import Diagnosis
+from fp8debug.analysis.diagnosis.checks import FEWEST_RUNS, Diagnosis
 from fp8debug.analysis.diagnosis.examination import Examination, is_loss, with_gradient
 from fp8debug.analysis.diagnosis.words import at
-from fp8debug.analysis.nonfinite.api import watched_outputs
 from fp8debug.analysis.replay import Subject, parameters_of
-from fp8debug.analysis.rounding.evaluate import work
-from fp8debug.findings import Finding, Findings
+from fp8debug.findings import Findings
 from fp8debug.ir import retype, values
 from fp8debug.ir.graph import Graph, Node
 from fp8debug.ir.primitives import Nature, nature_of
 from fp8debug.ir.program import is_nnx_object, trace
 from fp8debug.matmuls.leaves import Argnums
-
-# Causes come before their effects. The other kinds follow, the largest first.
-_FIRST = ("misread_format", "nonfinite", "hidden_nonfinite", "dropped_scale")
-_FEWEST_RUNS, _MOST_RUNS = 16, 200
-_WORK = 1 << 32  # Between those, the search may compute so many elements: seconds, on a CPU.
 
 
 def diagnose(
@@ -67,40 +61,33 @@ def diagnose(
     """
     if runs is not None and (not isinstance(runs, int) or runs < 1):
         raise ValueError(f"runs is a whole number from 1 up, not {runs!r}.")
-    with _progress_bar(progress, runs or _FEWEST_RUNS) as advance:
-        examination, notes = _examine(fn, args, params_argnum, params)
-        watched = watched_outputs(examination.outputs, ignore)
-        diagnosis = Diagnosis(examination, watched, advance)
-        diagnosis.run(runs or _affordable_runs(examination.graph))
+    with _progress_bar(progress, runs or FEWEST_RUNS) as advance:
+        examination, notes = examine(fn, args, params_argnum, params, "diagnose")
+        diagnosis = Diagnosis(examination, ignore, advance)
+        found = diagnosis.run(runs)
     notes += [*diagnosis.notes, *_blind_spots(examination, diagnosis.states)]
-    return Findings(tuple(sorted(diagnosis.found, key=_rank)), tuple(notes))
+    return Findings(found, tuple(notes))
 
 
-def _affordable_runs(graph: Graph) -> int:
-    return min(max(_WORK // max(work(graph), 1), _FEWEST_RUNS), _MOST_RUNS)
-
-
-def _rank(finding: Finding) -> tuple[int, float]:
-    tier = _FIRST.index(finding.kind) if finding.kind in _FIRST else len(_FIRST)
-    # Half a step is about twice what a cast moves a value by on average.
-    return tier, -(finding.size or 0) * (0.5 if finding.is_bound else 1)
-
-
-def _examine(
-    fn: Callable[..., Any], args: Sequence[Any], params_argnum: Argnums | None, params: Any
+def examine(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    params_argnum: Argnums | None,
+    params: Any,
+    caller: str,
 ) -> tuple[Examination, list[str]]:
+    """The call, with its gradient if it is a loss; and notes."""
     program = trace(
         fn, jax.tree.map_with_path(_as_traced_by_jit, tuple(args), is_leaf=is_nnx_object)
     )
-    values.check_concrete(program, "diagnose")
-    if not any(map(values.is_numeric, program.jaxpr.out_avals)):
-        raise ValueError("The function returns no array, so there is nothing to diagnose.")
+    values.check_concrete(program, caller)
+    check_checkable(program.jaxpr, graph := Graph(program.jaxpr))
     arguments, outputs = values.input_paths(program), values.output_paths(program)
     weights = sorted(parameters_of(program, params_argnum, params).by_input)
     trained = [i for i in weights if values.is_float(program.inputs[i])]
     trained = [i for i in trained if program.inputs[i].dtype.itemsize > 1]
     notes, adds_gradient = [], False
-    if trained and is_loss(program, Graph(program.jaxpr)):
+    if trained and is_loss(program, graph):
         try:
             program, adds_gradient = with_gradient(program, trained), True
             outputs += [f"the gradient of {arguments[i]}" for i in trained]

@@ -1,9 +1,11 @@
 """Runs the checks of one call. Each leaves out what an earlier one explains."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.diagnosis import casts, nonfinite, state, weights
 from fp8debug.analysis.diagnosis.cast_faults import cast_faults
 from fp8debug.analysis.diagnosis.casts import NarrowCast
@@ -11,18 +13,26 @@ from fp8debug.analysis.diagnosis.checkup import Checkup, Readings
 from fp8debug.analysis.diagnosis.delayed import DelayedScales
 from fp8debug.analysis.diagnosis.examination import Examination
 from fp8debug.analysis.diagnosis.roundings import Roundings
+from fp8debug.analysis.nonfinite.api import watched_outputs
+from fp8debug.analysis.rounding.evaluate import work
 from fp8debug.findings import Finding
 from fp8debug.ir.walker import Path
 
+# Causes come before their effects. The other kinds follow, the largest first.
+_FIRST = ("misread_format", "nonfinite", "hidden_nonfinite", "dropped_scale")
+FEWEST_RUNS, _MOST_RUNS = 16, 200
+_WORK = 1 << 32  # Between those, the search may compute so many elements: seconds, on a CPU.
 _WARM_UP = 8  # how many steps a delayed scale is given to leave its first value
 _PADDED = 4  # how many casts are tried for padding. Each costs a run.
 
 
 class Diagnosis:
     def __init__(
-        self, examination: Examination, watched: dict[int, str], advance: Callable[[], None]
+        self, examination: Examination, ignore: str | None, advance: Callable[[], None]
     ) -> None:
-        self.examination, self.watched, self.advance = examination, watched, advance
+        self.examination, self.advance = examination, advance
+        self.watched = watched = watched_outputs(examination.outputs, ignore)
+        check_checkable(examination.program.jaxpr, examination.graph, watched)
         self.found: list[Finding] = []
         self.notes: list[str] = []
         self.futile_scale: float | None = None  # a loss scale that it is no use to lower
@@ -44,7 +54,18 @@ class Diagnosis:
         narrow = [s for s in self.states if state.may_lose_updates(examination, s)]
         self.checkup = Checkup(examination.subject, gauges, narrow, self.delayed.all_outputs)
 
-    def run(self, runs: int) -> None:
+    def run(self, runs: int | None = None) -> tuple[Finding, ...]:
+        """The findings, worst first."""
+        affordable = _WORK // max(work(self.examination.graph), 1)
+        self._check(runs or min(max(affordable, FEWEST_RUNS), _MOST_RUNS))
+        return tuple(sorted(self.found, key=_rank))
+
+    @functools.cached_property
+    def roundings(self) -> Roundings:
+        """Those that `run` searched, or else all of them."""
+        return Roundings(self.examination, self.states, self.watched, (), (), self.advance)
+
+    def _check(self, runs: int) -> None:
         readings = self._read(self.examination)
         readings = self._with_scales_warmed_up(self._at_a_loss_scale_that_fits(readings))
         examination, is_finite = self.examination, self._check_finiteness(readings)
@@ -58,11 +79,12 @@ class Diagnosis:
         coarse.sort(key=lambda cast: -cast.flushing(readings).coarse_share)
         if len(coarse) > _PADDED:
             self.notes.append(f"Not checked for padding: {len(coarse) - _PADDED} of the casts.")
-        roundings = Roundings(
+        self.roundings = roundings = Roundings(
             examination, self.states, self.watched, stores, coarse[:_PADDED], self.advance
         )
         found, notes = roundings.search(runs, self._check_casts(readings, roundings.padded()))
         self.found += found
+        self.found += [] if self.found else roundings.unexplained()
         self.notes += notes
 
     def _read(self, examination: Examination) -> Readings:
@@ -153,3 +175,9 @@ class Diagnosis:
             else:
                 self.found.append(finding)
         return faulty
+
+
+def _rank(finding: Finding) -> tuple[int, float]:
+    tier = _FIRST.index(finding.kind) if finding.kind in _FIRST else len(_FIRST)
+    # Half a step is about twice what a cast moves a value by on average.
+    return tier, -(finding.size or 0) * (0.5 if finding.is_bound else 1)

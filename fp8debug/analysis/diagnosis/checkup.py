@@ -19,8 +19,8 @@ from fp8debug.analysis.rounding.evaluate import (
     as_written,
     compiled,
     evaluate,
-    unrounded,
 )
+from fp8debug.analysis.rounding.precision import unrounded
 from fp8debug.compat import Eqn
 from fp8debug.ir.values import is_inexact
 from fp8debug.ir.walker import Path

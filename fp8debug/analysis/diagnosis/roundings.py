@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from fp8debug.analysis.diagnosis.targets import find_targets
 from fp8debug.analysis.diagnosis.words import at, finding, percent
 from fp8debug.analysis.rounding.choices import Choices
 from fp8debug.analysis.rounding.evaluate import imitated
-from fp8debug.analysis.rounding.search import Culprit, Search
+from fp8debug.analysis.rounding.search import LENIENCE, Culprit, Search
 from fp8debug.analysis.rounding.suspects import Suspect, Switch, find_suspects
 from fp8debug.analysis.rounding.trials import Trials
 from fp8debug.findings import Finding
@@ -23,6 +24,15 @@ from fp8debug.messages import plural
 
 _SMALL = 1 << 16  # Larger state was trained in the dtype that it has, and had no finer original.
 _UNCHANGED = 1e-4
+_BFLOAT16_EPS = 2.0**-7
+
+
+class Totals(NamedTuple):
+    """What all roundings do together, for each of the trials' `names`."""
+
+    errors: np.ndarray
+    doubts: np.ndarray  # how far those that were done before the call may move the reference
+    limits: np.ndarray  # lower where one line is to blame
 
 
 class Roundings:
@@ -48,9 +58,12 @@ class Roundings:
         names = [None if i in large else name for i, name in enumerate(examination.arguments)]
         self.wide = _wider_dtype(examination)
         self.suspects = find_suspects(graph, relevant - stores - {*settled}, self.wide, names)
+        self.every = find_suspects(graph, relevant - stores, self.wide, names)
+        self.culprits: list[Culprit] = []
+        self.is_cut_short = False
         self.maybe_padded = [cast for cast in maybe_padded if cast.path in relevant]
         silencers = {Switch(cast.flush.path, 0): without_loud_rows for cast in self.maybe_padded}
-        switches = [*(s for suspect in self.suspects for s in suspect.switches), *silencers]
+        switches = [*(s for suspect in self.every for s in suspect.switches), *silencers]
         choices = Choices(graph, relevant - examination.optimizer)
         self.trials = Trials(
             examination.subject, self.targets, switches, choices, self.wide, silencers, on_run
@@ -75,14 +88,68 @@ class Roundings:
             for sort in sorts
         ]
         searches.sort(key=lambda search: -search.excess)
-        found = [self._finding(culprit) for search in searches for culprit in search.culprits()]
+        self.culprits = [culprit for search in searches for culprit in search.culprits()]
+        self.is_cut_short = any(search.is_cut_short for search in searches)
+        found = list(map(self._finding, self.culprits))
         return found, [*self._notes(searches, runs, bool(found))]
+
+    @property
+    def as_written(self) -> list[Switch]:
+        return [switch for s in self.every if s.sort != "stored" for switch in s.switches]
+
+    def totals(self) -> Totals:
+        constants = [s for s in self.every if s.sort == "stored" and not s.arguments]
+        stored = constants + [c.suspect for c in self.culprits if c.suspect.sort == "stored"]
+        # Together they may take half the digits, or as much as one line may if that is more.
+        lenience = np.where(self.trials.eps > _BFLOAT16_EPS, LENIENCE["byte"], 1)
+        limits = np.maximum(np.sqrt(self.trials.eps), lenience * self.trials.limits)
+        for culprit in self.culprits:
+            limits[culprit.target] = min(limits[culprit.target], culprit.limit)
+        doubts = self.trials.errors(switch for s in stored for switch in s.switches)
+        return Totals(self.trials.errors(self.as_written), doubts, limits)
+
+    def unexplained(self) -> list[Finding]:
+        """An error that is too large is a finding, even if no line can be named for it."""
+        errors, doubts, limits = self.totals()
+        is_bound = not (errors > limits).any()
+        sizes = doubts if is_bound else errors
+        if not (sizes > limits).any():
+            return []
+        worst = int((sizes / limits).argmax())
+        why, remedy = "No one line is to blame.", f"Compute more of the function in {self.wide}."
+        if self.is_cut_short:
+            why, remedy = "The search stopped before it could name a line.", "Raise runs=."
+        what = "The roundings of its constants" if is_bound else "Its roundings"
+        harm = self._harm(worst, float(sizes[worst]), is_bound)
+        return [
+            finding(
+                "rounding",
+                f"{what} together cost the function its accuracy",
+                f"Against {self.wide}, {harm}. {why}",
+                remedy,
+                stat=self._stat(worst),
+                size=float(sizes[worst]),
+                is_bound=is_bound,
+                limit=float(limits[worst]),
+            )
+        ]
+
+    def _stat(self, target: int) -> str:
+        return "relative error" if target < len(self.targets) else "share of choices"
+
+    def _harm(self, target: int, error: float, is_bound: bool) -> str:
+        name, size = self.trials.names[target], "up to " * is_bound + percent(error)
+        if math.isinf(error):
+            return f"{name} is not finite"
+        if target >= len(self.targets):
+            return f"{size} of {name} change"
+        return f"{name} is off by {size} in relative L2"
 
     def _notes(self, searches: Sequence[Search], runs: int, has_findings: bool) -> Iterator[str]:
         for search in searches:
             if search.suspects[0].sort == "result":
                 yield self._total(search, is_explained=has_findings or search.is_cut_short)
-        if any(search.is_cut_short for search in searches):
+        if self.is_cut_short:
             remedy = "Cure these first, or raise runs=." if has_findings else "Raise runs=."
             yield (
                 f"The search for roundings stopped after {runs} {plural('run', runs)}, so there "
@@ -115,15 +182,8 @@ class Roundings:
     def _finding(self, culprit: Culprit) -> Finding:
         suspect, nodes = culprit.suspect, self.examination.graph.nodes
         first = nodes[suspect.paths[0]]
-        name, is_choice = self.trials.names[culprit.target], culprit.target >= len(self.targets)
-        up_to = "up to " if suspect.sort == "stored" else ""
-        size, without = up_to + percent(culprit.error), percent(culprit.error_without)
-        harm = (
-            f"{size} of {name} change" if is_choice else f"{name} is off by {size} in relative L2"
-        )
-        if math.isinf(culprit.error):
-            harm = f"{name} is not finite"
-        detail = f"With this rounding, {harm}; without it, {without}."
+        harm = self._harm(culprit.target, culprit.error, suspect.sort == "stored")
+        detail = f"With this rounding, {harm}; without it, {percent(culprit.error_without)}."
         if culprit.rivals:
             detail += " Both figures leave out the other findings that cost as much."
         if suspect.sort == "stored":
@@ -142,7 +202,7 @@ class Roundings:
             source=first.source,
             argument=next(iter(suspect.arguments), None) or self._argument(suspect),
             layer=culprit.layer,
-            stat="share of choices" if is_choice else "relative error",
+            stat=self._stat(culprit.target),
             size=culprit.error,
             size_without=culprit.error_without,
             is_bound=suspect.sort == "stored",

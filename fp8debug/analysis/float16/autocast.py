@@ -17,6 +17,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from fp8debug import compat
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.float16 import roles
 from fp8debug.analysis.float16.range_report import RangeReport
 from fp8debug.analysis.float16.ranges import census, float_dtype
@@ -91,7 +92,9 @@ def autocast(
     @functools.wraps(fn, updated=())
     def cast(*args: Any, **kwargs: Any) -> Any:
         program = trace(fn, args, kwargs)
-        caster = _Caster(Subject.of(program, params_argnum, params), narrow, items, margin)
+        subject = Subject.of(program, params_argnum, params)
+        check_checkable(program.jaxpr, subject.graph)
+        caster = _Caster(subject, narrow, items, margin)
         inputs = [_Operand(jnp.asarray(array)) for array in program.inputs]
         return program.finish(caster.bounded(program.jaxpr, inputs, ()))
 

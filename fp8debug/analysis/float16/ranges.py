@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.float16 import roles
 from fp8debug.analysis.float16.range_report import OpRange, RangeReport, RangeWarning
 from fp8debug.analysis.replay import Observer, Step, Subject, replay
@@ -56,9 +57,12 @@ def check_range(
     program = trace(fn, args)
     values.check_concrete(program, "check_range")
     subject = Subject.of(program, params_argnum, params)
+    check_checkable(program.jaxpr, subject.graph)
     meter = _RangeMeter(subject.graph, dtype, values.input_paths(program))
     outputs = zip(values.output_paths(program), replay(subject, meter), strict=True)
     nonfinite = tuple(path for path, array in outputs if not values.all_finite(array))
+    if not meter.rows:
+        raise ValueError("The function computes no float, so there is no range to check.")
     report = RangeReport(dtype, tuple(meter.rows), nonfinite, census(meter.tags.values()))
     if report.first or nonfinite:
         warnings.warn(report.verdict, RangeWarning, stacklevel=2)

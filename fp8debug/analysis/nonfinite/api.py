@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.nonfinite import causes
 from fp8debug.analysis.nonfinite.blame import Birth, Blame, Key
 from fp8debug.analysis.replay import Done, Operation, Step, Subject, canonical, replay
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.display import Displayed, Parts
 from fp8debug.ir import values, walker
-from fp8debug.ir.graph import Direction
+from fp8debug.ir.graph import Direction, Graph
 from fp8debug.ir.primitives import ACCUMULATIONS, CHOICES, MATMULS, Nature, named
 from fp8debug.ir.program import Program, trace
 from fp8debug.ir.walker import Control, Path
@@ -150,6 +151,9 @@ def find_nonfinite(
     Returns:
         A `NonFiniteOrigin`, or None when every output is finite.
 
+    Raises:
+        ValueError: If JAX computes none of the outputs, so that there is nothing to check.
+
     Example:
         >>> import jax.numpy as jnp, fp8debug as fd
         >>> origin = fd.find_nonfinite(lambda x: jnp.log(x).sum(), jnp.array([1.0, -1.0]))
@@ -163,8 +167,13 @@ def find_nonfinite(
     program = trace(fn, args)
     values.check_concrete(program, "find_nonfinite")
     watched = watched_outputs(values.output_paths(program), ignore)
-    symptom = first_symptom(run_as_written(program.jaxpr, program.inputs), watched)
-    return symptom and locate(Subject.of(program, params_argnum, params), watched, symptom)
+    outputs = run_as_written(program.jaxpr, program.inputs)
+    graph = Graph(program.jaxpr)  # while the device works
+    if symptom := first_symptom(outputs, watched):
+        del outputs  # The replay needs the room.
+        return locate(Subject.of(program, params_argnum, params), watched, symptom)
+    check_checkable(program.jaxpr, graph, watched)
+    return None
 
 
 def watched_outputs(paths: Sequence[str], ignore: str | None) -> dict[int, str]:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.inputs import save_inputs
 from fp8debug.analysis.nonfinite.api import NonFiniteOrigin, first_symptom, locate, watched_outputs
 from fp8debug.analysis.replay import Subject
@@ -118,7 +119,8 @@ def guard(
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, _Screened]:
         traced = jax.jit(functools.partial(call, static))
-        outputs, graph = traced(dynamic, state), Graph(traced.trace(dynamic, state).jaxpr)
+        outputs, jaxpr = traced(dynamic, state), traced.trace(dynamic, state).jaxpr
+        check_checkable(jaxpr, graph := Graph(jaxpr), watched(outputs))
         return outputs, _Screened(_enough(graph, watched(outputs)))
 
     def guarded(*args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, overload
 import jax
 import numpy as np
 
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.replay import Done, Observer, Operation, Step, Subject, replay
 from fp8debug.display import Displayed, Parts, Table
 from fp8debug.ir import values
@@ -111,6 +112,7 @@ def trace_ops(
     program = trace(fn, args)
     values.check_concrete(program, "trace_ops")
     subject = Subject.of(program, params_argnum, params)
+    check_checkable(program.jaxpr, subject.graph)
     search = None if layers is None else values.pattern("layers", layers).search
     if search and not any(map(search, names := subject.layers)):
         raise ValueError(f"layers={layers!r} matches no layer. {nearest(layers, names)}")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.analysis.checkable import check_checkable
+from fp8debug.analysis.diagnosis.api import examine
+from fp8debug.analysis.diagnosis.checks import Diagnosis
+from fp8debug.analysis.diagnosis.roundings import Roundings
 from fp8debug.analysis.replay import Done, Observer, Step, Subject, canonical, replay
 from fp8debug.analysis.rounding.agreement import Accuracy, Agreement, Divergence, OutputError
 from fp8debug.analysis.rounding.errors import masked
-from fp8debug.analysis.rounding.evaluate import bits
-from fp8debug.analysis.rounding.precision import in_full_precision, operand_eps
-from fp8debug.analysis.rounding.trials import nudged
-from fp8debug.ir import retype, values, walker
-from fp8debug.ir.graph import CONSTANT, Node
+from fp8debug.analysis.rounding.evaluate import Arrays, widen
+from fp8debug.analysis.rounding.precision import operand_eps, spacings
+from fp8debug.ir import values, walker
 from fp8debug.ir.program import trace
+from fp8debug.ir.walker import Path
 from fp8debug.matmuls.leaves import Argnums
 
 _TAP_BYTES = 1 << 28  # how much of a compiled run's intermediates is held at once
@@ -31,19 +34,22 @@ def check_accuracy(
     tolerance: float | None = None,
     params_argnum: Argnums | None = 0,
     params: Any = None,
+    ignore: str | None = None,
 ) -> Accuracy:
     """Compares a function's eager run with its compiled run, and with one in a wider dtype.
+
+    The second comparison is that of `diagnose`, so the two give one verdict.
 
     Args:
         fn: The function.
         *args: Its arguments.
-        tolerance: The relative L2 error that a value may have. By default it is half the digits
-            of the narrowest float that the value went through: 3.5e-4 for float32, 0.031 for
-            float16 and 0.088 for bfloat16. A float32 matmul counts as the format that it
-            multiplies in, such as TF32 on a GPU.
+        tolerance: The relative L2 error that a value may have; then nothing else is judged. By
+            default the compiled run must keep half the digits of the narrowest float that a value
+            went through, and the function's own precision is held to the limits of `diagnose`.
         params_argnum: Which arguments hold the weights, after which layers are named, as in
             `fd.sites`.
         params: The weights themselves, if the function closes over them.
+        ignore: A regular expression for the paths of outputs whose precision is not to be checked.
 
     Returns:
         An `Accuracy`, with each output's error and the first operation that diverges.
@@ -55,38 +61,51 @@ def check_accuracy(
         >>> found.ok, found.precision.first.primitive
         (False, 'sub')
     """
-    if tolerance is not None and not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance is a relative error from 0 up, not {tolerance!r}.")
-    program = trace(fn, args)
-    values.check_concrete(program, "check_accuracy")
-    subject = Subject.of(program, params_argnum, params)
-    judge = _Judge(subject, tolerance)
-    recorder = _Recorder()
-    eager = replay(subject, recorder)
-    whole = lambda *inputs: walker.walk(program.jaxpr, inputs, lambda _, e, xs: compat.bind(e, xs))
-    compiled = judge.compare(
-        "Compiled against eager",
-        *(jax.jit(whole)(*program.inputs), eager),
-        lambda: replay(subject, _AgainstCompiled(judge, _taps(subject, recorder))),
-    )
+    judge = _Judge.of(fn, args, tolerance, params_argnum, params)
+    compiled, nonfinite = judge.against_eager()
+    examination, _ = examine(fn, args, params_argnum, params, "check_accuracy")
+    diagnosis = Diagnosis(examination, ignore, advance=lambda: None)
+    findings = diagnosis.run() if tolerance is None else ()
     precision = None
-    if (narrowest := min(judge.bits, default=32)) < 64:
-        dtype = np.dtype(np.float32 if narrowest < 32 else np.float64)
-        inputs = [canonical(array) for array in program.inputs]
-        with jax.enable_x64(True) if narrowest == 32 else contextlib.nullcontext():
-            reference = replay(subject, _Widener(dtype), inputs)
-            precision = judge.compare(
-                f"Own precision against {dtype}",
-                *(eager, reference),
-                lambda: replay(subject, _AgainstWider(judge, dtype), inputs),
-            )
-            if any(map(_narrow_constants, subject.graph.nodes.values())):
-                moved = judge.errors(replay(subject, _Nudger(dtype), inputs), reference)
-                pairs = zip(precision.outputs, moved, strict=True)
-                outputs = (dataclasses.replace(o, doubt=doubt) for o, (doubt, _) in pairs)
-                precision = dataclasses.replace(precision, outputs=tuple(outputs))
-    bad = (path for path, x in zip(judge.paths, eager, strict=True) if not values.all_finite(x))
-    return Accuracy(compiled, precision, tuple(bad))
+    if any(jnp.finfo(d).bits < 64 for node in judge.graph.nodes.values() for d in node.floats):
+        precision = _against_wider(judge.subject, diagnosis.roundings, tolerance)
+    return Accuracy(compiled, precision, nonfinite, findings)
+
+
+def compiled_against_eager(
+    fn: Callable[..., Any],
+    *args: Any,
+    tolerance: float | None = None,
+    params_argnum: Argnums | None = 0,
+    params: Any = None,
+) -> Agreement:
+    """The first comparison of `check_accuracy` alone."""
+    return _Judge.of(fn, args, tolerance, params_argnum, params).against_eager()[0]
+
+
+def _against_wider(own: Subject, roundings: Roundings, tolerance: float | None) -> Agreement:
+    trials, subject = roundings.trials, roundings.examination.subject
+    errors, doubts, limits = roundings.totals()
+    limits = limits if tolerance is None else np.full_like(limits, tolerance)
+    avals, choices = subject.program.jaxpr.out_avals, len(trials.choices.by_line)
+    dtypes = [str(avals[target.output].dtype) for target in trials.targets] + ["choices"] * choices
+    largest = [
+        _errors(*pair)[1] for pair in zip(*trials.outputs(roundings.as_written), strict=True)
+    ]
+    figures = errors.tolist(), largest + [math.nan] * choices, limits.tolist(), doubts.tolist()
+    rows = tuple(map(OutputError, trials.names, dtypes, *figures))
+    pairs = zip(trials.targets, rows, strict=False)
+    failed = {target.output: row.tolerance for target, row in pairs if row.error > row.tolerance}
+    first = None
+    if failed:
+        # Where it can, it numbers the operations as `trace_ops` does: without the added gradient.
+        if roundings.examination.adds_gradient and min(failed) < len(own.graph.results):
+            subject = own
+        inputs = [canonical(array) for array in subject.program.inputs]
+        with trials.dtypes():
+            outputs = replay(subject, _AgainstWider(min(failed.values()), trials.wide), inputs)
+        first = _earliest([x for i, x in enumerate(outputs) if i in failed])
+    return Agreement(f"Own precision against {trials.wide}", rows, first)
 
 
 class _Pair(NamedTuple):
@@ -96,31 +115,37 @@ class _Pair(NamedTuple):
 
 
 class _Judge:
-    """Knows how much error each value may have."""
+    """Knows how far each value of a compiled run may be from the eager one."""
 
     def __init__(self, subject: Subject, tolerance: float | None) -> None:
-        self.graph, self.fixed = subject.graph, tolerance
-        self.paths = values.output_paths(subject.program)
-        nodes = self.graph.nodes
-        self.bits = {jnp.finfo(dtype).bits for node in nodes.values() for dtype in node.floats}
-        self.matmul_eps = max((operand_eps(node.eqn) for node in nodes.values()), default=0.0)
-        spacings = {
-            path: max([operand_eps(node.eqn), *(float(jnp.finfo(d).eps) for d in node.floats)])
-            for path, node in nodes.items()
-        }
-        self.tolerances = {
-            path: math.sqrt(eps)
-            for eps in sorted(set(spacings.values()))
-            for path in self.graph.downstream(p for p in nodes if spacings[p] == eps)
-        }
+        self.subject, self.graph, self.fixed = subject, subject.graph, tolerance
+        self.matmul_eps = max((operand_eps(n.eqn) for n in self.graph.nodes.values()), default=0.0)
+        self.spacings = spacings(self.graph)
+
+    @classmethod
+    def of(
+        cls,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        tolerance: float | None,
+        params_argnum: Argnums | None,
+        params: Any,
+    ) -> "_Judge":
+        if tolerance is not None and not 0 <= tolerance < math.inf:
+            raise ValueError(f"tolerance is a relative error from 0 up, not {tolerance!r}.")
+        program = trace(fn, args)
+        values.check_concrete(program, "check_accuracy")
+        subject = Subject.of(program, params_argnum, params)
+        check_checkable(program.jaxpr, subject.graph)
+        return cls(subject, tolerance)
 
     def noise(self, array: Any) -> float:
         return min(32 * max(float(jnp.finfo(array.dtype).eps), self.matmul_eps), 0.02)
 
-    def tolerance(self, paths: Any, array: Any) -> float:
+    def tolerance(self, paths: Iterable[Path], array: Any) -> float:
         if self.fixed is not None:
             return self.fixed
-        found = (self.tolerances.get(path, 0.0) for path in paths)
+        found = (math.sqrt(self.spacings.get(path, 0.0)) for path in paths)
         return max(found, default=0.0) if values.is_inexact(array) else 0.0
 
     def errors(self, tested: list[Any], reference: list[Any]) -> Iterator[tuple[float, float]]:
@@ -131,29 +156,34 @@ class _Judge:
             is_noise = i in gradients and values.is_inexact(y) and _rms(y) < self.noise(y) * largest
             yield _errors(x, y, largest if is_noise else 0.0)
 
-    def compare(
-        self, title: str, tested: list[Any], reference: list[Any], rerun: Callable[[], list[_Pair]]
-    ) -> Agreement:
-        tested = [canonical(array) for array in tested]
-        measured = zip(
-            self.paths, tested, self.errors(tested, reference), self.graph.results, strict=True
-        )
-        outputs = [
+    def against_eager(self) -> tuple[Agreement, tuple[str, ...]]:
+        """The comparison, and the outputs that are not finite in the eager run."""
+        program, paths = self.subject.program, values.output_paths(self.subject.program)
+
+        @jax.jit
+        def whole(consts: Arrays, inputs: Arrays) -> Arrays:
+            jaxpr = compat.closed(program.jaxpr, consts)
+            return walker.walk(jaxpr, inputs, lambda _, eqn, xs: compat.bind(eqn, xs))
+
+        eager = replay(self.subject, recorder := _Recorder())
+        tested = whole(program.jaxpr.consts, program.inputs)
+        measured = zip(paths, tested, self.errors(tested, eager), self.graph.results, strict=True)
+        outputs = tuple(
             OutputError(path, str(x.dtype), *errors, self.tolerance(sources, x))
             for path, x, errors, sources in measured
-        ]
-        if all(output.ok for output in outputs):
-            return Agreement(title, tuple(outputs), None)
-        pairs = zip(rerun(), outputs, strict=True)
-        return Agreement(title, tuple(outputs), _earliest([x for x, o in pairs if not o.ok]))
-
-    def pair(self, step: Step, inputs: list[_Pair], array: Any, other: Any) -> _Pair:
-        error, tolerance = _errors(array, other)[0], self.tolerance([step.path], array)
-        if error <= tolerance:
-            return _Pair(array, other)
-        return _Pair(
-            array, other, _earliest(inputs) or Divergence(*step.fields(), error, tolerance)
         )
+        first = None
+        if not all(output.ok for output in outputs):
+            pairs = replay(self.subject, _AgainstCompiled(self, _taps(self.subject, recorder)))
+            first = _earliest([x for x, o in zip(pairs, outputs, strict=True) if not o.ok])
+        bad = (path for path, x in zip(paths, eager, strict=True) if not values.all_finite(x))
+        return Agreement("Compiled against eager", outputs, first), tuple(bad)
+
+
+def _paired(step: Step, inputs: list[_Pair], array: Any, other: Any, tolerance: float) -> _Pair:
+    if (error := _errors(array, other)[0]) <= tolerance:
+        return _Pair(array, other)
+    return _Pair(array, other, _earliest(inputs) or Divergence(*step.fields(), error, tolerance))
 
 
 def _earliest(pairs: Sequence[_Pair]) -> Divergence | None:
@@ -187,41 +217,6 @@ def _errors(tested: Any, reference: Any, floor: float = 0.0) -> tuple[float, flo
     return _rms(difference) / scale if scale else math.inf, float(difference.max())
 
 
-class _Widener(Observer[Any]):
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-
-    def constant(self, array: Any) -> Any:
-        return retype.cast(array, self.dtype)
-
-    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
-        if (eqn := in_full_precision(step.node.eqn)) is step.node.eqn:
-            return [retype.cast(array, self.dtype) for array in step.run(inputs, self.dtype)]
-
-        def multiply(*operands: Any) -> list[Any]:
-            return retype.bind_as(eqn, operands, self.dtype)
-
-        for _ in range(step.depth):  # Each shard multiplies by itself.
-            multiply = jax.vmap(multiply)
-        return multiply(*inputs)
-
-
-class _Nudger(_Widener):
-    """Also moves each 16-bit constant by as much as its own cast may have."""
-
-    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
-        narrow = _narrow_constants(step.node)
-        moved = [nudged(x, narrow[i]) if i in narrow else x for i, x in enumerate(inputs)]
-        return super().apply(step, moved)
-
-
-def _narrow_constants(node: Node) -> dict[int, np.dtype]:
-    avals: list[Any] = [atom.aval for atom in node.eqn.invars]
-    kinds = ({source[0] for source in sources} for sources in node.operands)
-    constants = (i for i, kind in enumerate(kinds) if kind == {CONSTANT})
-    return {i: avals[i].dtype for i in constants if bits(avals[i]) == 16}
-
-
 class _Paired(Observer[_Pair]):
     """Runs the function as it is, with another run's value beside each of its own."""
 
@@ -236,11 +231,11 @@ class _Paired(Observer[_Pair]):
 
 
 class _AgainstWider(_Paired):
-    def __init__(self, judge: _Judge, dtype: Any) -> None:
-        self.judge, self.wider = judge, _Widener(dtype)
+    def __init__(self, tolerance: float, wide: np.dtype) -> None:
+        self.tolerance, self.wide = tolerance, wide
 
     def constant(self, array: Any) -> _Pair:
-        return _Pair(array, self.wider.constant(array))
+        return _Pair(array, widen(array, self.wide))
 
     def move(self, rearrange: Callable[..., Any], parts: list[_Pair]) -> _Pair:
         other = rearrange(*(part.other for part in parts))
@@ -248,8 +243,8 @@ class _AgainstWider(_Paired):
 
     def apply(self, step: Step, inputs: list[_Pair]) -> list[_Pair]:
         own = step.run([x.array for x in inputs])
-        wide = self.wider.apply(step, [x.other for x in inputs])
-        return [self.judge.pair(step, inputs, *both) for both in zip(own, wide, strict=True)]
+        wide = (widen(x, self.wide) for x in step.run([x.other for x in inputs], self.wide))
+        return [_paired(step, inputs, x, y, self.tolerance) for x, y in zip(own, wide, strict=True)]
 
 
 class _AgainstCompiled(_Paired):
@@ -258,7 +253,8 @@ class _AgainstCompiled(_Paired):
 
     def apply(self, step: Step, inputs: list[_Pair]) -> list[_Pair]:
         both = zip(step.run([x.array for x in inputs]), next(self.taps), strict=True)
-        pair = lambda x, y: _Pair(x) if y is None else self.judge.pair(step, inputs, x, y)
+        allowed = lambda x: self.judge.tolerance([step.path], x)
+        pair = lambda x, y: _Pair(x) if y is None else _paired(step, inputs, x, y, allowed(x))
         return [pair(x, y)._replace(other=None) for x, y in both]
 
 
@@ -300,15 +296,18 @@ class _Tapper(Observer[Any]):
 
 def _taps(subject: Subject, recorder: _Recorder) -> Iterator[list[Any]]:
     """Each operation's results as a compiled program computes them, a span at a time."""
-    start, totals = 0, np.cumsum([0, *recorder.sizes])
+    jaxpr, start, totals = subject.program.jaxpr, 0, np.cumsum([0, *recorder.sizes])
     while start < len(recorder.sizes):
         stop = max(start + 1, int(np.searchsorted(totals, totals[start] + _TAP_BYTES, "right")) - 1)
 
-        def tapped(*inputs: Any, span: range = range(start, stop)) -> list[list[Any]]:
+        def tapped(
+            consts: Arrays, inputs: Arrays, span: range = range(start, stop)
+        ) -> list[Arrays]:
             tapper = _Tapper(recorder.choices, span)
+            program = dataclasses.replace(subject.program, jaxpr=compat.closed(jaxpr, consts))
             with contextlib.suppress(Done):
-                replay(subject, tapper, inputs)
+                replay(dataclasses.replace(subject, program=program), tapper, inputs)
             return tapper.kept
 
-        yield from jax.jit(tapped)(*subject.program.inputs)
+        yield from jax.jit(tapped)(jaxpr.consts, subject.program.inputs)
         start = stop

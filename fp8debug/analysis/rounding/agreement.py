@@ -4,6 +4,7 @@ import dataclasses
 
 from fp8debug.analysis.replay import Operation
 from fp8debug.display import Displayed, Parts, Table, spaced
+from fp8debug.findings import Finding
 
 _SHOWN = 10
 
@@ -17,7 +18,7 @@ class OutputError:
     error: float  # the L2 norm of the difference over that of the reference
     max_abs_error: float
     tolerance: float
-    # How far the rounding of the function's 16-bit constants may have moved the reference itself.
+    # How far roundings to 16 bits before the call may have moved the reference itself.
     doubt: float = 0.0
 
     @property
@@ -56,8 +57,8 @@ class Agreement(Displayed):
         yield f"{self.title}: {verdict}"
         for output in sorted(doubted, key=lambda output: -output.doubt)[:1]:
             yield (
-                f"A constant was rounded to 16 bits before either run, which may have moved "
-                f"{output.output} by up to {output.doubt:.3g}. fd.diagnose says which."
+                f"An array was rounded to 16 bits before either run, which may have moved "
+                f"{output.output} by up to {output.doubt:.3g}."
             )
         if self.first:
             yield f"First to diverge, by {self.first.error:.3g}: {self.first.place}"
@@ -79,22 +80,26 @@ class Accuracy(Displayed):
 
     Attributes:
         compiled: The jitted function against its operations, run one by one.
-        precision: Those operations against the same in float32, or in float64 if none is
-            narrower. None if the function is in float64 already.
+        precision: Those operations against the reference of `diagnose`: the same in float32, or
+            in float64 if none is narrower. None if the function is in float64 already.
         nonfinite: The outputs that hold a NaN or an Inf in the eager run.
+        findings: Those of `diagnose`. There are none if a `tolerance` was given.
     """
 
     compiled: Agreement
     precision: Agreement | None
     nonfinite: tuple[str, ...]
+    findings: tuple[Finding, ...]
 
     @property
     def ok(self) -> bool:
-        """Whether both comparisons agree. It is false too when one cannot tell."""
-        return self.compiled.ok and (self.precision is None or self.precision.ok)
+        """Whether both comparisons agree, and there is no finding."""
+        is_precise = self.precision is None or self.precision.ok
+        return self.compiled.ok and is_precise and not self.findings
 
     def _parts(self) -> Parts:
         nothing_higher = ["There is no precision above float64 to compare."]
         precision = self.precision._parts() if self.precision else nothing_higher
         bad = [f"{output} is not finite; see fd.find_nonfinite." for output in self.nonfinite[:1]]
-        return spaced([self.compiled._parts(), precision, bad])
+        found = (str(finding).splitlines() for finding in self.findings)
+        return spaced([self.compiled._parts(), precision, bad, *found])

@@ -20,6 +20,7 @@ MASK = 9984.0  # 1e4 as bfloat16 holds it: the smallest of the masks in common u
 _LIMITS = {"value": 0.02, "gradient": 0.04, "summed gradient": 0.15}
 _SCALAR_LIMIT = 0.05  # a lone number may be near zero by chance
 CHOICE_LIMIT = 0.05
+_HALF_EPS = 2.0**-10  # What goes through nothing as coarse as float16 keeps half its digits.
 _CHANCE = 3  # so many changed choices may be bad luck, however few there are
 # A gradient may be zero on paper, as that of a key's bias is, and all noise in fact. So one is
 # judged against at least this share of the median gradient.
@@ -39,9 +40,12 @@ class Target:
     decay: float = 1.0  # how much of that argument it keeps
 
 
-def limit_of(target: Target, aval: jax.ShapeDtypeStruct) -> float:
+def limit_of(target: Target, aval: jax.ShapeDtypeStruct, eps: float) -> float:
+    """`eps` is that of the narrowest float that it went through."""
     if not is_inexact(aval):
         return CHOICE_LIMIT
+    if 0 < eps < _HALF_EPS:
+        return math.sqrt(max(eps, float(np.finfo(np.float32).eps)))
     return max(_LIMITS[target.role], _SCALAR_LIMIT if math.prod(aval.shape) == 1 else 0)
 
 
@@ -61,11 +65,13 @@ def distance(
     if not is_inexact(reference):
         return jnp.stack([changed_share(tested != reference), 1])
     if target.role == "value":
-        is_same = ~jnp.isfinite(reference) & (tested == reference)
+        is_same = jnp.isinf(reference) & (tested == reference)
+        is_same |= jnp.isnan(reference) & jnp.isnan(tested)
         is_aside = is_same | masked(tested, reference)
         tested, reference = jnp.where(is_aside, 0, tested), jnp.where(is_aside, 0, reference)
-        peak = jnp.max(abs(reference), initial=jnp.finfo(reference.dtype).tiny)
-        return jnp.stack([_rms((tested - reference) / peak), _rms(reference / peak)])
+        size = jnp.where((reference != 0).any(), reference, tested)  # If 0 is right, all is error.
+        peak = jnp.max(abs(size), initial=jnp.finfo(reference.dtype).tiny)
+        return jnp.stack([_rms((tested - reference) / peak), _rms(size / peak)])
     if old is None:
         return jnp.stack([_rms(tested - reference), _rms(reference)])
     old = target.decay * old.astype(reference.dtype)
@@ -91,4 +97,4 @@ def relative(targets: Sequence[Target], distances: np.ndarray) -> np.ndarray:
     errors = np.where(is_summed & (sizes < _IDLE * typical) & np.isfinite(errors), 0, errors)
     sizes = np.maximum(sizes, [_FLOOR.get(target.role, 0) * typical for target in targets])
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(sizes > 0, np.nan_to_num(errors / sizes, nan=np.inf, posinf=np.inf), 0)
+        return np.where(sizes == 0, 0, np.nan_to_num(errors / sizes, nan=np.inf, posinf=np.inf))

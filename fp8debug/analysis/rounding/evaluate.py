@@ -14,7 +14,6 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.analysis.replay import canonical
-from fp8debug.analysis.rounding.precision import in_full_precision
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.ir import retype, walker
 from fp8debug.ir.graph import Graph, Node
@@ -113,15 +112,3 @@ def widen(array: jax.Array, wide: np.dtype) -> jax.Array:
 def as_written(eqn: Eqn, inputs: Sequence[jax.Array]) -> Arrays:
     """The operation in its own dtypes, whatever its operands travelled in."""
     return compat.bind(eqn, retype.as_traced(inputs, eqn.invars))
-
-
-def unrounded(eqn: Eqn, inputs: Sequence[jax.Array], wide: np.dtype) -> Arrays:
-    """The operation in `wide`, or in its own dtype where that is wider still."""
-    if eqn.primitive.name == "reduce_precision":
-        return list(inputs)
-    avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    dtypes = [wide, *(aval.dtype for aval in avals if is_float(aval))]
-    if len(dtypes) == 1:
-        return compat.bind(eqn, inputs)
-    widest = max(dtypes, key=lambda dtype: jnp.finfo(dtype).bits)
-    return retype.bind_as(in_full_precision(eqn), inputs, widest)

@@ -19,7 +19,7 @@ from fp8debug.ir.walker import Path
 
 # Multiples of the limits. A stored value is moved by the most that its cast could have, and a
 # well-scaled cast to 8 bits costs 3% where one to bfloat16 costs 0.2%.
-_LENIENCE: dict[Sort, float] = {"result": 1, "stored": 2.5, "byte": 8}
+LENIENCE: dict[Sort, float] = {"result": 1, "stored": 2.5, "byte": 8}
 _DOMINANT = 0.5  # a culprit alone costs at least this share of what all the rest cost with it
 _CURED = 0.87  # and its removal leaves at most this share, which is the same in squares
 _LIKELY = 8  # how many other suspects a likely one counts for, when they are halved
@@ -34,6 +34,7 @@ class Culprit:
     target: int  # the index of what it harms most, among the trials' `names`
     error: float  # with it and the other roundings, but for `rivals` that cost as much or more
     error_without: float
+    limit: float  # that `error` passes
     rivals: int
     heirs: tuple[Suspect, ...]  # narrow only because it is, and so removed with it
     layer: str | None  # None where several layers share the error
@@ -54,7 +55,7 @@ class Search:
         self.trials, self.runs, self.layer_of = trials, runs, layer_of
         self.likely, self.lineage = likely(graph), Lineage(graph)
         self.suspects = sorted(among, key=lambda suspect: -self._weight(suspect))
-        self.limits = trials.limits * _LENIENCE[among[0].sort]
+        self.limits = trials.limits * LENIENCE[among[0].sort]
         self.everything = _switches(among)
         self.is_cut_short = False
 
@@ -146,6 +147,7 @@ class Search:
             target,
             error,
             without,
+            float(self.limits[target]),
             len(rivals),
             tuple(heirs),
             layer,

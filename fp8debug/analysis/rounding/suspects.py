@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from fp8debug.analysis.rounding.evaluate import bits, imitated
+from fp8debug.analysis.rounding.precision import is_coarse
 from fp8debug.ir import primitives, retype
 from fp8debug.ir.graph import ARGUMENT, CONSTANT, Graph, Node
 from fp8debug.ir.primitives import Nature
@@ -87,6 +88,8 @@ def _rounding_of(node: Node, wide: np.dtype) -> Sort | None:
         width = 8 * dtype.itemsize if (dtype := imitated(node.eqn)) else 0
     if node.name == "convert_element_type" and bits(node.eqn.invars[0].aval) < width:
         return None
+    if is_coarse(node.eqn):
+        return "result"
     if width == 8:
         return "byte"
     return "result" if 8 < width < 8 * wide.itemsize else None

@@ -23,8 +23,8 @@ from fp8debug.analysis.rounding.evaluate import (
     compiled,
     evaluate,
     imitated,
-    unrounded,
 )
+from fp8debug.analysis.rounding.precision import is_coarse, spacings, unrounded
 from fp8debug.analysis.rounding.suspects import Switch
 from fp8debug.compat import Eqn
 from fp8debug.ir import primitives
@@ -65,7 +65,11 @@ class Trials:
         self.slots = {switch: i for i, switch in enumerate(dict.fromkeys(switches))}
         self.names = [*(target.name for target in targets), *choices.by_line]
         avals, results = self.program.jaxpr.out_avals, subject.graph.results
-        own = [errors.limit_of(target, avals[target.output]) for target in targets]
+        sources = [*(results[target.output] for target in targets), *choices.by_line.values()]
+        spacing = spacings(subject.graph)
+        # For each name, that of the narrowest float that it went through.
+        self.eps = np.array([max((spacing.get(p, 0.0) for p in s), default=0.0) for s in sources])
+        own = list(map(errors.limit_of, targets, (avals[t.output] for t in targets), self.eps))
         # A gradient has met each choice twice.
         loose = [
             choices.ordinary_error(results[target.output]) * (1 if target.role == "value" else 2)
@@ -90,13 +94,19 @@ class Trials:
     def errors_within(self, on: Collection[Switch], sizes: Span) -> np.ndarray:
         """The same, but that float16 rounds only the values whose magnitudes are in `sizes`."""
         old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
-        with self._dtypes():
+        with self.dtypes():
             reference = self._reference
             tested = self._outputs(on, sizes, reference[1], is_held=True)
             distances, changed = jax.device_get(self._compare(tested, reference, old))
         return np.append(errors.relative(self.targets, distances), changed)
 
-    def _dtypes(self) -> contextlib.AbstractContextManager[object]:
+    def outputs(self, on: Collection[Switch]) -> tuple[Arrays, Arrays]:
+        """The targets with these roundings, and in the reference."""
+        with self.dtypes():
+            reference, lanes = self._reference
+            return self._outputs(on, _EVERY_SIZE, lanes, is_held=True)[0], reference
+
+    def dtypes(self) -> contextlib.AbstractContextManager[object]:
         return jax.enable_x64(True) if self.wide == np.float64 else contextlib.nullcontext()
 
     @functools.cached_property
@@ -134,7 +144,8 @@ class Trials:
             if (switch := Switch(path)) not in self.slots:
                 return outputs
             exact, dtype = outputs[0], aval_of(eqn.outvars[0]).dtype
-            is_its_own = eqn.primitive.name in primitives.ACCUMULATIONS or imitated(eqn)
+            accumulates = eqn.primitive.name in primitives.ACCUMULATIONS
+            is_its_own = accumulates or imitated(eqn) or is_coarse(eqn)
             rounded = as_written(eqn, inputs)[0] if is_its_own else _rounded(exact, dtype)
             if dtype == jnp.float16:
                 is_spared = (abs(exact) < least) | (abs(exact) > most)
