@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             found["ops"] = fd.trace_ops(fn, *args, ops=arguments.ops, layers=arguments.layers)
         found["origin"] = fd.find_nonfinite(fn, *args, ignore=arguments.ignore)
         if arguments.accuracy:
-            found["accuracy"] = fd.check_accuracy(fn, *args)
+            found["accuracy"] = fd.check_accuracy(fn, *args, ignore=arguments.ignore)
         if dtype is not None:
             with warnings.catch_warnings(action="ignore", category=fd.RangeWarning):
                 found["range"] = fd.check_range(fn, *args, dtype=dtype)
