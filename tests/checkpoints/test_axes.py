@@ -60,6 +60,30 @@ def test_scan_agrees_with_watch(scan, tmp_path, name):
         assert row["recipes"][recipe][stat] == pytest.approx(record.stats[f"{recipe}_{stat}"], 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shapes", "plain"),
+    [
+        (  # GPT-2, whose square matrix is in the order of the other
+            {"c_proj.weight": (40, 40), "c_fc.weight": (40, 8), "c_fc.bias": (8,)},
+            lambda w: w,
+        ),
+        ({"c_proj.weight": (40, 40), "c_fc.weight": (8, 40), "c_fc.bias": (8,)}, lambda w: w.T),
+        ({"linear/w": (40, 40)}, lambda w: w),  # Haiku
+        (  # MaxText, whose layers lie along axis 1
+            {"layers/wi/kernel": (40, 3, 48), "layers/wo/kernel": (48, 3, 40)},
+            lambda w: w.transpose(1, 0, 2),
+        ),
+    ],
+)
+def test_other_arrangements_are_told_from_the_weights_together(scan, tmp_path, shapes, plain):
+    tensors, name = {name: kernel(shape) for name, shape in shapes.items()}, next(iter(shapes))
+    tensors["plain/kernel"] = np.ascontiguousarray(plain(tensors[name]))
+    save_file(tensors, path := tmp_path / "m.safetensors")
+    rows = scan(path, "--json", "--dtype", "float32", "--recipes", "nvfp4", status=0)["tensors"]
+    errors = {row["name"]: row["recipes"].get("nvfp4") for row in rows}
+    assert errors[name] == pytest.approx(errors["plain/kernel"], 1e-5)
+
+
 def test_the_user_can_state_the_axes(scan, tmp_path):
     w = kernel((3, 8, 40))
     save_file({"attn/out/kernel": w, "mine": w}, path := tmp_path / "m.safetensors")

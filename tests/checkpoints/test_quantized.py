@@ -273,6 +273,8 @@ def test_the_config_states_the_blocks_and_the_input_scales(scan, experts, tmp_pa
     assert scan(path, "--all").count("activation_scale is missing") == 3
     config.write_text(json.dumps({"quantization_config": {"weight_block_size": [0, 64]}}))
     assert "config.json is not as its writers make it" in scan(path, status=2)
+    config.write_text(json.dumps({"quantization_config": {"weight_block_size": [np.inf, 64]}}))
+    assert "weight_block_size gives a block of inf" in scan(path, status=2)
     config.write_text("{")
     assert "config.json is not valid JSON" in scan(path, status=2)
 

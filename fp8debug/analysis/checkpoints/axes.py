@@ -12,6 +12,7 @@ from fp8debug.analysis.checkpoints.pairing import StoredWeight
 from fp8debug.numerics.view import View
 
 _KERNEL = r"kernel([./]value)?$"
+_IN_OUT = re.compile(rf"{_KERNEL}|[./]w$")  # Flax's and Haiku's
 _INTO_HEADS = re.compile(rf"(^|[./_])(query|key|value|[qkv]|kv|qkv)(_proj)?[./]{_KERNEL}")
 _FROM_HEADS = re.compile(rf"(^|[./_])(out|o)(_proj)?[./]{_KERNEL}")
 
@@ -43,27 +44,34 @@ def view_of(weight: StoredWeight, order: str, stated: Sequence[StatedAxes]) -> V
                 f"--axes cannot contract {list(found.contracted)} of {weight.name}, whose shape is "
                 f"{list(weight.shape)}. Narrow the pattern."
             )
-    elif order == "in-out" or (order == "auto" and re.search(_KERNEL, weight.key)):
-        contracted = _of_kernel(weight)
+    elif order == "in-out" or (
+        order == "auto" and (weight.is_in_out or _IN_OUT.search(weight.key))
+    ):
+        if weight.is_stacked_inside:
+            shape = weight.shape[:1] + weight.shape[2:]
+            contracted = [axis + (axis > 0) for axis in _of_kernel(weight.key, shape, None)]
+        else:
+            contracted = _of_kernel(weight.key, weight.shape, weight.bias_shape)
     elif _is_pytorch_convolution(weight):
         return View.of(rank, [1], range(2, rank))
     else:
         contracted = [rank - 1]
     # Axes before the matrix make a stack. Rows follow the contracted axes, or else precede them.
     start = contracted[0] if contracted[-1] < rank - 1 else max(contracted[0] - 1, 0)
-    return View.of(rank, contracted, range(start))
+    layers = {1} - {*contracted} if weight.is_stacked_inside else set()
+    return View.of(rank, contracted, sorted({*range(start), *layers}))
 
 
-def _of_kernel(weight: StoredWeight) -> list[int]:
-    shape, key, last = weight.shape, weight.key, len(weight.shape) - 1
+def _of_kernel(key: str, shape: tuple[int, ...], bias_shape: tuple[int, ...] | None) -> list[int]:
+    last = len(shape) - 1
     if last < 2 or re.search("conv|expert", key, re.IGNORECASE):
         return [last - 1]
     # A stack of flat kernels has these ranks too, but has fewer layers than inputs.
     if _FROM_HEADS.search(key) and 2 * shape[-2] <= shape[-1]:
-        is_stack = last == 2 and weight.bias_shape == (shape[0], shape[2])
+        is_stack = last == 2 and bias_shape == (shape[0], shape[2])
         return [last - 1] if is_stack else [last - 2, last - 1]
-    if last == 2 and weight.bias_shape is not None and shape[0] != shape[1]:
-        return [0] if weight.bias_shape == shape[1:] else [1]
+    if last == 2 and bias_shape is not None and shape[0] != shape[1]:
+        return [0] if bias_shape == shape[1:] else [1]
     # A 1-D convolution's taps may outnumber its inputs, but seldom its outputs too.
     may_have_heads = _INTO_HEADS.search(key) or (last == 2 and shape[0] >= shape[2])
     has_heads = may_have_heads and shape[-3] > shape[-2]

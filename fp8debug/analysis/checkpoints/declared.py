@@ -1,6 +1,7 @@
 """What the `config.json` beside a checkpoint says of its quantization."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,19 +65,27 @@ def _groups(section: _Json) -> tuple[Declared, ...]:
         # A group may be just a preset's list of targets, which says nothing that is used here.
         return tuple(_group(group) for group in groups.values() if not isinstance(group, list))
     if (algorithm := section.get("quant_algo")) in ("NVFP4", "FP8"):
-        block = _block(1, section.get("group_size") or 16) if algorithm == "NVFP4" else None
+        block = (
+            _block("group_size", 1, section.get("group_size") or 16)
+            if algorithm == "NVFP4"
+            else None
+        )
         return (Declared(block, has_input_scale=True),)
     block, scheme = section.get("weight_block_size"), section.get("activation_scheme")
     is_static = None if scheme is None else scheme == "static"
-    return (Declared(_block(*block) if block else None, has_input_scale=is_static),)
+    return (
+        Declared(_block("weight_block_size", *block) if block else None, has_input_scale=is_static),
+    )
 
 
 def _group(group: _Json) -> Declared:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     if structure := weights.get("block_structure"):
-        block = _block(*(structure.split("x") if isinstance(structure, str) else structure))
+        block = _block(
+            "block_structure", *(structure.split("x") if isinstance(structure, str) else structure)
+        )
     elif (size := weights.get("group_size")) not in (None, -1):
-        block = _block(1, size)
+        block = _block("group_size", 1, size)
     else:
         block = {"tensor": (ALL, ALL), "channel": (1, ALL)}.get(weights.get("strategy", ""))
     targets = group.get("targets") or ["Linear"]
@@ -91,7 +100,7 @@ def _group(group: _Json) -> Declared:
     )
 
 
-def _block(rows: int | str, columns: int | str) -> BlockShape:
-    if min(block := (int(rows), int(columns))) < 1:
-        raise ValueError(f"a block of {rows} by {columns}")
-    return block
+def _block(field: str, rows: int | str, columns: int | str) -> BlockShape:
+    if not all(1 <= float(side) < math.inf for side in (rows, columns)):
+        raise ValueError(f"{field} gives a block of {rows} by {columns}")
+    return int(rows), int(columns)

@@ -19,6 +19,8 @@ _OTHER_SCALE = re.compile(
     r"(.*[._/])?(input|output|activation|pre_quant|prob|[qkv]|kv)_(global_)?scale"
 )
 _AUXILIARY = re.compile(r".*(zero_point|g_idx|weight_shape)")
+_CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_fc|c_proj)\.weight$")  # GPT-2's, stored `[in, out]`
+_STACK = re.compile(r".*?layers[./](?!\d)")  # Scanned layers have no numbers.
 _MARK_OF_QUANTIZATION = re.compile(r"scale|absmax|codebook|g_idx|scb", re.IGNORECASE)
 
 
@@ -35,6 +37,8 @@ class StoredWeight:
     zero_point: Stored | None = None
     declared: Declared = dataclasses.field(default_factory=Declared)
     bias_shape: tuple[int, ...] | None = None
+    is_in_out: bool = False  # though its name does not say so
+    is_stacked_inside: bool = False  # its layers lie along axis 1
     idle_scale: Stored | None = None  # beside a weight that is not stored as codes
 
     @property
@@ -102,7 +106,28 @@ def contents_of(model: StoredModel) -> Contents:
             found.left_out.append(LeftOut(tensor.name, reason))
         elif tensor.obstacle:
             found.left_out.append(LeftOut(tensor.name, f"{tensor.dtype}: {tensor.obstacle}"))
-    return found
+    return found._replace(weights=_with_arrangement(found.weights))
+
+
+def _with_arrangement(weights: Sequence[StoredWeight]) -> list[StoredWeight]:
+    """Notes what only several weights together show of their axes."""
+    is_turned = lambda w: len(w.shape) == 2 and w.shape[:1] != w.bias_shape == w.shape[1:]
+    # A square one has no order of its own, and nanoGPT has these names in the other order.
+    has_conv1d = any(is_turned(w) for w in weights if _CONV1D.search(w.key))
+    stacks = collections.defaultdict[str, list[tuple[int, ...]]](list)
+    stack_of = lambda w: found[0] if (found := _STACK.match(w.key)) else ""
+    for weight in filter(stack_of, weights):
+        stacks[stack_of(weight)].append(weight.shape)
+    sizes = lambda stack, axis: {shape[axis : axis + 1] for shape in stacks[stack]}
+    inside = {stack for stack in stacks if len(sizes(stack, 1)) == 1 < len(sizes(stack, 0))}
+    return [
+        dataclasses.replace(
+            w,
+            is_in_out=is_turned(w) or (has_conv1d and bool(_CONV1D.search(w.key))),
+            is_stacked_inside=stack_of(w) in inside and len(w.shape) > 2,
+        )
+        for w in weights
+    ]
 
 
 def _is_surely_a_scale(key: str) -> bool:
