@@ -20,6 +20,7 @@ from fp8debug.analysis.rounding.accuracy import compiled_against_eager
 from fp8debug.display import as_text
 from fp8debug.files import stored
 from fp8debug.files.stored import Location, locate
+from fp8debug.ir.values import from_each_process
 from fp8debug.messages import check_name, nearest
 from fp8debug.names import LayerId
 from fp8debug.numerics.record import Record
@@ -216,6 +217,8 @@ def assert_no_drift(
 class Recorder:
     """A sink that keeps its records, with the assertions about them.
 
+    Under `jax.distributed`, all processes make an assertion, and it covers the records of all.
+
     Args:
         baseline: The file that `assert_no_drift` compares with.
         update: Whether `assert_no_drift` writes that file instead.
@@ -263,7 +266,7 @@ class Recorder:
             **options: `at_most`, `at_least`, `layers` and `tensors`.
         """
         __tracebackhide__ = True
-        assert_within(self.records, **options)
+        assert_within(self._of_all_processes(), **options)
 
     def assert_no_drift(self, **options: Any) -> None:
         """Runs `testing.assert_no_drift` on the records so far, against this recorder's baseline.
@@ -274,7 +277,11 @@ class Recorder:
         __tracebackhide__ = True
         if self._baseline is None:
             raise ValueError("This recorder has no baseline. Make it with Recorder(path).")
-        assert_no_drift(self.records, self._baseline, **{"update": self._update, **options})
+        options = {"update": self._update, **options}
+        assert_no_drift(self._of_all_processes(), self._baseline, **options)
+
+    def _of_all_processes(self) -> list[Record]:
+        return [r for own in from_each_process(self.records, jax.devices()) for r in own]
 
 
 def _merged(records: Iterable[Record]) -> list[Record]:
@@ -283,6 +290,7 @@ def _merged(records: Iterable[Record]) -> list[Record]:
         return merged
     raise ValueError(
         "There are no records to check. Call the instrumented function on a step that it logs."
+        + " Another process may have them: assert with a Recorder." * (jax.process_count() > 1)
     )
 
 

@@ -63,7 +63,8 @@ def _random(like: Any, rng: np.random.Generator, integers: tuple[int, int] | Non
         bits = rng.integers(1 << 32, size=data.shape, dtype=np.uint32)
         return jax.random.wrap_key_data(bits, dtype=dtype)
     dtype = jax.dtypes.canonicalize_dtype(dtype)
-    example = np.empty(0, dtype) if isinstance(like, jax.ShapeDtypeStruct) else np.asarray(like)
+    is_type = isinstance(like, jax.ShapeDtypeStruct)
+    example = np.empty(0, dtype) if is_type else np.asarray(values.on_host(like))
     if dtype == np.bool_:
         return rng.random(shape) < (example.mean() if example.size else 0.5)
     if dtype == np.uint32 and shape == (2,):  # as `jax.random.PRNGKey` makes
@@ -100,31 +101,47 @@ def _placed(array: Any, like: Any) -> jax.Array:
     """On the example's mesh, if it has one and the shapes allow."""
     sharding = getattr(like, "sharding", None)
     if isinstance(sharding, jax.NamedSharding) and np.shape(array) == like.shape:
-        return jax.device_put(array, sharding)
+        if _is_key(array):
+            data = values.placed(np.asarray(jax.random.key_data(array)), sharding)
+            return jax.random.wrap_key_data(data, dtype=array.dtype)
+        return values.placed(np.asarray(array), sharding)
     return jnp.asarray(array)
 
 
 def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) -> stored.Location:
-    """Writes a call's arguments to a new file in `folder`, whole or not at all."""
+    """Writes a call's arguments to a new file in `folder`, whole or not at all.
+
+    Of the processes that share the arrays, the first writes, and all learn how that went.
+    """
     from safetensors.numpy import save
 
     index, tensors = [], {}
-    args = tuple(args)
+    args, devices = tuple(args), values.devices_of(args)
+    is_writer = all(device.process_index >= jax.process_index() for device in devices)
     for path, leaf in zip(values.leaf_paths(args, "args"), jax.tree.leaves(args), strict=True):
         entry: dict[str, Any] = {"path": path}
         if is_array(leaf):
             if _is_key(leaf):
                 entry["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
-            array = np.asarray(leaf)
+            array = np.asarray(values.on_host(leaf))
             weak = getattr(leaf, "weak_type", False)
             entry |= {"dtype": array.dtype.name, "shape": array.shape, "weak": weak}
-            tensors[str(len(index))] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+            if is_writer:
+                tensors[str(len(index))] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         elif isinstance(leaf, _PLAIN):
             entry["value"] = leaf
         index.append(entry)
     metadata = {"format": FORMAT, "version": str(VERSION), "index": json.dumps(index)}
-    name = f"{stem}-{uuid.uuid4().hex[:8]}.safetensors"
-    return stored.write_new(stored.locate(folder) / name, save(tensors, metadata))
+    name, problem = f"{stem}-{uuid.uuid4().hex[:8]}.safetensors", None
+    if is_writer:
+        try:
+            name = stored.write_new(stored.locate(folder) / name, save(tensors, metadata)).name
+        except Exception as error:  # The others are waiting, whatever it was.
+            problem = str(error) or repr(error)
+    name, problem = values.from_each_process((name, problem), devices)[0]
+    if problem:
+        raise OSError(problem)
+    return stored.locate(folder) / name
 
 
 def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any, ...]:

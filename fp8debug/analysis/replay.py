@@ -23,6 +23,7 @@ from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.ir import shards, walker
 from fp8debug.ir.graph import Direction, Graph, Node
 from fp8debug.ir.program import Program
+from fp8debug.ir.values import in_step, on_host
 from fp8debug.ir.walker import Control, Path
 from fp8debug.matmuls.gemm import Gemm
 from fp8debug.matmuls.inventory import Inventory
@@ -123,7 +124,7 @@ class Observer(Generic[T]):
 
     def decide(self, value: T) -> int | None:
         """The predicate of a branch or a loop, or None if it is not a single one."""
-        choices = np.unique(np.asarray(value))
+        choices = np.unique(on_host(value))
         return int(choices[0]) if len(choices) == 1 else None
 
 
@@ -221,7 +222,7 @@ class _Interpreter:
             apply = functools.partial(_apply, node.eqn, dtype)
             if scope.maps:
                 apply = self.lifted.setdefault((scope.path, dtype), shards.lift(apply, scope.maps))
-            return apply(*arrays)
+            return in_step(apply(*arrays))
 
         iterations = tuple(iteration for _, iteration in scope.loops)
         where = scope.path, node, self.subject.graph, site[1] or None, iterations, len(scope.maps)
@@ -232,7 +233,8 @@ class _Interpreter:
         return self.operation(self.subject.graph.containers[scope.path], inputs, scope)
 
     def move(self, rearrange: Callable[..., Any], parts: Sequence[_Value]) -> _Value:
-        moved = self.observer.move(rearrange, [part.item for part in parts])
+        waiting = lambda *arrays: in_step([rearrange(*arrays)])[0]
+        moved = self.observer.move(waiting, [part.item for part in parts])
         return _Value(moved, max(part.site for part in parts))
 
     def cond(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:

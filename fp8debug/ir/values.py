@@ -1,17 +1,28 @@
-"""Looks at the concrete arrays that a replay computes, and names arguments and outputs."""
+"""Looks at concrete arrays, brings them to the host, and names arguments and outputs.
 
+An array may span processes. Whatever reads one launches a program in all of them, so each must
+make the same calls in the same order, and decide only by what all of them have read.
+"""
+
+import functools
+import operator
+import pickle
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
+from jax.experimental import multihost_utils
 from jax.ref import AbstractRef
 
 from fp8debug.ir.program import Input, Program
 from fp8debug.messages import nearest
+
+T = TypeVar("T")
+Device = Any  # `jax.Device` is no type that a checker knows.
 
 
 def aval_of(atom: Any) -> ShapedArray:
@@ -35,6 +46,59 @@ def is_numeric(value: Any) -> bool:
 def _has_kind(value: Any, kind: Any) -> bool:
     is_ref = isinstance(value, jax.Ref | AbstractRef)
     return not is_ref and hasattr(value, "dtype") and jnp.issubdtype(value.dtype, kind)
+
+
+def spans_processes(array: object) -> TypeGuard[jax.Array]:
+    if isinstance(array, Tracer) or not isinstance(array, jax.Array):
+        return False
+    return not array.is_fully_addressable
+
+
+def in_step(results: list[T]) -> list[T]:
+    """Waits for results that span processes, before the next operation is launched.
+
+    XLA's CPU runtime can deadlock when many small programs with collectives are queued.
+    """
+    return jax.block_until_ready(results) if any(map(spans_processes, results)) else results
+
+
+def on_host(tree: Any) -> Any:
+    """The tree with each array whole, in NumPy, in every process."""
+
+    def whole(array: object) -> object:
+        is_split = spans_processes(array) and not array.is_fully_replicated
+        return multihost_utils.process_allgather(array, tiled=True) if is_split else array
+
+    return jax.device_get(jax.tree.map(whole, tree))
+
+
+def placed(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """The inverse. `device_put` would compare the processes' copies, and refuse a NaN."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def devices_of(tree: Any) -> set[Device]:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return set().union(*(array.sharding.device_set for array in arrays))
+
+
+def from_each_process(item: T, devices: Collection[Device]) -> list[T]:
+    """The `item` of every process that has one of the devices, in order. All of those call it."""
+    ordered = sorted(devices, key=lambda device: (device.process_index, device.id))
+    one_each = list({device.process_index: device for device in ordered}.values())
+    if len(one_each) < 2:
+        return [item]
+    mesh = jax.sharding.Mesh(np.array(one_each), "process")
+
+    def stacked(row: np.ndarray) -> np.ndarray:
+        shape, sharding = (mesh.size, *row.shape), jax.NamedSharding(mesh, jax.P("process"))
+        return on_host(jax.make_array_from_callback(shape, sharding, lambda _: row[None]))
+
+    data = np.frombuffer(pickle.dumps(item), np.uint8)
+    with jax.set_mesh(mesh):
+        longest = stacked(np.array(data.size, np.uint32)).max()
+        rows = stacked(np.pad(data, (0, longest - data.size)))
+    return [pickle.loads(row.tobytes()) for row in rows]
 
 
 def local(array: Any) -> tuple[Any, Any]:
@@ -89,8 +153,28 @@ def nans(array: Any) -> Any:
     return xp.isnan(array)
 
 
+def summary(fn: Callable[..., Any], array: Any, *more: Any) -> Any:
+    """`fn(array, *more)`, which is small, on the host. It is computed where the array lies."""
+    array, xp = local(array)
+    return fn(array, *more) if xp is np else on_host(_summary(fn, array, *more))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _summary(fn: Callable[..., Any], array: jax.Array, *more: Any) -> Any:
+    if (mesh := jax.typeof(array).sharding.mesh).explicit_axes:  # Those refuse most indexing.
+        fn = jax.sharding.auto_axes(fn, out_sharding=jax.NamedSharding(mesh, jax.P()))
+    return fn(array, *more)
+
+
+def element(array: Any, index: tuple[int, ...]) -> Any:
+    return summary(operator.getitem, array, index).item()
+
+
 def first_index(mask: Any) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(int(mask.argmax()), mask.shape)))
+    return tuple(map(int, np.unravel_index(int(summary(_argmax, mask)), mask.shape)))
+
+
+_argmax = lambda mask: mask.argmax()
 
 
 def leaf_paths(tree: Any, root: str) -> list[str]:

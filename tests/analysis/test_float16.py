@@ -86,6 +86,17 @@ def test_it_does_not_cry_wolf_and_autocast_makes_that_true(name):
     assert dtypes(half, EYE, 1000 * ROW) == ["float16"] * 2
 
 
+def test_a_scalar_constant_that_does_not_fit_is_reported():
+    fn = lambda x: x / 1e5 + 1e-9
+    with np.errstate(over="ignore"):
+        assert not fn(f16(1000 * ROW)).any()
+    found = quietly(fn, 1000 * ROW)
+    assert (found.first.primitive, found.first.amax) == ("constant", 1e5)
+    assert [op.amax for op in found.flushes if op.primitive == "constant"] == [pytest.approx(1e-9)]
+    mean = lambda x: jnp.tile(x, 20000).mean()
+    assert not fd.check_range(jax.value_and_grad(mean), ROW).first
+
+
 def test_the_limits_of_nan_to_num_are_no_overflow():
     assert fd.check_range(jnp.nan_to_num, ROW).first is None
     assert quietly(lambda x: jnp.where(x > 0, jnp.finfo(f32).max, x), abs(ROW)).first

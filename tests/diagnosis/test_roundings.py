@@ -47,6 +47,13 @@ def test_a_table_that_came_in_narrow_may_cost_up_to(given_as):
     assert found.size >= error(waves(POSITIONS, table, f32), waves(POSITIONS, TABLE, f32))
 
 
+def test_a_bound_holds_for_values_that_all_round_one_way():
+    gates = 0.9975 + normal(0, 2048, 8, scale=3e-4)
+    (found,) = fd.diagnose(lambda gates: gates.astype(f32).prod(0), gates.astype(bf16))
+    harm = error(np.float64(gates.astype(bf16)).prod(0), np.float64(gates).prod(0))
+    assert found.is_bound and found.size >= harm > 0.9
+
+
 def test_a_rounding_that_keeps_its_dtype():
     def fn(x):
         return jnp.sin(lax.reduce_precision(x, 8, 7))  # reduced

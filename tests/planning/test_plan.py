@@ -318,3 +318,11 @@ def test_what_qwix_cannot_express_is_said():
         made({"up": "bf16"}).to_qwix()
     with pytest.raises(ValueError, match="cannot make the blocks"):
         made({"up": "mxfp8"}, mxfp8=fd.recipe("mxfp8", block=(1, 64))).to_qwix()
+
+
+def test_a_plan_that_makes_the_loss_infinite_is_refused():
+    """The logarithm's argument is tiny, and rounding makes it zero."""
+    loss = lambda w, x: jnp.log((x @ w).sum() - 1)
+    w, data = np.float32([[1.001], [0]]), [(np.float32([[1, 0]]),)] * 4
+    with pytest.raises(ValueError, match="makes the loss or a logit NaN or Inf"):
+        fd.plan(loss, w, batches=data, recipes=["bf16"], max_bits=16)

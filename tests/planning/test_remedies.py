@@ -111,6 +111,18 @@ def test_a_served_activation_keeps_its_calibrated_scale():
         assert differs.mean() < 0.05
 
 
+def test_a_remedy_is_never_judged_by_a_batch_that_it_was_fitted_to():
+    with pytest.warns(UserWarning, match="small calibration set"):
+        plan = planned(product, W, DATA[:2], ["centering"])
+    (first,), (second,) = DATA[:2]
+    assert plan.loss == pytest.approx(np.mean((np.float64(second) @ W) ** 2), 1e-5)
+    np.testing.assert_allclose(plan.cures["weight"].stages[0].mean.ravel(), first.mean(0), 1e-4)
+    with pytest.raises(ValueError, match="another must judge it"):
+        planned(product, W, DATA[:1], ["centering"])
+    with pytest.raises(ValueError, match="another must judge it"):
+        fd.sensitivity(lambda w, x: (x @ w).sum(), W, X, remedies="auto")
+
+
 def test_a_batch_that_is_not_finite_is_refused():
     with pytest.raises(ValueError, match="The input of 'weight' or its square is not finite"):
         planned(product, W, [(X * np.nan,), *DATA[1:]], ["centering"])
@@ -230,8 +242,9 @@ def test_the_state_survives_its_file_and_no_export_drops_it_silently(tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="is not a plan"):
         fd.load_plan(path)
-    with pytest.warns(UserWarning, match="leaves out centering, smoothing.*static_scale"):
-        assert SERVED in plan.to_yaml()
+    with pytest.raises(ValueError, match=r"cannot hold centering, smoothing.*static_scale"):
+        plan.to_yaml()
+    assert SERVED in plan.to_yaml(recipes_only=True)
     with pytest.warns(UserWarning) as said:
         plan.to_qwix()
     assert "centering (not in qwix), smoothing (qwix.contrib" in str(said[-1].message)

@@ -170,15 +170,19 @@ def test_a_planted_pattern_is_named(recipe, patterns):
     assert list(causes.values())[-1].activation > 0.95
 
 
-def test_what_the_estimate_cannot_see_is_said():
+def test_what_the_estimate_cannot_see_is_measured():
     def blind(p, x):
         return (1e5 * x @ p["large"]).mean() + lax.stop_gradient(x @ p["teacher"]).var()
 
     params = {"large": normal(0, 32, 4), "teacher": normal(1, 32, 4)}
     harm = fd.sensitivity(blind, params, X, recipes=["fp16"])
-    assert harm.scores["fp16"] == {"large": np.inf, "teacher": 0}
+    assert harm.scores["fp16"]["large"] == np.inf
     assert [c.pattern for c in harm.causes["fp16"].values()] == ["overflow", "no gradient"]
     assert "no gradient reaches teacher" in harm.report(1)
+    w, narrow = params["teacher"], lambda a: np.float64(a.astype(jnp.bfloat16))
+    harm = fd.sensitivity(lambda w, x: lax.stop_gradient(x @ w).max(), w, X, recipes=["bf16"])
+    change = (narrow(X) @ narrow(w)).max() - (np.float64(X) @ w).max()
+    assert harm.scores["bf16"]["weight"] == pytest.approx(change**2, 0.01)
 
 
 @pytest.mark.parametrize("split", ["rows", "contraction"])

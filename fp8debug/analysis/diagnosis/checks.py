@@ -16,6 +16,7 @@ from fp8debug.analysis.diagnosis.roundings import Roundings
 from fp8debug.analysis.nonfinite.api import watched_outputs
 from fp8debug.analysis.rounding.evaluate import work
 from fp8debug.findings import Finding
+from fp8debug.ir.values import on_host
 from fp8debug.ir.walker import Path
 
 # Causes come before their effects. The other kinds follow, the largest first.
@@ -96,7 +97,7 @@ class Diagnosis:
         guards = nonfinite.tripped(self.guards, readings)
         if not guards or (index := nonfinite.loss_scale(self.examination, guards)) is None:
             return readings
-        given = np.asarray(self.examination.program.inputs[index])
+        given = np.asarray(on_host(self.examination.program.inputs[index]))
         scale = given.item()
         while scale > 1:
             scale = max(scale / 8, 1)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -22,7 +23,7 @@ from fp8debug.analysis.rounding.evaluate import (
 )
 from fp8debug.analysis.rounding.precision import unrounded
 from fp8debug.compat import Eqn
-from fp8debug.ir.values import is_inexact
+from fp8debug.ir.values import devices_of, from_each_process, is_numeric, on_host
 from fp8debug.ir.walker import Path
 
 _ByOutput = dict[int, jax.Array]
@@ -47,40 +48,45 @@ class Checkup:
         kept: Iterable[int],
     ) -> None:
         self.jaxpr, self.states, self.kept = subject.program.jaxpr, states, list(kept)
-        self.gauges = collections.defaultdict[Path, list[Gauge]](list)
-        for gauge in gauges:
-            self.gauges[gauge.path].append(gauge)
-        self._log = collections.defaultdict[Gauge, list[np.ndarray]](list)
+        self.gauges = list(gauges)
+        self._log: list[tuple[int, np.ndarray]] = []  # each reading after its gauge's number
         self._run = compiled(self._measured, subject.graph)
 
     def __call__(self, inputs: Sequence[jax.Array]) -> Readings:
-        self._log = collections.defaultdict(list)
+        self._log = []
         measured = self._run(self.jaxpr.consts, list(map(canonical, inputs)))
-        flags, kept, counts = jax.device_get(measured)
+        flags, kept, counts = on_host(measured)
         jax.effects_barrier()
+        # A callback runs in one process, or in a `shard_map` for each process's own shards.
+        readings = collections.defaultdict[Gauge, list[np.ndarray]](list)
+        for number, reading in itertools.chain(*from_each_process(self._log, devices_of(measured))):
+            readings[self.gauges[number]].append(reading)
         spoilt, masked = ({i for i, pair in flags.items() if pair[k]} for k in range(2))
         updates = {s: (int(n), int(lost)) for s, (n, lost) in zip(self.states, counts, strict=True)}
-        return Readings(self._log, spoilt, masked, updates, kept)
+        return Readings(readings, spoilt, masked, updates, kept)
 
-    def _note(self, gauge: Gauge, reading: jax.Array) -> None:
-        self._log[gauge].append(np.asarray(reading))
+    def _note(self, number: int, reading: jax.Array) -> None:
+        self._log.append((number, np.asarray(reading)))
 
     def _measured(self, consts: Arrays, inputs: Arrays) -> tuple[_ByOutput, _ByOutput, Arrays]:
         jaxpr = compat.closed(self.jaxpr, consts)
         chains = frozenset[Path]().union(*(state.chain for state in self.states))
+        numbers = collections.defaultdict[Path, list[int]](list)
+        for number, gauge in enumerate(self.gauges):
+            numbers[gauge.path].append(number)
 
         def gauged(path: Path, eqn: Eqn, inputs: Arrays, lanes: Lanes) -> Arrays:
             outputs = compat.bind(eqn, inputs)
-            for gauge in self.gauges.get(path, ()):
-                note = functools.partial(self._note, gauge)
-                jax.debug.callback(note, gauge.read(inputs, outputs))
+            for number in numbers[path]:
+                note = functools.partial(self._note, number)
+                jax.debug.callback(note, self.gauges[number].read(inputs, outputs))
             return outputs
 
         def with_exact_updates(path: Path, eqn: Eqn, inputs: Arrays, lanes: Lanes) -> Arrays:
             return unrounded(eqn, inputs, _FLOAT32) if path in chains else as_written(eqn, inputs)
 
         outputs, _ = evaluate(jaxpr, inputs, gauged)
-        flags = {i: _badness(output) for i, output in enumerate(outputs) if is_inexact(output)}
+        flags = {i: _badness(output) for i, output in enumerate(outputs) if is_numeric(output)}
         kept = {i: outputs[i] for i in self.kept}
         if not self.states:
             return flags, kept, []

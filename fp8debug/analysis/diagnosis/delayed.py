@@ -11,7 +11,7 @@ from fp8debug.analysis.diagnosis.examination import Examination, main_operand
 from fp8debug.analysis.diagnosis.state import shared_ending
 from fp8debug.ir.graph import ARGUMENT, Graph
 from fp8debug.ir.primitives import MATMULS, Nature, named
-from fp8debug.ir.values import is_float
+from fp8debug.ir.values import is_float, on_host
 
 _SCALES = named(Nature.SCALE)
 
@@ -37,14 +37,14 @@ class DelayedScales:
     def is_new(self, cast: NarrowCast, inputs: Sequence[jax.Array]) -> bool:
         """Whether its state is still as initialized: scales of 1, and a history of zeros."""
         state = self.outputs.get(cast, ())
-        return bool(state) and all(np.isin(np.asarray(inputs[i]), (0, 1)).all() for i in state)
+        return bool(state) and all(np.isin(on_host(inputs[i]), (0, 1)).all() for i in state)
 
     def advanced(
         self, cast: NarrowCast, inputs: Sequence[jax.Array], outputs: Mapping[int, np.ndarray]
     ) -> dict[int, np.ndarray]:
         """The arguments of its scale that the call changed, as the next step would have them."""
         pairs = ((i, outputs[j]) for i, j in self.outputs[cast].items())
-        return {i: new for i, new in pairs if not np.array_equal(new, inputs[i])}
+        return {i: new for i, new in pairs if not np.array_equal(new, on_host(inputs[i]))}
 
 
 def _arguments(graph: Graph, cast: NarrowCast) -> set[int]:

@@ -90,7 +90,7 @@ class Examination:
 
 def _placed_like(old: jax.Array | np.ndarray, new: np.ndarray) -> jax.Array | np.ndarray:
     if isinstance(old, jax.Array) and old.committed:
-        return jax.device_put(new, old.sharding)
+        return values.placed(new, old.sharding)
     return new
 
 

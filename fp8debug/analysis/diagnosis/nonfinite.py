@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fp8debug.analysis.diagnosis.checkup import Readings
 from fp8debug.analysis.diagnosis.examination import Examination, Gauge
@@ -18,7 +17,7 @@ from fp8debug.analysis.rounding.evaluate import Arrays
 from fp8debug.findings import Finding
 from fp8debug.ir import primitives
 from fp8debug.ir.graph import ARGUMENT
-from fp8debug.ir.values import aval_of, is_float
+from fp8debug.ir.values import aval_of, is_float, on_host
 from fp8debug.ir.walker import Path
 
 _MISREAD = {
@@ -79,7 +78,7 @@ def loss_scale(examination: Examination, guards: Sequence[Guard]) -> int | None:
         return all(math.prod(aval_of(var).shape) == 1 for var in graph.nodes[path].eqn.outvars)
 
     for i, aval in enumerate(jaxpr.in_avals):
-        if is_float(aval) and aval.size == 1 and np.asarray(examination.program.inputs[i]) >= 1:
+        if is_float(aval) and aval.size == 1 and on_host(examination.program.inputs[i]) >= 1:
             derived = graph.downstream(graph.users[ARGUMENT, i], is_scalar)
             is_adjusted = any(sources & derived & decided for sources in graph.results)
             if is_adjusted and graph.downstream(graph.users[ARGUMENT, i]) & graph.transposed:

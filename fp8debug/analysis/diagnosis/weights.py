@@ -102,16 +102,23 @@ def _largest_code(array: jax.Array) -> int | None:
             return bool((part.astype(dtype).astype(np.float32) == part).all())
 
     # A glance at a few values rules out nearly every ordinary weight.
-    sample = np.asarray(values.local(canonical(array))[0].reshape(-1)[:_SAMPLE], np.float32)
+    sample = _sample(array)
     if not any(are_codes(sample, dtype) for dtype in _FORMATS.values()):
         return None
-    whole = np.asarray(array).astype(np.float32)
+    whole = np.asarray(values.on_host(array)).astype(np.float32)
     amax = float(abs(whole).max())
     if amax not in _FORMATS or not are_codes(whole, dtype := _FORMATS[int(amax)]):
         return None
     # A table of small whole numbers could be anything.
     is_count = amax <= 8 and array.dtype != dtype and (whole == whole.round()).all()
     return None if is_count else int(amax)
+
+
+def _sample(array: jax.Array) -> np.ndarray:
+    """The start of the first shard, as the process that holds it reads it."""
+    part = array.addressable_data(0) if isinstance(array, jax.Array) else canonical(array)
+    own = np.asarray(values.local(part)[0].reshape(-1)[:_SAMPLE], np.float32)
+    return values.from_each_process(own, values.devices_of(array))[0]
 
 
 def _forward(graph: Graph, sources: set[Path], names: frozenset[str]) -> set[Path]:

@@ -162,7 +162,7 @@ class _Caster:
         array = value if isinstance(value, jax.Array | jax.Ref) else jnp.asarray(value)
         if isinstance(value, Tracer) or not values.is_float(array):
             return _Operand(array)
-        info, sizes = jnp.finfo(self.narrow), abs(np.asarray(value, float))
+        info, sizes = jnp.finfo(self.narrow), abs(np.asarray(values.on_host(value), float))
         amax = sizes[np.isfinite(sizes)].max(initial=0)
         return _Operand(array, not amax or float(info.smallest_normal) <= amax <= float(info.max))
 
@@ -176,7 +176,7 @@ class _Caster:
             outputs = compat.bind(eqn, retype.as_traced(arrays, eqn.invars))
         else:
             outputs = retype.bind_as(eqn, arrays, dtype)
-        return [_Operand(array, adapts, site) for array in outputs]
+        return [_Operand(array, adapts, site) for array in values.in_step(outputs)]
 
     def choose(
         self, eqn: Eqn, inputs: list[_Operand], path: Path, site: Path

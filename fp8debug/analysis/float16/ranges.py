@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -16,10 +17,12 @@ from fp8debug.analysis.float16.range_report import OpRange, RangeReport, RangeWa
 from fp8debug.analysis.replay import Observer, Step, Subject, replay
 from fp8debug.ir import values
 from fp8debug.ir.graph import ARGUMENT, Graph
-from fp8debug.ir.primitives import MATMULS
+from fp8debug.ir.primitives import MATMULS, Nature, named
 from fp8debug.ir.program import trace
 from fp8debug.matmuls.leaves import Argnums
 
+_LEAST = -1074  # the exponent of the smallest float64
+_ARITHMETIC = named(Nature.ADD, Nature.SCALE)
 _CHOSEN = "the function chose float32 for it"
 
 
@@ -106,6 +109,8 @@ class _RangeMeter(Observer[Any]):
             if values.is_float(array) and sources and all(source[0] < 0 for source in sources):
                 kind = "argument" if max(sources)[0] == ARGUMENT else "constant"
                 self.measure(step, [array], array.dtype, kind, i)
+            elif not sources and step.node.name in _ARITHMETIC and self.is_beyond(array):
+                self.measure(step, [array], array.dtype, "constant", i)
         if floats := [array for array in outputs if values.is_float(array)]:
             own = floats[0].dtype
             is_finite = lambda arrays: all(map(values.all_finite, arrays))
@@ -115,10 +120,22 @@ class _RangeMeter(Observer[Any]):
             self.measure(step, floats, own, step.node.name, -1)
         return outputs
 
+    def is_beyond(self, scalar: Any) -> bool:
+        """Whether a constant would become Inf or zero, which no result of this run shows."""
+        size = (
+            abs(float(values.on_host(scalar).flat[0]))
+            if values.is_float(scalar) and scalar.size
+            else 0
+        )
+        return size > float(self.info.max) or 0 < size <= float(self.info.smallest_subnormal) / 2
+
     def measure(
         self, step: Step, arrays: Sequence[Any], own: np.dtype, primitive: str, operand: int
     ) -> None:
         excuse = self.roles.get(step.path)
+        numerators = step.node.operands[0] if (step.node.name, operand) == ("div", 1) else ()
+        if primitive == "constant" and roles.STATISTIC in map(self.roles.get, numerators):
+            excuse = roles.STATISTIC  # the count of a mean
         if self.is_mixed and own.itemsize > 2:
             excuse = _CHOSEN
         is_recomputed = step.node.is_under("rematted_computation")
@@ -138,7 +155,7 @@ class _RangeMeter(Observer[Any]):
                 positive = max(positive, float(array.max(initial=0)))
             flushed += int(xp.count_nonzero(magnitude <= flush) - xp.count_nonzero(magnitude == 0))
             if is_gradient and step.path not in self.summed:
-                binades.update(_binades(magnitude, xp))
+                binades.update(_binades(magnitude))
         # A mask may be as negative as it likes, but a score must not be too large.
         if excuse == roles.EXPONENT and positive > limit:
             excuse, amax = None, positive
@@ -158,10 +175,13 @@ def _is_own_limit(array: Any) -> bool:
     return bool((abs(values.widened(array)[0]) == float(jnp.finfo(array.dtype).max)).all())
 
 
-def _binades(magnitude: Any, xp: Any) -> dict[int, int]:
-    exponents = xp.frexp(magnitude[magnitude > 0])[1]
-    if not exponents.size:
-        return {}
-    least = int(exponents.min())
-    counts = np.asarray(xp.bincount(exponents - least))
-    return {least + i - 1: int(count) for i, count in enumerate(counts) if count}
+def _binades(magnitude: Any) -> dict[int, int]:
+    counts = values.summary(_by_exponent, magnitude)
+    return {_LEAST + int(i) - 1: int(counts[i]) for i in np.flatnonzero(counts) if i}
+
+
+def _by_exponent(magnitude: Any) -> Any:
+    """Zeros get the first bin: to pick the others out, a device's mask would go to the host."""
+    xp = jnp if isinstance(magnitude, jax.Array) else np
+    bins = xp.where(magnitude > 0, xp.frexp(magnitude)[1] - _LEAST, 0).ravel()
+    return np.bincount(bins) if xp is np else jnp.bincount(bins, length=-2 * _LEAST)

@@ -191,7 +191,7 @@ def run_as_written(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
             return run_as_written(walker.bodies(eqn)[0], inputs)
         donated = eqn.params.get("donated_invars", [False] * len(inputs))
         inputs = [jnp.copy(x) if gone else x for x, gone in zip(inputs, donated, strict=True)]
-        return compat.bind_compiled(eqn, inputs)
+        return values.in_step(compat.bind_compiled(eqn, inputs))
 
     return walker.walk(jaxpr, inputs, visit)
 
@@ -284,7 +284,7 @@ def _elements(array: Any, bad: Any, depth: int) -> dict[str, Any]:
     return {
         "dtype": str(array.dtype),
         "shape": tuple(array.shape[depth:]),
-        "value": values.local(array)[0][index].item(),
+        "value": values.element(array, index),
         "count": int(bad.sum()),
         "index": index[depth:],
         "shard": index[:depth],
@@ -300,6 +300,6 @@ def _operand(array: Any, found: dict[str, Any], depth: int, is_elementwise: bool
     fits = len(shape) in (0, len(found["shape"])) and all(n in (1, m) for n, m in sizes)
     if is_elementwise and fits:
         index = tuple(min(i, n - 1) for i, n in zip(found["index"], shape, strict=False))
-        return OperandValue(str(dtype), shape, wide[found["shard"] + index].item(), None)
+        return OperandValue(str(dtype), shape, values.element(wide, found["shard"] + index), None)
     amax = xp.max(xp.where(xp.isfinite(wide), abs(wide), 0), initial=0)
     return OperandValue(str(dtype), shape, None, float(amax))

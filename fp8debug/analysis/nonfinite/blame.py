@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -100,6 +101,7 @@ class Blame(Observer[Tainted]):
         self.masks, self.alone = masks, alone
         self.order = itertools.count()
         self.living = weakref.WeakSet[Birth]()
+        self.promotions: dict[int, Birth] = {}  # by rank
         self.reached: tuple[Birth, int] | None = None  # the first suspect yet seen in an output
         self.unplaced = Birth(_CONSTANT, ("constant",))  # until an operation uses the constant
 
@@ -149,7 +151,8 @@ class Blame(Observer[Tainted]):
                     self.note_output(output, index)
             outputs.append(output)
         # What is born from here on is later still, so the rest of the program cannot matter.
-        if self.reached and not self.reached[0].is_mask:
+        # Which births are alive depends on the garbage collector, on which processes may disagree.
+        if self.reached and not self.reached[0].is_mask and jax.process_count() == 1:
             rivals = (b for b in self.living if not b.is_mask or b.key[0] == "argument")
             if self.reached[0].rank <= min(birth.rank % _MASK for birth in rivals):
                 raise Done
@@ -217,8 +220,8 @@ class Blame(Observer[Tainted]):
     def promoted(self, mask: Birth) -> Birth:
         """An argument's -Inf, once it is used as no mask would be."""
         rank = mask.rank - _MASK
-        known = next((birth for birth in self.living if birth.rank == rank), None)
-        self.living.add(birth := known or dataclasses.replace(mask, rank=rank))
+        birth = self.promotions.setdefault(rank, dataclasses.replace(mask, rank=rank))
+        self.living.add(birth)
         return birth
 
 
@@ -235,7 +238,8 @@ def _births(parts: Sequence[Tainted]) -> tuple[Birth, ...]:
 def _ranks(value: Tainted) -> Any:
     ranks = value.ranks
     if ranks is None and value.births:
-        ranks = np.where(value.elements(value.births[0]), np.int32(value.births[0].rank), _NOBODY)
+        bad, xp = values.local(value.elements(value.births[0]))
+        ranks = xp.where(bad, np.int32(value.births[0].rank), _NOBODY)
     # Made like the array, so that it is sharded like the array.
     return jnp.zeros_like(value.array, jnp.int32) + (_NOBODY if ranks is None else ranks)
 

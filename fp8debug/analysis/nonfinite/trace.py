@@ -151,7 +151,10 @@ def _row(step: Step, outputs: list[Any]) -> TracedOp:
         array, xp = values.widened(array)
         if not values.all_finite(array):
             nans, infs = nans + int(xp.isnan(array).sum()), infs + int(xp.isinf(array).sum())
-            array = array[xp.isfinite(array)]
+            if values.none_finite(array):
+                continue
+            least = xp.where(xp.isfinite(array), array, xp.inf).min()
+            array = xp.where(xp.isfinite(array), array, least)
         if array.size:
             array = abs(array) if xp.iscomplexobj(array) else array
             ends += [float(array.min()), float(array.max())]

@@ -1,7 +1,6 @@
 """`plan`: estimates propose assignments, and measurements decide among them."""
 
 import dataclasses
-import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -108,8 +107,7 @@ def plan(
         )
 
     # A margin needs the spread of two batches at least.
-    held = len(data) // ENOUGH_BATCHES if has_remedies else 0
-    fitting, judging = divided(data, max(held, 2) if held and max_bits is None else held)
+    fitting, judging = divided(data, least=has_remedies * (2 if max_bits is None else 1))
     judges = [(logits or losses)[i] for i in judging]
     cures, scores = _options([losses[i] for i in fitting], judges, definitions, remedies)
     if harm is not None:
@@ -130,6 +128,11 @@ def plan(
     measure = lambda assignment: meter(assignment[menu.units])
     best, candidates = _chosen(menu, scores[: len(offered)], measure, budget)
     by_layer = best[menu.units]
+    if not np.isfinite([loss(by_layer), measure(best)]).all():
+        raise ValueError(
+            "The best plan within the budget makes the loss or a logit NaN or Inf. Raise max_bits, "
+            "or add a recipe with more range."
+        )
 
     def point(assignment: np.ndarray) -> Point:
         layers, own = menu.layers(assignment), assignment[menu.units]
@@ -282,8 +285,6 @@ def _mean(meter: Meter | None, assignment: np.ndarray) -> float | None:
 
 def _notes(found: Plan, batches: int, budget: _Budget, measured: np.ndarray) -> tuple[str, ...]:
     notes, error, is_bits = [], standard_error(measured), budget.name == "max_bits"
-    if not math.isfinite(found.loss_increase):
-        notes.append("The loss under this plan is not finite. Raise max_bits.")
     if batches < ENOUGH_BATCHES:
         notes.append(
             f"A small calibration set is noisy, and the plan can fit its noise. This one has "

@@ -124,17 +124,22 @@ class Plan(Displayed):
 
         return Config(*(rule(key[1], groups[key]) for key in sorted(groups, key=lambda k: k[0])))
 
-    def to_yaml(self) -> str:
-        """The recipes, for `fd.load_config`. It warns of the remedies, which YAML cannot hold.
+    def to_yaml(self, *, recipes_only: bool = False) -> str:
+        """The plan, for `fd.load_config`.
+
+        Args:
+            recipes_only: Leaves out what was calibrated. The plan's figures do not hold for that.
 
         Returns:
             The text of a config file.
+
+        Raises:
+            ValueError: If the plan has remedies or calibrated scales, which YAML cannot hold.
         """
-        if lost := self._fitted:
-            warnings.warn(
-                f"The YAML leaves out {', '.join(lost)}, so the plan's figures do not hold for it. "
-                "plan.save keeps everything.",
-                stacklevel=2,
+        if (lost := self._fitted) and not recipes_only:
+            raise ValueError(
+                f"YAML cannot hold {', '.join(lost)}, without which the plan's figures do not "
+                "hold. plan.save keeps everything; recipes_only=True writes the rest."
             )
         return to_yaml(dataclasses.replace(self, cures={}).config)
 
@@ -201,7 +206,7 @@ class Plan(Displayed):
                 else f", and {self.validation_kl:.4g} on validation"
             )
             yield f"Measured KL: {self.kl:.4g}{more}."
-        if self.bound is not None:
+        if self.bound is not None and self.standard_error is not None:  # One batch gets no margin.
             yield f"With the margin for a new batch, it spends {self.bound:.4g} of the budget."
         if self.weight_bytes is not None:
             yield f"The layers' weights take {self.weight_bytes:,} bytes, scales included."

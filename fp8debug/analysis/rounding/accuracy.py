@@ -193,7 +193,7 @@ def _earliest(pairs: Sequence[_Pair]) -> Divergence | None:
 def _exact(array: Any) -> np.ndarray:
     if not values.is_numeric(array):  # keys, Refs and tokens
         return np.zeros(0)
-    return np.asarray(array).astype(complex if np.iscomplexobj(array) else float)
+    return np.asarray(values.on_host(array)).astype(complex if np.iscomplexobj(array) else float)
 
 
 def _rms(array: Any) -> float:

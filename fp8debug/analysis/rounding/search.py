@@ -140,6 +140,8 @@ class Search:
         without = float(self.trials.errors(on - cures[suspect])[target])
         if error < self.limits[target] or not without < _CURED * error:
             return None
+        if suspect.sort == "stored":
+            error = max(error, float(self.trials.errors_leaning(suspect.switches)[target]))
         heirs = (s for s in self.suspects if s != suspect and cures[suspect].issuperset(s.switches))
         layer = self._layer(suspect.switches, target)
         return Culprit(

@@ -28,7 +28,7 @@ from fp8debug.analysis.rounding.precision import is_coarse, spacings, unrounded
 from fp8debug.analysis.rounding.suspects import Switch
 from fp8debug.compat import Eqn
 from fp8debug.ir import primitives
-from fp8debug.ir.values import aval_of
+from fp8debug.ir.values import aval_of, on_host
 from fp8debug.ir.walker import Path
 
 Alter = Callable[[jax.Array], jax.Array]
@@ -42,6 +42,7 @@ class _Settings(NamedTuple):
     flags: np.ndarray  # for each switch
     sizes: np.ndarray  # a `Span`
     is_held: np.bool_  # to the choices in the lanes
+    lean: np.int32  # as for `nudged`
 
 
 class Trials:
@@ -91,13 +92,17 @@ class Trials:
             self.known[on] = self.errors_within(on, _EVERY_SIZE)
         return self.known[on]
 
-    def errors_within(self, on: Collection[Switch], sizes: Span) -> np.ndarray:
+    def errors_leaning(self, on: Collection[Switch]) -> np.ndarray:
+        """The worse of all operands moved up and all moved down: like values round alike."""
+        return np.maximum(*(self.errors_within(on, _EVERY_SIZE, lean) for lean in (-1, 1)))
+
+    def errors_within(self, on: Collection[Switch], sizes: Span, lean: int = 0) -> np.ndarray:
         """The same, but that float16 rounds only the values whose magnitudes are in `sizes`."""
         old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
         with self.dtypes():
             reference = self._reference
-            tested = self._outputs(on, sizes, reference[1], is_held=True)
-            distances, changed = jax.device_get(self._compare(tested, reference, old))
+            tested = self._outputs(on, sizes, reference[1], is_held=True, lean=lean)
+            distances, changed = on_host(self._compare(tested, reference, old))
         return np.append(errors.relative(self.targets, distances), changed)
 
     def outputs(self, on: Collection[Switch]) -> tuple[Arrays, Arrays]:
@@ -114,18 +119,18 @@ class Trials:
         return self._outputs((), _EVERY_SIZE, jax.device_put(self.choices.blank()), is_held=False)
 
     def _outputs(
-        self, on: Collection[Switch], sizes: Span, lanes: Lanes, is_held: bool
+        self, on: Collection[Switch], sizes: Span, lanes: Lanes, is_held: bool, lean: int = 0
     ) -> tuple[Arrays, Lanes]:
         self.on_run()
         flags = np.zeros(len(self.slots), bool)
         flags[[self.slots[switch] for switch in on]] = True
-        settings = _Settings(flags, np.array(sizes, np.float32), np.bool_(is_held))
+        settings = _Settings(flags, np.array(sizes, np.float32), np.bool_(is_held), np.int32(lean))
         return self._run(self.program.jaxpr.consts, self._inputs, settings, lanes)
 
     def _switched(
         self, consts: Arrays, inputs: Arrays, settings: _Settings, lanes: Lanes
     ) -> tuple[Arrays, Lanes]:
-        flags, (least, most), is_held = settings
+        flags, (least, most), is_held, lean = settings
 
         def either(switch: Switch, on: jax.Array, off: jax.Array) -> jax.Array:
             return jnp.where(flags[self.slots[switch]], on.astype(off.dtype), off)
@@ -134,7 +139,7 @@ class Trials:
             inputs = list(inputs)
             for i, atom in enumerate(eqn.invars):
                 if (switch := Switch(path, i)) in self.slots:
-                    nudge = functools.partial(nudged, dtype=aval_of(atom).dtype)
+                    nudge = functools.partial(nudged, dtype=aval_of(atom).dtype, lean=lean)
                     altered = self.alterations.get(switch, nudge)(inputs[i])
                     inputs[i] = either(switch, altered, inputs[i])
             outputs = unrounded(eqn, inputs, self.wide)
@@ -178,9 +183,10 @@ def _rounded(array: jax.Array, dtype: np.dtype) -> jax.Array:
     return array.astype(dtype)
 
 
-def nudged(array: jax.Array, dtype: np.dtype) -> jax.Array:
+def nudged(array: jax.Array, dtype: np.dtype, lean: np.int32) -> jax.Array:
     """Float32 values of a 16-bit `dtype`, each moved up or down by the most that its cast could.
 
+    They go up if `lean` is 1, down if it is -1, and either way at random if it is 0.
     What was evidently exact stays: zeros, powers of two, masks, and tables of small counts.
     """
     array = jnp.asarray(array, jnp.float32)
@@ -194,5 +200,5 @@ def nudged(array: jax.Array, dtype: np.dtype) -> jax.Array:
     noise = lax.iota(jnp.uint32, math.prod(array.shape)).reshape(array.shape) + (pattern >> 13)
     for multiplier in (0x9E3779B1, 0x85EBCA6B):
         noise = (noise ^ (noise >> 15)) * np.uint32(multiplier)
-    step = jnp.where(noise >> 31 == 0, binade, -binade) * (eps / 2)
+    step = jnp.where(jnp.where(lean == 0, noise >> 31 == 0, lean > 0), binade, -binade) * (eps / 2)
     return jnp.where(is_exact, array, array + step)

@@ -11,14 +11,13 @@ import numpy as np
 
 from fp8debug.analysis.sensitivity import subject, trials
 from fp8debug.analysis.sensitivity.calibration import (
-    ENOUGH_BATCHES,
     Calibration,
     Prescription,
     divided,
 )
-from fp8debug.analysis.sensitivity.causes import cause_of, score_of
+from fp8debug.analysis.sensitivity.causes import cause_of, score_of, unreached
 from fp8debug.analysis.sensitivity.estimate import Question, estimator
-from fp8debug.analysis.sensitivity.exact import each_alone, plain
+from fp8debug.analysis.sensitivity.exact import by_batch, each_alone, plain
 from fp8debug.analysis.sensitivity.result import GradientHarm, Sensitivity
 from fp8debug.analysis.sensitivity.subject import Batch, Options, TracedBatch, Weights
 from fp8debug.analysis.sensitivity.trials import Remedies
@@ -81,6 +80,7 @@ def sensitivity(
     definitions, data = named(recipes), subject.batches_of(batch, batches, "batches")
     chosen, tried = tuple(definitions.values()), trials.named(remedies)
     model = Weights(params, params_argnum)
+    fitting, judging = divided(data, least=1 if tried else 0)
     calls = subject.loss_calls(loss_fn, model, data)
     layers = calls[0].traced.layers
     scored = calls if logits_fn is None else subject.logits_calls(logits_fn, model, data, layers)
@@ -98,6 +98,9 @@ def sensitivity(
     else:
         figures = estimator(Question(chosen, True, one_pass))(scored, seed)
         scores, causes = score_of(figures.forward), by_name(figures.forward, cause_of)
+        if blind := unreached(figures.forward):  # as behind a stop_gradient or an argmax
+            changes = by_batch(scored, plain(chosen, len(layers)), blind, progress=False)
+            scores[:, blind] = (changes**2 if logits_fn is None else changes).mean(0)
     if training:
         if not (figures and one_pass):
             figures = estimator(Question(chosen, False, True))(calls, seed)
@@ -109,13 +112,13 @@ def sensitivity(
         return found
     estimated = functools.partial(trials.scores, seed=seed)
     score = functools.partial(each_alone, progress=progress) if exact else estimated
-    gains = by_name(_gains(calls, scored, chosen, tried, score), dict)
+    calibration, judges = Calibration([calls[i] for i in fitting]), [scored[i] for i in judging]
+    gains = by_name(_gains(calibration, judges, chosen, tried, score), dict)
     causes = {
         name: {k: dataclasses.replace(cause, gains=gains[name][k]) for k, cause in own.items()}
         for name, own in causes.items()
     }
-    is_held_out = len(calls) >= ENOUGH_BATCHES
-    return dataclasses.replace(found, causes=causes, gains=gains, is_held_out=is_held_out)
+    return dataclasses.replace(found, causes=causes, gains=gains)
 
 
 def named(given: Any) -> dict[str, AnyRecipe]:
@@ -134,16 +137,14 @@ def named(given: Any) -> dict[str, AnyRecipe]:
 
 
 def _gains(
-    calls: list[TracedBatch],
-    scored: list[TracedBatch],
+    calibration: Calibration,
+    judges: list[TracedBatch],
     recipes: Sequence[AnyRecipe],
     remedies: Sequence[str],
     score: Callable[[list[TracedBatch], Options], np.ndarray],
 ) -> list[list[dict[str, float]]]:
     """`[recipe, layer]`: the harm with no remedy over the harm with each one that applies."""
-    fitting, judging = divided(calls, len(calls) // ENOUGH_BATCHES)
-    calibration, judges = Calibration([calls[i] for i in fitting]), [scored[i] for i in judging]
-    count, gains = len(calls[0].traced.layers), []
+    count, gains = len(judges[0].traced.layers), []
     for recipe in recipes:
         tried = [Prescription(recipe, [names] * count) for names in ([], *zip(remedies))]
         options = calibration.cures(tried)

@@ -18,6 +18,7 @@ import numpy as np
 from fp8debug.analysis.sensitivity import compiling, sums
 from fp8debug.analysis.sensitivity.subject import Traced, TracedBatch, check_finite
 from fp8debug.ir.rewrite import varying
+from fp8debug.ir.values import on_host
 from fp8debug.matmuls.gemm import Gemm
 from fp8debug.numerics import rounding
 from fp8debug.transform import stages
@@ -69,9 +70,7 @@ def tapped(tap: Tap, given: Given = lambda traced: [None] * len(traced.sites)) -
     def over_batches(calls: Sequence[TracedBatch], seed: int) -> Iterator[tuple[int, Any]]:
         for batch, call in enumerate(calls):
             traced = call.traced
-            check, found = jax.device_get(
-                one_batch(traced, call.inputs, given(traced), seed, batch)
-            )
+            check, found = on_host(one_batch(traced, call.inputs, given(traced), seed, batch))
             check_finite(
                 check, "A logit" if traced.program.result.shape else "The loss", call.number
             )

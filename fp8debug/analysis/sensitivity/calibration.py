@@ -13,6 +13,7 @@ from jax import lax
 from fp8debug.analysis.sensitivity import compiling
 from fp8debug.analysis.sensitivity.subject import Numbered, Traced, TracedBatch
 from fp8debug.ir.rewrite import varying
+from fp8debug.ir.values import on_host
 from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.transform import stages
@@ -21,7 +22,7 @@ from fp8debug.transform.remedies.cure import ROUNDINGS, Cure
 from fp8debug.transform.remedies.remedy import Evidence, Fitting
 from fp8debug.transform.stages import GemmCall
 
-ENOUGH_BATCHES = 4  # to hold one out, and to judge the noise by their spread
+ENOUGH_BATCHES = 4  # for each that is held out, and to judge the noise by their spread
 LONGEST_ROW = 4  # in median norms. An attention sink would outweigh all the other tokens.
 
 
@@ -61,7 +62,7 @@ class Calibration:
                     given = weight if each.rounds else None
                     fitting = Fitting(seen, recipe, given, bool(tensor.experts))
                     cure = Cure.fit(each.recipe, each.remedies[layer], fitting, tensor.shape)
-                    cures[layer] = jax.device_get(cure)
+                    cures[layer] = on_host(cure)
         return found
 
     @functools.cached_property
@@ -119,9 +120,18 @@ class Calibration:
         return {layer: found[layer] for layer in wanted}
 
 
-def divided(batches: Sized, held: int) -> tuple[list[int], list[int]]:
-    """The numbers of the batches to fit to, and of `held` others, evenly spaced, to judge by."""
+def divided(batches: Sized, least: int) -> tuple[list[int], list[int]]:
+    """The numbers of the batches to fit to, and of others, evenly spaced, to judge by.
+
+    Those are one in four, and `least` if there are enough. With a `least` of 0, all serve for both.
+    """
+    if least and len(batches) < 2:
+        raise ValueError(
+            "A remedy looks too good on the batch that it was fitted to, so another must judge it. "
+            f"Pass two or more as batches=, and better {ENOUGH_BATCHES}."
+        )
     every = list(range(len(batches)))
+    held = least and min(max(len(every) // ENOUGH_BATCHES, least), len(every) - 1)
     judging = [(i + 1) * len(batches) // held - 1 for i in range(held)]
     return [i for i in every if i not in judging], judging or every
 
@@ -182,7 +192,7 @@ def _observed(
     for call in calls:
         found = one_batch(call.traced, call.inputs)
         for site in call.traced.sites:
-            ran, seen = jax.device_get(found.pop(0))
+            ran, seen = on_host(found.pop(0))
             for at, layer in site.runs():
                 if ran[at]:  # A branch may not have.
                     yield layer, jax.tree.map(lambda array, at=at: array[at], seen)

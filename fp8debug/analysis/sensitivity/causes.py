@@ -35,7 +35,7 @@ _ADVICE = {
     ),
     "rounding": f"no pattern stands out. Untried: more bits, smaller blocks, or GPTQ. {_TRY}",
     "overflow": "a value or the score is not finite. Use a scaled format, or spare the layer.",
-    "no gradient": "the estimate cannot see this layer. Measure it with exact=True.",
+    "no gradient": "the estimate cannot see this layer, so its score is measured.",
     "lossless": "the recipe holds every value that matters exactly.",
 }
 
@@ -84,6 +84,11 @@ def figures(sums: Forward, recipe: AnyRecipe) -> np.ndarray:
 
 def score_of(figures: np.ndarray) -> np.ndarray:
     return figures[..., 0] + figures[..., 1]
+
+
+def unreached(figures: np.ndarray) -> list[int]:
+    """The layers that no gradient reaches, from figures as `[recipe, layer, ...]`."""
+    return np.flatnonzero(~figures[..., 2].any(0)).tolist()
 
 
 def cause_of(figures: np.ndarray) -> Cause:

@@ -14,6 +14,7 @@ import jax
 from fp8debug import compat
 from fp8debug.analysis.sensitivity.subject import Traced
 from fp8debug.ir import walker
+from fp8debug.ir.values import in_step
 from fp8debug.ir.walker import Control
 from fp8debug.matmuls.gemm import Gemm
 from fp8debug.transform.stages import GemmCall
@@ -47,8 +48,8 @@ def by_model(fn: Callable[..., T]) -> Callable[..., T]:
             jaxpr, shapes = trace(*arrays)
             programs[traced] = _needed(jaxpr), jax.tree.structure(shapes)
         jaxpr, tree = programs[traced]
-        outputs = walker.walk(jaxpr, jax.tree.leaves(arrays), lambda _, e, xs: compat.bind(e, xs))
-        return tree.unflatten(outputs)
+        apply = lambda _, eqn, inputs: in_step(compat.bind(eqn, inputs))
+        return tree.unflatten(walker.walk(jaxpr, jax.tree.leaves(arrays), apply))
 
     return run
 

@@ -5,7 +5,6 @@ The assignment is an array: for each layer, 0 for full precision or 1 + the inde
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -68,6 +67,13 @@ def divergence(logits: jax.Array, changed: jax.Array) -> jax.Array:
 
 def each_alone(calls: Sequence[TracedBatch], options: Options, progress: bool) -> np.ndarray:
     """`[option, layer]`: the KL of logits, or the rise of a loss, with one layer quantized."""
+    return by_batch(calls, options, range(len(options[0])), progress).mean(0)
+
+
+def by_batch(
+    calls: Sequence[TracedBatch], options: Options, layers: Sequence[int], progress: bool
+) -> np.ndarray:
+    """The same as `[batch, option, layer]`, for some of the layers."""
     run, count = runner(options), len(calls[0].traced.layers)
     is_loss = not calls[0].traced.program.result.shape
     compare = (lambda before, after: float(after) - float(before)) if is_loss else divergence
@@ -79,12 +85,12 @@ def each_alone(calls: Sequence[TracedBatch], options: Options, progress: bool) -
         check_finite(probe, "The loss" if is_loss else "A logit", calls[batch].number)
         return result
 
-    harm = np.zeros((len(options), count))
-    trials = list(itertools.product(range(len(calls)), range(len(options)), range(count)))
-    for batch, option, layer in _tracked(trials) if progress else trials:
-        assignment = (np.arange(count) == layer) * (option + 1)
-        harm[option, layer] += float(compare(reference(batch), run(calls[batch], assignment)))
-    return harm / len(calls)
+    harm = np.zeros((len(calls), len(options), len(layers)))
+    trials = list(np.ndindex(harm.shape))
+    for batch, option, i in _tracked(trials) if progress else trials:
+        assignment = (np.arange(count) == layers[i]) * (option + 1)
+        harm[batch, option, i] = compare(reference(batch), run(calls[batch], assignment))
+    return harm
 
 
 def _tracked(items: Sequence[T]) -> Iterable[T]:

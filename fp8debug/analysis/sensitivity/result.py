@@ -37,7 +37,6 @@ class Sensitivity(Displayed):
     definitions: Mapping[str, AnyRecipe]  # what each recipe's name stands for
     # By recipe, layer and remedy: the harm without it over the harm with it. Below 1 it does harm.
     gains: Mapping[str, Mapping[str, Mapping[str, float]]] = dataclasses.field(default_factory=dict)
-    is_held_out: bool = False  # whether the gains are from batches that no remedy was fitted to
 
     def ranking(self, recipe: str) -> list[str]:
         """Orders the layers by their harm.
@@ -104,8 +103,6 @@ class Sensitivity(Displayed):
         ]
         yield f"{recipe}: how many times less harm each remedy leaves, alone"
         yield Table(("layer", *tried, "advice"), rows)
-        if not self.is_held_out:
-            yield "These flatter the remedies, which saw the same batches. Pass 4 or more."
 
     def _pattern(self, recipe: str, layer: str) -> str | None:
         return self.causes[recipe][layer].pattern if self.causes else None
