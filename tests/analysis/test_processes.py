@@ -17,5 +17,5 @@ def test_two_processes_get_the_answers_of_one(tmp_path):
     alone = json.loads(json.dumps(dict(every_analysis.answers(tmp_path / "one"))))
     assert alone["guard"] == [[15, 3], [True] * 4, 1]
     assert [kind for kind, *_ in alone["diagnose cast in one shard"]] == ["overflow"]
-    for name, answer in json.loads(first).items():
-        assert jax.tree.leaves(answer) == pytest.approx(jax.tree.leaves(alone[name]), 1e-3), name
+    close = lambda x: pytest.approx(x, 1e-3) if isinstance(x, float) else x
+    assert json.loads(first) == jax.tree.map(close, alone)
