@@ -207,7 +207,10 @@ def _rebuild_shard_map(
         outputs, lanes = run(0, inputs, jax.tree.map(lambda lane: lane[0], lanes))
         return outputs, jax.tree.map(lambda lane: lane[None], lanes)
 
-    each = jax.P(shard_axes(eqn))
+    each, mesh = jax.P(shard_axes(eqn)), params["mesh"]
+    if explicit := tuple(axis for axis in shard_axes(eqn) if axis in mesh.explicit_axes):
+        # `in_specs` does not split along such axes, but checks that it has been done.
+        lanes = jax.sharding.reshard(lanes, jax.NamedSharding(mesh, jax.P(explicit)))
     return jax.shard_map(
         shard,
         mesh=params["mesh"],

@@ -185,6 +185,17 @@ def test_what_the_estimate_cannot_see_is_measured():
     assert harm.scores["bf16"]["weight"] == pytest.approx(change**2, 0.01)
 
 
+def test_a_shard_map_over_explicit_axes_is_scored():
+    mesh = make_mesh((2,), ("i",), (jax.sharding.AxisType.Explicit,))
+    plain, w = lambda w, x: jnp.tanh(x @ w).sum(), normal(0, 32, 4) / 9
+    mapped = jax.shard_map(lambda *args: lax.psum(plain(*args), "i"), mesh=mesh, out_specs=jax.P())
+    score = lambda fn, x: fd.sensitivity(fn, w, x, recipes=["bf16"]).scores["bf16"]
+    split, wanted = jax.device_put(X, jax.NamedSharding(mesh, jax.P("i"))), score(plain, X)
+    assert score(mapped, split) == pytest.approx(wanted, 1e-3)
+    with jax.set_mesh(mesh):
+        assert score(mapped, split) == pytest.approx(wanted, 1e-3)
+
+
 @pytest.mark.parametrize("split", ["rows", "contraction"])
 def test_shards_do_not_change_the_figures(split):
     mesh = make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
