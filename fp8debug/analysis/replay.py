@@ -18,10 +18,12 @@ from jax import lax
 from jax.core import Tracer
 
 from fp8debug import compat
+from fp8debug.analysis.rounding.precision import unrounded
 from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.ir import retype, shards, walker
+from fp8debug.ir import shards, walker
 from fp8debug.ir.graph import Direction, Graph, Node
 from fp8debug.ir.program import Program
+from fp8debug.ir.values import in_step, on_host
 from fp8debug.ir.walker import Control, Path
 from fp8debug.matmuls.gemm import Gemm
 from fp8debug.matmuls.inventory import Inventory
@@ -91,7 +93,7 @@ class Step:
     layer: str | None
     iterations: tuple[int, ...]  # of the loops around it, outermost first
     depth: int  # how many leading axes of its arrays count shards
-    run: Callable[..., list[Any]]  # (arrays, dtype=None): its results, as traced or in `dtype`
+    run: Callable[..., list[Any]]  # (arrays, dtype=None): its results, as traced or unrounded
 
     def fields(self) -> tuple[int, str, str | None, Direction, int | None, str]:
         """Those of an `Operation`."""
@@ -122,7 +124,7 @@ class Observer(Generic[T]):
 
     def decide(self, value: T) -> int | None:
         """The predicate of a branch or a loop, or None if it is not a single one."""
-        choices = np.unique(np.asarray(value))
+        choices = np.unique(on_host(value))
         return int(choices[0]) if len(choices) == 1 else None
 
 
@@ -220,7 +222,7 @@ class _Interpreter:
             apply = functools.partial(_apply, node.eqn, dtype)
             if scope.maps:
                 apply = self.lifted.setdefault((scope.path, dtype), shards.lift(apply, scope.maps))
-            return apply(*arrays)
+            return in_step(apply(*arrays))
 
         iterations = tuple(iteration for _, iteration in scope.loops)
         where = scope.path, node, self.subject.graph, site[1] or None, iterations, len(scope.maps)
@@ -231,7 +233,8 @@ class _Interpreter:
         return self.operation(self.subject.graph.containers[scope.path], inputs, scope)
 
     def move(self, rearrange: Callable[..., Any], parts: Sequence[_Value]) -> _Value:
-        moved = self.observer.move(rearrange, [part.item for part in parts])
+        waiting = lambda *arrays: in_step([rearrange(*arrays)])[0]
+        moved = self.observer.move(waiting, [part.item for part in parts])
         return _Value(moved, max(part.site for part in parts))
 
     def cond(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:
@@ -276,7 +279,7 @@ class _Interpreter:
 
 
 def _apply(eqn: Eqn, dtype: Any, *arrays: Any) -> list[Any]:
-    return compat.bind(eqn, arrays) if dtype is None else retype.bind_as(eqn, arrays, dtype)
+    return compat.bind(eqn, arrays) if dtype is None else unrounded(eqn, arrays, dtype)
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -47,6 +47,13 @@ def test_a_table_that_came_in_narrow_may_cost_up_to(given_as):
     assert found.size >= error(waves(POSITIONS, table, f32), waves(POSITIONS, TABLE, f32))
 
 
+def test_a_bound_holds_for_values_that_all_round_one_way():
+    gates = 0.9975 + normal(0, 2048, 8, scale=3e-4)
+    (found,) = fd.diagnose(lambda gates: gates.astype(f32).prod(0), gates.astype(bf16))
+    harm = error(np.float64(gates.astype(bf16)).prod(0), np.float64(gates).prod(0))
+    assert found.is_bound and found.size >= harm > 0.9
+
+
 def test_a_rounding_that_keeps_its_dtype():
     def fn(x):
         return jnp.sin(lax.reduce_precision(x, 8, 7))  # reduced
@@ -237,13 +244,16 @@ def test_a_sharded_gradient(how):
     assert [f.source for f in found] == [line_of(__file__, "positions")]
 
 
-def test_a_search_that_runs_out_says_so():
-    found = fd.diagnose(waves, POSITIONS, runs=1)
-    assert not found and any("stopped after 1 run," in note for note in found.notes)
+def test_a_search_that_runs_out_gives_no_all_clear():
+    (found,) = findings = fd.diagnose(waves, POSITIONS, runs=1)
+    exact = np.sin(POSITIONS[:, None] * np.float64(TABLE))
+    assert found.size == pytest.approx(error(waves(POSITIONS), exact), rel=0.01)
+    assert (found.source, found.remedy) == (None, "Raise runs=.")
+    assert any("stopped after 1 run," in note for note in findings.notes)
 
 
 @slow
-def test_an_error_that_many_lines_share_is_noted():
+def test_an_error_that_many_lines_share_is_noted_or_found():
     def shifted(x):
         return jnp.stack(
             [(x[:n] + 30).astype(bf16).astype(f32)[:200] - 30 for n in range(200, 212)]
@@ -254,6 +264,9 @@ def test_an_error_that_many_lines_share_is_noted():
     cost = error(shifted(x), np.tile(x[:200], (12, 1)))
     assert not found and f"cost {100 * cost:.2g}%" in found.notes[0]
     assert "no one line is to blame" in found.notes[0]
+    (found,) = fd.diagnose(shifted, x / 3)
+    assert found.size == pytest.approx(error(shifted(x / 3), np.tile(x[:200] / 3, (12, 1))), 0.01)
+    assert found.source is None and not fd.check_accuracy(shifted, x / 3).ok
 
 
 def test_a_gradient_that_no_output_shows_is_noted():

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.analysis.checkable import check_checkable
 from fp8debug.analysis.nonfinite import causes
 from fp8debug.analysis.nonfinite.blame import Birth, Blame, Key
 from fp8debug.analysis.replay import Done, Operation, Step, Subject, canonical, replay
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.display import Displayed, Parts
 from fp8debug.ir import values, walker
-from fp8debug.ir.graph import Direction
+from fp8debug.ir.graph import Direction, Graph
 from fp8debug.ir.primitives import ACCUMULATIONS, CHOICES, MATMULS, Nature, named
 from fp8debug.ir.program import Program, trace
 from fp8debug.ir.walker import Control, Path
@@ -150,6 +151,9 @@ def find_nonfinite(
     Returns:
         A `NonFiniteOrigin`, or None when every output is finite.
 
+    Raises:
+        ValueError: If JAX computes none of the outputs, so that there is nothing to check.
+
     Example:
         >>> import jax.numpy as jnp, fp8debug as fd
         >>> origin = fd.find_nonfinite(lambda x: jnp.log(x).sum(), jnp.array([1.0, -1.0]))
@@ -163,8 +167,13 @@ def find_nonfinite(
     program = trace(fn, args)
     values.check_concrete(program, "find_nonfinite")
     watched = watched_outputs(values.output_paths(program), ignore)
-    symptom = first_symptom(run_as_written(program.jaxpr, program.inputs), watched)
-    return symptom and locate(Subject.of(program, params_argnum, params), watched, symptom)
+    outputs = run_as_written(program.jaxpr, program.inputs)
+    graph = Graph(program.jaxpr)  # while the device works
+    if symptom := first_symptom(outputs, watched):
+        del outputs  # The replay needs the room.
+        return locate(Subject.of(program, params_argnum, params), watched, symptom)
+    check_checkable(program.jaxpr, graph, watched)
+    return None
 
 
 def watched_outputs(paths: Sequence[str], ignore: str | None) -> dict[int, str]:
@@ -182,7 +191,7 @@ def run_as_written(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
             return run_as_written(walker.bodies(eqn)[0], inputs)
         donated = eqn.params.get("donated_invars", [False] * len(inputs))
         inputs = [jnp.copy(x) if gone else x for x, gone in zip(inputs, donated, strict=True)]
-        return compat.bind_compiled(eqn, inputs)
+        return values.in_step(compat.bind_compiled(eqn, inputs))
 
     return walker.walk(jaxpr, inputs, visit)
 
@@ -275,7 +284,7 @@ def _elements(array: Any, bad: Any, depth: int) -> dict[str, Any]:
     return {
         "dtype": str(array.dtype),
         "shape": tuple(array.shape[depth:]),
-        "value": values.local(array)[0][index].item(),
+        "value": values.element(array, index),
         "count": int(bad.sum()),
         "index": index[depth:],
         "shard": index[:depth],
@@ -291,6 +300,6 @@ def _operand(array: Any, found: dict[str, Any], depth: int, is_elementwise: bool
     fits = len(shape) in (0, len(found["shape"])) and all(n in (1, m) for n, m in sizes)
     if is_elementwise and fits:
         index = tuple(min(i, n - 1) for i, n in zip(found["index"], shape, strict=False))
-        return OperandValue(str(dtype), shape, wide[found["shard"] + index].item(), None)
+        return OperandValue(str(dtype), shape, values.element(wide, found["shard"] + index), None)
     amax = xp.max(xp.where(xp.isfinite(wide), abs(wide), 0), initial=0)
     return OperandValue(str(dtype), shape, None, float(amax))
