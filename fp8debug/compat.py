@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,8 +16,10 @@ from jax._src import debugging as private_debugging
 from jax._src import dispatch as private_dispatch
 from jax._src import mesh as private_mesh
 from jax._src import pjit as private_pjit
+from jax._src import pmap as private_pmap
 from jax._src import sharding_impls, xla_bridge
 from jax._src import source_info_util as private_source_info
+from jax._src.interpreters import batching as private_batching
 from jax.extend import core, source_info_util
 
 NEWEST_TESTED = (0, 12, 2)
@@ -132,6 +135,14 @@ def manual_axes() -> tuple[str, ...]:
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
+def pmap_axes() -> tuple[str, ...]:
+    """Those of them that a `pmap` made, which only the Python stack tells from the others."""
+    if not (axes := manual_axes()) or tracks_varying_axes():
+        return ()
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return axes if any(frame.f_globals is vars(private_pmap) for frame in frames) else ()
+
+
 def tracks_varying_axes() -> bool:
     """Whether the `shard_map` around the current trace has `check_vma=True`."""
     return bool(private_config._check_vma.value)
@@ -216,3 +227,29 @@ def lower_bare_callback(ctx: Any, callback: Callable[..., None], operands: Seque
         returns_token=False,
         sharding=private_callback._callback_op_sharding(ctx.module_context.axis_context, None, []),
     )[0]
+
+
+def mapped_inputs(inputs: Sequence[Any]) -> list[int]:
+    """Those that a `vmap` maps, if that is the innermost transformation."""
+    if not is_vmapping():
+        return []
+    trace: Any = private_core.trace_ctx.trace
+    return [i for i, x in enumerate(inputs) if trace.to_batch_info(x)[1] is not None]
+
+
+def is_vmapping() -> bool:
+    return isinstance(private_core.trace_ctx.trace, private_batching.BatchTrace)
+
+
+def outside_vmap(
+    run: Callable[[Jaxpr, list[Any]], Sequence[Any]], jaxpr: Jaxpr, inputs: Sequence[Any]
+) -> list[Any]:
+    """Applies the innermost `vmap` to a jaxpr, and has `run` evaluate that for the whole batch."""
+    trace: Any = private_core.trace_ctx.trace
+    values, axes = private_batching.unzip2(map(trace.to_batch_info, inputs))
+    batched, axes = private_batching.batch_jaxpr2(jaxpr, trace.axis_data, axes)
+    with private_core.set_current_trace(trace.parent_trace):
+        outputs = zip(run(batched, list(values)), axes, strict=True)
+    return [
+        x if axis is None else private_batching.BatchTracer(trace, x, axis) for x, axis in outputs
+    ]

@@ -36,6 +36,7 @@ class Finder(Flow[Origin]):
         self.parameters, self.expressions, self.declared = parameters, expressions, declared
         self.found: dict[Path, Matmul] = {}
         self._divergent: set[Path] = set()  # branches and loops about which shards disagree
+        self._unchecked = _axes_of_data()
 
     def argument(self, aval: Any, leaf: Leaf | None, index: int | None = None) -> Origin:
         varies, shape = compat.varying_axes(aval), getattr(aval, "shape", ())
@@ -50,9 +51,7 @@ class Finder(Flow[Origin]):
                 is_stored_narrow=leaf.is_quantized or origins.is_narrow(dtype),
             )
             return Origin(weight, varies=varies, is_codes=origins.is_narrow(dtype))
-        if compat.manual_axes() and not compat.tracks_varying_axes():
-            # Types say nothing here, so assume data parallelism.
-            varies = frozenset(compat.manual_axes())
+        varies |= self._unchecked
         data = Data.NUMBER if math.prod(shape) == 1 else Data.ARRAY
         is_narrow = origins.is_narrow_float(dtype)
         return Origin(data=data, varies=varies, is_rounded=is_narrow, is_codes=is_narrow)
@@ -162,6 +161,19 @@ class Finder(Flow[Origin]):
             matmul = self.found[path]
             split = (axes - weighed) & matmul.origins[0].varies & matmul.origins[1].varies
             self.found[path] = replace(matmul, summed_over=matmul.summed_over | split)
+
+
+def _axes_of_data() -> frozenset[str]:
+    """The mesh axes around the call where types do not say what is split. `pmap` splits data."""
+    if compat.tracks_varying_axes():
+        return frozenset()
+    sizes = jax.sharding.get_abstract_mesh().shape
+    if any(sizes[axis] > 1 for axis in compat.manual_axes() if axis not in compat.pmap_axes()):
+        raise ValueError(
+            "This call is inside a shard_map with check_vma=False, where nothing says which of its "
+            "arrays are split. Set check_vma=True, or wrap the function that holds the shard_map."
+        )
+    return frozenset(compat.manual_axes())
 
 
 def _roles(scope: Scope, pair: Sequence[Origin]) -> tuple[int, Weight | None, Reason | None]:

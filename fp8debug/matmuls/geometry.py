@@ -52,24 +52,30 @@ class Tensor:
         """The inverse of `completed`: the first shard holds all of the sum."""
         return jnp.where(lax.axis_index(self.addends) == 0, x, 0) if self.addends else x
 
+    @property
+    def _growth(self) -> list[tuple[str, int | None]]:
+        """Each mesh axis that splits the tensor with the axis that it splits, innermost first."""
+        view, shape, found = self.view, self.type.shape, []
+        for group, axes in enumerate((view.batch, view.rows, view.columns)):
+            runs = {math.prod(shape[i] for i in axes[n:]): axes[n] for n in range(len(axes))[::-1]}
+            found += [(name, runs.get(run)) for name, run in view.splits(group, view.shape(shape))]
+        return sorted(found, key=lambda pair: pair[1] is None)
+
     def gathered(self, x: jax.Array) -> jax.Array:
-        """The whole tensor, from `completed`. The outermost axis of each group grows."""
-        groups = self.view.batch, self.view.rows, self.view.columns
-        for axes, mesh in zip(groups, self.view.meshes, strict=True):
-            if mesh:
-                x = lax.all_gather(x, mesh, axis=axes[0] if axes else 0, tiled=bool(axes))
+        """The whole tensor, from `completed`. Shards of a group with no axis get a leading one."""
+        for name, axis in self._growth:
+            x = lax.all_gather(x, name, axis=axis or 0, tiled=axis is not None)
         return x
 
     @property
     def gathered_type(self) -> jax.ShapeDtypeStruct:
-        shape, groups = list(self.type.shape), (self.view.batch, self.view.rows, self.view.columns)
-        leading = []
-        for axes, whole, part in zip(groups, self.shape, self.view.shape(shape), strict=True):
-            if axes and part:
-                shape[axes[0]] *= whole // part
-            elif whole != part:
-                leading.insert(0, whole)
-        return jax.ShapeDtypeStruct((*leading, *shape), self.type.dtype)
+        shape, sizes = list(self.type.shape), dict(self.mesh)
+        for name, axis in self._growth:
+            if axis is None:
+                shape.insert(0, sizes[name])
+            else:
+                shape[axis] *= sizes[name]
+        return jax.ShapeDtypeStruct(shape, self.type.dtype)
 
 
 def tensors_of(site: Matmul) -> dict[str, Tensor]:
@@ -87,11 +93,13 @@ def tensors_of(site: Matmul) -> dict[str, Tensor]:
     by_expert = _expert_axes(site) if experts else frozenset()
     m, n, k = in_order(x - w), in_order(w - x - by_expert), in_order(site.summed_over - by_expert)
     batch = in_order((x & w | by_expert) - set(k))
-    unchecked = _unchecked_axes(site)
+    unchecked, runs = _unchecked_axes(site), _runs(site, (batch, m, k), (batch, n, k))
 
     def pair(aval: Any, view: View, rows: Any, columns: Any, differs: Any) -> list[Tensor]:
         """A tensor and its cotangent. Copies of a value each get a term of its cotangent."""
-        view = dataclasses.replace(view, batch_mesh=batch, row_mesh=rows, column_mesh=columns)
+        view = dataclasses.replace(
+            view, batch_mesh=batch, row_mesh=rows, column_mesh=columns, runs=runs
+        )
         type = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
         value = Tensor(type, view, tuple(sizes.items()), experts=experts)
         copies = (compat.varying_axes(aval) | unchecked) - differs - by_expert
@@ -102,6 +110,23 @@ def tensors_of(site: Matmul) -> dict[str, Tensor]:
     output, gradient = pair(avals[2], site.views.result, m, n, x | w)
     tensors = activation, weight, dataclasses.replace(output, addends=k), gradient, dgrad, wgrad
     return dict(zip(FORWARD + BACKWARD, tensors, strict=True))
+
+
+def _runs(site: Matmul, *meshes: Sequence[Sequence[str]]) -> tuple[tuple[str, int], ...]:
+    """For `View.runs`, from the mesh axes of each group of the activation and of the weight."""
+    known: dict[str, int] = dict.fromkeys(compat.pmap_axes(), -1)  # Those lie outside all axes.
+    unknown: set[str] = set()
+    operands = zip((1 - site.side, site.side), site.views, meshes, strict=False)
+    for side, view, groups in operands:
+        shape, splits = site.operand(side).aval.shape, site.splits[side]
+        for axes, names in zip((view.batch, view.rows, view.columns), groups, strict=True):
+            for name, axis in reversed([*splits.items()]):
+                if name in names and axis in axes:
+                    known.setdefault(name, math.prod(shape[i] for i in axes[axes.index(axis) :]))
+            if sum(shape[axis] != 1 for axis in axes) > 1:
+                unknown.update(names)
+    placed = sorted(((name, run) for name, run in known.items() if run > 0), key=lambda p: p[1])
+    return *placed, *((name, 0) for name in sorted(unknown - known.keys()))
 
 
 def _expert_axes(site: Matmul) -> frozenset[str]:

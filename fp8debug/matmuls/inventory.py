@@ -19,6 +19,7 @@ from fp8debug.matmuls.leaves import Parameters
 from fp8debug.matmuls.matmul import Matmul
 from fp8debug.matmuls.pairing import Reading
 from fp8debug.matmuls.reasons import Reason
+from fp8debug.matmuls.splits import SplitAxes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +104,20 @@ def _matmuls(jaxpr: Jaxpr, backward: BackwardPass | None, flow: finder.Finder) -
         flow.run(
             backward.jaxpr, [*origins[first:], *(flow.argument(c, None) for c in cotangents)], at
         )
-    return sorted(flow.found.values(), key=lambda matmul: matmul.path)
+    return _with_splits(sorted(flow.found.values(), key=lambda matmul: matmul.path), jaxpr)
+
+
+def _with_splits(found: list[Matmul], jaxpr: Jaxpr) -> list[Matmul]:
+    if not any(matmul.scope.within(Control.SHARDS) for matmul in found):
+        return found
+    flow = SplitAxes()
+    flow.run(jaxpr, [{}] * len(jaxpr.in_avals))
+    return [
+        replace(m, splits=tuple(flow.operands[m.path][i] for i in m.form.operands))
+        if m.form and m.path in flow.operands
+        else m
+        for m in found
+    ]
 
 
 def _without_zero_tangents(

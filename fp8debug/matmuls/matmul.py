@@ -16,6 +16,7 @@ from fp8debug.ir.walker import Control, Path
 from fp8debug.matmuls.forms import Convolution, Form, Views
 from fp8debug.matmuls.origins import Origin, Weight
 from fp8debug.matmuls.reasons import Reason
+from fp8debug.matmuls.splits import Splits
 from fp8debug.names import LayerId
 
 Iteration = tuple[int, ...]
@@ -50,6 +51,7 @@ class Matmul:
     use: int = 0  # how many earlier sites have this weight
     is_attention: bool = False
     summed_over: frozenset[str] = frozenset()  # mesh axes that split the contraction
+    splits: tuple[Splits, ...] = ({}, {})  # of the two operands, inside a `shard_map`
 
     @property
     def path(self) -> Path:

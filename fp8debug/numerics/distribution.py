@@ -78,8 +78,8 @@ class Channels:
         amax = shards.replicated(amax)
         if others := view.batch_mesh + view.row_mesh:
             amax = lax.pmax(amax, others)
-        if view.column_mesh:
-            amax = shards.stack_shards(amax.reshape(-1), view.column_mesh)
+        if view.column_mesh:  # The maximum only types it as equal on all shards.
+            amax = lax.pmax(shards.gather(amax.reshape(1, 1, -1), view, [2]), view.column_mesh)
         return amax.reshape(-1)
 
     def merge(self, summaries: jax.Array) -> jax.Array:

@@ -37,6 +37,8 @@ class Record:
             weight that is stored in FP8.
         context: Plain data that all records of one instrumented function share: its "config" and
             its "sites".
+        rollbacks: How often the wrapped function's step had gone back before this call, as far as
+            the host saw. A record with more replaces one of the same step with fewer.
     """
 
     step: int | None
@@ -49,6 +51,7 @@ class Record:
     constant: bool = False
     unavailable: tuple[str, ...] = ()
     context: Mapping[str, Any] | None = None
+    rollbacks: int = 0
 
     @functools.cached_property
     def stats(self) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from fp8debug import compat
@@ -21,12 +20,6 @@ from pallas_kernels.tile import Block, Stack
 Axes = tuple[str, ...]
 # (this shard, an int32 vector of settings, the mesh axes that split the tensor)
 Local = Callable[[Stack, jax.Array, Axes], jax.Array]
-
-
-def stack_shards(vector: jax.Array, axes: Axes) -> jax.Array:
-    """Every shard's vector, as rows. A sum, unlike a gather, is typed as equal on all shards."""
-    rows = jnp.arange(lax.axis_size(axes))[:, None]
-    return lax.psum(jnp.where(rows == lax.axis_index(axes), vector[None], 0), axes)
 
 
 def replicated(x: jax.Array) -> jax.Array:
@@ -46,19 +39,35 @@ def logical_shape(view: View, shape: Sequence[int], sizes: dict[str, int]) -> tu
     )
 
 
+def _in_runs(matrices: jax.Array, group: int, run: int) -> jax.Array:
+    return matrices.reshape(*matrices.shape[:group], -1, run, *matrices.shape[group + 1 :])
+
+
+def _joined(runs: jax.Array, group: int) -> jax.Array:
+    return lax.collapse(runs, group, group + 2)
+
+
 def gather(matrices: jax.Array, view: View, groups: Sequence[int] = (0, 1, 2)) -> jax.Array:
     """Joins a `shard_map`'s shards of `[batch, rows, columns]` along these of its axes."""
+    shape = matrices.shape
     for group in groups:
-        if axes := view.meshes[group]:
-            matrices = lax.all_gather(matrices, axes, axis=group, tiled=True)
+        grown = 1
+        for name, run in view.splits(group, shape):
+            runs = _in_runs(matrices, group, run * grown)
+            matrices = _joined(lax.all_gather(runs, name, axis=group + 1, tiled=True), group)
+            grown *= lax.axis_size(name)
     return matrices
 
 
 def own_part(matrices: jax.Array, view: View, shape: Sequence[int]) -> jax.Array:
     """The inverse of `gather`, for a shard of this `[batch, rows, columns]` shape."""
-    for group, (axes, size) in enumerate(zip(view.meshes, shape, strict=True)):
-        if matrices.shape[group] != size:
-            matrices = lax.dynamic_slice_in_dim(matrices, lax.axis_index(axes) * size, size, group)
+    for group in (group for group in range(3) if matrices.shape[group] != shape[group]):
+        grown = lax.axis_size(view.meshes[group])
+        for name, run in reversed(view.splits(group, shape)):
+            runs = _in_runs(matrices, group, run * grown)
+            grown //= lax.axis_size(name)
+            start = lax.axis_index(name) * (run * grown)
+            matrices = _joined(lax.dynamic_slice_in_dim(runs, start, run * grown, group + 1), group)
     return matrices
 
 
@@ -89,7 +98,7 @@ class OnShards:
 
     def _manual(self, x: jax.Array, settings: jax.Array) -> jax.Array:
         view, shape = self.view, self.view.shape(x.shape)
-        cut = [g for g in (1, 2) if view.meshes[g] and shape[g] % self.block[g - 1]]
+        cut = [g for g in (1, 2) if view.cuts(g, x.shape, self.block[g - 1])]
         axes = tuple(axis for g, mesh in enumerate(view.meshes) if g not in cut for axis in mesh)
         if not cut:
             return self._on_shard(x, settings, axes)

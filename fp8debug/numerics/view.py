@@ -24,6 +24,9 @@ class View:
     batch_mesh: tuple[str, ...] = ()
     row_mesh: tuple[str, ...] = ()
     column_mesh: tuple[str, ...] = ()
+    # Mesh axes that split an inner axis of their group, the innermost first, each with how many
+    # neighbours of the group lie together on a shard. That is 0 where the axis is not known.
+    runs: tuple[tuple[str, int], ...] = ()
 
     @classmethod
     def of(
@@ -48,9 +51,28 @@ class View:
 
     @property
     def T(self) -> "View":
-        return View(
-            self.batch, self.columns, self.rows, self.batch_mesh, self.column_mesh, self.row_mesh
-        )
+        turned = self.batch, self.columns, self.rows, self.batch_mesh, self.column_mesh
+        return View(*turned, self.row_mesh, self.runs)
+
+    def splits(self, group: int, shape: Sequence[int]) -> list[tuple[str, int]]:
+        """The mesh axes of a group, the innermost first, each with its run in one shard."""
+        inner = {name: run for name, run in self.runs if name in self.meshes[group]}
+        if unknown := [name for name, run in inner.items() if not run]:
+            raise ValueError(
+                f"Cannot tell which axis of a tensor the mesh axis {unknown[0]!r} splits, so its "
+                "shards cannot be put in order. Wrap the function that holds the shard_map, and "
+                "let in_specs do the splitting."
+            )
+        outer = (name for name in reversed(self.meshes[group]) if name not in inner)
+        return [*inner.items(), *((name, shape[group]) for name in outer)]
+
+    def cuts(self, group: int, shape: Sequence[int], side: int) -> bool:
+        """Whether the edge of a shard of this shape falls inside a block with this side."""
+        axes = (self.batch, self.rows, self.columns)[group]
+        innermost = next((shape[axis] for axis in reversed(axes) if shape[axis] != 1), 1)
+        if not self.meshes[group] or innermost % side == 0:
+            return False
+        return any(run % side for _, run in self.splits(group, self.shape(shape)))
 
     @property
     def is_stored_transposed(self) -> bool:

@@ -19,7 +19,7 @@ from fp8debug.transform.delivery import Outlet, Sink
 from fp8debug.transform.jitted import Function
 from fp8debug.transform.scaling import Scaling
 from fp8debug.transform.snapshot import Snapshot, members
-from fp8debug.transform.steps import Gates, Step, When
+from fp8debug.transform.steps import Gates, History, Step, When
 from fp8debug.transform.treatment import treat
 from fp8debug.transform.wrapping import Wrapping, snapshot
 
@@ -51,9 +51,12 @@ class _Collector:
         return True
 
 
-def _with_step(found: Snapshot, step: Step) -> Snapshot:
-    """One that no array of JAX's could hold is put back on the host."""
-    return found if steps.fits_device(step) else dataclasses.replace(found, step=np.int64(step))  # pyright: ignore
+def _labelled(found: Snapshot, step: Step, history: History) -> Snapshot:
+    """With what only the host knows: its rollbacks, and a step that JAX's integers cannot hold."""
+    if not steps.fits_device(step):
+        found = dataclasses.replace(found, step=np.int64(step))  # pyright: ignore
+    is_marked = history.rollbacks and compat.is_eager()
+    return dataclasses.replace(found, _rollbacks=history.rollbacks) if is_marked else found
 
 
 def instrument(
@@ -98,21 +101,26 @@ def instrument(
         raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
     outlet = Outlet(print_records if sink is None else sink)
 
-    @wrapping.programs
-    def sending(when: When, /, *args: Any, **kwargs: Any) -> Any:
+    def send(when: When, /, *args: Any, **kwargs: Any) -> Any:
         program, flat = wrapping.trace(args, kwargs, params_argnum)
         return program.finish(wrapping.send(flat, when, outlet))
+
+    sending = wrapping.programs(send)
 
     def instrumented(*args: Any, step: Any = None, **kwargs: Any) -> Any:
         outlet.raise_failure()
         choice = wrapping.choice(step := read_step(args, kwargs, step))
         if collector.leaves_alone(choice, args, kwargs):
             return fn(*args, **kwargs)
+        if compat.is_vmapping():  # Our own jit would hide it.
+            return send(
+                When(wrapping.for_device(step), wrapping.schedules, choice), *args, **kwargs
+            )
         if choice is None or not compat.is_eager():
             return sending(choice)(*args, step=wrapping.for_device(step), **kwargs)
         result, found = collector.program(choice)(*args, step=wrapping.for_device(step), **kwargs)
         if True in choice:
-            outlet.send_result(found._layout, step, found._words)
+            outlet.send_result(found._layout, step, wrapping.history.rollbacks, found._words)
         return result
 
     return jitted.in_front_of(fn, instrumented)
@@ -154,14 +162,14 @@ def collect(
         choice = wrapping.choice(step := read_step(args, kwargs, step))
         if collector.leaves_alone(choice, args, kwargs) and collector.blank:
             found = dataclasses.replace(collector.blank, step=steps.for_device(step))
-            return fn(*args, **kwargs), _with_step(found, step)
+            return fn(*args, **kwargs), _labelled(found, step, wrapping.history)
         result, found = collector.program(choice)(*args, step=wrapping.for_device(step), **kwargs)
         if not found._layout.entries and _watches_only_backward(wrapping.config):
             wrapping.warn(
                 "Nothing is recorded: the rules watch only backward tensors, and this function has "
                 "none. Wrap the train step, or use fd.value_and_grad."
             )
-        return result, _with_step(found, step)
+        return result, _labelled(found, step, wrapping.history)
 
     return jitted.in_front_of(fn, collecting)
 
@@ -242,7 +250,7 @@ def value_and_grad(
     ) -> tuple[Any, Snapshot]:
         run = program(wrapping.choice(step := read_step(args, kwargs, step)))
         result, found = run(*args, step=wrapping.for_device(step), scaling=scaling, **kwargs)
-        return result, _with_step(found, step)
+        return result, _labelled(found, step, wrapping.history)
 
     return jitted.in_front_of(fn, differentiated, donate=False)
 

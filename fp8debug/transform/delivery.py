@@ -1,6 +1,5 @@
 """Takes a call's packed words to a sink, through one `jax.debug.callback`."""
 
-import dataclasses
 import functools
 import sys
 import warnings
@@ -27,38 +26,36 @@ class Outlet:
     def __init__(self, sink: Sink) -> None:
         self._sink, self._failures = sink, list[Exception]()
         # A program of its own, since one that holds a callback is never in the compilation cache.
-        self._send = jax.jit(
-            lambda layout, step, words: _send(self._receive_later, layout.value, step, words)
-        )
+        self._send = jax.jit(functools.partial(_send, self._receive_later), static_argnums=0)
 
     def send(self, layout: SnapshotLayout, step: jax.Array | None, words: jax.Array) -> None:
         """From inside a program."""
-        _send(self._receive, layout, None if step is None else _as_bytes(step), words)
+        _send(self._receive, layout, _as_bytes(step), np.int32(0), words)
 
-    def send_result(self, layout: SnapshotLayout, step: int | None, words: jax.Array) -> None:
+    def send_result(
+        self, layout: SnapshotLayout, step: int | None, rollbacks: int, words: jax.Array
+    ) -> None:
         """From the host, which does not wait for the words."""
         if (own := first_copy(words)) is not None:
             with compat.without_mesh():
-                self._send(
-                    _Layout(layout), None if step is None else _as_bytes(np.int64(step)), own
-                )
+                self._send(layout, _as_bytes(step), np.int32(rollbacks), own)
 
     def raise_failure(self) -> None:
         """For the start of a call: at its end, an error would lose what the step had computed."""
         if self._failures:
             raise self._failures.pop(0)
 
-    def _receive(self, layout: SnapshotLayout, step: int | None, words: np.ndarray) -> None:
+    def _receive(self, step: int | None, read: Callable[[], list[Record]]) -> None:
         try:
-            if records := layout.records(words.reshape(-1, words.shape[-1]), step):
+            if records := read():
                 self._sink(records)
         except Exception as error:
             lost = "a call" if step is None else f"step {step}"
             raise RuntimeError(f"The records of {lost} were lost: {error!r}") from error
 
-    def _receive_later(self, layout: SnapshotLayout, step: int | None, words: np.ndarray) -> None:
+    def _receive_later(self, step: int | None, read: Callable[[], list[Record]]) -> None:
         try:
-            self._receive(layout, step, words)
+            self._receive(step, read)
         except RuntimeError as failure:
             self._failures.append(failure)
             try:  # There may be no next call.
@@ -67,47 +64,37 @@ class Outlet:
                 print(f"fp8debug: {failure}", file=sys.stderr)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Layout:
-    value: SnapshotLayout
-
-
-def _as_bytes(step: Any) -> Any:
-    """With a last byte for the sign, so that it travels whole whatever JAX's integers hold."""
-    if isinstance(step, np.generic):
-        return np.frombuffer(int(step).to_bytes(9, "little"), np.uint8)
+def _as_bytes(step: int | jax.Array | None) -> np.ndarray | jax.Array:
+    """A signed number of any length, so that it travels whole whatever JAX's integers hold."""
+    if step is None or isinstance(step, int):
+        return np.frombuffer(b"\0" if step is None else step.to_bytes(8, "little"), np.uint8)
     sign = jnp.where(step < 0, np.uint8(255), np.uint8(0))
     return jnp.append(lax.bitcast_convert_type(step, jnp.uint8), sign)
 
 
-Receive = Callable[[SnapshotLayout, int | None, np.ndarray], None]
-
-
-def _send(receive: Receive, layout: SnapshotLayout, step: Any, words: jax.Array) -> None:
-    def on_host(shard: Any, words: Any, step: Any = None) -> None:
+def _send(receive: Callable[..., None], layout: SnapshotLayout, *arrays: Any) -> None:
+    def on_host(*arrays: Any) -> None:
+        shard, label, rollbacks, words = map(np.array, arrays)
+        step = int.from_bytes(label.tobytes(), "little", signed=True) if len(label) > 1 else None
         if not shard:  # All shards hold the same words. A conditional would make a GPU wait.
-            number = None if step is None else np.asarray(step).tobytes()
-            receive(
-                layout, number and int.from_bytes(number, "little", signed=True), np.array(words)
-            )
+            calls = words.reshape(-1, words.shape[-1])
+            receive(step, lambda: layout.records(calls, step, int(rollbacks)))
 
     shard = lax.axis_index(axes) if (axes := compat.manual_axes()) else np.int32(0)
-    _send_p.bind(shard, words, *([] if step is None else [step]), on_host=on_host)
+    _send_p.bind(shard, *arrays, on_host=on_host)
 
 
 def _at_once(*arrays: jax.Array, on_host: Callable[..., None]) -> list[Any]:
-    if first_copy(arrays[1]) is not None:
-        on_host(*map(np.asarray, arrays))
+    if first_copy(arrays[-1]) is not None:
+        on_host(*arrays)
     return []
 
 
 def _batch(arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
     """The examples become parts of one call."""
-    shard, words, *step = arrays
-    if step and axes[2] is not None:
+    if axes[1] is not None:
         raise ValueError("step must be the same for every example: do not vmap over it.")
-    return _send_p.bind(shard, jnp.moveaxis(words, axes[1], 0), *step, **params), []
+    return _send_p.bind(*arrays[:-1], jnp.moveaxis(arrays[-1], axes[-1], 0), **params), []
 
 
 def _lower(ctx: Any, *arrays: Any, on_host: Callable[..., None]) -> Any:

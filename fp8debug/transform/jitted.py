@@ -38,10 +38,6 @@ def _name_after(fn: Function, wrapper: Function) -> None:
     wrapper.__name__ = wrapper.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
 
 
-def is_jitted(fn: Function) -> bool:
-    return bool(compat.jit_options(fn)) or _is_filter_jit(fn)
-
-
 def _is_filter_jit(fn: Function) -> bool:
     return type(fn).__module__ == "equinox._jit"
 

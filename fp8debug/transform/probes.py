@@ -2,6 +2,8 @@
 
 import abc
 import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.recipes import Method
 from fp8debug.numerics.statistics import Request
 from fp8debug.numerics.survey import PROGRAM, Outcome, Survey
+from fp8debug.numerics.view import View
 from fp8debug.transform import experts, quantizing
 from fp8debug.transform.stages import GemmCall
 from pallas_kernels.summary import recentre
@@ -40,6 +43,11 @@ class Probe(abc.ABC):
     @abc.abstractmethod
     def size(self) -> int: ...
 
+    def sized(self, sizes: Mapping[Any, int]) -> Self:
+        """For reading, with a run's values in place of its symbolic extents."""
+        type = self.geometry.type.update(shape=[sizes.get(n, n) for n in self.geometry.shape])
+        return dataclasses.replace(self, geometry=Tensor(type, View.of(3, batch=[0])))
+
     @abc.abstractmethod
     def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
         """`x` is this shard's part of the tensor. Every shard returns the same vector."""
@@ -61,6 +69,11 @@ class Statistics(Probe):
     @property
     def size(self) -> int:
         return self.survey.size
+
+    def sized(self, sizes: Mapping[Any, int]) -> Self:
+        probe = super().sized(sizes)
+        survey = dataclasses.replace(self.survey, shape=probe.geometry.shape)
+        return dataclasses.replace(probe, survey=survey)
 
     def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
         x = x if x.dtype.itemsize > 1 else x.astype(jnp.float32)

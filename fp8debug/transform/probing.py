@@ -14,6 +14,7 @@ from fp8debug.matmuls.gemm import Gemm, Operands
 from fp8debug.numerics.survey import Outcome
 from fp8debug.transform import stages
 from fp8debug.transform.probes import Probe, Unavailable, forward_call
+from fp8debug.transform.remedies.cure import Cures
 from fp8debug.transform.stages import GemmCall, Proceed, Product, Stage
 from pallas_kernels import floats
 
@@ -27,6 +28,7 @@ class Probing:
     probes: tuple[Probe, ...]
     # The stages of a backward GEMM that the program does not have, but whose result is watched.
     absent: tuple[Stage, ...] = ()
+    cures: Cures | None = None  # a plan's remedies, which change the operands that are quantized
 
     def of(self, tensor: str) -> list[Probe]:
         return [probe for probe in self.probes if probe.tensor == tensor]
@@ -37,14 +39,24 @@ class Probing:
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
         product = proceed(operands)
         tensors = lax.stop_gradient({**operands, call.gemm.result: product.outputs[0]})
+
+        def seen(name: str) -> Seen:
+            if name == call.gemm.result and not call.gemm.is_kernel:
+                # XLA fuses a product with what follows only if nothing else reads it, and then
+                # rounds differently. So this one is made again.
+                apart = lax.optimization_barrier({k: tensors[k] for k in operands})
+                return _in_true_units(name, call, lax.stop_gradient(proceed(apart).outputs[0]))
+            if name in operands and self.cures:
+                given, rounded = self.cures.operands(call, {k: tensors[k] for k in operands})
+                return given[name], Outcome(rounded[name], jnp.ones(()))
+            return self._seen(name, call, tensors)
+
         words = {}
         for name, earlier in call.state.words.items():
             parts, start = [], 0
             for probe in self.of(name):
                 own = earlier[start : start + HEADER + probe.size]
-                parts.append(
-                    _words(probe, call, functools.partial(self._seen, name, call, tensors), own)
-                )
+                parts.append(_words(probe, call, functools.partial(seen, name), own))
                 start += HEADER + probe.size
             words[name] = jnp.concatenate(
                 [*parts, earlier[start:]] if start < len(earlier) else parts

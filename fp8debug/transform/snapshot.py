@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from fp8debug.numerics.record import Record
 from fp8debug.transform.probes import Measurement, Probe
 from fp8debug.transform.probing import HEADER, PICK, RUNS
 from fp8debug.transform.treatment import Facts
+
+DISAGREE = -1  # in place of the words of a weight that should be the same on every device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Entry:
 class SnapshotLayout:
     entries: tuple[Entry, ...]
     size: int  # of the array
+    extents: tuple[Any, ...]  # those that are symbolic, whose values end the array
     context: Mapping[str, Any] = dataclasses.field(compare=False)
     in_shard_map: bool  # then every device holds the words of the whole tensors
 
@@ -51,13 +55,14 @@ class SnapshotLayout:
     def __repr__(self) -> str:
         return f"<{len(self.entries)} tensors>"
 
-    def records(self, calls: np.ndarray, step: int | None) -> list[Record]:
+    def records(self, calls: np.ndarray, step: int | None, rollbacks: int = 0) -> list[Record]:
         """The records of one step, from a `[calls, words]` array."""
-        return [record for entry in self.entries for record in self._records(entry, calls, step)]
+        found = [record for entry in self.entries for record in self._records(entry, calls, step)]
+        return [dataclasses.replace(r, rollbacks=rollbacks) for r in found] if rollbacks else found
 
     def _records(self, entry: Entry, calls: np.ndarray, step: int | None) -> Iterator[Record]:
         by_expert = collections.defaultdict(list)
-        for position, found in _measurements(entry, calls, step):
+        for position, found in _measurements(entry, calls, step, self.extents):
             by_expert[found.expert].append((position, found))
         facts = dataclasses.asdict(entry.facts)
         for expert, measured in by_expert.items():
@@ -85,16 +90,22 @@ def _merged(measured: Sequence[tuple[int, Measurement]]) -> tuple[dict[str, Part
 
 
 def _measurements(
-    entry: Entry, calls: np.ndarray, step: int | None
+    entry: Entry, calls: np.ndarray, step: int | None, extents: Sequence[Any]
 ) -> Iterator[tuple[int, Measurement]]:
     """Each with its probe's position. A weight that is applied again is not more weight."""
     seen = set()
     for words in calls:
+        sizes = dict(zip(extents, words[len(words) - len(extents) :].tolist(), strict=True))
         for part in entry.parts:
             start = part.start
             for position, probe in enumerate(part.probes):
                 header, vector = np.split(words[start : start + HEADER + probe.size], [HEADER])
                 start += HEADER + probe.size
+                if header[RUNS] == DISAGREE:
+                    raise ValueError(
+                        f"The weight of {str(entry.layer)!r} differs between the devices of a pmap "
+                        "around the function. Wrap the pmapped function instead."
+                    )
                 if not (header[RUNS] and probe.logs):
                     continue
                 if entry.facts.constant:
@@ -102,6 +113,7 @@ def _measurements(
                     if (identity := (*which, vector.tobytes())) in seen:
                         continue
                     seen.add(identity)
+                probe = probe.sized(sizes) if sizes else probe
                 for found in probe.read(vector, int(header[RUNS]), entry.layer, step):
                     yield position, found
 
@@ -134,6 +146,7 @@ class Snapshot:
     scaling: Any  # delayed scaling's state for the next call, or None
     _words: jax.Array = dataclasses.field(repr=False)
     _layout: SnapshotLayout = dataclasses.field(metadata={"static": True}, repr=False)
+    _rollbacks: int = dataclasses.field(default=0, metadata={"static": True}, repr=False)
 
     def records(self) -> list[Record]:
         """Brings the statistics to the host.
@@ -159,7 +172,8 @@ class Snapshot:
         parts, steps = collections.defaultdict(list), self._on_host(self.step).ravel()
         for i in np.flatnonzero(valid):
             parts[int(steps[i])].append(i)
-        return [r for step, rows in parts.items() for r in self._layout.records(words[rows], step)]
+        read = functools.partial(self._layout.records, rollbacks=self._rollbacks)
+        return [record for step, rows in parts.items() for record in read(words[rows], step)]
 
     def _on_host(self, array: Any) -> np.ndarray:
         if self._layout.in_shard_map and isinstance(array, jax.Array):

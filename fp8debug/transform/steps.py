@@ -54,6 +54,19 @@ class When:
         return lax.switch(index, [lambda: run(off), lambda: run(on)])
 
 
+@dataclasses.dataclass
+class History:
+    """Counts how often the step goes back. A sink cannot, since it sees only the logged steps."""
+
+    last: int = 0
+    rollbacks: int = 0
+
+    def note(self, step: Step) -> None:
+        if isinstance(step, int):
+            self.rollbacks += step < self.last
+            self.last = step
+
+
 def any_open(gates: Gates) -> bool | jax.Array:
     if any(gate is True for gate in gates.values()):
         return True

@@ -113,7 +113,8 @@ def _cured(treatment: Treatment, gemm: Gemm, applies: np.ndarray) -> Treatment:
     own = {i: rule.cure(gemm.id(i), shape) for i in gemm.iterations() if applies[i]}
     any_one = next(iter(own.values()))
     cures = Cures.of([own.get(i, any_one) for i in gemm.iterations()])
-    return dataclasses.replace(treatment, cures=cures)
+    probing = dataclasses.replace(treatment.probing, cures=cures)
+    return dataclasses.replace(treatment, probing=probing, cures=cures)
 
 
 def _refuse_unused(rule: Rule, names: Sequence[str], warn: Warn) -> None:
@@ -129,6 +130,10 @@ class _Planner:
     def __init__(self, gemm: Gemm, policy: Policy, warn: Warn):
         self.gemm, self.policy, self.warn, self.name = gemm, policy, warn, gemm.layer()
         self.casts = gemm.audit.casts if gemm.audit else {}
+        cures = policy.calibrated.cures if policy.calibrated else {}
+        self.cures = [
+            c for name, c in cures.items() if c.stages and name.startswith(gemm.id().path)
+        ]
         self.unavailable: dict[str, list[str]] = collections.defaultdict(list)
 
     def treatment(self) -> Treatment:
@@ -145,8 +150,6 @@ class _Planner:
         absent = [role for role in GEMMS if role in self.gemm.reports and role != self.gemm.role]
         probing = Probing((*amaxes, *probes), tuple(map(self._quantizing, absent)))
         rule = self.policy.calibrated if self.gemm.role == "fprop" else None
-        if rule and any(f.quantized for f in facts):
-            self.warn("Records describe tensors and their recipe without the plan's calibration.")
         random = any(is_stochastic(r, tensor) for (_, tensor), r in self.policy.used.items() if r)
         seed, kept = self.policy.seed, tuple(delayed.items())
         return Treatment(probing, quantizing, seed, random, kept, facts, rule)
@@ -220,6 +223,7 @@ class _Planner:
             self.warn(f"Inspect skips the {tensor} of {self.name!r}: the program never holds it.")
             return []
         own = self.policy.own(tensor)[0] if tensor in OPERANDS else None
+        own = None if self._is_fitted(tensor) else own  # The recipe alone would make another copy.
         return [
             (HostHook if rule.on_host else TracedHook)(
                 tensor, self._geometry(tensor), rule.schedule, rule.hook, rule.merge, own, self.name
@@ -260,12 +264,20 @@ class _Planner:
         is_unfollowed = bool(self.gemm.audit and tensor in self.gemm.audit.unfollowed)
         return tensor in self.casts or (is_unfollowed and not self.policy.own(tensor)[1])
 
+    def _is_fitted(self, tensor: str) -> bool:
+        """Whether a plan rounds it with scales that were calibrated."""
+        return any(cure.rounds(tensor) for cure in self.cures)
+
     def _can_give(self, stat: Request | Statistic, tensor: str) -> bool:
         is_stored_narrow = bool(self.gemm.site.weight and self.gemm.site.weight.is_stored_narrow)
         if not self._exists(tensor):
             return False
         if isinstance(stat, Statistic) or not stat.needs_recipe:
             return True
+        if self.cures and (stat.base == HARM or (stat.columnwise and not stat.prefix)):
+            return False  # They are of the operands as they were before the remedies.
+        if self._is_fitted(tensor) and not stat.prefix:
+            return stat.base in ("underflows%", "mse", "sqnr_db")
         if stat.base == HARM:
             return bool(self.gemm.forward_inputs) and not is_stored_narrow
         if self._is_cast(tensor) and not stat.prefix:
@@ -277,7 +289,7 @@ class _Planner:
     def _method(self, request: Request, tensor: str) -> Method | str | None:
         if not request.needs_recipe:
             return None
-        if tensor in self.casts and not request.prefix:
+        if (tensor in self.casts or self._is_fitted(tensor)) and not request.prefix:
             return PROGRAM
         own, in_use = self.policy.own(tensor, request.columnwise)
         return method_for(request, tensor, own, in_use, in_use and is_stochastic(own, tensor))

@@ -28,7 +28,7 @@ from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
 from fp8debug.transform import scaling, stages
 from fp8debug.transform.scaling import Scaling
-from fp8debug.transform.snapshot import Entry, Part, SnapshotLayout
+from fp8debug.transform.snapshot import DISAGREE, Entry, Part, SnapshotLayout
 from fp8debug.transform.stages import GemmCall, State, Words
 from fp8debug.transform.steps import Gates, low_bits
 from fp8debug.transform.treatment import Treated, Treatment, treat
@@ -136,7 +136,7 @@ class Watched:
     def completed(self, measured: Measured) -> Measured:
         """Every GEMM's words, equal on all shards of an enclosing `shard_map`."""
         if axes := compat.manual_axes():
-            measured = lax.pmax(measured, axes)
+            measured = jax.tree.map_with_path(functools.partial(_of_all_shards, axes), measured)
         return {
             each.gemm.path: measured.get(each.gemm.path) or _blank(each) for each in self.treated
         }
@@ -150,7 +150,8 @@ class Watched:
             for each in self.treated
             for tensor in each.widths
         ]
-        return jnp.concatenate([members, *parts])
+        extents = [jnp.asarray(extent, jnp.int32)[None] for extent in self.layout.extents]
+        return jnp.concatenate([members, *parts, *extents])
 
     @functools.cached_property
     def weight_inputs(self) -> list[int]:
@@ -183,7 +184,12 @@ class Watched:
         entries = tuple(
             Entry(layer, facts, tuple(parts[path, layer, facts])) for path, layer, facts in order
         )
-        return SnapshotLayout(entries, start, self._context(), bool(compat.manual_axes()))
+        probes = (probe for each in self.treatments for probe in each.probing.probes)
+        sizes = (n for probe in probes for n in probe.geometry.shape)
+        extents = tuple(dict.fromkeys(filter(jax.export.is_symbolic_dim, sizes)))
+        return SnapshotLayout(
+            entries, start + len(extents), extents, self._context(), bool(compat.manual_axes())
+        )
 
     def _context(self) -> dict[str, Any]:
         found = sites.describe(self.inventory)
@@ -194,6 +200,14 @@ class Watched:
             "skipped": [dataclasses.asdict(matmul) for matmul in found.skipped],
             "coverage": found.coverage,
         }
+
+
+def _of_all_shards(axes: tuple[str, ...], path: Any, words: jax.Array) -> jax.Array:
+    """`pmap` is taken to copy the weights. If they differ, the host is told that it did not."""
+    largest = lax.pmax(words, axes)
+    if path[-1].key != "weight" or not compat.pmap_axes():
+        return largest
+    return jnp.where((largest == lax.pmin(words, axes)).all(), largest, DISAGREE)
 
 
 def _blank(each: Treated) -> Words:

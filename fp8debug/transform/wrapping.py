@@ -8,21 +8,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.core import Tracer
 
 from fp8debug import compat
 from fp8debug.compat import Jaxpr
-from fp8debug.config.rules import Config, Inspect, Quantize
+from fp8debug.config.rules import Config, Inspect, Quantize, Watch
 from fp8debug.config.schedule import Schedule
 from fp8debug.ir import walker
-from fp8debug.ir.program import Program, is_module, trace
+from fp8debug.ir.program import Program, is_module, is_ref, trace
 from fp8debug.matmuls.inventory import BackwardPass, Inventory
 from fp8debug.matmuls.leaves import Argnums, Parameters
+from fp8debug.numerics.statistics import BLOCKWISE, OF_VALUES
 from fp8debug.transform import envelope, jitted, scaling, steps
 from fp8debug.transform.delivery import Outlet
 from fp8debug.transform.derivative import Flat
 from fp8debug.transform.jitted import Function
 from fp8debug.transform.snapshot import Snapshot
-from fp8debug.transform.steps import Choice, Step, When
+from fp8debug.transform.steps import Choice, History, Step, When
 from fp8debug.transform.watched import Watched
 
 _MOST_PROGRAMS = 16  # kept for a function that is not jitted, but calls one that is
@@ -36,6 +39,7 @@ class Wrapping:
     config: Config
     params: Any
     said: set[str] = dataclasses.field(default_factory=set)
+    history: History = dataclasses.field(default_factory=History)
     compiled: dict[Hashable, Function] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -54,7 +58,8 @@ class Wrapping:
         return any(isinstance(rule, Quantize) and rule.recipe for rule in self.config.rules)
 
     def choice(self, step: Step) -> Choice | None:
-        """Which schedules are active, if the step is not traced."""
+        """Which schedules are active, if the step is not traced. It takes note of the step."""
+        self.history.note(step)
         if step is None or isinstance(step, int):
             return tuple([schedule.is_active(step) for schedule in self.schedules])
         return None
@@ -116,8 +121,23 @@ class Wrapping:
 
     def send(self, flat: Flat, when: When, outlet: Outlet) -> list[Any]:
         """The call's outputs. Its records, and those of its derivative, go to the outlet."""
-        watch = functools.partial(self.watch, flat.parameters)
-        return envelope.call(flat, self.stateless(flat), watch, when, outlet)[0]
+        mapped = compat.mapped_inputs(flat.inputs)
+        if mapped and flat.parameters.by_input.keys().isdisjoint(mapped):
+            # Examples that share their weights meet in one GEMM, and that is the one to treat.
+            whole = lambda jaxpr, xs: self.send(Flat(jaxpr, xs, flat.parameters), when, outlet)
+            return compat.outside_vmap(whole, flat.jaxpr, flat.inputs)
+        watched, watch = self.stateless(flat), functools.partial(self.watch, flat.parameters)
+        if self._depends_on_batch:
+            _refuse_vmap(flat)
+        return envelope.call(flat, watched, watch, when, outlet)[0]
+
+    @property
+    def _depends_on_batch(self) -> bool:
+        """Whether examples that are taken one by one do not add up to the batch."""
+        watches = [rule for rule in self.config.rules if isinstance(rule, Watch)]
+        is_plain = lambda stat: isinstance(stat, str) and stat in OF_VALUES and stat != BLOCKWISE
+        adds_up = all("wgrad" not in w.tensors and all(map(is_plain, w.stats)) for w in watches)
+        return len(watches) < len(self.config.rules) or not adds_up
 
     def collect(self, flat: Flat, when: When) -> tuple[list[Any], Snapshot]:
         if compat.is_eager() and flat.is_one_jit:
@@ -153,6 +173,27 @@ class Wrapping:
             return outputs
 
         return walker.walk(flat.jaxpr, flat.inputs, visit), found[0]
+
+
+def _refuse_vmap(flat: Flat) -> None:
+    """Raises if a `vmap` that lies beyond another transformation maps the data but no weight."""
+
+    @jax.custom_batching.custom_vmap
+    def check(arrays: dict[int, Any]) -> None:
+        pass
+
+    @check.def_vmap
+    def _(size: int, batched: Sequence[Any], arrays: dict[int, Any]) -> tuple[None, None]:
+        if not any(batched[0].get(i) for i in weights):
+            raise ValueError(
+                "A jit, loop or grad lies between vmap and this instrumented function, so it would "
+                "see single examples, where the GEMMs take the batch. Instrument the function that "
+                "holds the vmap, or put the vmap directly around this one."
+            )
+        return None, None
+
+    weights, inputs = list(flat.parameters.by_input), enumerate(flat.inputs)
+    check({i: lax.stop_gradient(x) for i, x in inputs if isinstance(x, Tracer) and not is_ref(x)})
 
 
 def snapshot(watched: Watched, when: When, words: Any, state: Any = None) -> Snapshot:

@@ -72,8 +72,8 @@ def test_both_ways_give_all_six_tensors_on_logged_steps_alone(case):
         result, snapshot = with_values(params, X, step=step)
         assert_same(result, plain)
         jax.effects_barrier()
-        assert len(calls) == (step % 2 == 0) == snapshot.valid
-        for records in [snapshot.records(), *calls]:
+        assert len(calls) / 2 == (step % 2 == 0) == snapshot.valid  # one for each pass
+        for records in [snapshot.records(), [record for call in calls for record in call]]:
             assert_records(records, {} if step % 2 else layers)
             assert all(record.step == step for record in records)
     assert with_callback._cache_size() == with_values._cache_size() == 1

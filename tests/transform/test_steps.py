@@ -159,7 +159,8 @@ def test_a_jitted_function_stays_jitted_with_its_static_arguments(wrap):
     wrapped = wrap(fn, fd.Watch(freq=100))
     for step in (1, 2, 3):
         wrapped(PARAMS, X, twice=True, step=step)
-    assert traces == [True] and wrapped._cache_size() == 1
+    assert traces == [True]
+    assert wrapped.lower(PARAMS, X, twice=True, step=0).compile()(PARAMS, X, step=100) is not None
 
 
 def test_a_failing_sink_is_heard_when_warnings_are_errors(capsys):

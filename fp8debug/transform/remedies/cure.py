@@ -15,6 +15,7 @@ from fp8debug.matmuls.gemm import Operands
 from fp8debug.names import LayerId
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
+from fp8debug.transform import stages
 from fp8debug.transform.quantizing import Quantizing
 from fp8debug.transform.remedies.centering import Centering
 from fp8debug.transform.remedies.gptq import Gptq
@@ -31,6 +32,7 @@ CHANGES: tuple[type[Remedy], ...] = (Centering, Smoothing, Rotation)
 ROUNDINGS: tuple[type[Remedy], ...] = (ScaleSearch, Gptq)
 REMEDIES = {kind.name: kind for kind in (*CHANGES, *ROUNDINGS)}
 STAGES = REMEDIES | {StaticScale.name: StaticScale}
+_ROUNDERS = {"activation": StaticScale, "weight": ScaleSearch}
 
 
 @jax.tree_util.register_dataclass
@@ -64,10 +66,16 @@ class Cure:
             stages.append(StaticScale.fit(fitting)[0])
         return cls(recipe, tuple(stages), tuple(names), shape if stages else None)
 
+    def rounds(self, operand: str) -> bool:
+        """Whether a stage rounds the operand, with scales of its own, in place of the recipe."""
+        return _ROUNDERS.get(operand) in map(type, self.stages)
+
+    @property
+    def unrounded(self) -> "Cure":
+        return Cure(None, tuple(stage for stage in self.stages if isinstance(stage, CHANGES)))
+
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
-        rounders = {"activation": StaticScale, "weight": ScaleSearch}
-        kinds = set(map(type, self.stages))
-        rest = {name: self.recipe for name, kind in rounders.items() if kind not in kinds}
+        rest = {name: self.recipe for name in _ROUNDERS if not self.rounds(name)}
         for stage in reversed([*self.stages, Quantizing.of("fprop", rest)]):
             proceed = functools.partial(stage, call, proceed=proceed)
         return proceed(operands)
@@ -121,6 +129,16 @@ class Cures:
         pairs = zip(self.kinds, self.is_stacked, strict=True)
         branches = [functools.partial(under, *pair) for pair in pairs]
         return lax.switch(kind, branches) if branches[1:] else branches[0]()
+
+    def operands(self, call: GemmCall, operands: Operands) -> tuple[Operands, Operands]:
+        """As the remedies hand them over to be rounded, and as the product then takes them."""
+
+        def keep(operands: Operands) -> Product:
+            wide = {name: x.astype(jnp.float32) for name, x in operands.items()}
+            return Product(stages.run([], call, operands).outputs, wide)
+
+        unrounded = dataclasses.replace(self, kinds=tuple(kind.unrounded for kind in self.kinds))
+        return unrounded(call, operands, keep).words, self(call, operands, keep).words
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
