@@ -3,7 +3,8 @@
 It needs an NVIDIA GPU (Hopper or newer), JAX with CUDA, Flax, optax and pytest, and no network.
 Compiling is most of the work, so the tests are shared among processes. The benchmarks then have
 the GPU to themselves. It fails if CUDA does not start, if the Mosaic kernels are not used, if a
-test fails or is skipped, or if time runs out.
+test fails or is skipped, if a watched train step logs other records than on a CPU, or if time
+runs out.
 """
 
 import contextlib
@@ -85,16 +86,16 @@ def work(worker, workers, *arguments):
     sys.exit(pytest.main(options, plugins=[Share(int(worker), int(workers))]))
 
 
-def run_together(commands, deadline):
+def run_together(commands, deadline, settings=None):
     """Runs Python commands at once. Returns whether each passed, with what it printed."""
     with contextlib.ExitStack() as stack:
         running = []
-        for command in commands:
+        for command, own in zip(commands, settings or [{}] * len(commands), strict=True):
             log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
             process = subprocess.Popen(
                 [sys.executable, *command],
                 cwd=ROOT,
-                env=os.environ | ENVIRONMENT,
+                env=os.environ | ENVIRONMENT | own,
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
@@ -130,6 +131,17 @@ def run_tests(tests, workers, deadline):
     return not failures, "\n\n".join([*failures, f"{tally}, in {workers} processes."])
 
 
+def run_job(deadline):
+    """distilgpt2's sharded step on every GPU, with no CPU device, against one CPU device."""
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {platform: f"{folder}/{platform}" for platform in ("cuda", "cpu")}
+        jobs = [["examples/gpt2_train.py", run, "--random"] for run in runs.values()]
+        outcomes = run_together(jobs, deadline, [{"JAX_PLATFORMS": name} for name in runs])
+        if all(passed for passed, _ in outcomes):
+            outcomes.append(run_alone(["tests/main_job.py", *runs.values()], deadline))
+    return all(passed for passed, _ in outcomes), "\n\n".join(text for _, text in outcomes)
+
+
 def main():
     start = time.monotonic()
     deadline, verdicts = start + SECONDS, {}
@@ -144,6 +156,7 @@ def main():
     if not stage("CUDA and the kernels", run_alone, [__file__, "probe"]):
         sys.exit("\nFAILED: nothing was checked or timed on a GPU.")
     stage("Tests", run_tests, TESTS, workers)
+    stage("The main job", run_job)
     for name, command in BENCHMARKS.items():  # A failed test does not make the times useless.
         stage(name, run_alone, command)
     failed = [name for name, passed in verdicts.items() if not passed]

@@ -22,7 +22,7 @@ from jax._src import source_info_util as private_source_info
 from jax._src.interpreters import batching as private_batching
 from jax.extend import core, source_info_util
 
-NEWEST_TESTED = (0, 12, 2)
+NEWEST_TESTED = (0, 12, 1)
 if jax.__version_info__[:3] > NEWEST_TESTED:
     warnings.warn(
         "fp8debug reads JAX's programs, and was tested up to JAX {}.{}.{}, ".format(*NEWEST_TESTED)
@@ -141,6 +141,11 @@ def pmap_axes() -> tuple[str, ...]:
         return ()
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return axes if any(frame.f_globals is vars(private_pmap) for frame in frames) else ()
+
+
+def is_from_pmap(eqn: Eqn) -> bool:
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else []
+    return any(frame.file_name == private_pmap.__file__ for frame in frames)
 
 
 def tracks_varying_axes() -> bool:

@@ -114,6 +114,11 @@ def trace(
 
     inputs = [leaves[i] for i in dynamic]
     jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*inputs)
+    if jax.process_count() > 1 and compat.is_eager() and any(map(compat.is_from_pmap, jaxpr.eqns)):
+        raise ValueError(
+            "Once traced, a pmap spans only this process's devices, so its collectives would leave "
+            "out the others. Wrap the function inside the pmap, or use jax.jit with shardings."
+        )
 
     def finish(outputs: Sequence[Any]) -> Any:
         outputs = [static_results.get(i, output) for i, output in enumerate(outputs)]

@@ -1,11 +1,13 @@
 """On four devices, every record equals that of the unsharded model."""
 
 import functools
+import json
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import processes
 import pytest
 from devices import make_mesh
 from jax import P, lax
@@ -199,3 +201,83 @@ def test_a_matmul_under_auto_axes():
         given = {"w": jnp.asarray(w)}, jax.device_put(x, jax.P("data"))
         _, snapshot = jax.jit(fd.value_and_grad(loss, watch))(*given, step=0)
     assert_records(snapshot.records(), {"w": tanh_net([w], x)[0]})
+
+
+HEADS = fd.Watch(["mxfp8_underflows%", "mxfp8_mse_columnwise", "top_channel"], tensors="activation")
+
+
+@pytest.mark.parametrize(
+    ("weight", "batch"),
+    [
+        (P(None, "m"), P(None, "d", None, "m")),  # the inner axes of the rows and of the columns
+        (P(("m", "d")), P(None, None, ("m", "d"))),  # against the mesh's order
+    ],
+    ids=str,
+)
+def test_blocks_across_shards_are_those_of_the_whole_whichever_axis_is_split(weight, batch):
+    w, x = normal(0, 4, 12, 8), normal(1, 3, 12, 4, 12) * np.exp(normal(2, 3, 12, 4, 12, scale=6))
+    summed = tuple(jax.tree.leaves(tuple(weight)))
+
+    def local(w, x):
+        moved = (2 * x.transpose(1, 0, 2, 3)).transpose(1, 0, 2, 3) / 2
+        return lax.psum(jnp.einsum("bshd,hdk->bsk", moved, w), summed)
+
+    fn = jax.shard_map(local, mesh=mesh(), in_specs=(weight, batch), out_specs=P(*batch[:2]))
+    whole = fd.Inspect(lambda tensor: {"off": jnp.abs(tensor - x).max()}, tensors="activation")
+    config = fd.Config(HEADS, whole, fd.Quantize("mxfp8", tensors="activation"))
+    y, snapshot = jax.jit(fd.collect(fn, config))(w, x)
+    rows = x.reshape(36, 48)
+    want = 100 * np.mean(mxfp8(rows) == 0), np.mean((mxfp8(rows.T) - rows.T) ** 2)
+    want = dict(zip(HEADS.stats, [*want, np.abs(rows).max(0).argmax()], strict=True))
+    assert snapshot.records()[0].stats == pytest.approx(want | {"off": 0}, rel=1e-4)
+    np.testing.assert_allclose(y.reshape(36, 8), mxfp8(rows) @ w.reshape(48, 8), rtol=1e-3)
+
+
+def test_what_a_shard_map_around_the_call_does_not_tell_is_refused():
+    def around(config, x, **options):
+        layer = fd.collect(lambda w, x: x @ w, config)
+        specs = {"in_specs": (P(), P("d")), "out_specs": (P("d"), P())}
+        return jax.eval_shape(jax.shard_map(layer, mesh=mesh(), **specs, **options), np.eye(8), x)
+
+    with pytest.raises(ValueError, match="check_vma=False"):
+        around(fd.Watch(), np.ones((4, 8)), check_vma=False)
+    with pytest.raises(ValueError, match="which axis of a tensor the mesh axis 'd' splits"):
+        around(HEADS, np.ones((4, 10, 8)))
+    assert around(HEADS, np.ones((4, 32, 8)))[0].shape == (4, 32, 8)  # No block is cut.
+
+
+def test_weights_that_differ_between_the_devices_of_a_pmap_are_refused():
+    layer = jax.pmap(fd.collect(lambda w, x: x @ w, fd.Watch("max")))
+    with pytest.raises(ValueError, match="Wrap the pmapped function"):
+        layer(normal(0, 2, 8, 8), normal(1, 2, 4, 8))[1].records()
+
+
+WORKER = """
+import json, jax, pytest, numpy as np, fp8debug as fd
+split = jax.NamedSharding(mesh := jax.sharding.Mesh(jax.devices(), "d"), jax.P("d"))
+whole = np.arange(64 * 32, dtype="float32").reshape(64, 32)
+x = jax.make_array_from_callback(whole.shape, split, whole.__getitem__)
+loss, config, rows = lambda w, x: (x @ w).sum(), fd.Watch(["l1_norm"]), []
+w = np.ones((32, 8), "float32")
+jax.block_until_ready(jax.jit(jax.grad(fd.instrument(loss, config, rows.extend)))(w, x, step=0))
+jax.effects_barrier()
+rows += jax.jit(fd.value_and_grad(loss, config))(w, x, step=1)[1].records()
+with jax.set_mesh(mesh):
+    fd.instrument(jax.jit(jax.grad(loss)), config, rows.extend)(w, x, step=2)
+jax.effects_barrier()
+own = np.split(whole, 2)[jax.process_index()][None]
+inside = fd.instrument(jax.grad(loss), config, rows.extend)
+jax.pmap(lambda x: inside(w, x, step=3))(own)
+jax.effects_barrier()
+with pytest.raises(ValueError, match="inside the pmap"):
+    fd.instrument(jax.pmap(jax.grad(loss), in_axes=(None, 0)))(w, own)
+print(json.dumps([(r.step, r.tensor, r.stats["l1_norm"]) for r in rows]))
+"""
+
+
+@pytest.mark.slow
+def test_two_processes_give_each_record_once():
+    printed = [text.splitlines()[-1] for text in processes.launch("-c", WORKER)]
+    norms = {"activation": 2047 * 2048 / 2, "weight": 256, "gradient": 512}
+    found = [tuple(row) for line in printed for row in json.loads(line)]
+    assert sorted(found) == sorted((step, *item) for step in range(4) for item in norms.items())

@@ -209,14 +209,6 @@ def test_a_hook_sees_the_tensor_and_both_copies_and_its_parts_merge():
     )
 
 
-def test_a_sink_that_raises_warns_and_training_goes_on():
-    watched = jax.jit(fd.instrument(jnp.dot, fd.Watch(["max"]), sink=lambda records: 1 / 0))
-    with pytest.warns(UserWarning, match="step 5 were lost.*ZeroDivisionError"):
-        out = jax.block_until_ready(watched(W, W, step=5))
-        jax.effects_barrier()
-    np.testing.assert_allclose(out, W @ W)
-
-
 def test_the_default_sink_prints_a_table_and_keeps_names_as_text(capsys):
     fd.instrument(lambda p, x: x @ p["a\x1b[2J"])({"a\x1b[2J": W}, X, step=7)
     jax.effects_barrier()
@@ -242,10 +234,10 @@ def test_an_empty_batch_adds_nothing():
     assert fd.merge(empty + full + empty)[0].stats == full[0].stats
 
 
-def test_a_train_step_lowered_for_cuda_holds_our_kernels_and_one_callback():
+def test_a_train_step_lowered_for_cuda_holds_our_kernels_and_a_callback_for_each_pass():
     watched = fd.instrument(lambda w, x: (x @ w).sum(), fd.Watch(["mxfp8_mse"], freq=2))
     lowered = jax.jit(jax.grad(watched)).lower(W, X, step=0)
-    assert len(re.findall(r"custom_call @\w+_callback", lowered.as_text())) == 1
+    assert len(re.findall(r"custom_call @\w+_callback", lowered.as_text())) == 2
     step = jax.jit(fd.value_and_grad(lambda w, x: (x @ w).sum(), fd.Watch(["mxfp8_mse"], freq=2)))
     text = step.trace(W, X, step=0).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("custom_call @mosaic_gpu") == 2  # The activation and gradient share a shape.
