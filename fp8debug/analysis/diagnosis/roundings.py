@@ -27,7 +27,7 @@ _UNCHANGED = 1e-4
 _BFLOAT16_EPS = 2.0**-7
 
 
-class Totals(NamedTuple):
+class Together(NamedTuple):
     """What all roundings do together, for each of the trials' `names`."""
 
     errors: np.ndarray
@@ -97,7 +97,7 @@ class Roundings:
     def as_written(self) -> list[Switch]:
         return [switch for s in self.every if s.sort != "stored" for switch in s.switches]
 
-    def totals(self) -> Totals:
+    def totals(self) -> Together:
         constants = [s for s in self.every if s.sort == "stored" and not s.arguments]
         stored = constants + [c.suspect for c in self.culprits if c.suspect.sort == "stored"]
         # Together they may take half the digits, or as much as one line may if that is more.
@@ -106,7 +106,7 @@ class Roundings:
         for culprit in self.culprits:
             limits[culprit.target] = min(limits[culprit.target], culprit.limit)
         doubts = self.trials.errors(switch for s in stored for switch in s.switches)
-        return Totals(self.trials.errors(self.as_written), doubts, limits)
+        return Together(self.trials.errors(self.as_written), doubts, limits)
 
     def unexplained(self) -> list[Finding]:
         """An error that is too large is a finding, even if no line can be named for it."""
