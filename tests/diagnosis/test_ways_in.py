@@ -112,3 +112,11 @@ def test_a_donating_step_keeps_its_arguments_and_compiles_three_programs():
         jax.monitoring.unregister_event_duration_listener(listen)
     assert events.count("/jax/core/compile/backend_compile_duration") == 3
     assert not w.is_deleted()
+
+
+def test_an_instrumented_function_logs_nothing_while_it_is_diagnosed():
+    records = []
+    watched = fd.instrument(lambda w, x: x @ w, fd.Watch(["max"]), sink=records.extend)
+    assert not fd.diagnose(watched, normal(0, 4, 4), normal(1, 2, 4))
+    jax.effects_barrier()
+    assert not records

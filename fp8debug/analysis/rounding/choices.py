@@ -22,6 +22,7 @@ from fp8debug.ir.values import aval_of, is_float
 from fp8debug.ir.walker import Path
 from fp8debug.matmuls.kernels import equations
 from pallas_kernels.dispatch import kernel_p
+from pallas_kernels.sharded import pass_p
 
 # The error that ordinary rounding may cause by way of choices that cannot be held.
 _BY_CHOICE, _BY_COMPARISON = 0.3, 0.08
@@ -87,7 +88,7 @@ def _is_stepped(node: Node) -> bool:
         result = aval_of(node.eqn.outvars[0])
         return result.size > 1 and jnp.issubdtype(result.dtype, jnp.integer)
     inside = (eqn for jaxpr in compat.inner_jaxprs(node.eqn) for eqn in equations(jaxpr))
-    is_emulated = any(eqn.primitive is kernel_p for eqn in (node.eqn, *inside))
+    is_emulated = any(eqn.primitive in (kernel_p, pass_p) for eqn in (node.eqn, *inside))
     return is_emulated or node.name in primitives.named(Nature.ROUND) | {"select_and_scatter_add"}
 
 
