@@ -73,6 +73,21 @@ def statistics(x):
     print(f"  ten times the elements: {longer:.1f}x the time, {more:.1f}x the temporaries")
 
 
+def first_calls():
+    """As users call it, outside any jit. JAX and the first shape's programs are already there."""
+    runs = {"ours": functools.partial(fd.stats, stats=STATS), "obvious": obvious}
+    rows = []
+    for shape in ((512, 512), (96, 64), (1000, 768), (3072, 1024), (4000, 4128)):
+        x, seconds = jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32)), {}
+        for name, run in runs.items():
+            start = time.perf_counter()
+            jax.block_until_ready(run(x))
+            seconds[name] = time.perf_counter() - start
+        own, plain = seconds.values()
+        rows.append((f"{shape[0]}x{shape[1]}", round(1000 * own), f"{own / plain:.2f}x"))
+    print(Table(("first call for a shape", "ms", "over plain jnp's"), rows))
+
+
 def qwix_peers(x):
     import qwix
 
@@ -124,5 +139,6 @@ def quantization(x):
 if __name__ == "__main__":
     with jax.default_device(jax.devices("cpu")[0]):
         print(f"4096x4096 float32, JAX {jax.__version__}")
+        first_calls()
         statistics(normal(4096))
         quantization(normal(4096))

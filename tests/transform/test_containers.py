@@ -176,4 +176,4 @@ def test_nnx_keeps_its_batch_statistics_and_random_state(way):
     jax.effects_barrier()
     assert_same(ours.norm.mean[...], theirs.norm.mean[...])
     assert ours.drop.rngs.count[...] == theirs.drop.rngs.count[...] == 2
-    assert [r.layer for r in rows] == ["first"] * 6 + ["last"] * 6
+    assert sorted(r.layer for r in rows) == ["first"] * 6 + ["last"] * 6

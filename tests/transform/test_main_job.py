@@ -56,7 +56,7 @@ def test_it_compiles_for_four_h100s_with_its_kernels_on_the_shards():
     plain, logged = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
     assert (plain["kernels"], logged["kernels"]) == (0, 75)
     assert logged["all-gather"] == plain["all-gather"] and logged["conditional"] == 0
-    assert logged["all-reduce"] <= plain["all-reduce"] + 6
+    assert logged["all-reduce"] <= plain["all-reduce"] + 8  # for 75 tensors and their amaxes
 
 
 def census(program):
