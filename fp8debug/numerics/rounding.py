@@ -1,7 +1,7 @@
 """Takes a tensor to a recipe's precision and back: what all callers of the kernels share."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -44,7 +44,12 @@ def given(
 ) -> dict[Quantizer, Given]:
     """What each quantizer needs from outside a tile. All of them share one pass for the amax."""
     amax = functools.cache(lambda: operations.tensor_amax(x, axes, impl, basis, is_backward))
+    return from_amax(amax, quantizers, settings, axes)
 
+
+def from_amax(
+    amax: Callable[[], jax.Array], quantizers: Iterable[Quantizer], settings: Any, axes: Axes
+) -> dict[Quantizer, Given]:
     def scale(quantizer: Quantizer) -> Scale | None:
         if quantizer.needs_tensor_amax:
             return quantizer.scaling.of_tensor(amax(), quantizer.format)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import backend
 
 from fp8debug.messages import check_name
-from fp8debug.numerics import arguments, recipes, rounding, statistics, storage
+from fp8debug.numerics import arguments, chunks, recipes, rounding, statistics, storage
 from fp8debug.numerics.partials import KINDS
 from fp8debug.numerics.quantized import QuantizedArray, quantized
 from fp8debug.numerics.recipes import AnyRecipe, Method
@@ -161,8 +162,19 @@ def stats(
     items = tuple((r, method_for(r, tensor, own, recipe is not None)) for r in requests)
     if any(method and method.rotated for _, method in items):
         storage.check_rotatable(view.shape(x.shape)[1])
-    found = _finished(x, scale, Survey(items, view, view.shape(x.shape), implementation))
+    survey = _survey(items, view, view.shape(x.shape), implementation)
+    found = (_finished_on_host if chunks.suits(x, survey) else _finished)(x, scale, survey)
     return {s.name: _own(s, x) if isinstance(s, Statistic) else found[s.name] for s in parsed}
+
+
+_survey = functools.lru_cache(256)(Survey)  # It plans its passes once.
+
+
+def _finished_on_host(x: jax.Array, scale: Any, survey: Survey) -> dict[str, jax.Array]:
+    partials = survey.read(chunks.measure(x, scale, survey))
+    with np.errstate(over="ignore"):
+        found = {name: np.float32(partial.value()) for name, partial in partials.items()}
+    return jax.device_put(found, x.sharding if x.committed else None)
 
 
 def _check_answerable(request: statistics.Request, x: Any, tensor: str) -> None:

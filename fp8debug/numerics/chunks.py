@@ -1,0 +1,82 @@
+"""Summarizes an array that lies in the host's memory with programs that fit every shape.
+
+Compiling for a shape takes far longer than running. Where blocks lie along the rows and fill them,
+the shape does not matter: the array is one run of numbers, which is read in chunks of a fixed size.
+"""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fp8debug import compat
+from fp8debug.numerics import rounding
+from fp8debug.numerics.survey import Source, Survey
+from pallas_kernels.compat import usual_promotion
+from pallas_kernels.summary import AMAX, Summarize
+from pallas_kernels.tile import covering
+from pallas_kernels.xla_shell import CPU_TILE
+from pallas_kernels.xla_tile import CpuTile
+
+_WIDTH, _SMALL_CHUNK = 1024, 2**14
+
+
+def suits(x: jax.Array, survey: Survey) -> bool:
+    if not compat.is_eager() or survey.impl != "auto" or list(survey.passes) != [Source()]:
+        return False
+    height, width = covering(survey.passes[Source()].blocks)
+    is_on_host = [device.platform for device in x.devices()] == ["cpu"]
+    return is_on_host and height == 1 and math.gcd(survey.shape[2], _WIDTH) % width == 0
+
+
+def measure(x: jax.Array, scale: object, survey: Survey) -> np.ndarray:
+    """What `Survey.measure` gives."""
+    body, numbers = survey.passes[Source()], np.asarray(x).reshape(-1)
+    size = CPU_TILE if numbers.size > CPU_TILE // 2 else _SMALL_CHUNK
+
+    def over_chunks(body: Summarize, amax: jax.Array | np.ndarray) -> jax.Array:
+        summary = np.zeros(body.pooled_size, np.int32)
+        for start in range(0, numbers.size, size):
+            part = numbers[start : start + size]
+            whole = part if part.size == size else np.pad(part, (0, size - part.size))
+            summary = _add(
+                body, summary, not start, whole.reshape(-1, _WIDTH), part.size, amax, scale
+            )
+        return summary  # pyright: ignore
+
+    with jax.default_device(x.device):
+        amax = np.zeros(1, np.int32)
+        if any(quantizer.needs_tensor_amax for quantizer in body.quantizers):
+            amax = over_chunks(AMAX, amax)
+        return np.asarray(over_chunks(body, amax))
+
+
+@dataclasses.dataclass
+class _Chunk(CpuTile):
+    filled: jax.Array
+
+    def inside(self) -> jax.Array:
+        row, column = (lax.broadcasted_iota(jnp.int32, self.whole, axis) for axis in (0, 1))
+        return row * _WIDTH + column < self.filled
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@usual_promotion()
+def _add(
+    body: Summarize,
+    summary: jax.Array,
+    is_first: bool,
+    x: jax.Array,
+    filled: jax.Array,
+    amax: jax.Array,
+    scale: jax.Array | None,
+) -> jax.Array:
+    tile = _Chunk((1, *x.shape), (0, 0, 0), (1, *x.shape), filled)  # pyright: ignore
+    given = rounding.from_amax(lambda: amax[0], body.quantizers, rounding.settings(scale), ())
+    _, state = body.step(tile, [x], list(given.values()), body.start(tile, lambda: [x]))
+    own = body.packed(body.finish(tile, state))
+    return jnp.where(is_first, own, body.merge(jnp.stack([summary, own])))
