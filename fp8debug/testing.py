@@ -196,6 +196,8 @@ def assert_no_drift(
     __tracebackhide__ = True
     found, path = _by_place(_merged(records)), locate(path)
     names = {name for stats in found.values() for name in stats}
+    if not names:
+        raise ValueError("Every statistic is unavailable. Watch one that is not, such as cur_amax.")
     rtols, atols = _per_statistic(rtol, names, 0.01), _per_statistic(atol, names, 0.0)
     if update:
         return _write_baseline(found, path)

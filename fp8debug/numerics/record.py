@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -117,14 +118,56 @@ def collision(record: Record) -> str:
     return (
         f"Different weights were logged as {record.layer!r} at step {record.step}. If they are two "
         "models', keep them apart with fd.prefixed('teacher', sink). If the weights were updated "
-        "in between, advance the step. If training went back, close the sink before it goes on."
+        "in between, advance the step. If training went back, call the wrapped function outside "
+        "jax.jit and jax.grad, where it sees every step, or close the sink before it goes on."
     )
+
+
+def tells_models_apart(record: Record) -> bool:
+    """Whether it is of a weight, and would differ for another model's."""
+    return record.constant and bool(record.partials.keys() - _COUNTS)
+
+
+def refuse_two_models(pairs: Iterable[tuple[Record, Record]]) -> None:
+    """For where no weight is watched. Each pair is two parts of one record."""
+    for a, b in {(id(a.context), id(b.context)): (a, b) for a, b in pairs}.values():
+        if a.context and b.context and a.context != b.context and _sizes(a) != _sizes(b):
+            raise ValueError(
+                f"Functions with different weights logged {b.layer!r} at step {b.step}. If they "
+                "are two models, keep them apart with fd.prefixed('teacher', sink). If they share "
+                "that layer, watch its weight too, which shows that it is the same."
+            )
+
+
+def _sizes(record: Record) -> set[tuple[str, int]]:
+    """Its function's weights. Attention's, and how often one is used, vary with the input."""
+    return {
+        (re.sub(r"#\d+$", "", layer), math.prod(site["weight_shape"]))
+        for site in (record.context or {}).get("sites", ())
+        for layer in site.get("layers", ())
+        if not re.search(r"\bbmm\d", layer)
+    }
+
+
+def latest(records: Iterable[Record], has_weights: bool = False) -> list[list[Record]]:
+    """The parts of each record, without those that a rollback has replaced."""
+    groups: dict[object, list[Record]] = {}
+    for index, record in enumerate(records):
+        key = index if record.step is None else (record.step, record.layer, record.tensor)
+        parts = groups.setdefault(key, [])
+        if parts and parts[0].rollbacks < record.rollbacks:
+            parts.clear()
+        if not parts or parts[0].rollbacks == record.rollbacks:
+            parts.append(record)
+    if not (has_weights or any(tells_models_apart(parts[0]) for parts in groups.values())):
+        refuse_two_models((first, part) for first, *rest in groups.values() for part in rest)
+    return list(groups.values())
 
 
 def merge(records: Iterable[Record]) -> list[Record]:
     """Joins microbatches and processes: one record for each step, layer and tensor.
 
-    A weight that comes again counts once.
+    A weight that comes again counts once. A part with more `rollbacks` replaces those with fewer.
 
     Args:
         records: The parts, in any order. Those without a step are never merged.
@@ -143,12 +186,12 @@ def merge(records: Iterable[Record]) -> list[Record]:
         >>> record.count, record.stats
         (16, {'mean': 2.0})
     """
-    groups: dict[object, list[Record]] = {}
-    for index, record in enumerate(records):
-        key = index if record.step is None else (record.step, record.layer, record.tensor)
-        groups.setdefault(key, []).append(record)
-    merged = [join(parts) for parts in groups.values()]
-    for parts, whole in zip(groups.values(), merged, strict=True):
+    return join_each(latest(records))
+
+
+def join_each(groups: list[list[Record]]) -> list[Record]:
+    merged = [join(parts) for parts in groups]
+    for parts, whole in zip(groups, merged, strict=True):
         if parts[0].constant and not whole.constant:
             raise ValueError(collision(whole))
     return merged

@@ -18,8 +18,9 @@ _UNTRAINED = 1  # Up to this step, a job that starts again has the weights that 
 class Neighbours:
     """As one writer sees them. Only those with its process number can clash with it."""
 
-    def __init__(self, folder: Location, process: int, own_id: str):
-        self._folder, self._process = folder, process
+    def __init__(self, folder: Location, process: int, own_id: str, may_be_rank: bool):
+        self._folder, self._process, self._may_be_rank = folder, process, may_be_rank
+        self.has_joined = False
         self._cleared = {own_id}
         self._first: list[Record] = []
         self._places: set[Where] = set()
@@ -37,14 +38,24 @@ class Neighbours:
         earlier = self._unknown(names)
         openings = (reader.opening(file) for file in earlier.values())
         stored = {(r.step, r.layer, r.tensor): r for run in openings for r in run}
-        for new in self._first:
-            old = stored.get((new.step, new.layer, new.tensor))
-            if old and (what := _difference(old, new)):
+        early = (r for r in self._first if r.step is not None and r.step <= _UNTRAINED)
+        pairs = [(old, r) for r in early if (old := stored.get((r.step, r.layer, r.tensor)))]
+        for old, new in pairs:
+            if what := _difference(old, new):
                 raise ValueError(
                     f"{self._folder} holds another experiment, in which {new.layer!r} has {what} "
                     f"at step {new.step}. Give this one a folder of its own, or empty that one."
                 )
+        # Rounding may vary from one start to the next, but hardly in every layer.
+        repeats = [is_repeat(old, new) for old, new in pairs if new.tensor == "activation"]
+        if self._may_be_rank and repeats and not any(repeats):
+            raise ValueError(
+                f"{self._folder} holds a run that began on other data. If this is another rank of "
+                "it, give each fd.RunWriter(folder, process=rank, processes=n). If it starts the "
+                "job again, give process=0, processes=1. Otherwise give it a folder of its own."
+            )
         self._cleared.update(earlier)
+        self.has_joined = True
         return max((int(m["attempt"]) + 1 for m in map(_NAME.match, names) if m), default=0)
 
     def check(self) -> None:
@@ -74,8 +85,6 @@ class Neighbours:
 
 def _difference(old: Record, new: Record) -> str:
     """What shows two records of one tensor at one step to be of different experiments."""
-    if new.step is None or new.step > _UNTRAINED:
-        return ""
     if old.constant and new.constant and not is_repeat(old, new):
         return "other weights"
     recipes = {record.recipe if record.quantized else None for record in (old, new)}

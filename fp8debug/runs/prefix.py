@@ -34,7 +34,7 @@ def prefixed(prefix: str, sink: Sink) -> Sink:
         if (known := contexts.get(id(record.context))) is None:
             if len(contexts) >= 16:
                 contexts.clear()
-            known = contexts[id(record.context)] = record.context, _under(prefix, record.context)
+            known = contexts[id(record.context)] = record.context, under(prefix, record.context)
         return dataclasses.replace(record, layer=f"{prefix}/{record.layer}", context=known[1])
 
     def send(records: Iterable[Record]) -> None:
@@ -43,7 +43,7 @@ def prefixed(prefix: str, sink: Sink) -> Sink:
     return send
 
 
-def _under(prefix: str, context: Context) -> Context:
+def under(prefix: str, context: Context) -> Context:
     """The report orders layers by the context's sites, so those get the new names too."""
     if context is None:
         return None

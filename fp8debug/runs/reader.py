@@ -18,10 +18,11 @@ from fp8debug.messages import plural, printable
 from fp8debug.numerics.partials import KINDS, Partial
 from fp8debug.runs import encoding
 from fp8debug.runs.encoding import Field, RecordLayout
+from fp8debug.runs.prefix import under
 from fp8debug.runs.resumption import Stretch, abandoned, current
 from fp8debug.runs.rollbacks import Rollbacks, Where
 from fp8debug.runs.rows import NO_STEP, Builder
-from fp8debug.runs.run import Run, collisions
+from fp8debug.runs.run import Run, collisions, rows_of
 
 _OPENING_LINES = 20_000
 _decode = json.JSONDecoder().decode  # Unlike json.loads, it guesses no encoding for each line.
@@ -30,7 +31,8 @@ _decode = json.JSONDecoder().decode  # Unlike json.loads, it guesses no encoding
 class _Found:
     """What a run's files hold, in the order read."""
 
-    def __init__(self) -> None:
+    def __init__(self, apart: bool = False) -> None:
+        self.apart = apart  # whether each process's layers get a prefix
         self.builder = Builder()
         self.stretches: list[Stretch] = []
         self.losses: list[str] = []
@@ -62,8 +64,17 @@ def load_run(path: str | os.PathLike[str]) -> Run:
         [0.0, 1.0, 2.0]
     """
     path = stored.locate(path)
-    files = _files(path)
-    found, readers = _Found(), dict[str, _Reader]()
+    run, notes = _load(path, _Found())
+    if rows_of(run).collided and len({header["process"] for header in run.headers}) > 1:
+        run, notes = _load(path, _Found(apart=True))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return run
+
+
+def _load(path: stored.Location, found: _Found) -> tuple[Run, list[str]]:
+    """The run, and those of its notes that are worth a warning."""
+    files, readers = _files(path), dict[str, _Reader]()
     builder, losses = found.builder, found.losses
     for file, stream in zip(files, stored.open_each(files), strict=True):
         with stream:
@@ -83,29 +94,33 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     except ValueError as error:
         raise ValueError(f"The parts of a record in {path} cannot be merged: {error}") from None
     notes = [printable(loss) for loss in losses]
-    for note in notes + collisions(rows):
-        warnings.warn(note, stacklevel=2)
+    if found.apart:
+        notes.append(
+            "The processes logged different weights under one name, so nothing of theirs is "
+            "merged: each one's layers are under process0/, process1/ and so on."
+        )
     headers = [reader.header for reader in readers.values()]
-    return Run(rows, path.resolve().name, headers, notes + replaced)
+    return Run(rows, path.resolve().name, headers, notes + replaced), notes + collisions(rows)
 
 
 def opening(file: stored.Location) -> Run:
-    """The first step in a writer's first file, as far as it can be read."""
+    """The first call in a writer's first file, as far as it can be read."""
     found, headers = _Found(), []
     with next(stored.open_each([file])) as stream, contextlib.suppress(ValueError, StopIteration):
         lines = itertools.islice(_lines(file, stream, found.losses), _OPENING_LINES)
         headers.append(_header(file, *next(lines)))
-        _Reader(headers[0], found).read(file, 0, _of_one_step(lines))
+        _Reader(headers[0], found).read(file, 0, _of_one_call(lines))
     return Run(found.builder.merged(), headers=headers)
 
 
-def _of_one_step(lines: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    steps = []
+def _of_one_call(lines: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    seen: dict[str, object] = {}  # each tensor's step
     for number, line in lines:
-        if isinstance(line, dict) and "step" in line and line["step"] not in steps:
-            if steps:
+        if isinstance(line, dict) and "step" in line:
+            place = repr((line.get("layer"), line.get("tensor")))
+            if place in seen or line["step"] != next(iter(seen.values()), line["step"]):
                 return
-            steps.append(line["step"])
+            seen[place] = line["step"]
         yield number, line
 
 
@@ -175,10 +190,11 @@ class _Reader:
         self.header = header
         self._builder, self._stretches, self._losses = found.builder, found.stretches, found.losses
         self._file: stored.Location
-        self._segment, self._attempts, self._rollbacks = -1, 0, Rollbacks()
+        self._prefix = f"process{header['process']}" if found.apart else ""
+        self._segment, self._rollbacks = -1, Rollbacks()
         self._contexts: dict[int | None, int | None] = {None: None}
-        self._layouts: dict[int, tuple[int, tuple[int, int], list[int]]] = {}
-        self._step: int | None = None
+        self._layouts: dict[int, tuple[int, tuple[int, int], list[int], int | None]] = {}
+        self._origin: tuple[int | None, int, int | None] = None, 0, None  # step, rollbacks, context
         self._call: set[Where] = set()  # the tensors of the call being read
 
     def read(self, file: stored.Location, segment: int, lines: Iterator[tuple[int, Any]]) -> None:
@@ -194,7 +210,7 @@ class _Reader:
                 "records are missing."
             )
         self._file, self._segment = file, segment
-        self._begin_stretch(len(self._builder))
+        self._begin_stretch(len(self._builder), 0, 0)
         for number, line in lines:
             try:
                 if "layer" in line:
@@ -205,14 +221,16 @@ class _Reader:
                 raise _damage(file, number, f"{type(error).__name__}: {error}") from None
         self._end_call()
 
-    def _begin_stretch(self, start: int) -> None:
+    def _begin_stretch(self, start: int, inner: int, rollbacks: int) -> None:
         attempt, *process = (self.header[key] for key in ("attempt", "process", "processes"))
-        self._stretches.append(Stretch(start, attempt, self._attempts, *process))
+        self._stretches.append(Stretch(start, attempt, inner, rollbacks, *process))
 
     def _end_call(self) -> None:
-        if self._step is not None and self._rollbacks.begins(self._step, self._call):
-            self._attempts += 1
-            self._begin_stretch(len(self._builder) - len(self._call))
+        step, rollbacks, _ = self._origin
+        if step is not None and self._call:
+            age = self._rollbacks.attempt(step, self._call, rollbacks), rollbacks
+            if age != self._stretches[-1].age[1:]:
+                self._begin_stretch(len(self._builder) - len(self._call), *age)
         self._call = set()
 
     def _declaration(self, line: dict[str, Any]) -> None:
@@ -231,14 +249,16 @@ class _Reader:
                 self._contexts[line["context"]],
             )
             limits = [field.most_values for field in layout.fields for _ in range(field.arrays)]
-            self._layouts[line["layout"]] = self._builder.layout(layout), layout.sizes, limits
+            index = self._builder.layout(layout)
+            self._layouts[line["layout"]] = index, layout.sizes, limits, layout.context
         else:
             context = _typed(line["value"], dict)
+            context = under(self._prefix, context) if self._prefix else context
             self._contexts[line["context"]] = self._builder.contexts.index(context)
 
     def _record(self, line: dict[str, Any]) -> None:
         step, layer, tensor, numbers = line["step"], line["layer"], line["tensor"], line["numbers"]
-        layout, sizes, limits = self._layouts[line["layout"]]
+        layout, sizes, limits, context = self._layouts[line["layout"]]
         arrays = _arrays(line["arrays"], limits) if "arrays" in line else ()
         if (
             (len(numbers), len(arrays)) != sizes
@@ -246,12 +266,14 @@ class _Reader:
             or type(tensor) is not str
         ):
             raise ValueError("the record does not fit its layout")
-        place = layer, tensor
-        if step != self._step or place in self._call:
+        place = f"{self._prefix}/{layer}" if self._prefix else layer, tensor
+        origin = step, line.get("rollbacks", 0), context
+        if origin != self._origin or place in self._call:
+            _typed(origin[1], int)
             if step is not None and _typed(step, int) >= NO_STEP:
                 raise OverflowError("the step is too large")
             self._end_call()
-            self._step = step
+            self._origin = origin
         self._call.add(place)
         try:
             self._builder.add(step, place, layout, line["count"], numbers, arrays)

@@ -16,9 +16,14 @@ class Stretch(NamedTuple):
 
     start: int
     attempt: int
-    rollbacks: int  # so far in that attempt
+    inner: int  # which attempt within that one, by `Rollbacks`
+    rollbacks: int  # as its records say
     process: int
     processes: int
+
+    @property
+    def age(self) -> tuple[int, int, int]:
+        return self.attempt, self.inner, self.rollbacks
 
 
 def current(builder: Builder, stretches: Sequence[Stretch]) -> tuple[np.ndarray, list[str]]:
@@ -26,15 +31,12 @@ def current(builder: Builder, stretches: Sequence[Stretch]) -> tuple[np.ndarray,
 
     Where the number of processes changed, so did their shares, and all older parts are replaced.
     """
-    ages = {age: i for i, age in enumerate(sorted({(s.attempt, s.rollbacks) for s in stretches}))}
+    ages = {age: i for i, age in enumerate(sorted({s.age for s in stretches}))}
     if len(ages) < 2 or not len(builder):
         return np.ones(len(builder), bool), []
     launches = _launches(stretches, builder.steps())
     lengths = np.diff([s.start for s in stretches], append=len(builder))
-    facts = [
-        (ages[s.attempt, s.rollbacks], s.process, s.processes, *launches[s.attempt])
-        for s in stretches
-    ]
+    facts = [(ages[s.age], s.process, s.processes, *launches[s.attempt]) for s in stretches]
     age, process, processes, launch, ranks = np.repeat(facts, lengths, axis=0).T
 
     keys = builder.keys()
@@ -46,14 +48,13 @@ def current(builder: Builder, stretches: Sequence[Stretch]) -> tuple[np.ndarray,
     replaced = np.unique(keys[~keep]).size
     notes = [f"The run was resumed: {replaced:,} records were logged again, and the later count."]
 
-    # A process whose number is not below `processes` was never told how many there are.
+    # Older writers took `process` alone, and then stored too small a `processes`.
     ranks = _largest(np.where(launch == _largest(launch, keys), ranks, -1), keys)
     is_gone = keep & (process >= np.maximum(processes, ranks)) & (_largest(~keep, keys) > 0)
     if gone := np.unique(process[is_gone]).tolist():
         notes.append(
             f"It seems to have resumed without {plural('rank', len(gone))} "
-            f"{', '.join(map(str, gone))}, whose older parts of those records are left out. To "
-            "leave no doubt, give fd.RunWriter processes= as well as process=."
+            f"{', '.join(map(str, gone))}, whose older parts of those records are left out."
         )
     return keep & ~is_gone, notes
 

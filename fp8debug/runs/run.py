@@ -14,7 +14,7 @@ from fp8debug.display import Displayed, Parts, Table
 from fp8debug.files import stored
 from fp8debug.messages import plural
 from fp8debug.numerics.partials import KINDS, Partial
-from fp8debug.numerics.record import Record, collision
+from fp8debug.numerics.record import Record, collision, latest
 from fp8debug.runs import encoding
 from fp8debug.runs.arguments import each_record
 from fp8debug.runs.rows import NO_STEP, Builder, Rows, groups
@@ -149,7 +149,7 @@ class Run(Displayed, Sequence[Record]):
 
 
 def collisions(rows: Rows) -> list[str]:
-    """A note, if different weights are stored under one name. No one writer accepts them."""
+    """A note, if different weights are stored under one name. Only older writers accepted them."""
     merged = f"Their statistics are merged, in {len(rows.collided):,} of the run's records."
     return [f"{collision(rows.record(row))} {merged}" for row in rows.collided[:1]]
 
@@ -167,7 +167,7 @@ def as_run(records: Iterable[Record]) -> Run:
     if isinstance(records, Run):
         return records
     builder = Builder()
-    builder.extend(each_record(records))
+    builder.extend(part for parts in latest(each_record(records)) for part in parts)
     if (rows := builder.merged()).collided:
         raise ValueError(collision(rows.record(rows.collided[0])))
     return Run(rows)

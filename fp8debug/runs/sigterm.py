@@ -7,6 +7,7 @@ library's `sigignore`: all that a SIGTERM does is to become ignored, which any t
 """
 
 import ctypes
+import importlib
 import os
 import signal
 import threading
@@ -21,6 +22,21 @@ class Interceptor:
         self._theirs = _Action()
         self._has_come = self._is_over = False
         os.register_at_fork(after_in_child=self._leave_child)
+        self._follow_new_handlers()
+
+    def _follow_new_handlers(self) -> None:
+        """Setting one takes the signal from us, and the next poll may come too late."""
+        inner = vars(importlib.import_module("_signal"))  # `signal.signal` looks it up each time.
+        original = inner["signal"]
+
+        def set_handler(number: int, handler: object, /) -> object:
+            with self._lock:
+                self._intercept()  # The new handler would erase the mark of a signal that has come.
+                previous = original(number, handler)
+                self._intercept()
+            return previous
+
+        inner["signal"] = set_handler
 
     @property
     def is_fatal(self) -> bool:
@@ -28,7 +44,7 @@ class Interceptor:
         return not self._theirs[0]
 
     def poll(self) -> bool:
-        """Whether SIGTERM has come. It also gets in front of any handler set since last time."""
+        """Whether SIGTERM has come. It also gets in front of any handler that C has set."""
         with self._lock:
             self._intercept()
         return self._has_come

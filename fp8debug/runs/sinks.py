@@ -22,7 +22,7 @@ import numpy as np
 from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
-from fp8debug.numerics.record import Record, merge
+from fp8debug.numerics.record import Record, join_each, latest, merge, tells_models_apart
 from fp8debug.runs import ending, logs, mlflow_run, wandb_run
 from fp8debug.runs.arguments import each_record
 from fp8debug.runs.rollbacks import REMEMBERED, Rollbacks, Where, calls
@@ -85,15 +85,16 @@ class _ByStep(_Closing):
         self._lock = threading.RLock()
         self._rollbacks = Rollbacks()
         self._held: dict[int, dict[Where, Record]] = {}
-        self._recent: dict[Where, dict[int, Record]] = {}
+        self._recent: dict[Where, dict[tuple[int, int], Record]] = {}  # by attempt and step
+        self._has_weights = False
         self._calls = itertools.count()  # stands in for the step where records have none
         ending.prepare()
 
     def _write(self, step: int, records: list[Record]) -> None:
         raise NotImplementedError
 
-    def _go_back(self, step: int) -> None:
-        """Tells the tool of a rollback to this step."""
+    def _go_back(self, step: int, records: list[Record]) -> None:
+        """Tells the tool that the function of these records has gone back to this step."""
 
     def _drain(self) -> None:
         """Sends what waits behind `_write`."""
@@ -105,30 +106,33 @@ class _ByStep(_Closing):
         records = list(each_record(records))
         with self._lock:
             try:
-                for step, call in calls(records):
-                    if step is None:
+                for first, call in calls(records):
+                    if first.step is None:
                         self._write(next(self._calls), list(call.values()))
                     else:
-                        self._add(int(step), call)
+                        self._add(int(first.step), first.rollbacks, call)
                 self._write_all_but(self._hold)
             finally:
                 ending.guard(self._flush)
 
-    def _add(self, step: int, call: dict[Where, Record]) -> None:
-        if self._rollbacks.begins(step, call):
-            self._recent.clear()
+    def _add(self, step: int, rollbacks: int, call: dict[Where, Record]) -> None:
+        known = self._rollbacks.count
+        when = self._rollbacks.attempt(step, call, rollbacks), step
+        if self._rollbacks.count > known:
             self._write_all_but(0)
-            self._go_back(step)
-        before = (self._recent.get(place, {}).get(step) for place in call)
-        for record in merge([*filter(None, before), *call.values()]):
+            self._go_back(step, list(call.values()))
+        before = (self._recent.get(place, {}).get(when) for place in call)
+        self._has_weights |= any(map(tells_models_apart, call.values()))
+        parts = latest([*filter(None, before), *call.values()], self._has_weights)
+        for record in join_each(parts):
             place = record.layer, record.tensor
             recent = self._recent.setdefault(place, {})
-            recent[step] = self._held.setdefault(step, {})[place] = record
+            recent[when] = self._held.setdefault(step, {})[place] = record
             if len(recent) > REMEMBERED:
                 del recent[next(iter(recent))]
 
-    def _write_all_but(self, latest: int) -> None:
-        steps = sorted(self._held, reverse=True)[latest:][::-1]
+    def _write_all_but(self, newest: int) -> None:
+        steps = sorted(self._held, reverse=True)[newest:][::-1]
         _each(functools.partial(self._write, s, list(self._held.pop(s).values())) for s in steps)
 
     def _flush(self) -> None:
@@ -305,17 +309,22 @@ class TensorBoardWriter(_ToLog):
                 "TensorBoardWriter needs tensorboardX: pip install 'fp8debug[tensorboard]'."
             ) from None
         super().__init__(stored.locate(folder), hold)
+        self._last: dict[str, Record] = {}  # what each layer wrote last
 
     def _begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
         return f"events.out.tfevents.{_in_time_order()}", _event(file_version="brain.Event:2")
 
-    def _go_back(self, step: int) -> None:
-        if self._log:  # TensorBoard then forgets this step and the later ones.
+    def _go_back(self, step: int, records: list[Record]) -> None:
+        """TensorBoard then forgets this step and the later ones, even those of other functions."""
+        layers, context = {record.layer for record in records}, records[0].context
+        is_ours = lambda r: r.layer in layers or (context and r.context == context)
+        if self._log and all(is_ours(r) or (r.step or 0) < step for r in self._last.values()):
             self._log.append(_event(step=step, session_log={"status": "START"}))
 
     def _encode(self, step: int, records: list[Record]) -> bytes:
         values = []
         for record in records:
+            self._last[record.layer] = record
             for stat, value in record.stats.items():
                 tag = printable(f"{record.layer}/{record.tensor}/{stat}")
                 if isinstance(value, float):

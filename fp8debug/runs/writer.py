@@ -15,7 +15,13 @@ import jax
 
 import fp8debug
 from fp8debug.files import stored
-from fp8debug.numerics.record import Record, collision, is_repeat
+from fp8debug.numerics.record import (
+    Record,
+    collision,
+    is_repeat,
+    refuse_two_models,
+    tells_models_apart,
+)
 from fp8debug.runs import encoding, logs
 from fp8debug.runs.arguments import each_record
 from fp8debug.runs.neighbours import Neighbours
@@ -37,8 +43,7 @@ class RunWriter:
         folder: A path, or any URL that fsspec has a driver for.
         process: By default `jax.process_index()`. Set it where processes that share a folder do
             not use `jax.distributed`, so that their records are merged.
-        processes: How many there are, by default `jax.process_count()`. Set it with `process`, so
-            that a resumption on fewer ranks need not be guessed from the files.
+        processes: How many there are, by default `jax.process_count()`. It goes with `process`.
 
     Example:
         >>> import jax.numpy as jnp, fp8debug as fd
@@ -59,7 +64,7 @@ class RunWriter:
     ):
         if process is not None and (type(process) is not int or process < 0):
             raise ValueError(f"process must be an integer, 0 or more, not {process!r}.")
-        if processes is not None and (
+        if (process, processes) != (None, None) and (
             process is None or type(processes) is not int or processes <= process
         ):
             raise ValueError(
@@ -70,6 +75,7 @@ class RunWriter:
         self._process, self._processes = process, processes
         self._lock = threading.RLock()  # A signal's handler may close it in the middle of a call.
         self._attempt: _Attempt | None = None
+        self._is_new = True
 
     def __call__(self, records: Iterable[Record]) -> None:
         if not (records := list(each_record(records))):
@@ -81,7 +87,9 @@ class RunWriter:
     def _begin(self) -> "_Attempt":
         # Not in the constructor, which may run before jax.distributed.initialize.
         process = jax.process_index() if self._process is None else self._process
-        return _Attempt(self.folder, process, self._processes or jax.process_count())
+        processes = self._processes or jax.process_count()
+        may_be_rank = self._is_new and self._process is None and processes == 1
+        return _Attempt(self.folder, process, processes, may_be_rank)
 
     def close(self) -> None:
         """Waits for JAX's pending callbacks and for uploads. Later records resume the run."""
@@ -92,6 +100,7 @@ class RunWriter:
                 attempt, self._attempt = self._attempt, None
                 if attempt:
                     attempt.close()
+                    self._is_new = self._is_new and not attempt.has_joined
 
     def __enter__(self) -> Self:
         return self
@@ -103,18 +112,23 @@ class RunWriter:
 class _Attempt:
     """What a writer stores until it is closed. A call's lines are added wholly or not at all."""
 
-    def __init__(self, folder: stored.Location, process: int, processes: int):
+    def __init__(self, folder: stored.Location, process: int, processes: int, may_be_rank: bool):
         own_id = uuid.uuid4().hex[:8]
-        self._neighbours = Neighbours(folder, process, own_id)
+        self._neighbours = Neighbours(folder, process, own_id, may_be_rank)
         self._head = _Head(own_id, process, processes, self._neighbours)
         self._contexts = encoding.Contexts()
         self._contexts_written = self._lost = 0
         self._layouts: dict[encoding.RecordLayout, int] = {}
         self._rollbacks = Rollbacks()
-        self._weights: dict[Where, Record] = {}  # the latest of each
+        self._last: dict[Where, tuple[object, Record]] = {}  # each tensor's latest part, and when
+        self._has_weights = False
         # A process that knows of others has a number of its own.
         check = self._neighbours.check if processes == 1 else lambda: None
         self._log = logs.start(folder, self._head.begin, check)
+
+    @property
+    def has_joined(self) -> bool:
+        return self._neighbours.has_joined
 
     def append(self, records: list[Record]) -> None:
         self._refuse_two_models(records)
@@ -135,15 +149,19 @@ class _Attempt:
             self._log.close()
 
     def _refuse_two_models(self, records: list[Record]) -> None:
-        for step, call in calls(records):
-            if step is not None and self._rollbacks.begins(step, call):
-                self._weights.clear()
-            for place, record in call.items():
-                if record.constant:
-                    last = self._weights.get(place)
-                    if last and last.step == step and not is_repeat(last, record):
-                        raise ValueError(collision(record))
-                    self._weights[place] = record
+        for first, call in calls(records):
+            if (step := first.step) is None:
+                continue
+            when = self._rollbacks.attempt(step, call, first.rollbacks), step, first.rollbacks
+            before = ((self._last.get(place), record) for place, record in call.items())
+            pairs = [(last[1], record) for last, record in before if last and last[0] == when]
+            for old, new in pairs:
+                if old.constant and not is_repeat(old, new):
+                    raise ValueError(collision(new))
+            self._has_weights |= any(map(tells_models_apart, call.values()))
+            if not self._has_weights:
+                refuse_two_models(pairs)
+            self._last |= {place: (when, record) for place, record in call.items()}
 
     def _store(self, records: list[Record], lost: int) -> None:
         layouts, lines = dict(self._layouts), [{"lost": lost}] if lost else []
@@ -201,6 +219,8 @@ def _line(record: Record, layout: int, numbers: list[float], arrays: list[str]) 
         "count": int(record.count),
         "numbers": list(map(encoding.spelt, numbers)),
     }
+    if record.rollbacks:
+        line["rollbacks"] = int(record.rollbacks)
     if arrays:
         first = map(arrays.index, arrays)
         line["arrays"] = [arrays[i] if i == j else j for i, j in enumerate(first)]

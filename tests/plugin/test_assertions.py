@@ -72,6 +72,13 @@ def test_nan_and_unavailable_are_within_no_bound(side):
         testing.assert_within([stored], **{side: {"mse": 0}})
 
 
+@pytest.mark.parametrize("update", [False, True])
+def test_drift_cannot_be_checked_where_every_statistic_is_unavailable(tmp_path, update):
+    blank = dataclasses.replace(record(1), partials={}, unavailable=("mse",))
+    with pytest.raises(ValueError, match="Every statistic is unavailable"):
+        testing.assert_no_drift([blank], tmp_path / "baseline.json", update=update)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

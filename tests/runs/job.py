@@ -42,8 +42,6 @@ if scenario == "handler before":
 if scenario == "notifier before":
     distribute()
 sink = fd.Tee(fd.RunWriter(url), fd.TELogWriter(url), fd.MetricWriter(log))
-if scenario == "handler after":
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
 if scenario == "handler that closes":
     signal.signal(signal.SIGTERM, lambda *_: (sink.close(), sys.exit(3)))
 if scenario == "handler that goes on":
@@ -93,5 +91,7 @@ else:
     jax.effects_barrier()
     # With no handler to run, the job can wait for steps that are still on the device.
     train(range(20, 40), busy(x) if scenario == "no handler" else x)
+    if scenario == "handler after":  # at the last moment
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
     preempt()
     time.sleep(100)

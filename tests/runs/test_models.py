@@ -1,5 +1,6 @@
 """Two models that log the same names at one step."""
 
+import itertools
 import math
 
 import jax
@@ -37,16 +38,65 @@ def test_two_models_under_one_name_are_refused_on_every_path(tmp_path, is_one_ca
 
 
 @pytest.mark.parametrize("rich", [False, True])
-def test_weights_that_differ_between_processes_each_count_once(tmp_path, rich):
+def test_processes_whose_weights_differ_are_kept_apart(tmp_path, rich):
     halves = np.random.default_rng(0).standard_normal((2, 4, 8))
     for process, x in enumerate(halves):
         with fd.RunWriter(tmp_path, process=process, processes=2) as writer:
-            writer([weight(x, rich=rich)] * 3)
-    with pytest.warns(UserWarning, match=COLLIDES):
+            writer([weight(x, rich=rich), described(x, 0)] * 3)
+    with pytest.warns(UserWarning, match="nothing of theirs is merged"):
         run = fd.load_run(tmp_path)
-    assert run[0].count == 64 and "Different weights" in run.notes[0]
-    for name, value in described(np.concatenate(halves), 0, rich=rich).stats.items():
-        np.testing.assert_allclose(run[0].stats[name], value, rtol=1e-12, err_msg=name)
+    parts = [
+        part
+        for i, x in enumerate(halves)
+        for part in (
+            weight(x, layer=f"process{i}/fc1", rich=rich),
+            described(x, 0, f"process{i}/fc1"),
+        )
+    ]
+    assert_same(run, fd.merge(parts * 3))
+
+
+def test_an_older_run_that_holds_two_models_still_opens(tmp_path):
+    store(tmp_path, [weight([1.0]), weight([2.0], layer="fc2")])
+    [file] = tmp_path.iterdir()
+    file.write_text(file.read_text().replace("fc2", "fc1"))
+    with pytest.warns(UserWarning, match=COLLIDES):
+        [record] = fd.load_run(tmp_path)
+    assert (record.count, record.stats["mean"]) == (2, 1.5)
+
+
+def layers(*widths, rows=2, tensors="activation"):
+    """The records of a model with attention after its first layer."""
+
+    def model(params, x):
+        for i, w in enumerate(params):
+            x = x @ w
+            x = x if i else x @ x.T @ x
+        return x
+
+    params = [np.ones(shape, "f4") for shape in itertools.pairwise((4, *widths))]
+    config = fd.Config(fd.Watch(["cur_amax"], tensors=tensors), attention=True)
+    return fd.collect(model, config)(params, np.ones((rows, 4), "f4"), step=0)[1].records()
+
+
+@pytest.mark.parametrize("teacher", [(8,), (4, 4)])
+def test_a_wider_or_deeper_model_is_refused_though_no_weight_is_watched(tmp_path, teacher):
+    calls = layers(4), layers(*teacher)
+    for sink in fd.RunWriter(tmp_path), fd.MetricWriter(lambda m, step: None):
+        with sink, pytest.raises(ValueError, match=r"different weights.*fd\.prefixed"):
+            list(map(sink, calls))
+    with pytest.raises(ValueError, match="different weights"):
+        fd.merge(itertools.chain(*calls))
+
+
+def test_batches_of_other_sizes_and_a_trunk_that_is_seen_to_be_shared_are_merged(tmp_path):
+    both = {"tensors": ["activation", "weight"]}
+    cases = {12: (layers(4), layers(4, rows=1)), 16: (layers(4, **both), layers(4, 4, **both))}
+    for count, calls in cases.items():
+        folder = tmp_path / str(count)
+        with fd.Tee(fd.RunWriter(folder), fd.MetricWriter(lambda m, step: None)) as sink:
+            list(map(sink, calls))
+        assert fd.load_run(folder)[0].count == fd.merge(itertools.chain(*calls))[0].count == count
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ def step(number, weight=1.0, x=1.0, layer="fc1", **facts):
     ]
 
 
-def store(folder, *calls):
-    with fd.RunWriter(folder) as writer:
+def store(folder, *calls, **options):
+    with fd.RunWriter(folder, **options) as writer:
         for records in calls:
             writer(records)
 
@@ -37,10 +37,19 @@ def test_another_experiment_is_refused_and_replaces_nothing(folder, other, words
 
 def test_a_job_may_start_again_or_resume_with_changes(folder):
     store(folder, step(0), step(5))
-    store(folder, step(0, x=3.0))
+    store(folder, step(0, x=3.0), process=0, processes=1)
     for weight, recipe in (2.0, "nvfp4"), (4.0, "mxfp8"):
         store(folder, step(5, weight, recipe=recipe, quantized=True))
     assert [record.stats["cur_amax"] for record in fd.load_run(folder)] == [3, 1, 1, 4]
+
+
+def test_ranks_that_run_one_after_another_are_no_restart(folder):
+    microbatches = step(0), step(0, x=2.0)
+    store(folder, *microbatches)
+    store(folder, *microbatches)
+    with pytest.raises(ValueError, match=r"began on other data.*process=rank"):
+        store(folder, step(0, x=3.0))
+    assert [(r.stats["cur_amax"], r.count) for r in fd.load_run(folder)] == [(2, 2), (1, 1)]
 
 
 def test_two_writers_of_the_same_tensors_at_once_are_refused(folder):

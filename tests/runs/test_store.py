@@ -69,8 +69,9 @@ def test_lines_are_strict_json_and_every_value_survives(tmp_path):
 @pytest.mark.parametrize("rich", [False, True])
 def test_processes_and_microbatches_merge_to_the_whole(tmp_path, rich):
     x = np.random.default_rng(0).standard_normal((11, 8))
-    write(tmp_path, [described(x[:1], 0, rich=rich)], [described(x[1:5], 0, rich=rich)], process=0)
-    write(tmp_path, [described(x[5:], 0, rich=rich)], process=1)
+    for process, parts in enumerate([(x[:1], x[1:5]), (x[5:],)]):
+        calls = ([described(part, 0, rich=rich)] for part in parts)
+        write(tmp_path, *calls, process=process, processes=2)
     [record] = fd.load_run(tmp_path)
     assert record.count == x.size
     for name, value in described(x, 0, rich=rich).stats.items():
@@ -145,7 +146,8 @@ def test_resuming_on_another_number_of_processes(tmp_path, monkeypatch, before, 
     for processes, logged, value in ((before, [0, 1], 9.0), (after, [1, 2], 1.0)):
         monkeypatch.setattr(jax, "process_count", lambda processes=processes: processes)
         for process in range(processes):
-            write(tmp_path, *steps(logged, value), process=process)
+            monkeypatch.setattr(jax, "process_index", lambda process=process: process)
+            write(tmp_path, *steps(logged, value))
     assert amaxes(tmp_path) == [(0, 9, before), (1, 1, after), (2, 1, after)]
     assert "resumed: 1 records" in fd.load_run(tmp_path).notes[0]
 
@@ -162,9 +164,11 @@ def test_a_run_resumed_from_before_its_nan_is_not_blamed_for_it(tmp_path, layer,
     assert any("NaN or Inf from step 6" in note for note in findings.notes) == (not kinds)
 
 
-def launch(folder, ranks, logged, value, **options):
+def launch(folder, ranks, logged, value, processes=None):
+    """Without `processes`, the files are those of older writers, which took `process` alone."""
     for rank in ranks:
-        write(folder, *steps(logged, value), process=rank, **options)
+        file = write(folder, *steps(logged, value), process=rank, processes=processes or 9)
+        file.write_text(file.read_text().replace('"processes":9', '"processes":1'))
 
 
 @pytest.mark.parametrize("is_told", [False, True])
@@ -184,8 +188,12 @@ def test_ranks_that_are_left_out_on_a_guess_are_named(tmp_path):
     launch(tmp_path, range(2), [7], 1.0)
     assert amaxes(tmp_path) == [(6, 9, 4), (7, 1, 2)]
     assert "without ranks 2, 3" in fd.load_run(tmp_path).notes[1]
+
+
+@pytest.mark.parametrize(("process", "processes"), [(4, 4), (0, None), (None, 2)])
+def test_a_rank_comes_with_the_number_of_ranks(tmp_path, process, processes):
     with pytest.raises(ValueError, match="processes goes with process"):
-        fd.RunWriter(tmp_path, process=4, processes=4)
+        fd.RunWriter(tmp_path, process=process, processes=processes)
 
 
 @pytest.mark.parametrize("restarted", range(3))
@@ -308,6 +316,7 @@ def test_large_steps_keep_their_value(tmp_path):
         (3, b"}", b""),
         (3, b'"step":0', b'"step":"0"'),
         (3, b'"layout":0', b'"layout":7'),
+        (3, b'"layout":0', b'"layout":0,"rollbacks":"1"'),
         (3, b'"numbers":[1,', b'"numbers":['),
         (3, b'"numbers":[1,', b'"numbers":["x",'),
         (3, b'"layer":"fc1"', b'"layer":1'),
