@@ -142,7 +142,7 @@ def refuse_two_models(pairs: Iterable[tuple[Record, Record]]) -> None:
 def _sizes(record: Record) -> set[tuple[str, int]]:
     """Its function's weights. Attention's, and how often one is used, vary with the input."""
     return {
-        (re.sub(r"#\d+$", "", layer), math.prod(site["weight_shape"]))
+        (re.sub(r"#\d+$", "", layer), math.prod(site.get("weight_shape", ())))
         for site in (record.context or {}).get("sites", ())
         for layer in site.get("layers", ())
         if not re.search(r"\bbmm\d", layer)

@@ -309,22 +309,25 @@ class TensorBoardWriter(_ToLog):
                 "TensorBoardWriter needs tensorboardX: pip install 'fp8debug[tensorboard]'."
             ) from None
         super().__init__(stored.locate(folder), hold)
-        self._last: dict[str, Record] = {}  # what each layer wrote last
+        self._ends: dict[str, tuple[int, object]] = {}  # each layer's highest step, and its context
 
     def _begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
         return f"events.out.tfevents.{_in_time_order()}", _event(file_version="brain.Event:2")
 
     def _go_back(self, step: int, records: list[Record]) -> None:
         """TensorBoard then forgets this step and the later ones, even those of other functions."""
-        layers, context = {record.layer for record in records}, records[0].context
-        is_ours = lambda r: r.layer in layers or (context and r.context == context)
-        if self._log and all(is_ours(r) or (r.step or 0) < step for r in self._last.values()):
+        layers, ours = {record.layer for record in records}, records[0].context
+        if self._log and all(
+            end < step or layer in layers or (ours and context == ours)
+            for layer, (end, context) in self._ends.items()
+        ):
             self._log.append(_event(step=step, session_log={"status": "START"}))
 
     def _encode(self, step: int, records: list[Record]) -> bytes:
         values = []
         for record in records:
-            self._last[record.layer] = record
+            end, _ = self._ends.get(record.layer, (step, None))
+            self._ends[record.layer] = max(end, step), record.context
             for stat, value in record.stats.items():
                 tag = printable(f"{record.layer}/{record.tensor}/{stat}")
                 if isinstance(value, float):
