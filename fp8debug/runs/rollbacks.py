@@ -22,8 +22,8 @@ _Parts = dict[int, int]  # how many each of a tensor's recent steps has
 class Rollbacks:
     def __init__(self) -> None:
         self.count = 0
-        self._first = _Attempt(0, 0, {})
-        self._attempts: dict[str, _Attempt] = {}  # of each layer
+        self._first = _Course(0, 0, {})
+        self._attempts: dict[str, _Course] = {}  # of each layer
         self._bits: dict[Where, int] = {}
 
     def attempt(self, step: int, places: Collection[Where], rollbacks: int) -> int:
@@ -36,7 +36,7 @@ class Rollbacks:
         if rollbacks > attempt.rollbacks or any(attempt.is_over(place, step) for place in again):
             self.count += 1
             usual = attempt.usual | {place: attempt.rhythm(place) for place in attempt.recent}
-            attempt, logged = _Attempt(self.count, rollbacks, usual), 0
+            attempt, logged = _Course(self.count, rollbacks, usual), 0
         self._attempts.update(dict.fromkeys(layers, attempt))
         for place in places:
             logged |= self._bits.get(place) or self._bits.setdefault(place, 1 << len(self._bits))
@@ -49,7 +49,9 @@ class Rollbacks:
 
 
 @dataclasses.dataclass(eq=False)
-class _Attempt:
+class _Course:
+    """What one attempt has logged."""
+
     number: int
     rollbacks: int  # of its first call
     usual: dict[Where, set[int]]  # the parts to a step before it began
