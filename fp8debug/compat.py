@@ -75,6 +75,11 @@ def primitives_of_jax() -> frozenset[str]:
     return frozenset(value.name for value in found if issubclass(type(value), core.Primitive))
 
 
+def is_jit(fn: Any) -> bool:
+    """Whether `jax.jit` itself made it."""
+    return type(fn).__name__ == "PjitFunction"
+
+
 def jit_options(fn: Any) -> dict[str, Any] | None:
     """What a wrapper takes over from a function that `jax.jit` or `nnx.jit` made."""
     if not (info := getattr(getattr(fn, "jitted_fn", fn), "_jit_info", None)):

@@ -119,7 +119,7 @@ def collision(record: Record) -> str:
         f"Different weights were logged as {record.layer!r} at step {record.step}. If they are two "
         "models', keep them apart with fd.prefixed('teacher', sink). If the weights were updated "
         "in between, advance the step. If training went back, call the wrapped function outside "
-        "jax.jit and jax.grad, where it sees every step, or close the sink before it goes on."
+        "jax.jit, where it sees every step, or close the sink before it goes on."
     )
 
 

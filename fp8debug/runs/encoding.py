@@ -18,7 +18,7 @@ from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.record import Record
 
 FORMAT = "fp8debug-run"
-VERSION = 2
+VERSION = 3
 NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 MOST_VALUES = 2**23  # in all the arrays of one record, since zlib can inflate a thousandfold
 

@@ -96,7 +96,7 @@ def instrument(
         [('w', 'activation'), ('w', 'weight')]
     """
     wrapping = Wrapping(fn, as_config(config), params)
-    read_step, collector = steps.reader(fn, step_from), _Collector(wrapping, params_argnum)
+    collector = _Collector(wrapping, params_argnum)
     if sink is not None and not callable(sink):
         raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
     outlet = Outlet(print_records if sink is None else sink)
@@ -107,15 +107,14 @@ def instrument(
 
     sending = wrapping.programs(send)
 
-    def instrumented(*args: Any, step: Any = None, **kwargs: Any) -> Any:
+    def instrumented(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         outlet.raise_failure()
-        choice = wrapping.choice(step := read_step(args, kwargs, step))
+        choice = wrapping.choice(step)
         if collector.leaves_alone(choice, args, kwargs):
             return fn(*args, **kwargs)
         if compat.is_vmapping():  # Our own jit would hide it.
-            return send(
-                When(wrapping.for_device(step), wrapping.schedules, choice), *args, **kwargs
-            )
+            number, rollbacks = wrapping.for_device(step)
+            return send(When(number, wrapping.schedules, choice, rollbacks), *args, **kwargs)
         if choice is None or not compat.is_eager():
             return sending(choice)(*args, step=wrapping.for_device(step), **kwargs)
         result, found = collector.program(choice)(*args, step=wrapping.for_device(step), **kwargs)
@@ -123,7 +122,7 @@ def instrument(
             outlet.send_result(found._layout, step, wrapping.history.rollbacks, found._words)
         return result
 
-    return jitted.in_front_of(fn, instrumented)
+    return jitted.in_front_of(fn, steps.stepped(fn, step_from, instrumented))
 
 
 def collect(
@@ -156,10 +155,10 @@ def collect(
         3.0
     """
     wrapping = Wrapping(fn, as_config(config), params)
-    read_step, collector = steps.reader(fn, step_from), _Collector(wrapping, params_argnum)
+    collector = _Collector(wrapping, params_argnum)
 
-    def collecting(*args: Any, step: Any = None, **kwargs: Any) -> tuple[Any, Snapshot]:
-        choice = wrapping.choice(step := read_step(args, kwargs, step))
+    def collecting(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Snapshot]:
+        choice = wrapping.choice(step)
         if collector.leaves_alone(choice, args, kwargs) and collector.blank:
             found = dataclasses.replace(collector.blank, step=steps.for_device(step))
             return fn(*args, **kwargs), _labelled(found, step, wrapping.history)
@@ -171,7 +170,7 @@ def collect(
             )
         return result, _labelled(found, step, wrapping.history)
 
-    return jitted.in_front_of(fn, collecting)
+    return jitted.in_front_of(fn, steps.stepped(fn, step_from, collecting, lambda both: both[0]))
 
 
 def _watches_only_backward(config: Config) -> bool:
@@ -214,10 +213,9 @@ def value_and_grad(
         ['activation', 'weight', 'gradient']
     """
     wrapping = Wrapping(fn, as_config(config), params)
-    read_step = steps.reader(fn, None)
 
     def differentiate(
-        when: When, /, *args: Any, scaling: Scaling | None, **kwargs: Any
+        when: When, /, *args: Any, scaling: Scaling | None = None, **kwargs: Any
     ) -> tuple[Any, Snapshot]:
         where = gradients.likely_params(args, argnums) if params_argnum is None else params_argnum
         program, flat = wrapping.trace(args, kwargs, where)
@@ -245,14 +243,12 @@ def value_and_grad(
 
     program = wrapping.programs(differentiate, donate=False)
 
-    def differentiated(
-        *args: Any, step: Any = None, scaling: Scaling | None = None, **kwargs: Any
-    ) -> tuple[Any, Snapshot]:
-        run = program(wrapping.choice(step := read_step(args, kwargs, step)))
-        result, found = run(*args, step=wrapping.for_device(step), scaling=scaling, **kwargs)
+    def differentiated(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        run = program(wrapping.choice(step))
+        result, found = run(*args, step=wrapping.for_device(step), **kwargs)
         return result, _labelled(found, step, wrapping.history)
 
-    return jitted.in_front_of(fn, differentiated, donate=False)
+    return jitted.in_front_of(fn, steps.stepped(fn, None, differentiated), donate=False)
 
 
 def init_scaling(

@@ -16,6 +16,7 @@ from jax.interpreters import batching, mlir
 from fp8debug import compat
 from fp8debug.numerics.record import Record
 from fp8debug.transform.snapshot import SnapshotLayout, first_copy
+from fp8debug.transform.steps import When
 
 Sink = Callable[[list[Record]], Any]
 
@@ -28,9 +29,9 @@ class Outlet:
         # A program of its own, since one that holds a callback is never in the compilation cache.
         self._send = jax.jit(functools.partial(_send, self._receive_later), static_argnums=0)
 
-    def send(self, layout: SnapshotLayout, step: jax.Array | None, words: jax.Array) -> None:
+    def send(self, layout: SnapshotLayout, when: When, words: jax.Array) -> None:
         """From inside a program."""
-        _send(self._receive, layout, _as_bytes(step), np.int32(0), words)
+        _send(self._receive, layout, _as_bytes(when.step), jnp.asarray(when.rollbacks), words)
 
     def send_result(
         self, layout: SnapshotLayout, step: int | None, rollbacks: int, words: jax.Array

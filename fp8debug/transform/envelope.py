@@ -13,6 +13,7 @@ import jax.core
 from jax.custom_derivatives import SymbolicZero
 
 from fp8debug.compat import Jaxpr
+from fp8debug.ir import halves
 from fp8debug.ir.walker import BACKWARD_PASS, Path
 from fp8debug.matmuls.inventory import BackwardPass
 from fp8debug.transform import derivative
@@ -46,15 +47,19 @@ def run(
 ) -> Result:
     """One pass. A backward one holds no weight that is measured."""
 
-    def under(gates: Gates) -> Result:
-        outputs, measured = watched.run(jaxpr, inputs, when.step, gates, at=at)
-        if outlet and (any_open(gates) is False or not measured):
-            return outputs, None
-        weights = [None if at else inputs[i] for i in watched.weight_inputs]
-        words = watched.pack(watched.completed(measured), members(weights))
-        return outputs, outlet.send(watched.layout, when.step, words) if outlet else words
+    def head(start: Jaxpr, given: Sequence[Any], path: Path) -> Result:
+        def under(gates: Gates) -> Result:
+            outputs, measured = watched.run(start, given, when.step, gates, at=path)
+            if outlet and (any_open(gates) is False or not measured):
+                return outputs, None
+            weights = [None if at else inputs[i] for i in watched.weight_inputs]
+            words = watched.pack(watched.completed(measured), members(weights))
+            return outputs, outlet.send(watched.layout, when, words) if outlet else words
 
-    return when.branch(under)
+        return when.branch(under)
+
+    # What follows the last GEMM stays outside the branch, so an optimizer still updates in place.
+    return halves.run(jaxpr, inputs, [each.gemm.path for each in watched.of_pass(at)], head, at)
 
 
 def call(flat: Flat, watched: Watched, watch: Watch, when: When, outlet: Outlet | None) -> Result:

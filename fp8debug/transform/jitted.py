@@ -52,6 +52,6 @@ def _with_traced_step(filtered: Function) -> Function:
     """Equinox may donate any array, so it gets a copy."""
 
     def call(*args: Any, step: Any = None, **kwargs: Any) -> Any:
-        return filtered(*args, step=None if step is None else jnp.array(step), **kwargs)
+        return filtered(*args, step=jax.tree.map(jnp.array, step), **kwargs)
 
     return call

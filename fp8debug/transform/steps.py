@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fp8debug import compat
 from fp8debug.config.schedule import LAST_STEP, Schedule
 from fp8debug.ir.program import is_nnx_variable
+from fp8debug.transform.forecast import Forecast
 
 T = TypeVar("T")
 Step = int | jax.Array | None  # an array only while it is traced
-StepReader = Callable[[Sequence[Any], Mapping[str, Any], Any], Step]
 # Whether each schedule is active: a bool where that is known while tracing.
 Gates = Mapping[Schedule, bool | jax.Array]
 Choice = tuple[bool, ...]  # the same, from the host, in the order of a config's schedules
@@ -34,6 +35,7 @@ class When:
     step: jax.Array | None
     schedules: tuple[Schedule, ...] = dataclasses.field(metadata={"static": True})
     choice: Choice | None = dataclasses.field(metadata={"static": True})  # if the host knows
+    rollbacks: int | jax.Array = 0  # as `History` counts them
 
     @property
     def gates(self) -> Gates:
@@ -73,28 +75,40 @@ def any_open(gates: Gates) -> bool | jax.Array:
     return functools.reduce(operator.or_, gates.values(), False)
 
 
-def reader(fn: Callable[..., Any], step_from: Callable[..., Any] | None) -> StepReader:
-    """Finds the step from a call's arguments and its `step=`. It runs on every step."""
+def stepped(
+    fn: Callable[..., Any],
+    step_from: Callable[..., Any] | None,
+    run: Callable[[Step, Sequence[Any], dict[str, Any]], T],
+    own_result: Callable[[T], Any] = lambda result: result,
+) -> Callable[..., T]:
+    """`run`, as a function of the arguments of `fn` and of `step=`. It runs on every step."""
     if step_from is not None and not callable(step_from):
         raise TypeError(
             "step_from is a function of the call's own arguments, such as "
             f"lambda state, batch: state.step; not {step_from!r}."
         )
     own = _place_of_own_step(fn)
+    forecast = Forecast(fn) if compat.is_jit(fn) else None
 
-    def read(args: Sequence[Any], kwargs: Mapping[str, Any], step: Any) -> Step:
-        if step is None:
-            return None if step_from is None else _checked(step_from(*args, **kwargs))
-        if step_from is not None:
+    def call(*args: Any, step: Any = None, **kwargs: Any) -> T:
+        if step is not None and step_from is not None:
             raise TypeError("The step comes from step_from=, so do not pass step= as well.")
-        if len(args) <= own:
+        if step is not None and len(args) <= own:
             raise TypeError(
                 "The function has a parameter named step, and the keyword step= is fp8debug's. "
                 "Pass the function's own by position, or bind it with functools.partial."
             )
-        return _checked(step)
+        if step_from is None:
+            return run(None if step is None else _checked(step), args, kwargs)
+        counter = step_from(*args, **kwargs)
+        result = run(
+            step := _checked(forecast.value(counter) if forecast else counter), args, kwargs
+        )
+        if forecast and isinstance(step, int) and compat.is_eager():
+            forecast.learn(args, kwargs, counter, step, own_result(result))
+        return result
 
-    return read
+    return call
 
 
 def _place_of_own_step(fn: Callable[..., Any]) -> float:

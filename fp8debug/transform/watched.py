@@ -75,6 +75,11 @@ class Watched:
     def treatments(self) -> list[Treatment]:
         return [treatment for each in self.treated for treatment in each.treatments]
 
+    def of_pass(self, at: Path) -> list[Treated]:
+        """The GEMMs of the jaxpr that holds `at`: a backward pass may be one of its own."""
+        is_late = lambda path: path[:1] == (BACKWARD_PASS,)
+        return [each for each in self.treated if is_late(each.gemm.path) == is_late(at)]
+
     @usual_promotion()
     def run(
         self,
@@ -85,19 +90,15 @@ class Watched:
         state: Scaling | None = None,
         at: Path = (),
     ) -> tuple[list[Any], Measured]:
-        """The outputs and the words of the inventory's jaxpr, or with `at` of its backward pass."""
+        """The outputs and the words of the inventory's jaxpr at this path, or of its start."""
         is_logged = any(gate is not False for gate in gates.values())
 
         def is_active(treatment: Treatment) -> bool:
             probes = (probe for probe in treatment.probing.probes if is_logged or not probe.logs)
             return bool(treatment.quantizing.methods) or any(probes)
 
-        active = {
-            each.gemm.path: each
-            for each in self.treated
-            if (each.gemm.path[0] == BACKWARD_PASS) == bool(at)
-            and any(map(is_active, each.treatments))
-        }
+        own = self.of_pass(at)
+        active = {each.gemm.path: each for each in own if any(map(is_active, each.treatments))}
         lanes = {path: _lane(each, state, step) for path, each in active.items()}
         traced = None if step is None else jnp.asarray(step)
 

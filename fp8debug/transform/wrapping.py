@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.core import Tracer
 
@@ -71,22 +72,22 @@ class Wrapping:
 
         @functools.cache
         def program(choice: Choice | None) -> Function:
-            def wrapper(*args: Any, step: Any = None, **kwargs: Any) -> Any:
-                return run(When(step, self.schedules, choice), *args, **kwargs)
+            def wrapper(*args: Any, step: tuple[Any, Any], **kwargs: Any) -> Any:
+                return run(When(step[0], self.schedules, choice, step[1]), *args, **kwargs)
 
             return jitted.like(self.fn, wrapper, donate)
 
         return program
 
-    def for_device(self, step: Step) -> Any:
-        """The step as a program takes it. One that the program would give out must be whole."""
+    def for_device(self, step: Step) -> tuple[Any, Any]:
+        """A program's `step=`, with the rollbacks. A step that it would give out must be whole."""
         is_hooked = any(isinstance(r, Inspect) and not r.on_host for r in self.config.rules)
         if not steps.fits_device(step) and (is_hooked or not compat.is_eager()):
             raise ValueError(
                 f"step is {step}, and JAX's integers end at 2^32, so neither a traced hook nor a "
                 "transformed call can be given it. Set jax_enable_x64, or count in larger units."
             )
-        return steps.for_device(step)
+        return steps.for_device(step), np.int32(self.history.rollbacks)
 
     def trace(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], argnum: Argnums

@@ -347,8 +347,8 @@ def test_what_is_not_one_readable_run_is_refused(tmp_path):
     other.write_text('{"loss": 1}\n')
     with pytest.raises(ValueError, match=r"z.jsonl, line 1: this is not a file of"):
         fd.load_run(tmp_path)
-    other.write_text(file.read_text().replace('"version":2', '"version":3'))
-    with pytest.raises(ValueError, match=r"z.jsonl has run format 3.* Upgrade"):
+    other.write_text(file.read_text().replace('"version":3', '"version":4'))
+    with pytest.raises(ValueError, match=r"z.jsonl has run format 4.* Upgrade"):
         fd.load_run(tmp_path)
 
 

@@ -15,6 +15,7 @@ from reference import TENSORS, assert_records, normal, tanh_net
 
 import fp8debug as fd
 from fp8debug import compat
+from fp8debug.transform import steps
 
 pytestmark = pytest.mark.jax_internals
 X, PARAMS = normal(0, 8, 8), {name: normal(i, 8, 8, scale=0.5) for i, name in enumerate("ab", 1)}
@@ -71,6 +72,24 @@ def test_a_counter_that_stalls_jumps_and_goes_back_loses_and_mislabels_nothing(o
     want = [n for n in np.cumsum([0, *moves[:-1]]) if n % 3 == 0]
     assert [r.step for r in received(rows)] == want
     assert [r.stats["cur_amax"] for r in rows] == pytest.approx(np.abs(X).max() * np.array(want))
+
+
+def test_a_counter_that_adds_a_constant_is_known_without_reading_it(monkeypatch):
+    @jax.jit
+    def step(state, x):
+        return {**state, "tokens": state["tokens"] + len(x), "y": loss(state["params"], x)}
+
+    rows, reads, checked = [], [], steps._checked
+    monkeypatch.setattr(steps, "_checked", lambda n: reads.append(type(n) is not int) or checked(n))
+    rule = fd.Watch(["max"], layers="a", tensors="weight", freq=4)
+    watched = fd.instrument(step, rule, rows.extend, step_from=lambda state, x: state["tokens"])
+    state, sizes = {"params": PARAMS, "tokens": jnp.int32(0)}, [2] * 6 + [1, 3] + [2] * 5
+    for size in sizes:
+        state = watched(state, X[:size])
+    watched(state | {"tokens": jnp.int32(8)}, X[:2])  # restored from a checkpoint
+    want = [n for n in np.cumsum([0, *sizes[:-1]]) if n % 4 == 0]
+    assert [r.step for r in received(rows)] == [*want, 8]
+    assert not any(reads[4:7] + reads[11:13]) and reads[-1]
 
 
 def test_the_host_tells_a_rollback_to_the_last_logged_step():
