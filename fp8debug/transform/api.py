@@ -71,13 +71,15 @@ def instrument(
     """Wraps a model, a loss or a whole train step, so that it sends its records to a sink.
 
     If the function differentiates inside, or is differentiated, the backward tensors are seen too.
+    A call that is not logged runs `fn` itself, if its step is not traced and nothing is quantized.
     Forward-mode `jax.jvp` is not supported. Callbacks are asynchronous: call
     `jax.effects_barrier()` before reading what the sink holds.
 
     Args:
         fn: The function, unedited. If it is jitted, so is the result.
         config: Its rules. By default, the default statistics are watched.
-        sink: Called once for each logged call, with a list of records. By default they are printed.
+        sink: Called with a list of records for each logged call, and again for its derivative. By
+            default they are printed.
         params_argnum: The argument, or several, that holds the parameters or the train state.
         params: The parameters, if `fn` closes over them. Or a name for each array of
             `params_argnum`, if that is a flat list.
