@@ -20,6 +20,7 @@ from jax._src import pmap as private_pmap
 from jax._src import sharding_impls, xla_bridge
 from jax._src import source_info_util as private_source_info
 from jax._src.interpreters import batching as private_batching
+from jax._src.interpreters import partial_eval as private_partial_eval
 from jax.extend import core, source_info_util
 
 NEWEST_TESTED = (0, 12, 1)
@@ -209,6 +210,14 @@ def is_eager() -> bool:
     return private_core.trace_ctx.is_top_level()
 
 
+def is_staging() -> bool:
+    """Whether a program is being built, as under `jit`, and not run, as under a bare `grad`."""
+    trace: Any = private_core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, private_partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
 @contextmanager
 def without_mesh() -> Iterator[None]:
     """Leaves the mesh that `jax.set_mesh` set, for a program that runs on one device."""
@@ -256,7 +265,7 @@ def outside_vmap(
 ) -> list[Any]:
     """Applies the innermost `vmap` to a jaxpr, and has `run` evaluate that for the whole batch."""
     trace: Any = private_core.trace_ctx.trace
-    values, axes = private_batching.unzip2(map(trace.to_batch_info, inputs))
+    values, axes = zip(*map(trace.to_batch_info, inputs), strict=True)
     batched, axes = private_batching.batch_jaxpr2(jaxpr, trace.axis_data, axes)
     with private_core.set_current_trace(trace.parent_trace):
         outputs = zip(run(batched, list(values)), axes, strict=True)

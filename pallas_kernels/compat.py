@@ -14,11 +14,11 @@ from jax._src import custom_partitioning_sharding_rule as private_rules
 from jax._src import dispatch as private_dispatch
 from jax._src import sharding_impls, xla_bridge
 from jax._src.interpreters import mlir as private_mlir
-from jax._src.lib import xla_client
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters import mlir
+from jaxlib import xla_client
 
 _PARTITIONED = "fp8debug_partitioned"
 
@@ -124,7 +124,7 @@ def can_partition(ctx: Any) -> bool:
 def partitioned_call(ctx: Any, operands: Sequence[Any], name: str, rule: str) -> Any:
     """A call that the registered partitioner replaces. `rule` says which axes split alike."""
     (result,) = ctx.avals_out
-    types = [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))]
+    types: list[Any] = [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))]
     call = private_mlir.custom_call(
         _PARTITIONED, result_types=types, operands=operands, backend_config=name
     )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.floats import bits
+from pallas_kernels.floats import MAGNITUDE, bits
 from pallas_kernels.tile import COMBINE, ELEMENT, Block, Fold, Reduction, Shape, Tile, identity
 
 LINE = 2**12  # the most numbers that are added up in one run, which keeps a sum accurate
@@ -114,7 +114,8 @@ def _along_lines(folds: Sequence[Fold], shape: Sequence[int]) -> list[Fold]:
         others = _along_lines([*folds[:first], *folds[first + 1 :]], shape)
         return [*others[:first], *_along_lines([folds[first]], shape), *others[first:]]
     if len(sums) == len(folds):  # A float sum's twin must be an integer, and be used.
-        twin: Fold = "max", bits(jnp.abs(folds[0][1]))
+        # Not `abs`: XLA drops that of a square, though a NaN may have a sign.
+        twin: Fold = "max", bits(folds[0][1]) & MAGNITUDE
         (_, totals), (_, largest) = _stage([folds[0], twin], shape, (2, 3))
         return [("sum", jnp.where(largest == 0, 0, totals))]
     return _stage(folds, shape, (2, 3))

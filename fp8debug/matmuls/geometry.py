@@ -1,6 +1,7 @@
 """A GEMM's tensors: their shapes, their matrix views, and how shards divide them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -52,30 +53,32 @@ class Tensor:
         """The inverse of `completed`: the first shard holds all of the sum."""
         return jnp.where(lax.axis_index(self.addends) == 0, x, 0) if self.addends else x
 
-    @property
-    def _growth(self) -> list[tuple[str, int | None]]:
-        """Each mesh axis that splits the tensor with the axis that it splits, innermost first."""
-        view, shape, found = self.view, self.type.shape, []
+    def _grown(self) -> tuple[list[int], list[str]]:
+        """The shape of all shards, and the mesh axes that split a group with no axis."""
+        view, shape, leading = self.view, list(self.type.shape), []
         for group, axes in enumerate((view.batch, view.rows, view.columns)):
-            runs = {math.prod(shape[i] for i in axes[n:]): axes[n] for n in range(len(axes))[::-1]}
-            found += [(name, runs.get(run)) for name, run in view.splits(group, view.shape(shape))]
-        return sorted(found, key=lambda pair: pair[1] is None)
+            for name, run in view.splits(group, view.shape(self.type.shape)):
+                suffixes = {
+                    a: math.prod(self.type.shape[i] for i in axes[n:]) for n, a in enumerate(axes)
+                }
+                if holding := [axis for axis in axes if suffixes[axis] >= run]:
+                    shape[min(holding, key=suffixes.__getitem__)] *= dict(self.mesh)[name]
+                else:
+                    leading.append(name)
+        return shape, leading
 
     def gathered(self, x: jax.Array) -> jax.Array:
-        """The whole tensor, from `completed`. Shards of a group with no axis get a leading one."""
-        for name, axis in self._growth:
-            x = lax.all_gather(x, name, axis=axis or 0, tiled=axis is not None)
-        return x
+        """The whole tensor, from `completed`."""
+        view, (shape, leading) = self.view, self._grown()
+        if groups := [g for g, rank in enumerate(view.ranks) if rank and view.meshes[g]]:
+            x = view.restore(shards.gather(view.matrices(x), view, groups), shape)
+        return functools.reduce(lax.all_gather, leading, x)
 
     @property
     def gathered_type(self) -> jax.ShapeDtypeStruct:
-        shape, sizes = list(self.type.shape), dict(self.mesh)
-        for name, axis in self._growth:
-            if axis is None:
-                shape.insert(0, sizes[name])
-            else:
-                shape[axis] *= sizes[name]
-        return jax.ShapeDtypeStruct(shape, self.type.dtype)
+        shape, leading = self._grown()
+        sizes = (dict(self.mesh)[name] for name in reversed(leading))
+        return jax.ShapeDtypeStruct((*sizes, *shape), self.type.dtype)
 
 
 def tensors_of(site: Matmul) -> dict[str, Tensor]:
@@ -91,7 +94,11 @@ def tensors_of(site: Matmul) -> dict[str, Tensor]:
     avals: list[Any] = [atom.aval for atom in (*atoms, site.eqn.outvars[0])]
     experts = avals[1].shape[site.views.second.batch[0]] if site.form.offsets else 0
     by_expert = _expert_axes(site) if experts else frozenset()
-    m, n, k = in_order(x - w), in_order(w - x - by_expert), in_order(site.summed_over - by_expert)
+    m, n, k = (
+        in_order(x - w),
+        in_order(w - x - by_expert),
+        in_order(_contracted_axes(site) - by_expert),
+    )
     batch = in_order((x & w | by_expert) - set(k))
     unchecked, runs = _unchecked_axes(site), _runs(site, (batch, m, k), (batch, n, k))
 
@@ -114,19 +121,30 @@ def tensors_of(site: Matmul) -> dict[str, Tensor]:
 
 def _runs(site: Matmul, *meshes: Sequence[Sequence[str]]) -> tuple[tuple[str, int], ...]:
     """For `View.runs`, from the mesh axes of each group of the activation and of the weight."""
-    known: dict[str, int] = dict.fromkeys(compat.pmap_axes(), -1)  # Those lie outside all axes.
-    unknown: set[str] = set()
+    known: dict[str, int] = {}
+    unknown: dict[str, int] = {}
     operands = zip((1 - site.side, site.side), site.views, meshes, strict=False)
     for side, view, groups in operands:
         shape, splits = site.operand(side).aval.shape, site.splits[side]
         for axes, names in zip((view.batch, view.rows, view.columns), groups, strict=True):
-            for name, axis in reversed([*splits.items()]):
-                if name in names and axis in axes:
-                    known.setdefault(name, math.prod(shape[i] for i in axes[axes.index(axis) :]))
-            if sum(shape[axis] != 1 for axis in axes) > 1:
-                unknown.update(names)
-    placed = sorted(((name, run) for name, run in known.items() if run > 0), key=lambda p: p[1])
-    return *placed, *((name, 0) for name in sorted(unknown - known.keys()))
+            suffix = {axis: math.prod(shape[i] for i in axes[n:]) for n, axis in enumerate(axes)}
+            own = reversed([item for item in splits.items() if item[1].axis in axes])
+            runs = {key: suffix[at.axis] // at.repeats for key, at in own}
+            known = {key: run for key, run in runs.items() if key in names} | known  # pyright: ignore
+            possible = {suffix[axis] for axis in axes if shape[axis] != 1}
+            possible |= {run for key, run in runs.items() if not isinstance(key, str)}
+            if names and len(possible) > 1:
+                unknown |= dict.fromkeys(names, -math.gcd(*possible))
+    told = {*known, *compat.pmap_axes()}  # Those of a pmap lie outside all axes.
+    placed = sorted(known.items(), key=lambda pair: pair[1])
+    return *placed, *(pair for pair in unknown.items() if pair[0] not in told)
+
+
+def _contracted_axes(site: Matmul) -> frozenset[str]:
+    """The mesh axes that the product is summed over, if they may split its contraction."""
+    operands = zip((1 - site.side, site.side), site.views, strict=False)
+    splits = ((item, view) for side, view in operands for item in site.splits[side].items())
+    return site.summed_over - {key for (key, at), view in splits if at.axis not in view.columns}
 
 
 def _expert_axes(site: Matmul) -> frozenset[str]:

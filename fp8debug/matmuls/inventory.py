@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fp8debug import compat
 from fp8debug.compat import Jaxpr
 from fp8debug.config.kernels import Kernel
 from fp8debug.ir.expressions import Expression, Expressions
@@ -108,7 +109,7 @@ def _matmuls(jaxpr: Jaxpr, backward: BackwardPass | None, flow: finder.Finder) -
 
 
 def _with_splits(found: list[Matmul], jaxpr: Jaxpr) -> list[Matmul]:
-    if not any(matmul.scope.within(Control.SHARDS) for matmul in found):
+    if not (compat.manual_axes() or any(m.scope.within(Control.SHARDS) for m in found)):
         return found
     flow = SplitAxes()
     flow.run(jaxpr, [{}] * len(jaxpr.in_avals))

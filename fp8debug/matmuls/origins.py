@@ -315,7 +315,7 @@ def _restacked(eqn: Eqn, weights: Sequence[Weight]) -> Weight | None:
 
 
 def _addends(eqn: Eqn, inputs: Sequence[Origin]) -> frozenset[tuple[Path, frozenset[str]]]:
-    if eqn.primitive.name in SAME_NUMBERS or nature_of(eqn) is Nature.ADD:
+    if eqn.primitive.name in SAME_NUMBERS or nature_of(eqn) in (Nature.ADD, Nature.SUM):
         return frozenset().union(*(o.addends for o in inputs))
     if nature_of(eqn) is not Nature.SCALE:
         return frozenset()

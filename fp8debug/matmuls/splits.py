@@ -5,8 +5,8 @@ order, as a block that lies across them needs, one must know along which axis.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,10 +16,19 @@ from fp8debug.ir.flow import Flow, Frame, Scope
 from fp8debug.ir.primitives import Nature, nature_of
 from fp8debug.ir.walker import Control, Path
 from fp8debug.matmuls.forms import FORMS, Convolution
+from pallas_kernels.tile import is_symbolic
 
-# Each mesh axis that is known to split the value, with the value's axis. Of those that split one
-# axis, the outermost comes first.
-Splits = Mapping[str, int]
+
+class Place(NamedTuple):
+    """Where among a value's numbers one shard ends and the next goes on."""
+
+    axis: int
+    repeats: int = 1  # how often that happens along the axis, if a reshape merged others into it
+
+
+# Each mesh axis that is known to split the value; of several in one place, the outermost first.
+# A place that is its own key is a seam of a reshape, where any other mesh axis might split it.
+Splits = Mapping[str | Place, Place]
 _Shape = Sequence[int]
 
 
@@ -40,16 +49,16 @@ class SplitAxes(Flow[Splits]):
         if frame.control is Control.SHARDS:
             manual, spec = walker.shard_axes(frame.eqn), frame.eqn.params["in_specs"][position]
             named = ((name, axis) for axis, e in enumerate(spec) for name in jax.tree.leaves(e))
-            return {**fact, **{name: axis for name, axis in named if name in manual}}
+            return {**fact, **{name: Place(axis) for name, axis in named if name in manual}}
         if position in frame.body.stacked:
-            return {name: axis - 1 for name, axis in fact.items() if axis}
+            return _moved(fact, lambda at: at._replace(axis=at.axis - 1) if at.axis else None)
         return fact
 
     def leave(self, fact: Splits, frame: Frame, position: int) -> Splits:
         if frame.control is Control.SHARDS:
             return _without(fact, walker.shard_axes(frame.eqn))
         is_stacked = frame.control is Control.SCAN and position >= len(frame.body.carry)
-        return {name: axis + is_stacked for name, axis in fact.items()}
+        return _moved(fact, lambda at: at._replace(axis=at.axis + is_stacked))
 
     def operation(self, scope: Scope, inputs: list[Splits]) -> list[Splits]:
         eqn, self.operands[scope.path] = scope.eqn, inputs
@@ -57,14 +66,40 @@ class SplitAxes(Flow[Splits]):
             return inputs
 
         def of(result: _Shape) -> Splits:
-            moved = [
-                {name: to[axis] for name, axis in splits.items() if axis in to}
-                for i, splits in enumerate(inputs)
-                if splits and (to := _moves(eqn, i, result))
-            ]
+            if eqn.primitive.name == "reshape" and not eqn.params["dimensions"]:
+                return _reshaped(inputs[0], eqn.invars[0].aval.shape, result)  # pyright: ignore
+            moved = [_followed(x, _moves(eqn, i, result)) for i, x in enumerate(inputs) if x]
             return _after_collective(eqn, _united(moved))
 
         return [of(getattr(var.aval, "shape", ())) for var in eqn.outvars]
+
+
+def _moved(splits: Splits, move: Callable[[Place], Place | None]) -> Splits:
+    moved = ((key, move(place)) for key, place in splits.items())
+    return {key if isinstance(key, str) else place: place for key, place in moved if place}
+
+
+def _followed(splits: Splits, axes: Mapping[int, int]) -> Splits:
+    return _moved(splits, lambda at: at._replace(axis=axes[at.axis]) if at.axis in axes else None)
+
+
+def _reshaped(splits: Splits, before: _Shape, after: _Shape) -> Splits:
+    def move(place: Place) -> Place | None:
+        start = math.prod(before[: place.axis]) * place.repeats
+        starts = [(math.prod(after[:axis]), axis) for axis in range(len(after))]
+        # Axes of length one start where the next does.
+        alike = [axis for own, axis in starts if own == start]
+        if alike and before[place.axis] == 1:
+            return Place(alike[0])
+        found = ((own, axis) for own, axis in reversed(starts) if own and start % own == 0)
+        own, axis = next((pair for pair in found if after[pair[1]] != 1), (0, 0))
+        return Place(axis, start // own) if own and after[axis] % (start // own) == 0 else None
+
+    if is_symbolic([*before, *after]):
+        return {}
+    seams = {Place(axis): Place(axis) for axis, size in enumerate(before) if size != 1}
+    moved = _moved({**seams, **splits}, move)
+    return {key: at for key, at in moved.items() if isinstance(key, str) or at.repeats > 1}
 
 
 def _united(facts: Sequence[Splits]) -> Splits:
@@ -97,22 +132,7 @@ def _moves(eqn: Eqn, operand: int, after: _Shape) -> Mapping[int, int]:
     if dropped := params.get("dimensions" if name == "squeeze" else "axes"):
         kept = (axis for axis in range(len(before)) if axis not in dropped)
         return {old: new for new, old in enumerate(kept)}
-    if name != "reshape" or params["dimensions"]:
-        return {}
-    # A split axis goes on as the one that starts where it did, if there is one.
-    starts = [math.prod(after[:axis]) for axis in range(len(after))]
-    places = {axis: math.prod(before[:axis]) for axis in range(len(before))}
-    return {
-        axis: starts.index(start) if before[axis] == 1 else _last(starts, start, after)
-        for axis, start in places.items()
-        if start in starts
-    }
-
-
-def _last(starts: list[int], start: int, shape: _Shape) -> int:
-    """Axes of length one start where the next does."""
-    alike = [axis for axis, own in enumerate(starts) if own == start]
-    return next((axis for axis in alike if shape[axis] != 1), alike[0])
+    return {}
 
 
 def _gathered(numbers: Any, operand: int, rank: int, result_rank: int) -> Mapping[int, int]:
@@ -124,8 +144,8 @@ def _gathered(numbers: Any, operand: int, rank: int, result_rank: int) -> Mappin
 
 def _after_collective(eqn: Eqn, splits: Splits) -> Splits:
     params = eqn.params
-    names = jax.tree.leaves(params.get("axis_name", params.get("axes", ())))
+    names: list[Any] = jax.tree.leaves(params.get("axis_name", params.get("axes", ())))
     if (axis := params.get("scatter_dimension", params.get("split_axis"))) is not None:
-        return {**_without(splits, names), **dict.fromkeys(names, axis)}
+        return {**_without(splits, names), **dict.fromkeys(names, Place(axis))}
     whole = (Nature.GATHER_SHARDS, Nature.SUM_SHARDS, Nature.EXTREME_SHARDS)
     return _without(splits, names) if nature_of(eqn) in whole else splits

@@ -78,8 +78,11 @@ class Channels:
         amax = shards.replicated(amax)
         if others := view.batch_mesh + view.row_mesh:
             amax = lax.pmax(amax, others)
-        if view.column_mesh:  # The maximum only types it as equal on all shards.
-            amax = lax.pmax(shards.gather(amax.reshape(1, 1, -1), view, [2]), view.column_mesh)
+        if view.column_mesh:
+            every = jnp.arange(self.shape[2]).reshape(1, 1, -1)
+            own = shards.own_part(every, view, (1, 1, amax.size)).reshape(-1)
+            placed = jnp.zeros(every.size, jnp.int32).at[own].set(amax.reshape(-1))
+            amax = lax.pmax(placed, view.column_mesh)
         return amax.reshape(-1)
 
     def merge(self, summaries: jax.Array) -> jax.Array:

@@ -25,7 +25,8 @@ class View:
     row_mesh: tuple[str, ...] = ()
     column_mesh: tuple[str, ...] = ()
     # Mesh axes that split an inner axis of their group, the innermost first, each with how many
-    # neighbours of the group lie together on a shard. That is 0 where the axis is not known.
+    # neighbours of the group lie together on a shard. Where the axis is not known, that
+    # is negative: a number that divides the run, whichever axis it is.
     runs: tuple[tuple[str, int], ...] = ()
 
     @classmethod
@@ -57,7 +58,7 @@ class View:
     def splits(self, group: int, shape: Sequence[int]) -> list[tuple[str, int]]:
         """The mesh axes of a group, the innermost first, each with its run in one shard."""
         inner = {name: run for name, run in self.runs if name in self.meshes[group]}
-        if unknown := [name for name, run in inner.items() if not run]:
+        if unknown := [name for name, run in inner.items() if run < 0]:
             raise ValueError(
                 f"Cannot tell which axis of a tensor the mesh axis {unknown[0]!r} splits, so its "
                 "shards cannot be put in order. Wrap the function that holds the shard_map, and "
@@ -68,11 +69,8 @@ class View:
 
     def cuts(self, group: int, shape: Sequence[int], side: int) -> bool:
         """Whether the edge of a shard of this shape falls inside a block with this side."""
-        axes = (self.batch, self.rows, self.columns)[group]
-        innermost = next((shape[axis] for axis in reversed(axes) if shape[axis] != 1), 1)
-        if not self.meshes[group] or innermost % side == 0:
-            return False
-        return any(run % side for _, run in self.splits(group, self.shape(shape)))
+        runs, whole = dict(self.runs), self.shape(shape)[group]
+        return any(runs.get(name, whole) % side for name in self.meshes[group])
 
     @property
     def is_stored_transposed(self) -> bool:

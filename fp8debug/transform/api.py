@@ -9,6 +9,7 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.config.rules import Config, Inspect, Rule, Watch, as_config
+from fp8debug.ir import walker
 from fp8debug.matmuls import sites as listing
 from fp8debug.matmuls.geometry import BACKWARD
 from fp8debug.matmuls.leaves import Argnums
@@ -18,8 +19,8 @@ from fp8debug.transform import derivative, gradients, jitted, scaling, steps
 from fp8debug.transform.delivery import Outlet, Sink
 from fp8debug.transform.jitted import Function
 from fp8debug.transform.scaling import Scaling
-from fp8debug.transform.snapshot import Snapshot, members
-from fp8debug.transform.steps import Gates, History, Step, When
+from fp8debug.transform.snapshot import Snapshot, SnapshotLayout, members
+from fp8debug.transform.steps import Gates, Step, When
 from fp8debug.transform.treatment import treat
 from fp8debug.transform.wrapping import Wrapping, snapshot
 
@@ -31,32 +32,40 @@ class _Collector:
     """Runs a call as the host sees fit, and gives its snapshot too."""
 
     def __init__(self, wrapping: Wrapping, argnum: Argnums) -> None:
-        self.wrapping, self.argnum = wrapping, argnum
-        self.program = wrapping.programs(self._collect)
-        self.blank: Snapshot | None = None  # of a step that is not logged
+        self._wrapping, self._argnum = wrapping, argnum
+        self.treated = wrapping.like_fn(self._collect)
+        self._layout: SnapshotLayout | None = None
 
     def _collect(self, when: When, /, *args: Any, **kwargs: Any) -> tuple[Any, Snapshot]:
-        program, flat = self.wrapping.trace(args, kwargs, self.argnum)
-        outputs, found = self.wrapping.collect(flat, when)
+        program, flat = self._wrapping.trace(args, kwargs, self._argnum)
+        outputs, found = self._wrapping.collect(flat, when)
         return program.finish(outputs), found
 
-    def leaves_alone(self, choice: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-        """Whether the user's own function will do. The first call checks the rules all the same."""
-        wrapping = self.wrapping
-        if choice is None or True in choice or wrapping.quantizes or not compat.is_eager():
-            return False
-        if self.blank is None:
-            layout = wrapping.stateless(wrapping.trace(args, kwargs, self.argnum)[1]).layout
-            self.blank = Snapshot(np.False_, None, None, np.zeros(layout.size, np.int32), layout)  # pyright: ignore
-        return True
+    def leaves_alone(self, when: When) -> bool:
+        """Whether the user's own function will do."""
+        is_idle = when.choice is not None and True not in when.choice
+        return is_idle and not self._wrapping.quantizes and compat.is_eager()
+
+    def untreated(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The function's own result. The first call checks the rules all the same."""
+        fn = self._wrapping.fn
+        if self._layout is None:
+            program, flat = self._wrapping.trace(args, kwargs, self._argnum)
+            self._layout = self._wrapping.stateless(flat).layout
+            if not hasattr(fn, "lower"):  # Nothing keeps its trace, so its Python would run again.
+                bind = lambda _, eqn, inputs: compat.bind_compiled(eqn, inputs)
+                return program.finish(walker.walk(flat.jaxpr, flat.inputs, bind))
+        return fn(*args, **kwargs)
+
+    def blank(self, when: When) -> Snapshot:
+        assert self._layout
+        arrays: Any = np.False_, when.step, None, np.zeros(self._layout.size, np.int32)
+        return Snapshot(*arrays, when.rollbacks, self._layout)  # pyright: ignore
 
 
-def _labelled(found: Snapshot, step: Step, history: History) -> Snapshot:
-    """With what only the host knows: its rollbacks, and a step that JAX's integers cannot hold."""
-    if not steps.fits_device(step):
-        found = dataclasses.replace(found, step=np.int64(step))  # pyright: ignore
-    is_marked = history.rollbacks and compat.is_eager()
-    return dataclasses.replace(found, _rollbacks=history.rollbacks) if is_marked else found
+def _with_step(found: Snapshot, step: Step) -> Snapshot:
+    """One that JAX's integers cannot hold is put back on the host."""
+    return found if steps.fits_device(step) else dataclasses.replace(found, step=np.int64(step))  # pyright: ignore
 
 
 def instrument(
@@ -107,21 +116,18 @@ def instrument(
         program, flat = wrapping.trace(args, kwargs, params_argnum)
         return program.finish(wrapping.send(flat, when, outlet))
 
-    sending = wrapping.programs(send)
+    sending = wrapping.like_fn(send)
 
     def instrumented(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         outlet.raise_failure()
-        choice = wrapping.choice(step)
-        if collector.leaves_alone(choice, args, kwargs):
-            return fn(*args, **kwargs)
-        if compat.is_vmapping():  # Our own jit would hide it.
-            number, rollbacks = wrapping.for_device(step)
-            return send(When(number, wrapping.schedules, choice, rollbacks), *args, **kwargs)
-        if choice is None or not compat.is_eager():
-            return sending(choice)(*args, step=wrapping.for_device(step), **kwargs)
-        result, found = collector.program(choice)(*args, step=wrapping.for_device(step), **kwargs)
-        if True in choice:
-            outlet.send_result(found._layout, step, wrapping.history.rollbacks, found._words)
+        if collector.leaves_alone(when := wrapping.when(step)):
+            return collector.untreated(args, kwargs)
+        if isinstance(step, jax.Array) or not compat.is_eager():
+            # Our own jit would hide a vmap.
+            return (send if compat.is_vmapping() else sending)(when, *args, **kwargs)
+        result, found = collector.treated(when, *args, **kwargs)
+        if steps.any_open(when.gates):
+            outlet.send_result(found._layout, step, when.rollbacks, found._words)
         return result
 
     return jitted.in_front_of(fn, steps.stepped(fn, step_from, instrumented))
@@ -160,17 +166,15 @@ def collect(
     collector = _Collector(wrapping, params_argnum)
 
     def collecting(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Snapshot]:
-        choice = wrapping.choice(step)
-        if collector.leaves_alone(choice, args, kwargs) and collector.blank:
-            found = dataclasses.replace(collector.blank, step=steps.for_device(step))
-            return fn(*args, **kwargs), _labelled(found, step, wrapping.history)
-        result, found = collector.program(choice)(*args, step=wrapping.for_device(step), **kwargs)
+        if collector.leaves_alone(when := wrapping.when(step)):
+            return collector.untreated(args, kwargs), _with_step(collector.blank(when), step)
+        result, found = collector.treated(when, *args, **kwargs)
         if not found._layout.entries and _watches_only_backward(wrapping.config):
             wrapping.warn(
                 "Nothing is recorded: the rules watch only backward tensors, and this function has "
                 "none. Wrap the train step, or use fd.value_and_grad."
             )
-        return result, _labelled(found, step, wrapping.history)
+        return result, _with_step(found, step)
 
     return jitted.in_front_of(fn, steps.stepped(fn, step_from, collecting, lambda both: both[0]))
 
@@ -243,12 +247,11 @@ def value_and_grad(
         value = program.finish(outputs[len(indices) :])
         return (value, grads), snapshot(watched, when, words, state)
 
-    program = wrapping.programs(differentiate, donate=False)
+    program = wrapping.like_fn(differentiate, donate=False)
 
     def differentiated(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        run = program(wrapping.choice(step))
-        result, found = run(*args, step=wrapping.for_device(step), **kwargs)
-        return result, _labelled(found, step, wrapping.history)
+        result, found = program(wrapping.when(step), *args, **kwargs)
+        return result, _with_step(found, step)
 
     return jitted.in_front_of(fn, steps.stepped(fn, None, differentiated), donate=False)
 

@@ -34,12 +34,12 @@ class Outlet:
         _send(self._receive, layout, _as_bytes(when.step), jnp.asarray(when.rollbacks), words)
 
     def send_result(
-        self, layout: SnapshotLayout, step: int | None, rollbacks: int, words: jax.Array
+        self, layout: SnapshotLayout, step: int | None, rollbacks: Any, words: jax.Array
     ) -> None:
         """From the host, which does not wait for the words."""
         if (own := first_copy(words)) is not None:
-            with compat.without_mesh():
-                self._send(layout, _as_bytes(step), np.int32(rollbacks), own)
+            with compat.without_mesh(), jax.transfer_guard("allow"):
+                self._send(layout, _as_bytes(step), rollbacks, own)
 
     def raise_failure(self) -> None:
         """For the start of a call: at its end, an error would lose what the step had computed."""

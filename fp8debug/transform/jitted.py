@@ -17,6 +17,8 @@ def like(fn: Function, wrapper: Function, donate: bool = True) -> Function:
     _name_after(fn, wrapper)
     if options := compat.jit_options(fn):
         kept = {k: v for k, v in options.items() if donate or not k.startswith("donate")}
+        # JAX names the arguments that were given by number, and `step=` is the wrapper's own.
+        kept |= {k: tuple(n for n in v if n != "step") for k, v in kept.items() if "names" in k}
         jit = sys.modules["flax.nnx"].jit if hasattr(fn, "jitted_fn") else jax.jit
         return jit(wrapper, **kept)
     if _is_filter_jit(fn):

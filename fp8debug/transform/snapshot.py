@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -145,8 +144,8 @@ class Snapshot:
     step: jax.Array | None
     scaling: Any  # delayed scaling's state for the next call, or None
     _words: jax.Array = dataclasses.field(repr=False)
+    _rollbacks: jax.Array = dataclasses.field(repr=False)
     _layout: SnapshotLayout = dataclasses.field(metadata={"static": True}, repr=False)
-    _rollbacks: int = dataclasses.field(default=0, metadata={"static": True}, repr=False)
 
     def records(self) -> list[Record]:
         """Brings the statistics to the host.
@@ -169,11 +168,11 @@ class Snapshot:
             return [
                 r for i in np.flatnonzero(valid) for r in self._layout.records(words[[i]], None)
             ]
-        parts, steps = collections.defaultdict(list), self._on_host(self.step).ravel()
+        parts = collections.defaultdict(list)
+        steps, rollbacks = (self._on_host(x).ravel().tolist() for x in (self.step, self._rollbacks))
         for i in np.flatnonzero(valid):
-            parts[int(steps[i])].append(i)
-        read = functools.partial(self._layout.records, rollbacks=self._rollbacks)
-        return [record for step, rows in parts.items() for record in read(words[rows], step)]
+            parts[steps[i], rollbacks[i]].append(i)
+        return [r for key, rows in parts.items() for r in self._layout.records(words[rows], *key)]
 
     def _on_host(self, array: Any) -> np.ndarray:
         if self._layout.in_shard_map and isinstance(array, jax.Array):

@@ -35,7 +35,7 @@ class When:
     step: jax.Array | None
     schedules: tuple[Schedule, ...] = dataclasses.field(metadata={"static": True})
     choice: Choice | None = dataclasses.field(metadata={"static": True})  # if the host knows
-    rollbacks: int | jax.Array = 0  # as `History` counts them
+    rollbacks: np.int32 | jax.Array  # as `History` counts them
 
     @property
     def gates(self) -> Gates:
@@ -63,10 +63,13 @@ class History:
     last: int = 0
     rollbacks: int = 0
 
-    def note(self, step: Step) -> None:
-        if isinstance(step, int):
-            self.rollbacks += step < self.last
-            self.last = step
+    def note(self, step: Step) -> np.int32:
+        """The count at this call. One that is only traced is no step of the training."""
+        if not isinstance(step, int) or compat.is_staging():
+            return np.int32(0)
+        self.rollbacks += step < self.last
+        self.last = step
+        return np.int32(self.rollbacks)
 
 
 def any_open(gates: Gates) -> bool | jax.Array:
@@ -124,7 +127,7 @@ def _checked(step: Any) -> Step:
     if type(step) is not int:
         step = step[...] if is_nnx_variable(step) else step
         # Reading an array waits for the step that computes it.
-        array = step if isinstance(step, jax.core.Tracer) else np.asarray(step)
+        array = step if isinstance(step, jax.core.Tracer) else np.asarray(jax.device_get(step))
         if array.shape or array.dtype.kind not in "iu":
             raise TypeError(f"step must be one integer, traced or not; got {step!r}.")
         if isinstance(array, jax.core.Tracer):

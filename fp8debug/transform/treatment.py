@@ -239,7 +239,10 @@ class _Planner:
             or (tensor in self.casts and self.casts[tensor].is_written)
         ):
             kind = Statistics if items else Unavailable
-            survey = Survey(tuple(items), where.view, where.shape, is_backward=tensor in BACKWARD)
+            quantizers = (m.quantizer for _, m in items if isinstance(m, Method))
+            needs_amax = any(getattr(q, "needs_tensor_amax", False) for q in quantizers)
+            is_late = needs_amax and tensor in BACKWARD  # Otherwise both passes share one survey.
+            survey = Survey(tuple(items), where.view, where.shape, is_backward=is_late)
             return [kind(tensor, where, schedule, survey)]
         by_fill, part = collections.defaultdict(list), experts.one_expert(where)
         for item in items:

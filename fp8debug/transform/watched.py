@@ -273,7 +273,7 @@ def _seed(
     if not treatment.is_stochastic or "gradient" not in gemm.sides:
         return None
     own = np.uint32(treatment.seed * 0x9E3779B1 % 2**32).view(np.int32)
-    call = _digest(gemm, gemm.operands(inputs)["gradient"]) if step is None else low_bits(step)
+    call: Any = _digest(gemm, gemm.operands(inputs)["gradient"]) if step is None else low_bits(step)
     return floats.mix(floats.mix(jnp.asarray(position) + own) + call)
 
 

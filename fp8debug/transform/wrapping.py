@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.core import Tracer
 
@@ -26,7 +25,7 @@ from fp8debug.transform.delivery import Outlet
 from fp8debug.transform.derivative import Flat
 from fp8debug.transform.jitted import Function
 from fp8debug.transform.snapshot import Snapshot
-from fp8debug.transform.steps import Choice, History, Step, When
+from fp8debug.transform.steps import History, Step, When
 from fp8debug.transform.watched import Watched
 
 _MOST_PROGRAMS = 16  # kept for a function that is not jitted, but calls one that is
@@ -58,36 +57,30 @@ class Wrapping:
     def quantizes(self) -> bool:
         return any(isinstance(rule, Quantize) and rule.recipe for rule in self.config.rules)
 
-    def choice(self, step: Step) -> Choice | None:
-        """Which schedules are active, if the step is not traced. It takes note of the step."""
-        self.history.note(step)
-        if step is None or isinstance(step, int):
-            return tuple([schedule.is_active(step) for schedule in self.schedules])
-        return None
-
-    def programs(
-        self, run: Callable[..., Any], donate: bool = True
-    ) -> Callable[[Choice | None], Function]:
-        """`run(when, *args, **kwargs)` under the jit of `fn`: a program for each choice."""
-
-        @functools.cache
-        def program(choice: Choice | None) -> Function:
-            def wrapper(*args: Any, step: tuple[Any, Any], **kwargs: Any) -> Any:
-                return run(When(step[0], self.schedules, choice, step[1]), *args, **kwargs)
-
-            return jitted.like(self.fn, wrapper, donate)
-
-        return program
-
-    def for_device(self, step: Step) -> tuple[Any, Any]:
-        """A program's `step=`, with the rollbacks. A step that it would give out must be whole."""
-        is_hooked = any(isinstance(r, Inspect) and not r.on_host for r in self.config.rules)
-        if not steps.fits_device(step) and (is_hooked or not compat.is_eager()):
+    def when(self, step: Step) -> When:
+        """Takes note of a call's step. One that its program would give out must fit JAX's types."""
+        if not steps.fits_device(step) and (self._is_hooked or not compat.is_eager()):
             raise ValueError(
                 f"step is {step}, and JAX's integers end at 2^32, so neither a traced hook nor a "
                 "transformed call can be given it. Set jax_enable_x64, or count in larger units."
             )
-        return steps.for_device(step), np.int32(self.history.rollbacks)
+        is_known = step is None or isinstance(step, int)
+        choice = tuple([s.is_active(step) for s in self.schedules]) if is_known else None
+        return When(steps.for_device(step), self.schedules, choice, self.history.note(step))
+
+    @property
+    def _is_hooked(self) -> bool:
+        return any(isinstance(rule, Inspect) and not rule.on_host for rule in self.config.rules)
+
+    def like_fn(self, run: Callable[..., Any], donate: bool = True) -> Callable[..., Any]:
+        """`run(when, *args, **kwargs)` under the jit of `fn`, with a program for each choice."""
+        program = jitted.like(self.fn, lambda *a, step, **k: run(step, *a, **k), donate)
+
+        def call(when: When, /, *args: Any, **kwargs: Any) -> Any:
+            with jax.transfer_guard("allow"):  # for the step, which comes from the host
+                return program(*args, step=when, **kwargs)
+
+        return call
 
     def trace(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], argnum: Argnums
@@ -170,7 +163,7 @@ class Wrapping:
         found: list[Snapshot] = []
 
         def visit(_index: int, _eqn: compat.Eqn, inputs: list[Any]) -> list[Any]:
-            outputs, found[:] = (result := self.compiled[key](when, *inputs))[0], result[1:]
+            outputs, *found[:] = self.compiled[key](when, *inputs)
             return outputs
 
         return walker.walk(flat.jaxpr, flat.inputs, visit), found[0]
@@ -199,4 +192,5 @@ def _refuse_vmap(flat: Flat) -> None:
 
 def snapshot(watched: Watched, when: When, words: Any, state: Any = None) -> Snapshot:
     step = None if when.step is None else jnp.asarray(when.step)
-    return Snapshot(jnp.asarray(steps.any_open(when.gates)), step, state, words, watched.layout)
+    valid, rollbacks = jnp.asarray(steps.any_open(when.gates)), jnp.asarray(when.rollbacks)
+    return Snapshot(valid, step, state, words, rollbacks, watched.layout)

@@ -1,7 +1,6 @@
 """The Mosaic shell: against the XLA shell on many tiles, lowered for CUDA, and compiled offline."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -91,9 +90,8 @@ def cuda_kernels(fn, x):
 
 @pytest.mark.parametrize("kernel", list(offline.kernels()), ids=lambda kernel: kernel[0])
 def test_it_lowers_for_cuda(kernel):
-    name, fn, argument, *_ = kernel
-    needs_amax = bool(re.search("current|nvfp4|default", name)) and "dequantize" not in name
-    assert cuda_kernels(fn, argument) == 1 + needs_amax
+    _, fn, argument, *_ = kernel
+    assert cuda_kernels(fn, argument) == 1  # An amax that must come first is left to XLA.
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
@@ -101,7 +99,7 @@ def test_any_number_of_statistics_and_block_recipes_take_one_pass(dtype):
     names = [*PLAIN, "max_blockwise_dynamic_range", "mxfp8_mse_columnwise", "fp8_block_scaling_mse"]
     x = jax.ShapeDtypeStruct((3, 500, 1000), dtype)
     assert cuda_kernels(lambda x: fd.stats(x, names), x) == 1
-    assert cuda_kernels(lambda x: fd.stats(x, [*names, "mse", "nvfp4_mse"]), x) == 2
+    assert cuda_kernels(lambda x: fd.stats(x, [*names, "mse", "nvfp4_mse"]), x) == 1
 
 
 def test_a_cpu_kernel_is_lowered_once_for_tensors_of_one_shape():

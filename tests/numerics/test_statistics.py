@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 from golden import MANIFEST, assert_stats, recipe_and_scale, stat_names, tensor
 from reference import E4M3, cast, mxfp8, normal
 
@@ -198,3 +199,20 @@ stats_of_ones = functools.partial(fd.stats, np.ones((3, 4), np.float32))
 def test_mistakes_name_their_remedy(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_the_error_of_a_tensor_that_holds_an_inf_is_never_zero(outer):
+    x = np.random.default_rng(0).standard_normal((128, 128), np.float32)
+    x[5, 7] = np.inf
+    assert not np.isfinite(outer(lambda x: fd.stats(x, "mxfp8_mse"))(x)["mxfp8_mse"])
+
+
+@pytest.mark.parametrize("shape", [(3, 32), (5, 120, 32), (9000, 32)], ids=str)
+def test_chunks_of_a_host_array_add_up_to_it(shape):
+    x = np.random.default_rng(1).standard_normal(shape, np.float32) - 9
+    rows = x.reshape(-1, 32).astype(np.float64)
+    want = {"max": rows.max(), "std": rows.std(ddof=1), "l1_norm": np.abs(rows).sum()}
+    want["mse"] = np.mean((reference.current(rows) - rows) ** 2)
+    want["mxfp8_mse"] = np.mean((reference.mxfp8(rows) - rows) ** 2)
+    assert fd.stats(x, list(want)) == pytest.approx(want, rel=1e-4)

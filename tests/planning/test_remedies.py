@@ -255,11 +255,24 @@ def test_the_state_survives_its_file_and_no_export_drops_it_silently(tmp_path):
 def test_a_later_rule_wins_and_another_model_is_refused():
     config = automatic().config
     assert kl(fd.Config(config, fd.Quantize(None)), X) < 1e-9
-    with pytest.warns(UserWarning, match="without the plan's calibration"):
-        fd.sites(logits, PARAMS, X, config=fd.Config(config, fd.Watch()))
     wider = PARAMS | {"head": normal(3, 32, 17)}
     with pytest.raises(ValueError, match="no calibration that fits 'head'"):
         jax.eval_shape(fd.collect(logits, config), wider, X)
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4_serving", "mxfp8"])
+def test_watch_describes_the_operand_that_a_plan_really_rounds(recipe):
+    # An identity is exact in these recipes, so the output is the activation as it was used.
+    model, params = lambda p, x: x @ p["proj"], {"proj": np.eye(32, dtype="f")}
+    batches = [(normal(seed, 64, 32) + normal(9, 1, 32, scale=5),) for seed in range(4)]
+    first = lambda p, x: -jax.nn.log_softmax(model(p, x))[:, 0].mean()
+    options = {"recipes": [recipe], "max_bits": 8, "remedies": ["centering"]}
+    config = fd.plan(first, params, batches=batches, **options).config
+    watch, (x,) = fd.Watch(["mse", "mean"], tensors="activation"), batches[0]
+    used, snapshot = fd.collect(model, fd.Config(config, watch))(params, x)
+    found = snapshot.records()[0].stats
+    assert found["mse"] == pytest.approx(np.mean((used - x) ** 2), rel=0.01)
+    assert abs(found["mean"]) < 0.1 < abs(x.mean())
 
 
 @pytest.mark.slow

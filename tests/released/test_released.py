@@ -47,8 +47,9 @@ def test_every_call_that_was_valid_still_is(files):
             assert now[added].default is not inspect.Parameter.empty, (name, added)
 
 
-def test_a_run_opens_whole(files):
-    run = fd.load_run(files / "run")
+@pytest.mark.parametrize("folder", ["run", "run-version-2"])
+def test_a_run_opens_whole(files, folder):
+    run = fd.load_run(files / folder)
     again = [record for step in stored.STEPS for record in stored.records(step)]
     assert len(run) == len(again) == 3 * 4 * 3
     comparison = fd.diff_runs(run, again)

@@ -214,3 +214,30 @@ def test_a_second_start_finds_the_logged_program_in_the_cache(tmp_path):
     environment = os.environ | cache | {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     start = lambda: subprocess.check_output([sys.executable, "-c", RESTART], env=environment)
     assert [start().split(), start().split()] == [[b"3", b"True"], [b"3", b"False"]]
+
+
+def test_the_python_of_a_function_that_is_not_jitted_runs_once_for_each_call():
+    factors = iter([1.0, 2.0, 3.0])
+    watched = fd.instrument(lambda p, x: next(factors) * loss(p, x), watch(freq=3), len)
+    found = [watched(PARAMS, X, step=n) / loss(PARAMS, X) for n in (1, 2, 3)]
+    assert found == pytest.approx([1, 2, 3])
+
+
+def test_tracing_is_no_rollback_and_snapshots_stack_after_one():
+    watched = fd.collect(jax.jit(loss), fd.Watch("max", layers="a", tensors="activation", freq=2))
+    first = watched(PARAMS, X, step=4)[1]
+    jax.eval_shape(functools.partial(watched, step=0), PARAMS, X)
+    snapshots = [first, *(watched(PARAMS, X, step=n)[1] for n in (4, 5, 4))]
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *snapshots)
+    assert [(r.count, r.rollbacks) for r in stacked.records()] == [(128, 0), (64, 1)]
+
+
+def test_a_static_argument_named_step_and_a_transfer_guard():
+    fn, rows = jax.jit(lambda p, x, step: step * loss(p, x), static_argnums=2), []
+    watched = fd.instrument(fn, watch(), rows.extend)
+    given, step = jax.device_put((PARAMS, X)), jax.device_put(1)
+    watched(*given, 2, step=0)
+    with jax.transfer_guard("disallow"):
+        watched(*given, 2, step=step)
+    jax.jit(lambda n: watched(*given, 2, step=n))(2)
+    assert sorted({r.step for r in received(rows)}) == [0, 1, 2]

@@ -233,9 +233,29 @@ def test_blocks_across_shards_are_those_of_the_whole_whichever_axis_is_split(wei
     np.testing.assert_allclose(y.reshape(36, 8), mxfp8(rows) @ w.reshape(48, 8), rtol=1e-3)
 
 
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_split_is_followed_through_a_reshape_and_a_sum(merged):
+    w, x = normal(0, 4, 12, 8), normal(1, 3, 12, 4, 12) * np.exp(normal(2, 3, 12, 4, 12, scale=6))
+
+    def local(w, x):
+        y = x.reshape(18, -1) @ w.reshape(-1, 8) if merged else jnp.tensordot(x, w)
+        return lax.psum(y.sum(), ("d", "m"))
+
+    fn = jax.shard_map(
+        local, mesh=mesh(), in_specs=(P(None, "m"), P(None, "d", None, "m")), out_specs=P()
+    )
+    rows = x.reshape(36, 48)
+    whole = lambda tensor: {"off": jnp.abs(tensor.reshape(36, 48) - rows).max()}
+    config = fd.Config(HEADS, fd.Inspect(whole, tensors="activation"))
+    want = 100 * np.mean(mxfp8(rows) == 0), np.mean((mxfp8(rows.T) - rows.T) ** 2)
+    want = dict(zip(HEADS.stats, [*want, np.abs(rows).max(0).argmax()], strict=True))
+    (record,) = jax.jit(fd.collect(fn, config))(w, x)[1].records()
+    assert record.stats == pytest.approx(want | {"off": 0}, rel=1e-4)
+
+
 def test_what_a_shard_map_around_the_call_does_not_tell_is_refused():
     def around(config, x, **options):
-        layer = fd.collect(lambda w, x: x @ w, config)
+        layer = fd.collect(lambda w, x: (x.reshape(-1, 8) @ w).reshape(x.shape), config)
         specs = {"in_specs": (P(), P("d")), "out_specs": (P("d"), P())}
         return jax.eval_shape(jax.shard_map(layer, mesh=mesh(), **specs, **options), np.eye(8), x)
 

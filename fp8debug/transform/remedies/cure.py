@@ -68,7 +68,7 @@ class Cure:
 
     def rounds(self, operand: str) -> bool:
         """Whether a stage rounds the operand, with scales of its own, in place of the recipe."""
-        return _ROUNDERS.get(operand) in map(type, self.stages)
+        return any(type(stage) is _ROUNDERS.get(operand) for stage in self.stages)
 
     @property
     def unrounded(self) -> "Cure":
