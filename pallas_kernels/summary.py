@@ -189,7 +189,8 @@ class Summarize(Body):
         add = lambda a, b: [a[0] + b[0], a[1] + b[1]]
         sums, counts = lax.reduce([sums, summaries], [np.float32(0), np.int32(0)], add, [0])
         sums = across("sum", sums)
-        sums = sums if centre is None else sums.at[places[CENTRE]].set(centre)
+        if centre is not None:
+            sums = jnp.where(np.array([field == CENTRE for field in places]), centre, sums)
         integers = lax.select(is_count, across("sum", counts), keys) if self._counts else keys
         return lax.select(is_float, bits(sums), integers)
 

@@ -271,7 +271,7 @@ def test_watch_describes_the_operand_that_a_plan_really_rounds(recipe):
     watch, (x,) = fd.Watch(["mse", "mean"], tensors="activation"), batches[0]
     used, snapshot = fd.collect(model, fd.Config(config, watch))(params, x)
     found = snapshot.records()[0].stats
-    assert found["mse"] == pytest.approx(np.mean((used - x) ** 2), rel=0.01)
+    assert found["mse"] == pytest.approx(np.mean((np.asarray(used) - x) ** 2), rel=0.01)
     assert abs(found["mean"]) < 0.1 < abs(x.mean())
 
 
