@@ -41,4 +41,4 @@ def run(
     else:
         values, extra = head(start, inputs, at)
     end = compat.closed(body.replace(invars=[*body.invars, *passed], eqns=rest), jaxpr.consts)
-    return walker.walk(end, [*inputs, *values], lambda _, eqn, xs: compat.bind(eqn, xs)), extra
+    return walker.evaluate(end, [*inputs, *values]), extra

@@ -58,6 +58,11 @@ def walk(
     return [read(atom) for atom in body.outvars]
 
 
+def evaluate(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+    """Runs a jaxpr unchanged."""
+    return walk(jaxpr, inputs, lambda _, eqn, operands: compat.bind(eqn, operands))
+
+
 class Control(enum.Enum):
     CALL = "runs its body once"
     CUSTOM = "runs its body once, and has a derivative of its own"

@@ -112,3 +112,16 @@ _send_p.def_impl(_at_once)
 _send_p.def_effectful_abstract_eval(lambda *_, **__: ([], {compat.DEBUG_EFFECT}))
 batching.primitive_batchers[_send_p] = _batch
 mlir.register_lowering(_send_p, _lower, cacheable=False)
+
+
+def hold(words: jax.Array) -> None:
+    """Uses a branch's words, for nothing. A differentiated scan drops a branch with no user."""
+    _hold_p.bind(words)
+
+
+_hold_p = core.Primitive("fp8debug_hold")
+_hold_p.multiple_results = True
+_hold_p.def_impl(lambda _: [])
+_hold_p.def_effectful_abstract_eval(lambda _: ([], {compat.DEBUG_EFFECT}))
+batching.primitive_batchers[_hold_p] = lambda arrays, _: (_hold_p.bind(*arrays), [])
+mlir.register_lowering(_hold_p, lambda *_: [])

@@ -50,7 +50,7 @@ class Flat:
         def run(*inputs: Any) -> list[Any]:
             given = dict(zip(lifted, inputs[count:], strict=True))
             closed = compat.closed(program.jaxpr, [given.get(i, c) for i, c in enumerate(consts)])
-            return walker.walk(closed, inputs[:count], lambda _, eqn, xs: compat.bind(eqn, xs))
+            return walker.evaluate(closed, inputs[:count])
 
         inputs = [*program.inputs, *(consts[i] for i in lifted)]
         places = {count + n: leaves[i] for n, i in enumerate(lifted)}

@@ -13,12 +13,13 @@ import jax.core
 from jax.custom_derivatives import SymbolicZero
 
 from fp8debug.compat import Jaxpr
-from fp8debug.ir import halves
+from fp8debug.ir import halves, walker
 from fp8debug.ir.walker import BACKWARD_PASS, Path
 from fp8debug.matmuls.inventory import BackwardPass
-from fp8debug.transform import derivative
+from fp8debug.transform import delivery, derivative
 from fp8debug.transform.delivery import Outlet
 from fp8debug.transform.derivative import Flat
+from fp8debug.transform.policy import quantizes
 from fp8debug.transform.snapshot import members
 from fp8debug.transform.steps import Gates, When, any_open
 from fp8debug.transform.watched import Watched
@@ -50,13 +51,14 @@ def run(
     def head(start: Jaxpr, given: Sequence[Any], path: Path) -> Result:
         def under(gates: Gates) -> Result:
             outputs, measured = watched.run(start, given, when.step, gates, at=path)
-            if outlet and (any_open(gates) is False or not measured):
-                return outputs, None
             weights = [None if at else inputs[i] for i in watched.weight_inputs]
             words = watched.pack(watched.completed(measured), members(weights))
-            return outputs, outlet.send(watched.layout, when, words) if outlet else words
+            if outlet and measured and any_open(gates) is not False:
+                outlet.send(watched.layout, when, words)
+            return outputs, words
 
-        return when.branch(under)
+        outputs, words = when.branch(under)
+        return outputs, delivery.hold(words) if outlet else words
 
     # What follows the last GEMM stays outside the branch, so an optimizer still updates in place.
     return halves.run(jaxpr, inputs, [each.gemm.path for each in watched.of_pass(at)], head, at)
@@ -66,6 +68,10 @@ def call(flat: Flat, watched: Watched, watch: Watch, when: When, outlet: Outlet 
     """Without an outlet, the words are those of the undifferentiated call."""
     # JAX keeps the rules, so they must not hold the inputs, which are tracers.
     jaxpr, count, size = flat.jaxpr, len(flat.inputs), len(flat.jaxpr.out_avals)
+    # A branch around a pass would cut the caller's program in two: XLA would store every residual,
+    # and round otherwise, on every step. So where it can be, a logged step is run a second time.
+    is_traced = not isinstance(any_open(when.gates), bool)
+    is_apart = bool(outlet) and is_traced and not (quantizes(watched.config) or jaxpr.effects)
 
     def primal(inputs: list[Any], when: When) -> Result:
         return run(watched, jaxpr, inputs, when, outlet)
@@ -82,18 +88,32 @@ def call(flat: Flat, watched: Watched, watch: Watch, when: When, outlet: Outlet 
                 "return their records from under jax.grad. Use fd.value_and_grad or fd.instrument."
             )
         values, words = run(ahead, linearized.jaxpr, inputs, when, outlet)
-        return (values[:size], words), (linearized, values[size:], when)
+        values = walker.evaluate(linearized.jaxpr, inputs) if is_apart else values
+        return (values[:size], words), (linearized, values[size:], when, inputs * is_apart)
 
     def backward(saved: Any, cotangents: Any) -> tuple[Any, None]:
-        linearized, residuals, when = saved
+        linearized, residuals, when, inputs = saved
         # Leave out the outputs that nobody differentiates: their zeros could meet an Inf.
         live = {i: c for i, c in enumerate(cotangents[0]) if not isinstance(c, SymbolicZero)}
         transposed, wanted = _transposed(linearized, residuals, live)
         both = watch(linearized.jaxpr, BackwardPass(transposed, len(residuals)))
         if not outlet:
             when = dataclasses.replace(when, choice=(False,) * len(when.schedules))
-        inputs = [*residuals, *live.values()]
-        found, _ = run(both, transposed, inputs, when, outlet, (BACKWARD_PASS,))
+
+        def treated(residuals: Sequence[Any], when: When) -> list[Any]:
+            given = [*residuals, *live.values()]
+            return run(both, transposed, given, when, outlet, (BACKWARD_PASS,))[0]
+
+        def again(gates: Gates) -> None:
+            if any_open(gates) is not False:
+                chosen = dataclasses.replace(when, choice=tuple(gates.values()))
+                treated(walker.evaluate(linearized.jaxpr, inputs)[size:], chosen)
+
+        if is_apart:
+            when.branch(again)
+            found = walker.evaluate(transposed, [*residuals, *live.values()])
+        else:
+            found = treated(residuals, when)
         gradients = dict(zip(wanted, found, strict=True))
         return [gradients.get(i) for i in range(count)], None
 

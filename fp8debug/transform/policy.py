@@ -89,6 +89,10 @@ class Policy:
         return {t: r for t, r in needed if isinstance(r, Recipe) and recipes.is_delayed(r)}
 
 
+def quantizes(config: Config) -> bool:
+    return any(isinstance(rule, Quantize) and rule.recipe for rule in config.rules)
+
+
 def asked(rule: Watch, tensor: str) -> list[Request | Statistic]:
     """The rule's statistics that mean something for this tensor."""
 

@@ -24,7 +24,9 @@ T = TypeVar("T")
 Step = int | jax.Array | None  # an array only while it is traced
 # Whether each schedule is active: a bool where that is known while tracing.
 Gates = Mapping[Schedule, bool | jax.Array]
-Choice = tuple[bool, ...]  # the same, from the host, in the order of a config's schedules
+Choice = tuple[
+    bool | jax.Array, ...
+]  # the same, once it is decided, in the order of a config's schedules
 
 
 @jax.tree_util.register_dataclass

@@ -13,7 +13,7 @@ from jax.core import Tracer
 
 from fp8debug import compat
 from fp8debug.compat import Jaxpr
-from fp8debug.config.rules import Config, Inspect, Quantize, Watch
+from fp8debug.config.rules import Config, Inspect, Watch
 from fp8debug.config.schedule import Schedule
 from fp8debug.ir import walker
 from fp8debug.ir.program import Program, is_module, is_ref, trace
@@ -24,6 +24,7 @@ from fp8debug.transform import envelope, jitted, scaling, steps
 from fp8debug.transform.delivery import Outlet
 from fp8debug.transform.derivative import Flat
 from fp8debug.transform.jitted import Function
+from fp8debug.transform.policy import quantizes
 from fp8debug.transform.snapshot import Snapshot
 from fp8debug.transform.steps import History, Step, When
 from fp8debug.transform.watched import Watched
@@ -55,7 +56,7 @@ class Wrapping:
 
     @functools.cached_property
     def quantizes(self) -> bool:
-        return any(isinstance(rule, Quantize) and rule.recipe for rule in self.config.rules)
+        return quantizes(self.config)
 
     def when(self, step: Step) -> When:
         """Takes note of a call's step. One that its program would give out must fit JAX's types."""

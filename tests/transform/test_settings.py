@@ -128,3 +128,14 @@ def test_without_a_step_stochastic_rounding_still_averages_out():
     targets = [X + normal(seed, *X.shape, scale=1e-3) for seed in range(100)]
     errors = np.array([train(np.eye(32, dtype="f"), X, t)[0][1] - t for t in targets])
     assert np.linalg.norm(errors.mean(0)) < 0.15 * np.linalg.norm(errors[0])
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_traced_step_under_the_callers_grad_changes_no_bit(step):
+    def net(p, x):
+        h = x @ p["w"] + p["bias"]  # The norm leaves only rounding in this bias's gradient.
+        return (((h - h.mean(0)) / h.std(0) @ p["w"]) ** 2).sum()
+
+    p, watched = {"w": W, "bias": normal(2, 32)}, fd.instrument(net, WATCH, len)
+    got = jax.jit(lambda p, x, n: jax.grad(watched)(p, x, step=n))(p, X, step)
+    jax.tree.map(np.testing.assert_array_equal, got, jax.jit(jax.grad(net))(p, X))

@@ -30,7 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SMALL = 1 << 24  # With less `work` than this, a run costs far less than its compilation.
 _IMITATED = jnp.float8_e5m2, jnp.float8_e4m3fn, jnp.bfloat16, jnp.float16
-_PRINTS = ("debug_callback", "debug_print", "fp8debug_send")
+_PRINTS = ("debug_callback", "debug_print", "fp8debug_send", "fp8debug_hold")
 
 
 def evaluate(
