@@ -19,7 +19,7 @@ from fp8debug.matmuls.forms import FORMS, Convolution
 from pallas_kernels.tile import is_symbolic
 
 
-class Place(NamedTuple):
+class Edge(NamedTuple):
     """Where among a value's numbers one shard ends and the next goes on."""
 
     axis: int
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 # Each mesh axis that is known to split the value; of several in one place, the outermost first.
 # A place that is its own key is a seam of a reshape, where any other mesh axis might split it.
-Splits = Mapping[str | Place, Place]
+Splits = Mapping[str | Edge, Edge]
 _Shape = Sequence[int]
 
 
@@ -49,7 +49,7 @@ class SplitAxes(Flow[Splits]):
         if frame.control is Control.SHARDS:
             manual, spec = walker.shard_axes(frame.eqn), frame.eqn.params["in_specs"][position]
             named = ((name, axis) for axis, e in enumerate(spec) for name in jax.tree.leaves(e))
-            return {**fact, **{name: Place(axis) for name, axis in named if name in manual}}
+            return {**fact, **{name: Edge(axis) for name, axis in named if name in manual}}
         if position in frame.body.stacked:
             return _moved(fact, lambda at: at._replace(axis=at.axis - 1) if at.axis else None)
         return fact
@@ -74,7 +74,7 @@ class SplitAxes(Flow[Splits]):
         return [of(getattr(var.aval, "shape", ())) for var in eqn.outvars]
 
 
-def _moved(splits: Splits, move: Callable[[Place], Place | None]) -> Splits:
+def _moved(splits: Splits, move: Callable[[Edge], Edge | None]) -> Splits:
     moved = ((key, move(place)) for key, place in splits.items())
     return {key if isinstance(key, str) else place: place for key, place in moved if place}
 
@@ -84,20 +84,20 @@ def _followed(splits: Splits, axes: Mapping[int, int]) -> Splits:
 
 
 def _reshaped(splits: Splits, before: _Shape, after: _Shape) -> Splits:
-    def move(place: Place) -> Place | None:
+    def move(place: Edge) -> Edge | None:
         start = math.prod(before[: place.axis]) * place.repeats
         starts = [(math.prod(after[:axis]), axis) for axis in range(len(after))]
         # Axes of length one start where the next does.
         alike = [axis for own, axis in starts if own == start]
         if alike and before[place.axis] == 1:
-            return Place(alike[0])
+            return Edge(alike[0])
         found = ((own, axis) for own, axis in reversed(starts) if own and start % own == 0)
         own, axis = next((pair for pair in found if after[pair[1]] != 1), (0, 0))
-        return Place(axis, start // own) if own and after[axis] % (start // own) == 0 else None
+        return Edge(axis, start // own) if own and after[axis] % (start // own) == 0 else None
 
     if is_symbolic([*before, *after]):
         return {}
-    seams = {Place(axis): Place(axis) for axis, size in enumerate(before) if size != 1}
+    seams = {Edge(axis): Edge(axis) for axis, size in enumerate(before) if size != 1}
     moved = _moved({**seams, **splits}, move)
     return {key: at for key, at in moved.items() if isinstance(key, str) or at.repeats > 1}
 
@@ -146,6 +146,6 @@ def _after_collective(eqn: Eqn, splits: Splits) -> Splits:
     params = eqn.params
     names: list[Any] = jax.tree.leaves(params.get("axis_name", params.get("axes", ())))
     if (axis := params.get("scatter_dimension", params.get("split_axis"))) is not None:
-        return {**_without(splits, names), **dict.fromkeys(names, Place(axis))}
+        return {**_without(splits, names), **dict.fromkeys(names, Edge(axis))}
     whole = (Nature.GATHER_SHARDS, Nature.SUM_SHARDS, Nature.EXTREME_SHARDS)
     return _without(splits, names) if nature_of(eqn) in whole else splits

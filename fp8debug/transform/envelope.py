@@ -49,7 +49,7 @@ def run(
     """One pass. A backward one holds no weight that is measured."""
 
     def head(start: Jaxpr, given: Sequence[Any], path: Path) -> Result:
-        def under(gates: Gates) -> Result:
+        def under(gates: Gates) -> tuple[list[Any], jax.Array]:
             outputs, measured = watched.run(start, given, when.step, gates, at=path)
             weights = [None if at else inputs[i] for i in watched.weight_inputs]
             words = watched.pack(watched.completed(measured), members(weights))
