@@ -47,6 +47,18 @@ def te():
     return te_on_cpu.te
 
 
+def forget_the_gpu(te):
+    """Transformer Engine caches what follows from the capability, in functions and in methods."""
+    modules = te.quantize.device_utils, te.quantize.scaling_modes
+    named = [value for module in modules for value in vars(module).values()]
+    methods = [
+        value for owner in named if isinstance(owner, type) for value in vars(owner).values()
+    ]
+    kind = type(te.quantize.get_device_compute_capability)
+    for cached in (value for value in named + methods if isinstance(value, kind)):
+        cached.cache_clear()
+
+
 @pytest.fixture
 def under(te, monkeypatch):
     """Enters a recipe, or none, for the rest of the test."""
@@ -55,8 +67,7 @@ def under(te, monkeypatch):
     def enter(recipe, capability=100, kernels=True):
         monkeypatch.setenv("NVTE_JAX_CUSTOM_CALLS", str(kernels))
         monkeypatch.setattr(te_on_cpu.extension, "capability", capability)
-        te.quantize.get_device_compute_capability.cache_clear()
-        te.quantize.is_fp8_gemm_with_all_layouts_supported.cache_clear()
+        forget_the_gpu(te)
         jax.clear_caches()
         made = recipe and getattr(te_on_cpu.recipes, RECIPES[recipe])()
         stack.enter_context(te.autocast(bool(recipe), made, te.MeshResource()))
