@@ -16,9 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.experimental import multihost_utils
-from jax.ref import AbstractRef
 
-from fp8debug.ir.program import Input, Program
+from fp8debug.ir.program import Input, Program, is_ref
 from fp8debug.messages import nearest
 
 T = TypeVar("T")
@@ -44,8 +43,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def _has_kind(value: Any, kind: Any) -> bool:
-    is_ref = isinstance(value, jax.Ref | AbstractRef)
-    return not is_ref and hasattr(value, "dtype") and jnp.issubdtype(value.dtype, kind)
+    return not is_ref(value) and hasattr(value, "dtype") and jnp.issubdtype(value.dtype, kind)
 
 
 def spans_processes(array: object) -> TypeGuard[jax.Array]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import jax
 import numpy as np
 
-from fp8debug import compat
 from fp8debug.analysis.replay import Subject, canonical
 from fp8debug.analysis.rounding.evaluate import Arrays
 from fp8debug.ir import primitives, values, walker
@@ -124,9 +123,7 @@ def with_gradient(program: Program, weights: Sequence[int]) -> Program:
     def both(*inputs: jax.Array) -> list[jax.Array]:
         def loss(chosen: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
             placed = dict(enumerate(inputs)) | dict(zip(weights, chosen, strict=True))
-            outputs = walker.walk(
-                program.jaxpr, [*placed.values()], lambda _, eqn, xs: compat.bind(eqn, xs)
-            )
+            outputs = walker.evaluate(program.jaxpr, [*placed.values()])
             return outputs[0], outputs
 
         gradients, outputs = jax.grad(loss, has_aux=True)([inputs[i] for i in weights])

@@ -163,7 +163,7 @@ class _Judge:
         @jax.jit
         def whole(consts: Arrays, inputs: Arrays) -> Arrays:
             jaxpr = compat.closed(program.jaxpr, consts)
-            return walker.walk(jaxpr, inputs, lambda _, eqn, xs: compat.bind(eqn, xs))
+            return walker.evaluate(jaxpr, inputs)
 
         eager = replay(self.subject, recorder := _Recorder())
         tested = whole(program.jaxpr.consts, program.inputs)
