@@ -140,7 +140,7 @@ def peers(batch: int, rounds: int) -> None:
     """The answers of jax_debug_nans and checkify on the cases of the tests."""
     from jax.experimental import checkify
 
-    from tests.analysis.test_nonfinite import CASES
+    from tests.debug.test_nonfinite import CASES
 
     for name, (fn, args, _) in list(CASES.items())[:12]:
         args = jax.tree.map(jnp.asarray, args)

@@ -19,8 +19,8 @@ import numpy as np
 import pretrained
 
 import fp8debug as fd
-from fp8debug.analysis.sensitivity import exact, subject
 from fp8debug.display import Table
+from fp8debug.planning.sensitivity import exact, subject
 
 BUDGET, NAMES = 0.1, [None, "mxfp8", "nvfp4"]
 

@@ -20,8 +20,8 @@ from scipy.stats import spearmanr
 from timing import race
 
 import fp8debug as fd
-from fp8debug.analysis.sensitivity import causes, exact, subject
-from fp8debug.analysis.sensitivity.estimate import Question, estimator
+from fp8debug.planning.sensitivity import causes, exact, subject
+from fp8debug.planning.sensitivity.estimate import Question, estimator
 
 NAMES = ("fp8_current_scaling", "mxfp8", "nvfp4")
 RECIPES = tuple(map(fd.recipe, NAMES))

@@ -3,33 +3,34 @@
 The types that functions return are here for annotations. Their constructors are not public.
 """
 
-from fp8debug.analysis.diagnosis.api import diagnose
-from fp8debug.analysis.float16.autocast import autocast
-from fp8debug.analysis.float16.range_report import RangeReport, RangeWarning
-from fp8debug.analysis.float16.ranges import check_range
-from fp8debug.analysis.float16.weights import cast_weights
-from fp8debug.analysis.inputs import load_inputs, random_inputs
-from fp8debug.analysis.nonfinite.api import NonFiniteOrigin, find_nonfinite
-from fp8debug.analysis.nonfinite.guard import NonFiniteError, guard
-from fp8debug.analysis.nonfinite.trace import Trace, trace_ops
-from fp8debug.analysis.plan.api import plan
-from fp8debug.analysis.plan.result import Plan, load_plan
-from fp8debug.analysis.rounding.accuracy import check_accuracy
-from fp8debug.analysis.rounding.agreement import Accuracy
-from fp8debug.analysis.sensitivity.api import sensitivity
-from fp8debug.analysis.sensitivity.result import Sensitivity
+from fp8debug.checkpoints.casting import cast_weights
 from fp8debug.config.dumps import Dump, load_dump
 from fp8debug.config.kernels import Kernel
 from fp8debug.config.rules import Config, Inspect, Quantize, Watch
 from fp8debug.config.yaml_reader import load_config
 from fp8debug.config.yaml_writer import to_yaml
+from fp8debug.debug.accuracy.agreement import Accuracy
+from fp8debug.debug.accuracy.api import check_accuracy
+from fp8debug.debug.diagnosis.api import diagnose
+from fp8debug.debug.float16.autocast import autocast
+from fp8debug.debug.float16.range_report import RangeReport
+from fp8debug.debug.float16.ranges import check_range
+from fp8debug.debug.inputs import load_inputs, random_inputs
+from fp8debug.debug.nonfinite.api import NonFiniteOrigin, find_nonfinite
+from fp8debug.debug.nonfinite.guard import NonFiniteError, guard
+from fp8debug.debug.nonfinite.trace import Trace, trace_ops
 from fp8debug.findings import Finding, Findings
-from fp8debug.matmuls.sites import Sites
+from fp8debug.messages import RangeWarning
 from fp8debug.numerics.quantized import QuantizedArray
 from fp8debug.numerics.recipes import Recipe, Scheme, recipe
 from fp8debug.numerics.record import Record, merge
 from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.tensors import fake_quantize, implementation_for, quantize, stats
+from fp8debug.planning.plan.api import plan
+from fp8debug.planning.plan.result import Plan, load_plan
+from fp8debug.planning.sensitivity.api import sensitivity
+from fp8debug.planning.sensitivity.result import Sensitivity
+from fp8debug.program.matmuls.sites import Sites
 from fp8debug.report.diff import Comparison, diff_runs
 from fp8debug.report.writer import write_report
 from fp8debug.runs.prefix import prefixed
@@ -37,8 +38,8 @@ from fp8debug.runs.reader import load_run
 from fp8debug.runs.run import Run
 from fp8debug.runs.sinks import MetricWriter, Tee, TELogWriter, TensorBoardWriter, flatten
 from fp8debug.runs.writer import RunWriter
-from fp8debug.transform.api import collect, init_scaling, instrument, sites, value_and_grad
-from fp8debug.transform.snapshot import Snapshot
+from fp8debug.watch.api import collect, init_scaling, instrument, sites, value_and_grad
+from fp8debug.watch.snapshot import Snapshot
 
 __all__ = [
     "Accuracy",

@@ -1,7 +1,8 @@
 """How results show themselves: as text in a terminal, and as HTML in a notebook."""
 
+import contextlib
 import html
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from fp8debug.messages import printable
 
@@ -66,3 +67,17 @@ class Displayed:
         parts = (part.html() if isinstance(part, Table) else line(part) for part in self._parts())
         # The classes keep MathJax from reading a layer's name as a formula.
         return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: float, is_wanted: bool = True) -> Iterator[Callable[..., None]]:
+    """Yields what to call with each amount done. It shows in a terminal or a notebook alone."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    is_shown = is_wanted and (console.is_terminal or console.is_jupyter)
+    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=not is_shown)
+    with bar:
+        task = bar.add_task(title, total=total)
+        yield lambda amount=1: bar.advance(task, amount)

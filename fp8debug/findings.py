@@ -5,7 +5,7 @@ import html
 import os
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple, overload
+from typing import overload
 
 from fp8debug.files import stored
 from fp8debug.messages import printable
@@ -25,16 +25,49 @@ _PAGE = """<!doctype html>
 """
 
 
-class Place(NamedTuple):
-    layer: str
-    tensor: str
-    since: str
-    figure: str
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Place:
+    """Where a fault shows: in a run, a call or a checkpoint. What does not apply stays empty."""
+
+    layer: str | None = None
+    tensor: str = ""
+    source: str | None = None
+    argument: str | None = None
+    step: int | None = None
+    since: str = ""
+
+    @property
+    def where(self) -> str:
+        """The place in words."""
+        tensor = " ".join(filter(None, [self.layer, self.tensor]))
+        if self.layer and (self.source or self.argument):  # Beside those, a bare name is obscure.
+            tensor = f"layer {tensor}"
+        since = self.since and f"from {self.since}"
+        return ", ".join(filter(None, [self.source, self.argument, tensor, since]))
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Finding:
-    """One fault, at the place that shows it first or worst.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Measure:
+    """How large a fault is."""
+
+    stat: str = ""
+    size: float | None = None
+    limit: float | None = None
+    size_without: float | None = None
+    is_bound: bool = False
+    is_what_if: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Occurrence(Measure, Place):
+    """A fault as one place shows it."""
+
+    detail: str = ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Finding(Occurrence):
+    """One fault: the place that shows it first or worst, its measure there, and its cure.
 
     A run's finding is about a `tensor` of a `layer`, since some `step`. A call's finding has a
     `source`, an `argument` and a `layer`, each of which is None where there is none.
@@ -51,7 +84,7 @@ class Finding:
         is_what_if: Whether it is about a recipe that was measured and is not in use.
         stat: What was measured.
         limit: The threshold that `stat` passed, if there is one.
-        others: The further places that show the same fault.
+        others: The further places that show the same fault, each with its own measure.
         source: The line of your code, as `file.py:12`.
         argument: The path of an argument, such as `args[0]['w']`.
         size: The size of a call's fault, as a fraction. `stat` says of what.
@@ -60,36 +93,19 @@ class Finding:
     """
 
     kind: str
-    layer: str | None
-    tensor: str
-    step: int | None
-    since: str
     title: str
-    detail: str
     remedy: str
-    is_what_if: bool
-    stat: str
-    limit: float | None
-    others: tuple[Place, ...]
-    source: str | None = None
-    argument: str | None = None
-    size: float | None = None
-    size_without: float | None = None
-    is_bound: bool = False
+    others: tuple[Occurrence, ...] = ()
 
     def __repr__(self) -> str:
         return "\n".join(map(_wrapped, self._paragraphs()))
 
     def _paragraphs(self) -> list[str]:
         what_if = " (what-if)" if self.is_what_if else ""
-        tensor = " ".join(filter(None, [self.layer, self.tensor]))
-        if self.layer and (self.source or self.argument):  # Beside those, a bare name is obscure.
-            tensor = f"layer {tensor}"
-        since = self.since and f"from {self.since}"
-        place = ", ".join(filter(None, [self.source, self.argument, tensor, since]))
-        lines = [": ".join(filter(None, [self.title + what_if, place])), self.detail]
+        lines = [": ".join(filter(None, [self.title + what_if, self.where])), self.detail]
         if self.others:
-            named = ", ".join(f"{p.layer} {p.tensor}".strip() for p in self.others[:3])
+            names = (p.argument or f"{p.layer or ''} {p.tensor}".strip() for p in self.others[:3])
+            named = ", ".join(name or "another place" for name in names)
             more = f" and {len(self.others) - 3:,} more" if len(self.others) > 3 else ""
             lines.append(f"Also in {named}{more}.")
         return [*lines, f"Try: {self.remedy}"]

@@ -8,6 +8,13 @@ _FORMAT = re.compile(r"(mx|nv)?(fp|bf|nf|int)(4|6|8|16|32|(?![a-z]))")
 _SHOWN = 20
 
 
+class RangeWarning(UserWarning):
+    """A value lies beyond the range of a dtype. `check_range` and `cast_weights` warn with it.
+
+    To make it an error, use `warnings.simplefilter("error", fd.RangeWarning)`.
+    """
+
+
 def nearest(word: object, valid: Iterable[str]) -> str:
     """A sentence that offers the valid names closest to `word`."""
     word, valid = str(word), list(dict.fromkeys(valid))

@@ -16,14 +16,14 @@ import jax
 import numpy as np
 
 import fp8debug as fd
-from fp8debug.analysis.rounding.accuracy import compiled_against_eager
+from fp8debug.debug.accuracy.api import compiled_against_eager
 from fp8debug.display import as_text
 from fp8debug.files import stored
 from fp8debug.files.stored import Location, locate
-from fp8debug.ir.values import from_each_process
 from fp8debug.messages import check_name, nearest
 from fp8debug.names import LayerId
 from fp8debug.numerics.record import Record
+from fp8debug.program.ir.values import from_each_process
 from fp8debug.runs.arguments import each_record
 
 __all__ = [

@@ -16,9 +16,9 @@ SOURCES = {
     for path in sorted((ROOT / package).rglob("*.py"))
 }
 # Each may import only those after it.
-LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "report", "analysis"]
-LAYERS += ["findings", "runs", "transform", "matmuls", "ir", "config", "files", "numerics"]
-LAYERS += ["names", "display", "messages", "compat", "pallas_kernels"]
+LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "report", "runs"]
+LAYERS += ["checkpoints", "planning", "debug", "findings", "watch", "program", "config", "files"]
+LAYERS += ["numerics", "names", "display", "messages", "compat", "pallas_kernels"]
 
 
 def imported(tree):

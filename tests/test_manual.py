@@ -28,10 +28,10 @@ SCRIPTS = {
 RUN_BY = {
     "gpt2_model.py": "examples/gpt2.py",
     "gpt2_plan.py": "examples/gpt2.py",
-    "gpt2_train.py": "tests/transform/test_main_job.py",
+    "gpt2_train.py": "tests/watch/test_main_job.py",
     "t5_model.py": "examples/t5_float16.py",
     "maxtext_train.py": "tests/frameworks/test_maxtext.py",
-    "test_numerics.py": "tests/plugin/test_plugin.py",
+    "test_numerics.py": "tests/test_pytest_plugin.py",
     "debug.yaml": "tests/config/test_writing.py",
 }
 

@@ -39,7 +39,7 @@ def _span(text: str) -> range:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fp8debug.analysis.float16.ranges import float_dtype
+    from fp8debug.numerics.arguments import float_dtype
 
     dtype = None if arguments.range is None else float_dtype(arguments.range)
     found: dict[str, Any] = {}
@@ -71,8 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _plain(value: Any) -> Any:
     """As strict JSON holds it: NaN and Inf become the strings "nan" and "inf"."""
-    from fp8debug.analysis.float16.range_report import RangeReport
-    from fp8debug.analysis.nonfinite.trace import Trace
+    from fp8debug.debug.float16.range_report import RangeReport
+    from fp8debug.debug.nonfinite.trace import Trace
 
     if isinstance(value, RangeReport):
         names = ("dtype", "limit", "first", "peak", "excused", "flushes", "loss_scales", "layers")

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from fp8debug.config.rules import Config, Watch
-from fp8debug.transform.api import instrument
-from fp8debug.transform.delivery import Sink
+from fp8debug.watch.api import instrument
+from fp8debug.watch.delivery import Sink
 
 VOCABULARY, WIDTH, OUTLIER_CHANNEL, FINAL_GAIN = 64, 64, 7, 1e5
 

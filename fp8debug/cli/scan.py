@@ -14,9 +14,9 @@ from fp8debug.display import Table, as_text
 from fp8debug.messages import check_name, plural, typed
 
 if TYPE_CHECKING:
-    from fp8debug.analysis.checkpoints.audit import CheckpointAudit
-    from fp8debug.analysis.checkpoints.pairing import StoredWeight
-    from fp8debug.analysis.checkpoints.weight_audit import Audited
+    from fp8debug.checkpoints.audit import CheckpointAudit
+    from fp8debug.checkpoints.pairing import StoredWeight
+    from fp8debug.checkpoints.weight_audit import Audited
 
 JSON_VERSION = 2
 RECIPES = ("fp8_current_scaling", "fp8_block_scaling", "mxfp8", "nvfp4")
@@ -52,11 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fp8debug.analysis.checkpoints.audit import audit_checkpoint
-    from fp8debug.analysis.checkpoints.axes import StatedAxes
-    from fp8debug.analysis.checkpoints.weight_audit import Questions
-    from fp8debug.analysis.float16.weights import weight_dtype
-    from fp8debug.files.checkpoints import open_checkpoint
+    from fp8debug.checkpoints.audit import audit_checkpoint
+    from fp8debug.checkpoints.axes import StatedAxes
+    from fp8debug.checkpoints.casting import weight_dtype
+    from fp8debug.checkpoints.folders import open_checkpoint
+    from fp8debug.checkpoints.weight_audit import Questions
 
     dtype, recipes = weight_dtype(arguments.dtype), _recipes(arguments)
     axes = [StatedAxes.parse(text) for text in arguments.axes]

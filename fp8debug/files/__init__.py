@@ -1,1 +1,1 @@
-"""Checkpoints, and the one way to write a stored file."""
+"""Paths and URLs, and the one way to write a stored file."""

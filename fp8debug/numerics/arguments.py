@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fp8debug.numerics.recipes import AnyRecipe, is_delayed
 from fp8debug.numerics.rounding import INPUT_DTYPES
@@ -36,3 +37,12 @@ def check_scale(scale: Any, recipe: AnyRecipe) -> None:
     known = not isinstance(scale, jax.Array)
     if np.size(scale) != 1 or (known and not 0 < np.ravel(scale)[0] < np.inf):
         raise ValueError(f"scale must be one positive, finite number, not {scale!r}.")
+
+
+def float_dtype(dtype: DTypeLike | None) -> np.dtype:
+    try:
+        if dtype is not None and jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"{dtype!r} is not a float dtype, such as float16, bfloat16 or float8_e4m3fn.")

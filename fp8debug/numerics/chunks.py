@@ -15,7 +15,7 @@ from jax import lax
 
 from fp8debug import compat
 from fp8debug.numerics import rounding
-from fp8debug.numerics.survey import Source, Survey
+from fp8debug.numerics.summarizer import Source, Summarizer
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.summary import AMAX, Summarize
 from pallas_kernels.tile import covering
@@ -25,17 +25,17 @@ from pallas_kernels.xla_tile import CpuTile
 _WIDTH, _SMALL_CHUNK = 1024, 2**14
 
 
-def suits(x: jax.Array, survey: Survey) -> bool:
-    if not compat.is_eager() or survey.impl != "auto" or list(survey.passes) != [Source()]:
+def suits(x: jax.Array, summarizer: Summarizer) -> bool:
+    if not compat.is_eager() or summarizer.impl != "auto" or list(summarizer.passes) != [Source()]:
         return False
-    height, width = covering(survey.passes[Source()].blocks)
+    height, width = covering(summarizer.passes[Source()].blocks)
     is_on_host = [device.platform for device in x.devices()] == ["cpu"]
-    return is_on_host and height == 1 and math.gcd(survey.shape[2], _WIDTH) % width == 0
+    return is_on_host and height == 1 and math.gcd(summarizer.shape[2], _WIDTH) % width == 0
 
 
-def measure(x: jax.Array, scale: object, survey: Survey) -> np.ndarray:
-    """What `Survey.measure` gives."""
-    body, numbers = survey.passes[Source()], np.asarray(x).reshape(-1)
+def measure(x: jax.Array, scale: object, summarizer: Summarizer) -> np.ndarray:
+    """What `Summarizer.measure` gives."""
+    body, numbers = summarizer.passes[Source()], np.asarray(x).reshape(-1)
     size = CPU_TILE if numbers.size > CPU_TILE // 2 else _SMALL_CHUNK
 
     def over_chunks(body: Summarize, amax: jax.Array | np.ndarray) -> jax.Array:

@@ -47,7 +47,7 @@ class Statistic:
 
 @dataclasses.dataclass(frozen=True)
 class Definition:
-    """`partial` takes a `survey.Totals`, and runs on the device or on the host."""
+    """`partial` takes a `summarizer.Totals`, and runs on the device or on the host."""
 
     terms: tuple[str, ...]
     partial: Callable[[Any], Partial]

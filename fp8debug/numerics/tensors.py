@@ -15,7 +15,7 @@ from fp8debug.numerics.partials import KINDS
 from fp8debug.numerics.quantized import QuantizedArray, quantized
 from fp8debug.numerics.recipes import AnyRecipe, Method
 from fp8debug.numerics.statistics import Statistic
-from fp8debug.numerics.survey import Survey, method_for
+from fp8debug.numerics.summarizer import Summarizer, method_for
 from fp8debug.numerics.view import View
 from pallas_kernels import dispatch
 from pallas_kernels.casting import RoundTripBody
@@ -162,16 +162,16 @@ def stats(
     items = tuple((r, method_for(r, tensor, own, recipe is not None)) for r in requests)
     if any(method and method.rotated for _, method in items):
         storage.check_rotatable(view.shape(x.shape)[1])
-    survey = _survey(items, view, view.shape(x.shape), implementation)
-    found = (_finished_on_host if chunks.suits(x, survey) else _finished)(x, scale, survey)
+    summarizer = _survey(items, view, view.shape(x.shape), implementation)
+    found = (_finished_on_host if chunks.suits(x, summarizer) else _finished)(x, scale, summarizer)
     return {s.name: _own(s, x) if isinstance(s, Statistic) else found[s.name] for s in parsed}
 
 
-_survey = functools.lru_cache(256)(Survey)  # It plans its passes once.
+_survey = functools.lru_cache(256)(Summarizer)  # It plans its passes once.
 
 
-def _finished_on_host(x: jax.Array, scale: Any, survey: Survey) -> dict[str, jax.Array]:
-    partials = survey.read(chunks.measure(x, scale, survey))
+def _finished_on_host(x: jax.Array, scale: Any, summarizer: Summarizer) -> dict[str, jax.Array]:
+    partials = summarizer.read(chunks.measure(x, scale, summarizer))
     with np.errstate(over="ignore"):
         found = {name: np.float32(partial.value()) for name, partial in partials.items()}
     return jax.device_put(found, x.sharding if x.committed else None)
@@ -198,8 +198,8 @@ def _own(statistic: Statistic, x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 @usual_promotion()
-def _finished(x: jax.Array, scale: Any, survey: Survey) -> dict[str, jax.Array]:
-    partials = survey.read(survey.measure(x, rounding.settings(scale)), jnp)
+def _finished(x: jax.Array, scale: Any, summarizer: Summarizer) -> dict[str, jax.Array]:
+    partials = summarizer.read(summarizer.measure(x, rounding.settings(scale)), jnp)
     return {name: KINDS[kind].finish(jnp, *values) for name, (kind, values) in partials.items()}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fp8debug.findings import Finding, Findings, Place
+from fp8debug.findings import Finding, Findings, Occurrence
 from fp8debug.numerics.statistics import HARM
 from fp8debug.report import coverage, limits
 from fp8debug.report.checks import growth, nonfinite, quantization, zeros
@@ -119,7 +119,15 @@ def _finding(timeline: Timeline, fault: Sequence[Symptom], harm: _Harm) -> Findi
             detail += (
                 f" By harm, the layer ranks {layers.index(series.layer) + 1} of {len(layers)}."
             )
-    others = (Place(s.series.layer, s.series.tensor, timeline.when(s.row), s.figure) for s in rest)
+    others = (
+        Occurrence(
+            layer=s.series.layer,
+            tensor=s.series.tensor,
+            since=timeline.when(s.row),
+            detail=s.figure,
+        )
+        for s in rest
+    )
     return Finding(
         kind=lead.kind,
         layer=series.layer,

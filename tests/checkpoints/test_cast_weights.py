@@ -8,7 +8,7 @@ from devices import make_mesh
 from flax import nnx
 
 import fp8debug as fd
-from fp8debug.analysis.float16.weights import damage_of
+from fp8debug.checkpoints.casting import damage_of
 
 both_kinds = pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
 

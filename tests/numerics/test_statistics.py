@@ -12,7 +12,7 @@ from reference import E4M3, cast, mxfp8, normal
 
 import fp8debug as fd
 from fp8debug.numerics import rounding, statistics
-from fp8debug.numerics.survey import Survey, method_for
+from fp8debug.numerics.summarizer import Summarizer, method_for
 from fp8debug.numerics.view import View
 from pallas_kernels import xla_shell
 from pallas_kernels.summary import Summarize
@@ -32,8 +32,8 @@ def record(x, names, recipe="fp8_current_scaling", scale=None, constant=False):
     own = fd.recipe(recipe) if isinstance(recipe, str) else recipe
     items = tuple((r, method_for(r, "activation", own, True)) for r in map(statistics.parse, names))
     view = View.of(x.ndim)
-    survey = Survey(items, view, view.shape(x.shape))
-    partials = survey.read(np.asarray(survey.measure(x, rounding.settings(scale))))
+    summarizer = Summarizer(items, view, view.shape(x.shape))
+    partials = summarizer.read(np.asarray(summarizer.measure(x, rounding.settings(scale))))
     return fd.Record(0, "layer", "activation", partials, x.size, constant=constant)
 
 

@@ -10,7 +10,7 @@ from scipy.stats import spearmanr
 
 import fp8debug as fd
 from examples.gpt2_model import load, next_token_loss
-from fp8debug.analysis.sensitivity import exact, subject
+from fp8debug.planning.sensitivity import exact, subject
 
 pytestmark = pytest.mark.network
 REFERENCE = json.loads((Path(__file__).parents[2] / "examples/real_models.json").read_text())[

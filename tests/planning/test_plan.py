@@ -14,10 +14,10 @@ from jax import lax
 from reference import normal
 
 import fp8debug as fd
-from fp8debug.analysis.plan import qwix_rules, search
-from fp8debug.analysis.plan.layers import Layer
-from fp8debug.analysis.plan.result import Plan
-from fp8debug.analysis.sensitivity.result import Sensitivity
+from fp8debug.planning.plan import qwix_rules, search
+from fp8debug.planning.plan.layers import Layer
+from fp8debug.planning.plan.result import Plan
+from fp8debug.planning.sensitivity.result import Sensitivity
 
 FP8 = "fp8_current_scaling"
 CASTS = {None: lambda x: x, "bf16": lambda x: x.astype(jnp.bfloat16), FP8: reference.current}

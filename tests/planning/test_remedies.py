@@ -14,7 +14,7 @@ from jax import lax
 from reference import E2M1, E4M3, cast, normal
 
 import fp8debug as fd
-from fp8debug.analysis.sensitivity import compiling
+from fp8debug.planning.sensitivity import compiling
 
 SERVED = "nvfp4_serving"
 ALL = ["centering", "smoothing", "rotation", "scale_search", "gptq"]

@@ -1,1 +1,0 @@
-"""One-off questions about a function: non-finite values, range, accuracy and harm."""

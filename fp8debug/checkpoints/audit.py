@@ -1,0 +1,140 @@
+"""The audit of a whole checkpoint: each weight, then what only the weights together show."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from fp8debug.checkpoints import faults, original, siblings
+from fp8debug.checkpoints.faults import Fault
+from fp8debug.checkpoints.folders import Checkpoint, LeftOut
+from fp8debug.checkpoints.layouts import FP8
+from fp8debug.checkpoints.pairing import Contents, StoredWeight, contents_of
+from fp8debug.checkpoints.tensor_files import Stored
+from fp8debug.checkpoints.weight_audit import Audited, Questions, audit_weight
+from fp8debug.messages import plural
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointAudit:
+    weights: Sequence[Audited]  # worst first
+    faults: Sequence[Fault]  # all of them: also of scales and tensors that have no weight
+    skipped: Sequence[Stored]
+    left_out: Sequence[LeftOut]
+    notes: Sequence[str]
+
+
+def audit_checkpoint(
+    checkpoint: Checkpoint,
+    questions: Questions,
+    against: Checkpoint | None = None,
+    progress: Callable[[Sequence[StoredWeight]], Iterable[StoredWeight]] = iter,
+) -> CheckpointAudit:
+    models = [contents_of(model) for model in checkpoint.models]
+    weights = [weight for model in models for weight in model.weights]
+    for pattern, _ in questions.axes:
+        if not any(pattern.search(weight.name) for weight in weights):
+            raise ValueError(f"--axes {pattern.pattern!r} matches no weight. --all lists them.")
+    left_out = [*checkpoint.left_out, *(item for model in models for item in model.left_out)]
+    others = [fault for model in models for fault in _of_lone_scales(model)]
+    sources = {}
+    if against and weights:
+        sources, lost, uncompared = _originals(checkpoint, weights, against)
+        others, left_out = others + lost, left_out + uncompared
+
+    audits = {w.name: audit_weight(w, questions, sources.get(w.name)) for w in progress(weights)}
+    unlike = collections.defaultdict[str, list[Fault]](list)
+    for model in models:
+        members = (audits[weight.name] for weight in model.weights)
+        family = (siblings.Sibling(m.weight, m.rms, m.input_scale) for m in members)
+        for fault in siblings.of_siblings(family):
+            unlike[fault.tensor].append(fault)
+    audited = [_concluded(audit, unlike[name]) for name, audit in audits.items()]
+    audited.sort(key=_severity, reverse=True)
+    return CheckpointAudit(
+        weights=audited,
+        faults=[*(fault for audit in audited for fault in audit.faults), *others],
+        skipped=[tensor for model in models for tensor in model.skipped],
+        left_out=left_out + [LeftOut(a.weight.name, a.unchecked) for a in audited if a.unchecked],
+        notes=[*_notes(checkpoint, models, audited, bool(against)), *_if_swapped(audited, sources)],
+    )
+
+
+def _of_lone_scales(model: Contents) -> Iterator[Fault]:
+    for scale in model.orphans:
+        yield Fault(scale.name, "missing_weight", "it is a scale, and its weight is missing")
+    for scale in model.scales:
+        yield from faults.of_scale(scale.name, scale)
+
+
+def _originals(
+    checkpoint: Checkpoint, weights: Sequence[StoredWeight], against: Checkpoint
+) -> tuple[dict[str, StoredWeight], list[Fault], list[LeftOut]]:
+    """Each weight's original, the originals that have no weight, and what is not compared."""
+    originals = [weight for model in against.models for weight in contents_of(model).weights]
+    sources = original.match(weights, originals)
+    if not sources:
+        theirs = repr(originals[0].key) if originals else "no weight"
+        raise ValueError(
+            f"No weight of {checkpoint.path} has one original of its name in {against.path}: the "
+            f"first has {weights[0].key!r}, and the second {theirs}. Pass the model that was "
+            "quantized."
+        )
+    present = {w.key for w in weights} | {
+        key for model in checkpoint.models for key in model.tensors
+    }
+    lost = [
+        Fault(source.name, "missing_weight", "it is in the original, and missing here")
+        for source in originals
+        if source.key not in present and not checkpoint.is_one_shard
+    ]
+    reason = "not compared, since the original has no single readable weight of that name"
+    return sources, lost, [LeftOut(w.name, reason) for w in weights if w.name not in sources]
+
+
+def _concluded(audit: Audited, unlike: Sequence[Fault]) -> Audited:
+    found = [*audit.faults, *unlike]
+    if audit.agrees_with_its_original:
+        found = [fault for fault in found if fault.kind not in faults.SUSPICIONS]
+    return dataclasses.replace(audit, faults=tuple(found))
+
+
+def _severity(audit: Audited) -> tuple[float, ...]:
+    damage = audit.damage
+    real = -audit.error.sqnr_db if audit.error else math.inf if audit.faults else -math.inf
+    noise = max((-stats["sqnr_db"] for stats in audit.recipes.values()), default=-math.inf)
+    counts = (damage.nonfinite, damage.saturated) if damage else (math.inf, math.inf)
+    is_quantized = audit.weight.layout is not None
+    return real, bool(audit.faults), *counts, is_quantized, noise, damage.amax if damage else 0
+
+
+def _notes(
+    checkpoint: Checkpoint, models: Sequence[Contents], audits: Sequence[Audited], compared: bool
+) -> Iterator[str]:
+    """How the checkpoint was understood, and what a clean result does not rule out."""
+    weights = [audit.weight for audit in audits]
+    layouts = collections.Counter(weight.layout.name for weight in weights if weight.layout)
+    if layouts:
+        counted = ", ".join(f"{count:,} {name}" for name, count in layouts.items())
+        configs = ", ".join(dict.fromkeys(str(m.config.path) for m in models if m.config))
+        basis = f"going by {configs}" if configs else "going by shapes, with no config"
+        yield f"Quantized weights, audited with their scales: {counted} ({basis})."
+    if dead := sum(audit.dead_blocks or 0 for audit in audits):
+        yield f"All zeros: {dead:,} {plural('block', dead)}."
+    if bare := [w.name for w in weights if not w.layout and w.stored.dtype in FP8]:
+        yield f"FP8 with no scale, taken as stored: {len(bare):,} (first: {bare[0]})."
+    if lone := [scale.name for model in models for scale in model.scales]:
+        yield f"Scales checked alone, and applied to nothing: {len(lone):,} (first: {lone[0]})."
+    if checkpoint.is_one_shard:
+        yield "This file is one shard of several. What it lacks may be in another: scan the folder."
+    if layouts and not compared:
+        yield "A weight can look sane and still be wrong. --against ORIGINAL measures its error."
+
+
+def _if_swapped(audits: Sequence[Audited], sources: Mapping[str, StoredWeight]) -> Iterator[str]:
+    differing = (a.weight for a in audits if a.error and not a.agrees_with_its_original)
+    if any(sources[weight.name].layout and not weight.layout for weight in differing):
+        yield (
+            "The original is quantized where this checkpoint is not. If they are the wrong way "
+            "round, the order is: scan QUANTIZED --against ORIGINAL."
+        )

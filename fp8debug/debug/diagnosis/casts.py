@@ -1,0 +1,236 @@
+"""Finds each cast to 8 bits or fewer, and measures what it clips and flushes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug.compat import Eqn
+from fp8debug.debug.diagnosis.examination import Gauge, main_operand
+from fp8debug.debug.diagnosis.readings import Readings
+from fp8debug.debug.rounding.evaluate import Arrays
+from fp8debug.program.casts import te_casts
+from fp8debug.program.ir.graph import Graph
+from fp8debug.program.ir.primitives import CLIPS, MATMULS, PARTS, Nature, named
+from fp8debug.program.ir.values import aval_of, is_float
+from fp8debug.program.ir.walker import Path
+from fp8debug.program.matmuls import te_gemms
+
+_LOUD = 1 / 8  # a row that comes this near to the tensor's largest value helps to set its scale
+_TINY = np.finfo(np.float32).tiny
+_ROUNDS, _ADDS = named(Nature.ROUND), named(Nature.ADD)
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueGrid:
+    """The values that a narrow dtype can hold."""
+
+    dtype: np.dtype
+    lowest: float
+    largest: float
+    coarse: float  # below this, few significant bits are left
+    ordinary: float  # the relative L2 error of a well-scaled cast
+    flush_limit: float  # the share of values that a healthy cast may flush
+
+    @classmethod
+    def of(cls, dtype: np.dtype) -> "ValueGrid | None":
+        if jnp.issubdtype(dtype, jnp.integer) and (info := jnp.iinfo(dtype)).bits <= 8:
+            return cls.of_integers(dtype, info.min, info.max)
+        if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize > 1:
+            return None
+        if not (real := jnp.finfo(dtype)).nmant:  # a format for scales, which are powers of two
+            return None
+        largest, limit = float(real.max), 0.25 if real.bits == 8 else 0.6
+        return cls(dtype, -largest, largest, float(real.tiny), 0.21 * float(real.eps), limit)
+
+    @classmethod
+    def of_integers(cls, dtype: np.dtype, lowest: float, largest: float) -> "ValueGrid":
+        ordinary = 0.027 if largest > 64 else max(0.12, 0.5 / largest)
+        return cls(dtype, lowest, largest, 4.0, ordinary, 0.6)
+
+    @property
+    def is_integer(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.integer)
+
+
+class Clipping(NamedTuple):
+    share: float = 0
+    error: float = 0  # relative L2, of the tensor
+    amax: float = 0  # of what was clipped
+    rms: float = 0  # of the tensor
+    bound: float = 0  # the upper one, if this is the operation that sets it
+
+
+class Flushing(NamedTuple):
+    share: float = 0  # of the nonzero elements
+    error: float = 0
+    coarse_share: float = 0
+    amax: float = 0
+    loud_rows: float = 0  # how many; then the first and the last, with leading axes flattened
+    first_loud: float = 0
+    last_loud: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class NarrowCast:
+    path: Path
+    dtype_grid: ValueGrid
+    clips: tuple[Gauge, ...]  # at the cast itself, and at each clip just before it
+    flush: Gauge  # at the operation that rounds
+    scaled: frozenset[Path]  # where its operand comes from, before it is clipped and rounded
+
+    @property
+    def gauges(self) -> list[Gauge]:
+        return [*self.clips, self.flush]
+
+    def grid(self, readings: Readings) -> ValueGrid:
+        """An int8 often holds codes of fewer bits, which its bound or its largest code shows."""
+        own, bound = self.dtype_grid, self.clipping(readings).bound
+        if not bound and math.isclose(self.flushing(readings).amax, 7, rel_tol=0.005):
+            bound = 7
+        is_narrower = own.is_integer and 1 <= bound < own.largest
+        return ValueGrid.of_integers(own.dtype, own.lowest, bound) if is_narrower else own
+
+    def clipping(self, readings: Readings) -> Clipping:
+        """At its worst iteration. The two sides of a clip add up."""
+        sides = [[Clipping(*map(float, r)) for r in readings.gauges[g]] for g in self.clips]
+        worst = [max(side, key=lambda c: c.error, default=Clipping()) for side in sides]
+        shares, errors, peaks, sizes, bounds = zip(*worst, strict=True)
+        # The second side meets a tensor that the first has made smaller.
+        error = math.hypot(*np.multiply(errors, sizes)) / (max(sizes) or 1)
+        return Clipping(sum(shares), error, max(peaks), max(sizes), max(bounds))
+
+    def flushing(self, readings: Readings) -> Flushing:
+        runs = [Flushing(*map(float, reading)) for reading in readings.gauges[self.flush]]
+        return max(runs, key=lambda run: run.share + run.error, default=Flushing())
+
+
+def find_casts(graph: Graph) -> Iterator[NarrowCast]:
+    for path, node in graph.nodes.items():
+        if te_casts.is_copy(node.eqn, te_casts.ROWWISE) and path in graph.live:
+            yield _in_kernel(path, node.eqn)
+        if node.name != "convert_element_type" or path not in graph.live:
+            continue
+        result = aval_of(node.eqn.outvars[0])
+        if not result.size or not (grid := ValueGrid.of(result.dtype)):
+            continue
+        steps = {step: graph.nodes[step] for step in _lead_up(graph, path, grid.is_integer)}
+        on_floats = [step for step, node in steps.items() if is_float(node.eqn.invars[0].aval)]
+        if not on_floats:
+            continue
+        first = [*steps][-1]
+        scaled = steps[first].operands[main_operand(graph, first)]
+        names = {graph.nodes[p].name for p in [*steps, *scaled] if p in graph.nodes}
+        has_zero_point = grid.is_integer and not names.isdisjoint(_ADDS)
+        read = functools.partial(_read_clipping, grid, has_zero_point)
+        clips = [
+            Gauge(step, functools.partial(read, node.name, main_operand(graph, step)))
+            for step, node in steps.items()
+            if node.name in CLIPS or step == path
+        ]
+        rounds = next((step for step in steps if steps[step].name in _ROUNDS), on_floats[0])
+        flush = Gauge(rounds, functools.partial(_read_flushing, grid))
+        yield NarrowCast(path, grid, tuple(clips), flush, scaled)
+
+
+def _in_kernel(path: Path, eqn: Eqn) -> NarrowCast:
+    """One of Transformer Engine's kernels scales, clips and rounds at once."""
+    grid = ValueGrid.of(aval_of(eqn.outvars[0]).dtype)
+    assert grid
+
+    def gauge(read: Callable[[Arrays, Arrays], jax.Array]) -> Gauge:
+        def read_scaled(inputs: Arrays, outputs: Arrays) -> jax.Array:
+            scaled = te_gemms.scaled(eqn, inputs, outputs)
+            return read([scaled], [outputs[0].reshape(scaled.shape)])
+
+        return Gauge(path, read_scaled)
+
+    clip = gauge(functools.partial(_read_clipping, grid, False, "", 0))
+    flush = gauge(functools.partial(_read_flushing, grid))
+    return NarrowCast(path, grid, (clip,), flush, frozenset([path]))
+
+
+def _lead_up(graph: Graph, path: Path, is_integer: bool) -> Iterator[Path]:
+    """The cast, then what clips, rounds and rearranges its operand, or adds a zero point to it."""
+    yield path
+    while len(sources := graph.nodes[path].operands[main_operand(graph, path)]) == 1:
+        (path,) = sources
+        if not (node := graph.nodes.get(path)):
+            return
+        if is_integer and node.name in _ADDS:
+            terms = graph.upstream(node.sources, lambda p: graph.nodes[p].name in PARTS | _ROUNDS)
+            if not any(graph.nodes[term].name in _ROUNDS for term in terms):
+                return
+        elif node.name not in PARTS | CLIPS | _ROUNDS:
+            return
+        if any(aval_of(atom).dtype.itemsize == 1 for atom in node.eqn.invars):  # an earlier cast
+            return
+        yield path
+
+
+def _finite(array: jax.Array) -> jax.Array:
+    array = jnp.asarray(array, jnp.float32)
+    return jnp.where(jnp.isfinite(array), array, 0)
+
+
+def _rms(array: jax.Array) -> jax.Array:
+    peak = jnp.maximum(abs(array).max(), _TINY)  # The squares themselves could overflow.
+    return peak * jnp.sqrt(((array / peak) ** 2).mean())
+
+
+def _relative(difference: jax.Array, array: jax.Array) -> jax.Array:
+    return _rms(difference) / jnp.maximum(_rms(array), _TINY)
+
+
+def _read_clipping(
+    grid: ValueGrid, has_zero_point: bool, name: str, operand: int, inputs: Arrays, outputs: Arrays
+) -> jax.Array:
+    array = _finite(inputs[operand])
+    if name in CLIPS:
+        kept = _finite(outputs[0])
+    else:  # An integer cast drops the fraction first.
+        kept = jnp.clip(array, grid.lowest - grid.is_integer, grid.largest + grid.is_integer)
+    # A bound near zero is the model's own, as a ReLU's is.
+    least = 0 if has_zero_point else 7 if grid.is_integer else grid.largest / 2
+    cut = jnp.where(abs(kept) >= min(least, grid.largest / 2), abs(array - kept), 0)
+    tensor = array - array.mean() if has_zero_point else array
+    upper = {"min": 1 - operand, "clamp": 2}.get(name)
+    bound = 0 if upper is None else _finite(inputs[upper]).max()
+    amax = jnp.where(cut > 0, abs(array), 0).max()
+    return jnp.stack([(cut > 0).mean(), _relative(cut, tensor), amax, _rms(tensor), bound])
+
+
+def _read_flushing(grid: ValueGrid, inputs: Arrays, outputs: Arrays) -> jax.Array:
+    array, kept = _finite(inputs[0]), _finite(outputs[0])
+    size, nonzero = abs(array), jnp.maximum((array != 0).sum(dtype=jnp.float32), 1)
+    is_coarse = (size > 0) & (size < grid.coarse)
+    flushed, coarse = (mask.sum(dtype=jnp.float32) for mask in (is_coarse & (kept == 0), is_coarse))
+    error = _relative(jnp.where(is_coarse, array - kept, 0), array)
+    loud = _loud_rows(array)[..., 0]
+    rows = jnp.arange(loud.size).reshape(loud.shape)
+    first, last = jnp.where(loud, rows, loud.size).min(), jnp.where(loud, rows, 0).max()
+    shares = flushed / nonzero, error, coarse / nonzero
+    return jnp.stack([*shares, size.max(), loud.sum(), first, last])
+
+
+def _loud_rows(array: jax.Array) -> jax.Array:
+    size = abs(jnp.atleast_1d(array))
+    return size.max(-1, keepdims=True) > _LOUD * size.max()
+
+
+def without_loud_rows(array: jax.Array) -> jax.Array:
+    return jnp.where(_loud_rows(array), 0, array)
+
+
+def may_be_padded(graph: Graph, cast: NarrowCast, readings: Readings) -> bool:
+    """Whether some rows set a scale, taken from the tensor itself, that is too coarse."""
+    seen, shape = cast.flushing(readings), aval_of(graph.nodes[cast.flush.path].eqn.invars[0]).shape
+    if seen.coarse_share < 0.25 or not 0 < seen.loud_rows < 0.9 * math.prod(shape[:-1]):
+        return False
+    before = graph.upstream([cast.path], lambda path: graph.nodes[path].name not in MATMULS)
+    return any(graph.nodes[path].name == "reduce_max" for path in before)

@@ -1,0 +1,180 @@
+"""`check_range`: would each value of a call, forward and backward, fit a narrower dtype?"""
+
+import collections
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from fp8debug.debug.checkable import check_checkable
+from fp8debug.debug.float16 import roles
+from fp8debug.debug.float16.range_report import OpRange, RangeReport
+from fp8debug.messages import RangeWarning
+from fp8debug.numerics.arguments import float_dtype
+from fp8debug.program.ir import values
+from fp8debug.program.ir.graph import ARGUMENT, Graph
+from fp8debug.program.ir.primitives import MATMULS, Nature, named
+from fp8debug.program.ir.tracing import trace
+from fp8debug.program.matmuls.leaves import Argnums
+from fp8debug.program.stepping import Observer, Step, Subject, replay
+
+_LEAST = -1074  # the exponent of the smallest float64
+_ARITHMETIC = named(Nature.ADD, Nature.SCALE)
+_CHOSEN = "the function chose float32 for it"
+
+
+def check_range(
+    fn: Callable[..., Any],
+    *args: Any,
+    dtype: DTypeLike = jnp.float16,
+    params_argnum: Argnums | None = 0,
+    params: Any = None,
+) -> RangeReport:
+    """Runs a function in its own precision, and holds every value against a dtype's range.
+
+    Args:
+        fn: The function. Pass `jax.grad` of a loss to see the backward pass and the safe loss
+            scales.
+        *args: Its arguments.
+        dtype: Any float dtype.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        A `RangeReport`, which `autocast` takes as `keep=`.
+
+    Warns:
+        RangeWarning: If a value that matters does not fit, or an output is not finite as it is.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> found = fd.check_range(lambda x: 100 * x, jnp.array([1.0, 500.0]))
+        >>> found.first, found.peak.primitive, found.peak.amax
+        (None, 'mul', 50000.0)
+    """
+    dtype = float_dtype(dtype)
+    program = trace(fn, args)
+    values.check_concrete(program, "check_range")
+    subject = Subject.of(program, params_argnum, params)
+    check_checkable(program.jaxpr, subject.graph)
+    meter = _RangeMeter(subject.graph, dtype, values.input_paths(program))
+    outputs = zip(values.output_paths(program), replay(subject, meter), strict=True)
+    nonfinite = tuple(path for path, array in outputs if not values.all_finite(array))
+    if not meter.rows:
+        raise ValueError("The function computes no float, so there is no range to check.")
+    report = RangeReport(dtype, tuple(meter.rows), nonfinite, census(meter.tags.values()))
+    if report.first or nonfinite:
+        warnings.warn(report.verdict, RangeWarning, stacklevel=2)
+    return report
+
+
+def census(tags: Iterable[roles.Tag]) -> tuple[tuple[tuple[str, str], int], ...]:
+    """Counts the operations whose number no change of batch alters."""
+    kinds = (tag[:2] for tag in tags if tag[0] in {*MATMULS, "exp", "log", "tanh", "rsqrt", "scan"})
+    return tuple(sorted(collections.Counter(kinds).items()))
+
+
+class _RangeMeter(Observer[Any]):
+    def __init__(self, graph: Graph, dtype: np.dtype, arguments: Sequence[str]) -> None:
+        self.graph, self.info, self.arguments = graph, jnp.finfo(dtype), arguments
+        self.roles, self.tags = roles.roles(graph), roles.tags(graph)
+        self.stand_ins = roles.stand_ins(graph)
+        # Some sums of gradients are zero but for rounding, so their underflow means nothing.
+        self.summed = roles.summed(graph) & graph.transposed
+        products = [node.eqn for node in graph.nodes.values() if node.name in MATMULS]
+        sizes = {atom.aval.dtype.itemsize for eqn in products for atom in eqn.invars[:2]}  # pyright: ignore
+        self.is_mixed = bool(sizes) and max(sizes) <= 2
+        self.rows: list[OpRange] = []
+
+    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+        outputs = step.run(inputs)
+        if step.path in self.graph.nodes and step.path not in self.graph.live:
+            return outputs
+        if step.path in self.stand_ins and _is_own_limit(outputs[0]):
+            return outputs
+        for i, (array, sources) in enumerate(zip(inputs, step.node.operands, strict=True)):
+            if values.is_float(array) and sources and all(source[0] < 0 for source in sources):
+                kind = "argument" if max(sources)[0] == ARGUMENT else "constant"
+                self.measure(step, [array], array.dtype, kind, i)
+            elif not sources and step.node.name in _ARITHMETIC and self.is_beyond(array):
+                self.measure(step, [array], array.dtype, "constant", i)
+        if floats := [array for array in outputs if values.is_float(array)]:
+            own = floats[0].dtype
+            is_finite = lambda arrays: all(map(values.all_finite, arrays))
+            if own.itemsize < 4 and not is_finite(floats) and is_finite(inputs):
+                # It has overflowed already. Learn how large it should have been.
+                floats = [x for x in step.run(inputs, np.dtype(np.float32)) if values.is_float(x)]
+            self.measure(step, floats, own, step.node.name, -1)
+        return outputs
+
+    def is_beyond(self, scalar: Any) -> bool:
+        """Whether a constant would become Inf or zero, which no result of this run shows."""
+        size = (
+            abs(float(values.on_host(scalar).flat[0]))
+            if values.is_float(scalar) and scalar.size
+            else 0
+        )
+        return size > float(self.info.max) or 0 < size <= float(self.info.smallest_subnormal) / 2
+
+    def measure(
+        self, step: Step, arrays: Sequence[Any], own: np.dtype, primitive: str, operand: int
+    ) -> None:
+        excuse = self.roles.get(step.path)
+        numerators = step.node.operands[0] if (step.node.name, operand) == ("div", 1) else ()
+        if primitive == "constant" and roles.STATISTIC in map(self.roles.get, numerators):
+            excuse = roles.STATISTIC  # the count of a mean
+        if self.is_mixed and own.itemsize > 2:
+            excuse = _CHOSEN
+        is_recomputed = step.node.is_under("rematted_computation")
+        is_gradient = operand < 0 and step.node.is_transposed and not is_recomputed
+        amax = positive = 0.0
+        size = overflows = flushed = 0
+        binades = collections.Counter[int]()
+        limit, flush = float(self.info.max), float(self.info.smallest_subnormal) / 2
+        for array in arrays:
+            array, xp = values.widened(array)
+            if not values.all_finite(array):
+                array = xp.where(xp.isfinite(array), array, 0)
+            magnitude, most = abs(array), float(xp.finfo(array.dtype).max)
+            amax, size = max(amax, float(magnitude.max(initial=0))), size + array.size
+            if amax > limit:
+                overflows += int(xp.count_nonzero(magnitude > min(limit, most)))
+                positive = max(positive, float(array.max(initial=0)))
+            flushed += int(xp.count_nonzero(magnitude <= flush) - xp.count_nonzero(magnitude == 0))
+            if is_gradient and step.path not in self.summed:
+                binades.update(_binades(magnitude))
+        # A mask may be as negative as it likes, but a score must not be too large.
+        if excuse == roles.EXPONENT and positive > limit:
+            excuse, amax = None, positive
+        key = self.tags[step.path], step.iterations, operand
+        measured = amax, size, overflows, flushed, excuse, is_gradient
+        row = OpRange(*step.fields(), *measured, key, tuple(sorted(binades.items())))
+        # After a branch or in a loop, an operand may be any of several arguments.
+        sources = list(step.node.operands[operand]) if primitive == "argument" else []
+        argument = self.arguments[sources[0][1]] if len(sources) == 1 else None
+        self.rows.append(dataclasses.replace(row, primitive=primitive, argument=argument))
+
+
+def _is_own_limit(array: Any) -> bool:
+    """As in `nan_to_num`: in a narrower dtype, the code would ask for that one's limit."""
+    if not values.is_float(array):
+        return False
+    return bool((abs(values.widened(array)[0]) == float(jnp.finfo(array.dtype).max)).all())
+
+
+def _binades(magnitude: Any) -> dict[int, int]:
+    counts = values.summary(_by_exponent, magnitude)
+    return {_LEAST + int(i) - 1: int(counts[i]) for i in np.flatnonzero(counts) if i}
+
+
+def _by_exponent(magnitude: Any) -> Any:
+    """Zeros get the first bin: to pick the others out, a device's mask would go to the host."""
+    xp = jnp if isinstance(magnitude, jax.Array) else np
+    bins = xp.where(magnitude > 0, xp.frexp(magnitude)[1] - _LEAST, 0).ravel()
+    return np.bincount(bins) if xp is np else jnp.bincount(bins, length=-2 * _LEAST)

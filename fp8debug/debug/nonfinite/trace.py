@@ -1,0 +1,165 @@
+"""`trace_ops`: one row for each operation that a call runs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, overload
+
+import jax
+import numpy as np
+
+from fp8debug.debug.checkable import check_checkable
+from fp8debug.display import Displayed, Parts, Table
+from fp8debug.messages import nearest, typed
+from fp8debug.program.ir import values
+from fp8debug.program.ir.tracing import trace
+from fp8debug.program.matmuls.leaves import Argnums
+from fp8debug.program.stepping import Done, Observer, Operation, Step, Subject, replay
+
+_SHOWN = 200  # rows of a `repr`, so that a notebook is not flooded
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedOp(Operation):
+    """Of an operation with several results: the first one's type, and the counts over all."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    min: float | None  # of the finite elements, or of their magnitudes if they are complex
+    max: float | None
+    nans: int
+    infs: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Trace(Displayed, Sequence[TracedOp]):
+    """The rows of `trace_ops`, as a sequence. A slice of it is a `Trace` too.
+
+    `print` shows every row, and `repr` the first and the last hundred.
+
+    Attributes:
+        ops: The rows. Each has an operation's `number`, `primitive`, `layer`, `direction`,
+            `iteration` and `source`, and its result's `shape`, `dtype`, `min`, `max`, `nans` and
+            `infs`.
+    """
+
+    ops: tuple[TracedOp, ...]
+
+    @overload
+    def __getitem__(self, index: int) -> TracedOp: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Trace": ...
+    def __getitem__(self, index: int | slice) -> "TracedOp | Trace":
+        return Trace(self.ops[index]) if isinstance(index, slice) else self.ops[index]
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    def __str__(self) -> str:
+        return str(_table(self.ops))
+
+    def _parts(self) -> Parts:
+        if len(self) <= _SHOWN:
+            return [_table(self.ops)]
+        gap = f"... {len(self) - _SHOWN} more; print() shows them all"
+        return [_table(self.ops[: _SHOWN // 2]), gap, _table(self.ops[-_SHOWN // 2 :])]
+
+
+def _table(ops: Sequence[TracedOp]) -> Table:
+    header = ("op", "primitive", "layer", "pass", "type", "iter", "min", "max", "NaN", "Inf")
+    rows = [
+        (
+            *(op.number, op.primitive, op.layer, op.direction),
+            *(typed(op.dtype, op.shape), op.iteration, op.min, op.max, op.nans, op.infs),
+        )
+        for op in ops
+    ]
+    return Table(header, [["-" if x is None else x for x in row] for row in rows], text_columns=5)
+
+
+def trace_ops(
+    fn: Callable[..., Any],
+    *args: Any,
+    ops: Iterable[int] | None = None,
+    layers: str | None = None,
+    params_argnum: Argnums | None = 0,
+    params: Any = None,
+) -> Trace:
+    """Runs a function one operation at a time, and describes each result.
+
+    Args:
+        fn: The function. Its loops, branches and inner `jit`s are opened.
+        *args: Its arguments.
+        ops: The numbers of the operations to keep, such as `range(120, 140)`.
+        layers: A regular expression for the layers to keep. Neither filter changes the numbers.
+        params_argnum: Which arguments hold the weights, after which layers are named, as in
+            `fd.sites`.
+        params: The weights themselves, if the function closes over them.
+
+    Returns:
+        A `Trace`, in the order of running.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> rows = fd.trace_ops(lambda x: jnp.sqrt(x - 1), jnp.array([0.0, 5.0]))
+        >>> [(row.primitive, row.max, row.nans) for row in rows]
+        [('sub', 4.0, 0), ('sqrt', 2.0, 1)]
+    """
+    if ops is not None and not isinstance(ops, range):
+        if not isinstance(ops, Iterable) or isinstance(ops, str):
+            raise TypeError(f"ops takes numbers, as in range(120, 140), not {ops!r}.")
+        ops = frozenset(ops)
+    program = trace(fn, args)
+    values.check_concrete(program, "trace_ops")
+    subject = Subject.of(program, params_argnum, params)
+    check_checkable(program.jaxpr, subject.graph)
+    search = None if layers is None else values.pattern("layers", layers).search
+    if search and not any(map(search, names := subject.layers)):
+        raise ValueError(f"layers={layers!r} matches no layer. {nearest(layers, names)}")
+    tracer = _Tracer(ops, search)
+    with contextlib.suppress(Done):
+        replay(subject, tracer)
+    if ops and not any(number in ops for number in range(tracer.count)):
+        raise ValueError(f"ops selects nothing: the call runs {tracer.count} operations, from 0.")
+    return Trace(tuple(tracer.rows))
+
+
+class _Tracer(Observer[Any]):
+    def __init__(self, ops: range | frozenset[int] | None, search: Any) -> None:
+        self.ops, self.search = ops, search
+        ends = [ops[0], ops[-1]] if isinstance(ops, range) and ops else ops
+        self.last = np.inf if ends is None else max(ends, default=-1)
+        self.rows: list[TracedOp] = []
+        self.count = 0
+
+    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+        outputs = step.run(inputs)
+        self.count += 1
+        in_layers = not self.search or (step.layer and self.search(step.layer))
+        if in_layers and (self.ops is None or step.number in self.ops):
+            self.rows.append(_row(step, outputs))
+        if step.number >= self.last >= 0:
+            raise Done
+        return outputs
+
+
+def _row(step: Step, outputs: list[Any]) -> TracedOp:
+    ends, nans, infs = [], 0, 0
+    for array in outputs:
+        if not isinstance(array, jax.Array | np.ndarray) or not values.is_numeric(array):
+            continue
+        array, xp = values.widened(array)
+        if not values.all_finite(array):
+            nans, infs = nans + int(xp.isnan(array).sum()), infs + int(xp.isinf(array).sum())
+            if values.none_finite(array):
+                continue
+            least = xp.where(xp.isfinite(array), array, xp.inf).min()
+            array = xp.where(xp.isfinite(array), array, least)
+        if array.size:
+            array = abs(array) if xp.iscomplexobj(array) else array
+            ends += [float(array.min()), float(array.max())]
+    aval = next((var.aval for var in step.node.eqn.outvars), None)
+    kind = tuple(getattr(aval, "shape", ())), str(getattr(aval, "dtype", "none"))
+    return TracedOp(
+        *step.fields(), *kind, min(ends, default=None), max(ends, default=None), nans, infs
+    )

@@ -1,0 +1,188 @@
+"""Finds the few roundings that cost a program its accuracy, in a few runs each.
+
+Independent errors add in squares. So the suspects are halved, one half is run, and the search goes
+on wherever enough error is left. Each culprit is then confirmed by a run without it.
+"""
+
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
+
+import numpy as np
+
+from fp8debug.debug.rounding.suspects import Lineage, Sort, Suspect, Switch, likely
+from fp8debug.debug.rounding.trials import Span, Trials
+from fp8debug.program.ir.graph import Graph
+from fp8debug.program.ir.walker import Path
+
+# Multiples of the limits. A stored value is moved by the most that its cast could have, and a
+# well-scaled cast to 8 bits costs 3% where one to bfloat16 costs 0.2%.
+LENIENCE: dict[Sort, float] = {"result": 1, "stored": 2.5, "byte": 8}
+_DOMINANT = 0.5  # a culprit alone costs at least this share of what all the rest cost with it
+_CURED = 0.87  # and its removal leaves at most this share, which is the same in squares
+_LIKELY = 8  # how many other suspects a likely one counts for, when they are halved
+
+Lack = Literal["digits", "large values", "small values"]  # what the format is short of
+_FLOAT16_ENDS: dict[Lack, Span] = {"large values": (0, 65504), "small values": (2**-14, np.inf)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Culprit:
+    suspect: Suspect
+    target: int  # the index of what it harms most, among the trials' `names`
+    error: float  # with it and the other roundings, but for `rivals` that cost as much or more
+    error_without: float
+    limit: float  # that `error` passes
+    rivals: int
+    heirs: tuple[Suspect, ...]  # narrow only because it is, and so removed with it
+    layer: str | None  # None where several layers share the error
+    lack: Lack
+
+
+class Search:
+    """Among suspects of one sort. It looks no further once `trials` has made `runs` runs."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        trials: Trials,
+        among: Sequence[Suspect],
+        runs: int,
+        layer_of: Callable[[Path], str | None],
+    ) -> None:
+        self.trials, self.runs, self.layer_of = trials, runs, layer_of
+        self.likely, self.lineage = likely(graph), Lineage(graph)
+        self.suspects = sorted(among, key=lambda suspect: -self._weight(suspect))
+        self.limits = trials.limits * LENIENCE[among[0].sort]
+        self.everything = _switches(among)
+        self.is_cut_short = False
+
+    @property
+    def excess(self) -> float:
+        """The worst error of all the suspects together, as a multiple of its limit."""
+        return float((self.trials.errors(self.everything) / self.limits).max())
+
+    def culprits(self) -> list[Culprit]:
+        cures: dict[Suspect, frozenset[Switch]] = {}  # each with its heirs' switches
+        while suspect := self._next(frozenset().union(*cures.values())):
+            suspect = self._first_narrowing(suspect, cures)
+            cure = self._with_heirs(suspect)
+            cures = {other: its for other, its in cures.items() if not its <= cure} | {
+                suspect: cure
+            }
+        return [culprit for suspect in cures if (culprit := self._confirm(suspect, cures))]
+
+    def _weight(self, suspect: Suspect) -> int:
+        return _LIKELY if self.likely.intersection(suspect.paths) else 1
+
+    def _next(self, off: frozenset[Switch]) -> Suspect | None:
+        """The worst suspect, with those that were found switched `off`."""
+        total = self.trials.errors(self.everything - off)
+        bars, order = np.maximum(self.limits, _DOMINANT * total), itertools.count()
+        pending: list[tuple[float, int, Sequence[Suspect], np.ndarray]] = []
+
+        def consider(part: Sequence[Suspect], errors: np.ndarray) -> None:
+            if _switches(part) - off and (over := errors >= bars).any():
+                worst = (errors / self.limits)[over].max()
+                heapq.heappush(pending, (-worst, next(order), part, errors))
+
+        consider(self.suspects, total)
+        while pending:
+            *_, part, errors = heapq.heappop(pending)
+            first, second = self._halves(part)
+            on = _switches(first) - off
+            if on not in self.trials.known and len(self.trials.known) >= self.runs:
+                self.is_cut_short = True
+                return None
+            measured = self.trials.errors(on)
+            if not second and (measured >= bars).any():
+                return first[0]
+            consider(first, measured)
+            with np.errstate(invalid="ignore"):
+                consider(second, np.sqrt(np.fmax(errors**2 - measured**2, 0)))
+        return None
+
+    def _halves(self, part: Sequence[Suspect]) -> tuple[Sequence[Suspect], Sequence[Suspect]]:
+        weights = np.cumsum([self._weight(suspect) for suspect in part])
+        middle = max(1, int(np.searchsorted(weights, weights[-1] / 2, "right")))
+        return part[:middle], part[middle:]
+
+    def _first_narrowing(self, suspect: Suspect, found: Iterable[Suspect]) -> Suspect:
+        """The matmul or cast that made the suspect narrow, if that does like harm by itself."""
+        if suspect.sort != "result":
+            return suspect
+        errors = self.trials.errors(suspect.switches)
+        target = (errors / self.limits).argmax()
+        before = self.lineage.forebears(suspect.paths) - set(suspect.paths)
+        earlier = [s for s in self.suspects if before.intersection(s.paths) and s not in found]
+        for other in sorted(earlier, key=lambda s: s.paths[-1], reverse=True)[:2]:
+            is_heir = self._with_heirs(other).issuperset(suspect.switches)
+            if is_heir and self.trials.errors(other.switches)[target] >= errors[target] / 6:
+                return other
+        return suspect
+
+    def _with_heirs(self, suspect: Suspect) -> frozenset[Switch]:
+        if suspect.sort != "result":
+            return frozenset(suspect.switches)
+        return self.everything.intersection(map(Switch, self.lineage.heirs(suspect.paths)))
+
+    def _confirm(self, suspect: Suspect, cures: dict[Suspect, frozenset[Switch]]) -> Culprit | None:
+        alone = {other: self.trials.errors(other.switches) for other in cures}
+        target = int((alone[suspect] / self.limits).argmax())
+        # Beside an error as large as its own, its removal would show nothing.
+        rivals = [
+            s for s in cures if s != suspect and alone[s][target] > 0.8 * alone[suspect][target]
+        ]
+        on = self.everything.difference(*(cures[rival] for rival in rivals)) | {*suspect.switches}
+        error = float(self.trials.errors(on)[target])
+        without = float(self.trials.errors(on - cures[suspect])[target])
+        if error < self.limits[target] or not without < _CURED * error:
+            return None
+        if suspect.sort == "stored":
+            error = max(error, float(self.trials.errors_leaning(suspect.switches)[target]))
+        heirs = (s for s in self.suspects if s != suspect and cures[suspect].issuperset(s.switches))
+        layer = self._layer(suspect.switches, target)
+        return Culprit(
+            suspect,
+            target,
+            error,
+            without,
+            float(self.limits[target]),
+            len(rivals),
+            tuple(heirs),
+            layer,
+            self._lack(suspect, target),
+        )
+
+    def _lack(self, suspect: Suspect, target: int) -> Lack:
+        """Whether the harm goes with the values beyond one end of float16's range."""
+        if (suspect.sort, suspect.dtype) != ("result", np.float16):
+            return "digits"
+        whole = self.trials.errors(suspect.switches)[target]
+        for lack, sizes in _FLOAT16_ENDS.items():
+            if self.trials.errors_within(suspect.switches, sizes)[target] < whole / 2:
+                return lack
+        return "digits"
+
+    def _layer(self, switches: Sequence[Switch], target: int) -> str | None:
+        """The one layer that has nearly all of the error."""
+        whole = self.trials.errors(switches)[target]
+        layers = list(dict.fromkeys(self.layer_of(switch.path) for switch in switches))
+        while len(layers) > 1:
+            if len(self.trials.known) >= self.runs:
+                return None
+            first, second = layers[: len(layers) // 2], layers[len(layers) // 2 :]
+            error = self.trials.errors(s for s in switches if self.layer_of(s.path) in first)[
+                target
+            ]
+            if 0.35 * whole < error < 0.93 * whole:
+                return None
+            layers = first if error > whole / 2 else second
+        error = self.trials.errors(s for s in switches if self.layer_of(s.path) in layers)[target]
+        return layers[0] if error >= _CURED * whole else None
+
+
+def _switches(among: Iterable[Suspect]) -> frozenset[Switch]:
+    return frozenset(switch for suspect in among for switch in suspect.switches)

@@ -1,0 +1,197 @@
+"""Runs a program in a wide dtype with any set of its roundings switched on. It compiles once."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fp8debug import compat
+from fp8debug.compat import Eqn
+from fp8debug.debug.rounding import errors
+from fp8debug.debug.rounding.choices import Choices, hold
+from fp8debug.debug.rounding.errors import Target
+from fp8debug.debug.rounding.evaluate import Arrays, Lanes, as_written, compiled, evaluate, imitated
+from fp8debug.debug.rounding.suspects import Switch
+from fp8debug.program.ir import primitives
+from fp8debug.program.ir.precision import is_coarse, spacings, unrounded
+from fp8debug.program.ir.values import aval_of, on_host
+from fp8debug.program.ir.walker import Path
+from fp8debug.program.stepping import Subject, canonical
+
+Alter = Callable[[jax.Array], jax.Array]
+Span = tuple[float, float]
+_EVERY_SIZE = 0.0, math.inf
+
+
+class _Settings(NamedTuple):
+    """What differs between the runs of the one compiled program."""
+
+    flags: np.ndarray  # for each switch
+    sizes: np.ndarray  # a `Span`
+    is_held: np.bool_  # to the choices in the lanes
+    lean: np.int32  # as for `nudged`
+
+
+class Trials:
+    """`errors` has an entry for each target, then for each line that makes choices.
+
+    The switch of an operand moves it by half a step, unless `alterations` has another change.
+    """
+
+    def __init__(
+        self,
+        subject: Subject,
+        targets: Sequence[Target],
+        switches: Iterable[Switch],
+        choices: Choices,
+        wide: np.dtype,
+        alterations: dict[Switch, Alter],
+        on_run: Callable[[], None],
+    ) -> None:
+        self.program, self.targets, self.choices = subject.program, targets, choices
+        self.wide, self.alterations, self.on_run = wide, alterations, on_run
+        self.slots = {switch: i for i, switch in enumerate(dict.fromkeys(switches))}
+        self.names = [*(target.name for target in targets), *choices.by_line]
+        avals, results = self.program.jaxpr.out_avals, subject.graph.results
+        sources = [*(results[target.output] for target in targets), *choices.by_line.values()]
+        spacing = spacings(subject.graph)
+        # For each name, that of the narrowest float that it went through.
+        self.eps = np.array([max((spacing.get(p, 0.0) for p in s), default=0.0) for s in sources])
+        own = list(map(errors.limit_of, targets, (avals[t.output] for t in targets), self.eps))
+        # A gradient has met each choice twice.
+        loose = [
+            choices.ordinary_error(results[target.output]) * (1 if target.role == "value" else 2)
+            for target in targets
+        ]
+        self.limits = np.append(
+            np.maximum(own, loose), [errors.CHOICE_LIMIT] * len(choices.by_line)
+        )
+        self.known: dict[frozenset[Switch], np.ndarray] = {}
+        self._inputs = [canonical(array) for array in self.program.inputs]
+        self._run = compiled(self._switched, subject.graph)
+        self._compare = compiled(self._distances, subject.graph)
+
+    def errors(self, on: Iterable[Switch]) -> np.ndarray:
+        """What these roundings cost together, against a run with none."""
+        if not (on := frozenset(on)):
+            return np.zeros(len(self.names))
+        if on not in self.known:
+            self.known[on] = self.errors_within(on, _EVERY_SIZE)
+        return self.known[on]
+
+    def errors_leaning(self, on: Collection[Switch]) -> np.ndarray:
+        """The worse of all operands moved up and all moved down: like values round alike."""
+        return np.maximum(*(self.errors_within(on, _EVERY_SIZE, lean) for lean in (-1, 1)))
+
+    def errors_within(self, on: Collection[Switch], sizes: Span, lean: int = 0) -> np.ndarray:
+        """The same, but that float16 rounds only the values whose magnitudes are in `sizes`."""
+        old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
+        with self.dtypes():
+            reference = self._reference
+            tested = self._outputs(on, sizes, reference[1], is_held=True, lean=lean)
+            distances, changed = on_host(self._compare(tested, reference, old))
+        return np.append(errors.relative(self.targets, distances), changed)
+
+    def outputs(self, on: Collection[Switch]) -> tuple[Arrays, Arrays]:
+        """The targets with these roundings, and in the reference."""
+        with self.dtypes():
+            reference, lanes = self._reference
+            return self._outputs(on, _EVERY_SIZE, lanes, is_held=True)[0], reference
+
+    def dtypes(self) -> contextlib.AbstractContextManager[object]:
+        return jax.enable_x64(True) if self.wide == np.float64 else contextlib.nullcontext()
+
+    @functools.cached_property
+    def _reference(self) -> tuple[Arrays, Lanes]:
+        return self._outputs((), _EVERY_SIZE, jax.device_put(self.choices.blank()), is_held=False)
+
+    def _outputs(
+        self, on: Collection[Switch], sizes: Span, lanes: Lanes, is_held: bool, lean: int = 0
+    ) -> tuple[Arrays, Lanes]:
+        self.on_run()
+        flags = np.zeros(len(self.slots), bool)
+        flags[[self.slots[switch] for switch in on]] = True
+        settings = _Settings(flags, np.array(sizes, np.float32), np.bool_(is_held), np.int32(lean))
+        return self._run(self.program.jaxpr.consts, self._inputs, settings, lanes)
+
+    def _switched(
+        self, consts: Arrays, inputs: Arrays, settings: _Settings, lanes: Lanes
+    ) -> tuple[Arrays, Lanes]:
+        flags, (least, most), is_held, lean = settings
+
+        def either(switch: Switch, on: jax.Array, off: jax.Array) -> jax.Array:
+            return jnp.where(flags[self.slots[switch]], on.astype(off.dtype), off)
+
+        def apply(path: Path, eqn: Eqn, inputs: Arrays, lanes: Lanes) -> Arrays:
+            inputs = list(inputs)
+            for i, atom in enumerate(eqn.invars):
+                if (switch := Switch(path, i)) in self.slots:
+                    nudge = functools.partial(nudged, dtype=aval_of(atom).dtype, lean=lean)
+                    altered = self.alterations.get(switch, nudge)(inputs[i])
+                    inputs[i] = either(switch, altered, inputs[i])
+            outputs = unrounded(eqn, inputs, self.wide)
+            if path in lanes:
+                chosen, lanes[path] = jnp.where(is_held, lanes[path], outputs[-1]), outputs[-1]
+                return hold(eqn, inputs, chosen)
+            if (switch := Switch(path)) not in self.slots:
+                return outputs
+            exact, dtype = outputs[0], aval_of(eqn.outvars[0]).dtype
+            accumulates = eqn.primitive.name in primitives.ACCUMULATIONS
+            is_its_own = accumulates or imitated(eqn) or is_coarse(eqn)
+            rounded = as_written(eqn, inputs)[0] if is_its_own else _rounded(exact, dtype)
+            if dtype == jnp.float16:
+                is_spared = (abs(exact) < least) | (abs(exact) > most)
+                rounded = jnp.where(is_spared, exact, rounded.astype(exact.dtype))
+            return [either(switch, rounded, exact)]
+
+        jaxpr = compat.closed(self.program.jaxpr, consts)
+        outputs, lanes = evaluate(jaxpr, inputs, apply, self.wide, lanes)
+        return [outputs[target.output] for target in self.targets], lanes
+
+    def _distances(
+        self,
+        tested: tuple[Arrays, Lanes],
+        reference: tuple[Arrays, Lanes],
+        old: Sequence[jax.Array | None],
+    ) -> tuple[Arrays, Arrays]:
+        distances = list(map(errors.distance, self.targets, tested[0], reference[0], old))
+        changed = [
+            self.choices.changed(
+                paths, [tested[1][p] for p in paths], [reference[1][p] for p in paths]
+            )
+            for paths in self.choices.by_line.values()
+        ]
+        return distances, changed
+
+
+def _rounded(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    if dtype == jnp.bfloat16:  # The same as the cast, and twice as quick to compile.
+        return lax.reduce_precision(array, exponent_bits=8, mantissa_bits=7)
+    return array.astype(dtype)
+
+
+def nudged(array: jax.Array, dtype: np.dtype, lean: np.int32) -> jax.Array:
+    """Float32 values of a 16-bit `dtype`, each moved up or down by the most that its cast could.
+
+    They go up if `lean` is 1, down if it is -1, and either way at random if it is 0.
+    What was evidently exact stays: zeros, powers of two, masks, and tables of small counts.
+    """
+    array = jnp.asarray(array, jnp.float32)
+    eps, size = float(jnp.finfo(dtype).eps), abs(array)
+    pattern = lax.bitcast_convert_type(array, jnp.uint32)
+    binade = lax.bitcast_convert_type(pattern & np.uint32(0x7F800000), jnp.float32)
+    counts = ((array == jnp.round(array)) & (size <= 2 / eps)).all()
+    counts &= (array.size == 1) | (size <= 1).any()
+    is_exact = counts | (size == binade) | (array <= -errors.MASK)
+    # A hash of each element's place, so that every use of the array sees the same one.
+    noise = lax.iota(jnp.uint32, math.prod(array.shape)).reshape(array.shape) + (pattern >> 13)
+    for multiplier in (0x9E3779B1, 0x85EBCA6B):
+        noise = (noise ^ (noise >> 15)) * np.uint32(multiplier)
+    step = jnp.where(jnp.where(lean == 0, noise >> 31 == 0, lean > 0), binade, -binade) * (eps / 2)
+    return jnp.where(is_exact, array, array + step)

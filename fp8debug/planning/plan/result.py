@@ -1,0 +1,289 @@
+"""A plan as plain data: what it prints, the config that it is, and its file."""
+
+import collections
+import dataclasses
+import json
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from fp8debug.config.rules import Config, Quantize
+from fp8debug.config.yaml_writer import to_yaml
+from fp8debug.display import Displayed, Parts, Table, spaced
+from fp8debug.files import stored
+from fp8debug.numerics import recipes
+from fp8debug.numerics.recipes import AnyRecipe
+from fp8debug.planning.plan import files, qwix_rules
+from fp8debug.planning.plan.layers import FULL, Layer, listed, mean_bits, shares
+from fp8debug.watch.remedies.fitted import STAGES, Calibrated, FittedRecipe
+from fp8debug.watch.remedies.static_scale import StaticScale
+
+FORMAT, VERSION = "fp8debug plan", 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """One measured assignment on the trade-off curve."""
+
+    bits: float
+    loss_increase: float
+    flops_share: Mapping[str | None, float]
+    kl: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(Displayed):
+    """A recipe, or None for full precision, for each layer, with the remedies fitted to it.
+
+    `fd.plan` and `fd.load_plan` make one. Every loss and KL in it is measured, and the KLs are None
+    without a `logits_fn`.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> loss = lambda w, x: (x @ w).mean()
+        >>> w, x = jnp.ones((32, 32)), jnp.ones((8, 32))
+        >>> plan = fd.plan(loss, w, batches=[(x,)] * 4, recipes=["mxfp8"], max_bits=8)
+        >>> plan.recipes, plan.weight_bytes
+        ({'weight': 'mxfp8'}, 1056)
+        >>> float(fd.collect(loss, plan.config)(w, x)[0])
+        32.0
+    """
+
+    layers: tuple[Layer, ...]
+    definitions: Mapping[str, AnyRecipe]  # what each name in `recipes` stands for
+    loss: float  # with nothing quantized
+    loss_increase: float
+    standard_error: float | None  # of `loss_increase` over the batches; None for one batch
+    validation_loss_increase: float | None
+    curve: tuple[Point, ...]  # the dearest first
+    notes: tuple[str, ...]  # the warnings that were given
+    kl: float | None = None
+    validation_kl: float | None = None
+    bound: float | None = None  # what the budget was held to: the mean, and the margin
+    cures: Mapping[str, FittedRecipe] = dataclasses.field(
+        default_factory=dict
+    )  # of calibrated layers
+
+    @property
+    def recipes(self) -> dict[str, str | None]:
+        """The name of each layer's recipe, or None for full precision."""
+        return {layer.name: layer.recipe for layer in self.layers}
+
+    @property
+    def remedies(self) -> dict[str, tuple[str, ...]]:
+        """By layer, for those that have any."""
+        return {name: cure.remedies for name, cure in self.cures.items() if cure.remedies}
+
+    @property
+    def bits(self) -> float:
+        """The cost: the bits of an operand's element, averaged over the matmul FLOPs."""
+        return mean_bits(self.layers)
+
+    @property
+    def flops_share(self) -> dict[str | None, float]:
+        """The share of the forward FLOPs in each recipe. None is full precision."""
+        return shares(self.layers, "flops", self.definitions)
+
+    @property
+    def weight_bytes_share(self) -> dict[str | None, float]:
+        """Of the elements alone."""
+        return shares(self._copies, "weight_bytes", self.definitions)
+
+    @property
+    def weight_bytes(self) -> int | None:
+        """What the layers' weights take, scales included. None for a plan of format 1."""
+        if any(layer.scale_bytes is None for layer in self.layers):
+            return None
+        return round(sum(each.weight_bytes + (each.scale_bytes or 0) for each in self._copies))
+
+    @property
+    def _copies(self) -> list[Layer]:
+        """Several uses of one weight in one format count once, unless remedies set them apart."""
+        key = lambda k: (k.name if k.name in self.remedies else (k.id.path, k.id.index), k.recipe)
+        return list({key(layer): layer for layer in self.layers}.values())
+
+    @property
+    def config(self) -> Config:
+        """Quantizes all three GEMMs of each layer. The forward one gets the remedies."""
+        groups = collections.defaultdict(list)
+        for layer in self.layers:
+            # A rule for `proj` also selects `proj#1` and `proj@3`, so these must come later.
+            depth = len(layer.id.index) + bool(layer.id.use)
+            groups[depth, layer.recipe, layer.name in self.cures].append(layer.name)
+
+        in_stacks = {layer.name for layer in self.layers if layer.id.index and not layer.id.use}
+
+        def rule(name: str | None, layers: list[str]) -> Quantize:
+            recipe = name and self.definitions[name]
+            # A bare name selects the later uses of its weight, but one from a stack would not.
+            uses = r"(#\d+)?" * bool(in_stacks.intersection(layers))
+            pattern = f"^({'|'.join(map(re.escape, layers))}){uses}$"
+            if layers[0] not in self.cures:
+                return Quantize(recipe, layers=pattern)
+            return Calibrated(recipe, layers=pattern, cures={k: self.cures[k] for k in layers})
+
+        return Config(*(rule(key[1], groups[key]) for key in sorted(groups, key=lambda k: k[0])))
+
+    def to_yaml(self, *, recipes_only: bool = False) -> str:
+        """The plan, for `fd.load_config`.
+
+        Args:
+            recipes_only: Leaves out what was calibrated. The plan's figures do not hold for that.
+
+        Returns:
+            The text of a config file.
+
+        Raises:
+            ValueError: If the plan has remedies or calibrated scales, which YAML cannot hold.
+        """
+        if (lost := self._fitted) and not recipes_only:
+            raise ValueError(
+                f"YAML cannot hold {', '.join(lost)}, without which the plan's figures do not "
+                "hold. plan.save keeps everything; recipes_only=True writes the rest."
+            )
+        return to_yaml(dataclasses.replace(self, cures={}).config)
+
+    def to_qwix(self) -> list[Any]:
+        """The recipes, for qwix, which must be installed. It warns of the remedies.
+
+        Returns:
+            Rules for `qwix.QtProvider`, one for each quantized module.
+        """
+        rules = qwix_rules.of(self.layers, self.definitions)
+        if lost := [f"{name} ({STAGES[name].in_qwix or 'not in qwix'})" for name in self._fitted]:
+            warnings.warn(
+                f"These rules leave out {', '.join(lost)}, so the plan's figures do not hold for "
+                "them. Calibrate again with qwix's own tools.",
+                stacklevel=2,
+            )
+        return rules
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file for `fd.load_plan`: JSON, or safetensors if anything was calibrated.
+
+        Args:
+            path: A path or an fsspec URL.
+        """
+        data = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        data["layers"] = [dataclasses.asdict(layer) for layer in self.layers]
+        data["definitions"] = {name: files.stored_recipe(r) for name, r in self.definitions.items()}
+        data["curve"] = [vars(p) | {"flops_share": [*p.flops_share.items()]} for p in self.curve]
+        data["cures"], arrays = files.stored_cures(self.cures)
+        text = json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1)
+        stored.write(path, files.joined(f"{text}\n".encode(), arrays))
+
+    @property
+    def _fitted(self) -> dict[str, int]:
+        """How many layers have each remedy, or a calibrated scale."""
+        counts = collections.Counter(name for own in self.remedies.values() for name in own)
+        stages = (stage for cure in self.cures.values() for stage in cure.stages)
+        counts.update(stage.name for stage in stages if isinstance(stage, StaticScale))
+        return {name: counts[name] for name in STAGES if counts[name]}
+
+    def _parts(self) -> Parts:
+        flops, weights = self.flops_share, self.weight_bytes_share
+        counts = collections.Counter(layer.recipe for layer in self.layers)
+        formats = [(k or FULL, counts[k], f"{flops[k]:.1%}", f"{weights[k]:.1%}") for k in flops]
+        by_format = Table(("format", "layers", "FLOPs", "weight bytes"), formats)
+        fitted = [
+            (name, STAGES[name].cost, STAGES[name].in_qwix or "none", count)
+            for name, count in self._fitted.items()
+        ]
+        by_remedy = Table(("calibrated", "cost at inference", "in qwix", "layers"), fitted, 3)
+        tables = [by_format], listed(self.layers), [by_remedy] * bool(fitted), [self._trade_off()]
+        return spaced([self._verdict(), *tables, [*self._cautions(), *self.notes]])
+
+    def _verdict(self) -> Parts:
+        error = "" if self.standard_error is None else f" ± {self.standard_error:.2g}"
+        head = f"Measured loss increase: {self.loss_increase:+.4g}{error} (from {self.loss:.5g})"
+        if self.validation_loss_increase is not None:
+            head += f", and {self.validation_loss_increase:+.4g} on validation"
+        yield f"{head}. Operands average {self.bits:.2f} bits."
+        if self.kl is not None:
+            more = (
+                ""
+                if self.validation_kl is None
+                else f", and {self.validation_kl:.4g} on validation"
+            )
+            yield f"Measured KL: {self.kl:.4g}{more}."
+        if self.bound is not None and self.standard_error is not None:  # One batch gets no margin.
+            yield f"With the margin for a new batch, it spends {self.bound:.4g} of the budget."
+        if self.weight_bytes is not None:
+            yield f"The layers' weights take {self.weight_bytes:,} bytes, scales included."
+
+    def _trade_off(self) -> Table:
+        names, has_kl = list(self.flops_share), self.kl is not None
+        rows = [
+            (
+                "this plan" if (p.bits, p.loss_increase) == (self.bits, self.loss_increase) else "",
+                f"{p.bits:.2f}",
+                *(f"{p.flops_share[name]:.1%}" for name in names),
+                f"{p.loss_increase:+.4g}",
+                *[p.kl] * has_kl,
+            )
+            for p in self.curve
+        ]
+        labels = (name or FULL for name in names)
+        return Table(("trade-off", "bits", *labels, "loss increase", *["KL"] * has_kl), rows)
+
+    def _cautions(self) -> Parts:
+        used = (self.definitions[name] for name in set(self.recipes.values()) if name)
+        grids = (recipes.grid(recipe, "weight") for recipe in used if recipe.name == "nvfp4")
+        if any(grid and grid.block == (16, 16) for grid in grids):
+            yield (
+                "nvfp4 has the 16x16 weight blocks of training. A server has 1x16, so for "
+                "inference these figures overstate the harm, often twofold. Use nvfp4_serving."
+            )
+        groups = collections.defaultdict(list)
+        for layer in (layer for layer in self.layers if layer.group is not None):
+            groups[layer.group].append(layer)
+        if split := [own[0].name for own in groups.values() if len({k.recipe for k in own}) > 1]:
+            yield (
+                f"{', '.join(split)}: a layer with the same input has another format, which a "
+                "server that fuses them will refuse."
+            )
+
+
+def load_plan(path: str | os.PathLike[str]) -> Plan:
+    """Reads what `Plan.save` wrote, in this version or an earlier one.
+
+    Args:
+        path: A path or an fsspec URL.
+
+    Returns:
+        The plan, with the state of its remedies.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> loss, data = lambda w, x: (x @ w).mean(), [(jnp.ones((8, 32)),)] * 4
+        >>> plan = fd.plan(loss, jnp.ones((32, 32)), batches=data, recipes=["mxfp8"], max_bits=8)
+        >>> plan.save("memory://plan.json")
+        >>> fd.load_plan("memory://plan.json") == plan
+        True
+    """
+    foreign = f"{os.fspath(path)!r} is not a plan that Plan.save wrote"
+    content = stored.locate(path).read_bytes()
+    try:
+        text, arrays = files.split(content)
+        data = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{foreign}: {error}.") from None
+    if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
+        raise ValueError(f"{foreign}. For a YAML config use fd.load_config.")
+    stored.check_version(repr(os.fspath(path)), "plan", data.pop("version", None), VERSION)
+    try:
+        data["layers"] = tuple(Layer(**layer) for layer in data["layers"])
+        named = data["definitions"] = {
+            k: recipes.recipe(**r) for k, r in data["definitions"].items()
+        }
+        points = (point | {"flops_share": dict(point["flops_share"])} for point in data["curve"])
+        data["curve"], data["notes"] = tuple(Point(**p) for p in points), tuple(data["notes"])
+        by_layer = {layer.name: named[layer.recipe] for layer in data["layers"] if layer.recipe}
+        data["cures"] = files.cures_of(data.get("cures", {}), arrays, by_layer)
+        plan = Plan(**data)
+        repr(plan)  # It reads every field, so damage shows here and not later.
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{foreign}, or it is damaged: {error!r}.") from None
+    return plan

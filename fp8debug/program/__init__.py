@@ -1,0 +1,1 @@
+"""A traced call, what is known of it, and the ways to run it with changes."""

@@ -1,0 +1,1 @@
+"""The quantization that a program does itself."""

@@ -1,0 +1,217 @@
+"""A program's operations as one flat graph: what feeds what, through every container."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.program.ir import source
+from fp8debug.program.ir.flow import Flow, Frame, Scope
+from fp8debug.program.ir.values import is_inexact
+from fp8debug.program.ir.walker import Control, Path
+
+Direction = Literal["forward", "backward"]
+# Beside operations, a value may come from `(ARGUMENT, index)` or from `(CONSTANT, index)`.
+ARGUMENT, CONSTANT = -1, -2
+
+# Their derivatives reuse their own results.
+_OWN_RESIDUAL = {
+    *("exp", "exp2", "expm1", "sqrt", "rsqrt", "cbrt", "tan", "tanh", "logistic", "pow"),
+    *("max", "min", "reduce_max", "reduce_min"),
+}
+
+
+class _Sources(NamedTuple):
+    paths: frozenset[Path] = frozenset()
+    # The output that it is, when no loop or branch is between.
+    whole: tuple[Path, int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    scope: Scope
+    operands: tuple[frozenset[Path], ...]  # where each may come from
+
+    @property
+    def eqn(self) -> Eqn:
+        return self.scope.eqn
+
+    @property
+    def callers(self) -> tuple[Eqn, ...]:
+        """The containers around it, outermost first."""
+        return self.scope.eqns[:-1]
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @functools.cached_property
+    def sources(self) -> frozenset[Path]:
+        return frozenset().union(*self.operands)
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.scope.is_transposed
+
+    @property
+    def floats(self) -> set[np.dtype]:
+        """The inexact dtypes among its operands and results."""
+        avals: list[Any] = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
+        return {aval.dtype for aval in avals if is_inexact(aval)}
+
+    def is_under(self, scope: str) -> bool:
+        return scope in self.scope.names
+
+    @property
+    def frames(self) -> tuple[source.CodePosition, ...]:
+        """The user's frames, innermost first."""
+        return self.scope.code
+
+    @functools.cached_property
+    def stack(self) -> tuple[str, ...]:
+        return source.stack(self.frames)
+
+    @functools.cached_property
+    def source(self) -> str:
+        return source.line(self.frames)
+
+
+class _Tracking(Flow[_Sources]):
+    def __init__(self) -> None:
+        self.nodes: dict[Path, Node] = {}
+        self.containers: dict[Path, Node] = {}
+        self.deciders: set[Path] = set()  # what loops and branches test
+        self.constants: dict[int, tuple[Path, jax.Array]] = {}  # by their `id`
+
+    def constant(self, value: Any) -> _Sources:
+        if not np.ndim(value):
+            return _Sources()
+        path, _ = self.constants.setdefault(id(value), ((CONSTANT, len(self.constants)), value))
+        return _Sources(frozenset([path]))
+
+    def operation(self, scope: Scope, inputs: list[_Sources]) -> list[_Sources]:
+        self.nodes[scope.path] = Node(scope, tuple(x.paths for x in inputs))
+        own = frozenset([scope.path])
+        return [_Sources(own, (scope.path, i)) for i in range(len(scope.eqn.outvars))]
+
+    def container(self, scope: Scope, inputs: list[_Sources], outputs: list[_Sources]) -> None:
+        self.containers[scope.path] = Node(scope, tuple(x.paths for x in inputs))
+
+    def either(self, facts: Sequence[_Sources], scope: Scope, inputs: list[_Sources]) -> _Sources:
+        return _Sources(frozenset().union(*(fact.paths for fact in facts)))
+
+    def widen(self, entered: _Sources, produced: _Sources) -> _Sources:
+        return _Sources(entered.paths | produced.paths)
+
+    def leave(self, fact: _Sources, frame: Frame, position: int) -> _Sources:
+        return fact if frame.control in (Control.CALL, Control.CUSTOM) else _Sources(fact.paths)
+
+    def decide(self, predicate: _Sources, scope: Scope) -> None:
+        self.deciders |= predicate.paths
+
+
+class Graph:
+    """`nodes` are in the order in which they first run. Containers are opened, so are not nodes."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        inputs = [_Sources(frozenset([(ARGUMENT, i)])) for i in range(len(jaxpr.jaxpr.invars))]
+        tracking = _Tracking()
+        outputs = tracking.run(jaxpr, inputs)
+        self.nodes, self._deciders = tracking.nodes, tracking.deciders
+        self.containers = dict(sorted(tracking.containers.items()))
+        self.constants = dict(tracking.constants.values())  # the closed-over arrays
+        self.results = [output.paths for output in outputs]
+        self.whole_results = [output.whole for output in outputs]
+
+    @functools.cached_property
+    def users(self) -> dict[Path, set[Path]]:
+        users = collections.defaultdict(set)
+        for path, node in self.nodes.items():
+            for origin in node.sources:
+                users[origin].add(path)
+        return users
+
+    @functools.cached_property
+    def sinks(self) -> frozenset[Path]:
+        """The operations that make an output, or that steer the program."""
+        return frozenset().union(*self.results, self._deciders)
+
+    def upstream(
+        self, paths: Iterable[Path], through: Callable[[Path], bool] = lambda path: True
+    ) -> set[Path]:
+        """The operations among `paths` and those that feed them, as far as `through` allows."""
+        return self._spread(paths, lambda path: self.nodes[path].sources, through)
+
+    def downstream(
+        self, paths: Iterable[Path], through: Callable[[Path], bool] = lambda path: True
+    ) -> set[Path]:
+        return self._spread(paths, lambda path: self.users[path], through)
+
+    def _spread(
+        self,
+        paths: Iterable[Path],
+        neighbours: Callable[[Path], Iterable[Path]],
+        through: Callable[[Path], bool],
+    ) -> set[Path]:
+        found, pending = set(), list(paths)
+        while pending:
+            path = pending.pop()
+            if path not in found and path in self.nodes and through(path):
+                found.add(path)
+                pending += neighbours(path)
+        return found
+
+    @functools.cached_property
+    def transposed(self) -> frozenset[Path]:
+        return frozenset(path for path, node in self.nodes.items() if node.is_transposed)
+
+    @functools.cached_property
+    def backward(self) -> frozenset[Path]:
+        """The operations that exist only because of differentiation.
+
+        JAX computes a derivative's factors early, beside the forward operation. What tells them
+        apart is that every path from one ends in a transposed operation.
+        """
+        if not self.transposed:
+            return frozenset()
+        early = [p for p, n in self.nodes.items() if p not in self.transposed and n.is_under("jvp")]
+        # `grad` leaves the loss as a dead end, unless the derivative reuses it.
+        ends = [path for path in early if path in self.sinks or not self.users[path]]
+        if not any(self._is_scalar(path) for path in ends):
+            reused = [p for p in early if self.nodes[p].name in _OWN_RESIDUAL]
+            ends += [path for path in reused if self._is_scalar(path)][-1:]
+        outside = self.nodes.keys() - self.transposed - set(early)
+        forward = self.upstream([*ends, *outside], lambda path: path not in self.transposed)
+        # What `jax.checkpoint` computes again is as forward as the original.
+        if again := [p for p in self.transposed if self.nodes[p].is_under("rematted_computation")]:
+            originals = set(map(self._signature, forward))
+            forward |= {path for path in again if self._signature(path) in originals}
+        return frozenset(self.nodes.keys() - forward)
+
+    @functools.cached_property
+    def ends(self) -> frozenset[Path]:
+        """What gives an output, or a loss that `grad` has dropped."""
+        forward = (p for p, n in self.nodes.items() if p not in self.backward and n.is_under("jvp"))
+        return frozenset([*self.sinks, *filter(self._is_scalar, forward)])
+
+    @functools.cached_property
+    def live(self) -> frozenset[Path]:
+        """The operations that one of the `ends` depends on."""
+        return frozenset(self.upstream(self.ends))
+
+    def _is_scalar(self, path: Path) -> bool:
+        return any(getattr(v.aval, "shape", None) == () for v in self.nodes[path].eqn.outvars)
+
+    def _signature(self, path: Path) -> Any:
+        node = self.nodes[path]
+        return node.name, node.frames[:1], tuple(var.aval for var in node.eqn.outvars)
+
+    def direction(self, path: Path) -> Direction:
+        container = self.containers.get(path)
+        is_backward = container.is_transposed if container else path in self.backward
+        return "backward" if is_backward else "forward"

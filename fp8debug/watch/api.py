@@ -1,0 +1,319 @@
+"""The public transforms."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fp8debug import compat
+from fp8debug.config.rules import Config, Inspect, Rule, Watch, as_config
+from fp8debug.numerics.record import print_records
+from fp8debug.program.ir import walker
+from fp8debug.program.matmuls import sites as listing
+from fp8debug.program.matmuls.geometry import BACKWARD
+from fp8debug.program.matmuls.leaves import Argnums
+from fp8debug.program.matmuls.sites import Sites
+from fp8debug.watch import derivative, gradients, jitted, scaling, steps
+from fp8debug.watch.delivery import Outlet, Sink
+from fp8debug.watch.jitted import Function
+from fp8debug.watch.scaling import Scaling
+from fp8debug.watch.snapshot import Snapshot, SnapshotLayout, members
+from fp8debug.watch.steps import Gates, Step, When
+from fp8debug.watch.treatment import treat
+from fp8debug.watch.wrapping import Wrapping, snapshot
+
+AnyConfig = Config | Rule | None
+_check_scaling, _next_scaling = scaling.check, scaling.updated
+
+
+class _Collector:
+    """Runs a call as the host sees fit, and gives its snapshot too."""
+
+    def __init__(self, wrapping: Wrapping, argnum: Argnums) -> None:
+        self._wrapping, self._argnum = wrapping, argnum
+        self.treated = wrapping.like_fn(self._collect)
+        self._layout: SnapshotLayout | None = None
+
+    def _collect(self, when: When, /, *args: Any, **kwargs: Any) -> tuple[Any, Snapshot]:
+        program, flat = self._wrapping.trace(args, kwargs, self._argnum)
+        outputs, found = self._wrapping.collect(flat, when)
+        return program.finish(outputs), found
+
+    def leaves_alone(self, when: When) -> bool:
+        """Whether the user's own function will do."""
+        is_idle = when.choice is not None and True not in when.choice
+        return is_idle and not self._wrapping.quantizes and compat.is_eager()
+
+    def untreated(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The function's own result. The first call checks the rules all the same."""
+        fn = self._wrapping.fn
+        if self._layout is None:
+            program, flat = self._wrapping.trace(args, kwargs, self._argnum)
+            self._layout = self._wrapping.stateless(flat).layout
+            if not hasattr(fn, "lower"):  # Nothing keeps its trace, so its Python would run again.
+                bind = lambda _, eqn, inputs: compat.bind_compiled(eqn, inputs)
+                return program.finish(walker.walk(flat.jaxpr, flat.inputs, bind))
+        return fn(*args, **kwargs)
+
+    def blank(self, when: When) -> Snapshot:
+        assert self._layout
+        arrays: Any = np.False_, when.step, None, np.zeros(self._layout.size, np.int32)
+        return Snapshot(*arrays, when.rollbacks, self._layout)  # pyright: ignore
+
+
+def _with_step(found: Snapshot, step: Step) -> Snapshot:
+    """One that JAX's integers cannot hold is put back on the host."""
+    return found if steps.fits_device(step) else dataclasses.replace(found, step=np.int64(step))  # pyright: ignore
+
+
+def instrument(
+    fn: Function,
+    config: AnyConfig = None,
+    sink: Sink | None = None,
+    params_argnum: Argnums = 0,
+    *,
+    params: Any = None,
+    step_from: Function | None = None,
+) -> Function:
+    """Wraps a model, a loss or a whole train step, so that it sends its records to a sink.
+
+    If the function differentiates inside, or is differentiated, the backward tensors are seen too.
+    A call that is not logged runs `fn` itself, if its step is not traced and nothing is quantized.
+    Forward-mode `jax.jvp` is not supported. Callbacks are asynchronous: call
+    `jax.effects_barrier()` before reading what the sink holds.
+
+    Args:
+        fn: The function, unedited. If it is jitted, so is the result.
+        config: Its rules. By default, the default statistics are watched.
+        sink: Called with a list of records for each logged call, and again for its derivative. By
+            default they are printed.
+        params_argnum: The argument, or several, that holds the parameters or the train state.
+        params: The parameters, if `fn` closes over them. Or a name for each array of
+            `params_argnum`, if that is a flat list.
+        step_from: Reads the step from the function's own arguments.
+
+    Returns:
+        `fn` with one more keyword, `step=`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, fp8debug as fd
+        >>> rows = []
+        >>> model = fd.instrument(lambda p, x: x @ p["w"], sink=rows.extend)
+        >>> _ = model({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
+        >>> jax.effects_barrier()
+        >>> [(record.layer, record.tensor) for record in rows]
+        [('w', 'activation'), ('w', 'weight')]
+    """
+    wrapping = Wrapping(fn, as_config(config), params)
+    collector = _Collector(wrapping, params_argnum)
+    if sink is not None and not callable(sink):
+        raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
+    outlet = Outlet(print_records if sink is None else sink)
+
+    def send(when: When, /, *args: Any, **kwargs: Any) -> Any:
+        program, flat = wrapping.trace(args, kwargs, params_argnum)
+        return program.finish(wrapping.send(flat, when, outlet))
+
+    sending = wrapping.like_fn(send)
+
+    def instrumented(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        outlet.raise_failure()
+        if collector.leaves_alone(when := wrapping.when(step)):
+            return collector.untreated(args, kwargs)
+        if isinstance(step, jax.Array) or not compat.is_eager():
+            # Our own jit would hide a vmap.
+            return (send if compat.is_vmapping() else sending)(when, *args, **kwargs)
+        result, found = collector.treated(when, *args, **kwargs)
+        if steps.any_open(when.gates):
+            outlet.send_result(found._layout, step, when.rollbacks, found._words)
+        return result
+
+    return jitted.in_front_of(fn, steps.stepped(fn, step_from, instrumented))
+
+
+def collect(
+    fn: Function,
+    config: AnyConfig = None,
+    params_argnum: Argnums = 0,
+    *,
+    params: Any = None,
+    step_from: Function | None = None,
+) -> Function:
+    """Wraps a model, a loss or a whole train step, so that it returns its records too.
+
+    There is no callback. The backward tensors are seen if the function differentiates inside.
+
+    Args:
+        fn: The function, unedited. If it is jitted, so is the result.
+        config: Its rules. By default, the default statistics are watched.
+        params_argnum: As for `instrument`.
+        params: As for `instrument`.
+        step_from: As for `instrument`.
+
+    Returns:
+        A function with one more keyword, `step=`, that returns `(fn's result, a Snapshot)`.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> model = fd.collect(lambda p, x: x @ p["w"])
+        >>> y, snapshot = model({"w": 3 * jnp.eye(4)}, jnp.ones((2, 4)))
+        >>> snapshot.records()[1].stats["cur_amax"]
+        3.0
+    """
+    wrapping = Wrapping(fn, as_config(config), params)
+    collector = _Collector(wrapping, params_argnum)
+
+    def collecting(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Snapshot]:
+        if collector.leaves_alone(when := wrapping.when(step)):
+            return collector.untreated(args, kwargs), _with_step(collector.blank(when), step)
+        result, found = collector.treated(when, *args, **kwargs)
+        if not found._layout.entries and _watches_only_backward(wrapping.config):
+            wrapping.warn(
+                "Nothing is recorded: the rules watch only backward tensors, and this function has "
+                "none. Wrap the train step, or use fd.value_and_grad."
+            )
+        return result, _with_step(found, step)
+
+    return jitted.in_front_of(fn, steps.stepped(fn, step_from, collecting, lambda both: both[0]))
+
+
+def _watches_only_backward(config: Config) -> bool:
+    watching = (rule for rule in config.rules if isinstance(rule, Watch | Inspect))
+    return set() < {tensor for rule in watching for tensor in rule.tensors} <= set(BACKWARD)
+
+
+def value_and_grad(
+    fn: Function,
+    config: AnyConfig = None,
+    argnums: Any = 0,
+    has_aux: bool = False,
+    params_argnum: Argnums | None = None,
+    *,
+    params: Any = None,
+) -> Function:
+    """Like `jax.value_and_grad`, with the records of all six tensors.
+
+    A step that is not logged runs the plain program. The gradient of an NNX module is the `State`
+    of its `Param`s, as `nnx.grad` gives it; that of an Equinox module is as `eqx.filter_grad`'s.
+
+    Args:
+        fn: The loss, unedited. If it is jitted, so is the result.
+        config: Its rules. By default, the default statistics are watched.
+        argnums: The arguments to differentiate, as integers or `nnx.DiffState`s.
+        has_aux: Whether `fn` returns `(loss, aux)`.
+        params_argnum: As for `instrument`. By default it is the first of `argnums`, unless that is
+            a lone array after a tree.
+        params: As for `instrument`.
+
+    Returns:
+        A function that returns `((value, grads), a Snapshot)`. It takes two more keywords: `step=`,
+        and `scaling=` for delayed scaling's state.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> train = fd.value_and_grad(lambda p, x: (x @ p["w"]).sum())
+        >>> (loss, grads), snapshot = train({"w": jnp.eye(4)}, jnp.ones((2, 4)), step=0)
+        >>> [record.tensor for record in snapshot.records()]
+        ['activation', 'weight', 'gradient']
+    """
+    wrapping = Wrapping(fn, as_config(config), params)
+
+    def differentiate(
+        when: When, /, *args: Any, scaling: Scaling | None = None, **kwargs: Any
+    ) -> tuple[Any, Snapshot]:
+        where = gradients.likely_params(args, argnums) if params_argnum is None else params_argnum
+        program, flat = wrapping.trace(args, kwargs, where)
+        gradients.check_loss(program, has_aux)
+        wanted = gradients.differentiated_inputs(program, argnums)
+        indices = sorted({leaf.index for leaf in jax.tree.leaves(wanted)})
+        forward = wrapping.inventory(flat.parameters, flat.jaxpr)
+        plain = derivative.nudged(flat.jaxpr, forward, wrapping.config)
+        jaxpr = gradients.with_gradients(plain, flat.inputs, indices)
+        watched = wrapping.watch(flat.parameters, jaxpr)
+        _check_scaling(watched.treated, scaling)
+
+        def run(gates: Gates) -> Any:
+            outputs, measured = watched.run(jaxpr, flat.inputs, when.step, gates, scaling)
+            words, step = watched.completed(measured), steps.low_bits(when.step)
+            state = scaling and _next_scaling(watched.treated, scaling, words, step)
+            weights = [flat.inputs[i] for i in watched.weight_inputs]
+            return outputs, watched.pack(words, members(weights)), state
+
+        outputs, words, state = when.branch(run)
+        found = dict(zip(indices, outputs, strict=False))
+        grads = jax.tree.map(lambda leaf: found[leaf.index], wanted)
+        value = program.finish(outputs[len(indices) :])
+        return (value, grads), snapshot(watched, when, words, state)
+
+    program = wrapping.like_fn(differentiate, donate=False)
+
+    def differentiated(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result, found = program(wrapping.when(step), *args, **kwargs)
+        return result, _with_step(found, step)
+
+    return jitted.in_front_of(fn, steps.stepped(fn, None, differentiated), donate=False)
+
+
+def init_scaling(
+    fn: Function,
+    config: AnyConfig,
+    *args: Any,
+    params_argnum: Argnums = 0,
+    params: Any = None,
+    **kwargs: Any,
+) -> Scaling:
+    """Makes the first state of delayed scaling.
+
+    Args:
+        fn: The loss that `value_and_grad` will wrap.
+        config: The same rules.
+        *args: The loss's arguments, or their shapes.
+        params_argnum: As for `instrument`.
+        params: As for `instrument`.
+        **kwargs: The loss's keyword arguments.
+
+    Returns:
+        Nested dictionaries of arrays, by site and operand.
+    """
+    wrapping = Wrapping(fn, as_config(config), params)
+    _, flat = wrapping.trace(args, kwargs, params_argnum)
+    return scaling.initial(wrapping.watch(flat.parameters, flat.jaxpr).treated)
+
+
+def sites(
+    fn: Function,
+    *args: Any,
+    config: AnyConfig = None,
+    params_argnum: Argnums = 0,
+    params: Any = None,
+    **kwargs: Any,
+) -> Sites:
+    """Lists the matmuls of a function that can be watched, without computing anything.
+
+    Args:
+        fn: A model, a loss or a whole train step.
+        *args: Its arguments, which may be `ShapeDtypeStruct`s.
+        config: If given, its rules are checked against the sites.
+        params_argnum: As for `instrument`.
+        params: As for `instrument`.
+        **kwargs: The function's keyword arguments.
+
+    Returns:
+        A sequence of sites, with the other matmuls in `.skipped`, and the `.coverage`.
+
+    Example:
+        >>> import jax.numpy as jnp, fp8debug as fd
+        >>> found = fd.sites(lambda p, x: x @ p["w"], {"w": jnp.eye(4)}, jnp.ones((2, 4)))
+        >>> found[0].name, found.coverage
+        ('w', 1.0)
+    """
+    wrapping = Wrapping(fn, as_config(config), params)
+    _, flat = wrapping.trace(args, kwargs, params_argnum)
+    inventory = wrapping.inventory(flat.parameters, flat.jaxpr)
+    if config is not None:
+        if wrapping.config.strict:
+            listing.check(inventory, wrapping.warn, strict=True)
+        treat(inventory.watchable, wrapping.config, wrapping.warn)
+    return listing.describe(inventory)

@@ -1,0 +1,95 @@
+"""GPTQ: rounds the weight one channel at a time, and makes up for each error in the later ones.
+
+Its state is a nudge for each element, which takes it to the value that it should round to. So the
+stage still follows the weight that it is given, and its state is one byte an element.
+"""
+
+import dataclasses
+import functools
+from typing import ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fp8debug.numerics import grids
+from fp8debug.numerics.grids import Grid
+from fp8debug.program.matmuls.gemm import Operands
+from fp8debug.watch.remedies.remedy import Array, Fitting, changed
+from fp8debug.watch.remedies.scale_search import block_of, weight_grid
+from fp8debug.watch.stages import GemmCall, Proceed, Product
+
+DAMPING = 0.1  # of the mean power. The usual 0.01 fits the noise of a few thousand tokens.
+_RUN = 32  # channels that take the errors of all earlier ones from one product
+_COLUMNS = 4096  # at a time, which bounds the memory
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gptq:
+    """The stage goes before the one that rounds with the `Fitting`'s scales."""
+
+    nudges: Array  # int8, as [batch, K, N]
+    unit: Array  # [batch, 1, N]
+
+    name: ClassVar[str] = "gptq"
+    cost: ClassVar[str] = "none"
+    in_qwix: ClassVar[str | None] = "qwix.contrib.gptq"
+
+    @classmethod
+    def fit(cls, fitting: Fitting) -> tuple[Self, Fitting]:
+        assert fitting.recipe and fitting.weight is not None and fitting.scales is not None
+        w, grid = fitting.weight, weight_grid(fitting.recipe)
+        scales = grids.spread(fitting.scales, block_of(grid, w), w.shape)
+        order, feed = _factored(fitting.evidence.moment)
+        runs = (slice(start, start + _COLUMNS) for start in range(0, w.shape[2], _COLUMNS))
+        parts = [_nudges(w[..., run], scales[..., run], order, feed, grid) for run in runs]
+        return cls(*(jnp.concatenate(part, axis=2) for part in zip(*parts, strict=True))), fitting
+
+    def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
+        def nudged(w: jax.Array) -> jax.Array:
+            return w + jnp.asarray(self.nudges).astype(jnp.float32) * self.unit
+
+        return proceed({**operands, "weight": changed(call, "weight", operands["weight"], nudged)})
+
+
+@jax.jit
+def _factored(moment: Array) -> tuple[jax.Array, jax.Array]:
+    """The channels, the strongest first, and how much of each earlier one's error each takes."""
+    power, eye = jnp.diag(moment), jnp.eye(len(moment), dtype=jnp.float32)
+    order = jnp.argsort(-power)
+    damped = moment[order][:, order] / power.mean() + DAMPING * eye
+    upper = jnp.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
+    feed = (upper / jnp.diag(upper)[None]).T - eye
+    return order, jnp.where(jnp.isfinite(feed).all(), feed, 0)  # A constant input teaches nothing.
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _nudges(
+    w: jax.Array, scales: jax.Array, order: jax.Array, feed: jax.Array, grid: Grid
+) -> tuple[jax.Array, jax.Array]:
+    batch, depth, width = w.shape
+    spare = -depth % _RUN
+    feed = jnp.pad(feed, (0, spare))
+    rows, row_scales = (
+        jnp.pad(a.swapaxes(0, 1).reshape(depth, -1)[order], ((0, spare), (0, 0)))
+        for a in (w, scales)
+    )
+
+    def run(index: jax.Array, errors: jax.Array) -> jax.Array:
+        start = index * _RUN
+        taken, own, scale = (
+            lax.dynamic_slice_in_dim(a, start, _RUN) for a in (feed, rows, row_scales)
+        )
+        aim, near = own + taken @ errors, lax.dynamic_slice_in_dim(taken, start, _RUN, 1)
+
+        def channel(i: jax.Array, new: jax.Array) -> jax.Array:
+            return new.at[i].set(own[i] - grid.rounded(aim[i] + near[i] @ new, scale[i]))
+
+        new = lax.fori_loop(0, _RUN, channel, jnp.zeros_like(own))
+        return lax.dynamic_update_slice_in_dim(errors, new, start, 0)
+
+    errors = lax.fori_loop(0, len(rows) // _RUN, run, jnp.zeros_like(rows))
+    nudges = -errors[jnp.argsort(order)].reshape(depth, batch, width).swapaxes(0, 1)
+    unit = jnp.abs(nudges).max(1, keepdims=True) / 127
+    return jnp.round(nudges / jnp.where(unit > 0, unit, 1)).astype(jnp.int8), unit

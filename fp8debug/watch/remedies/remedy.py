@@ -1,0 +1,73 @@
+"""What every remedy is: a stage whose fields are its state, and a way to fit that to evidence."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug.numerics import shards
+from fp8debug.numerics.recipes import Recipe
+from fp8debug.watch.stages import GemmCall, Stage
+
+Array = jax.Array | np.ndarray
+STATIC = {"static": True}
+
+
+class Evidence(NamedTuple):
+    """What calibration saw of one input of K channels, as the remedies so far have left it.
+
+    The matrices of a batched product, the taps of a filter, groups and experts are pooled.
+    """
+
+    mean: np.ndarray  # [K]
+    moment: np.ndarray  # [K, K]: the mean of each row's outer product
+    low: np.ndarray  # [K]: no value was below this
+    high: np.ndarray  # [K]
+    weight_power: np.ndarray  # [K]: the sum of squares of all the weights that read this input
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitting:
+    """One layer on its way through the remedies."""
+
+    evidence: Evidence
+    recipe: Recipe | None  # None for a scheme
+    weight: jax.Array | None = None  # [batch, K, N]; None where no remedy will round it
+    per_expert: bool = False  # each matrix of the batch has a tensor scale of its own
+    scales: jax.Array | None = None  # of the weight's blocks, once they are chosen
+
+    def changed(self, evidence: Evidence, change: Callable[[jax.Array], jax.Array]) -> Self:
+        weight = None if self.weight is None else change(self.weight)
+        return dataclasses.replace(self, evidence=evidence, weight=weight)
+
+
+class Remedy(Stage, Protocol):
+    name: ClassVar[str]
+    cost: ClassVar[str]  # at inference
+    in_qwix: ClassVar[str | None]  # its counterpart
+
+    @classmethod
+    def fit(cls, fitting: Fitting) -> tuple[Self, Fitting]: ...
+
+
+def changed(
+    call: GemmCall, name: str, x: jax.Array, change: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """`change` gets float32: an activation as `[batch, rows, K]`, a weight as `[batch, K, N]`.
+
+    It sees every channel, and all of a weight, however shards divide them.
+    """
+    view = call.gemm.tensors[name].view
+    view, needed = (view.T, (0, 1, 2)) if name == "weight" else (view, (2,))
+    own = view.matrices(shards.replicated(jnp.asarray(x))).astype(jnp.float32)
+    result = shards.own_part(change(shards.gather(own, view, needed)), view, own.shape)
+    result, sharding = view.restore(result, x.shape), jax.typeof(x).sharding
+    return jax.sharding.reshard(result, sharding) if any(sharding.spec) else result
+
+
+def for_rows(vector: Array, x: jax.Array) -> jax.Array:
+    """A number for each channel, to go with an activation. A convolution's groups share them."""
+    return jnp.tile(vector, x.shape[2] // len(vector))[None, None]

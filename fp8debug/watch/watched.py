@@ -1,0 +1,287 @@
+"""A program together with what a config does to it. Every public transform builds on this."""
+
+import collections
+import dataclasses
+import functools
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fp8debug import compat
+from fp8debug.compat import Jaxpr
+from fp8debug.config.rules import Config
+from fp8debug.messages import plural
+from fp8debug.numerics import shards
+from fp8debug.numerics.recipes import TENSORS
+from fp8debug.program.ir.expressions import Known
+from fp8debug.program.ir.walker import BACKWARD_PASS, Path
+from fp8debug.program.matmuls import sites
+from fp8debug.program.matmuls.gemm import Gemm
+from fp8debug.program.matmuls.inventory import Inventory
+from fp8debug.program.matmuls.sites import Warn
+from fp8debug.program.rewrite import Rewrite, varying
+from fp8debug.watch import scaling, stages
+from fp8debug.watch.scaling import Scaling
+from fp8debug.watch.snapshot import DISAGREE, Entry, Part, SnapshotLayout
+from fp8debug.watch.stages import GemmCall, State, Words
+from fp8debug.watch.steps import Gates, low_bits
+from fp8debug.watch.treatment import Treated, Treatment, treat
+from pallas_kernels import floats
+from pallas_kernels.compat import usual_promotion
+
+# For each GEMM, an array for each of its tensors, with a leading axis for each loop.
+Measured = Mapping[Path, Words]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Lane:
+    """What the containers carry to one GEMM, and back."""
+
+    words: Words
+    scales: dict[str, jax.Array]  # the delayed ones
+    choice: Any  # which treatment this iteration has
+    position: Any  # a number for the iteration, which seeds its stochastic rounding
+    cure: Any  # the iteration's place among a treatment's cures
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Watched:
+    inventory: Inventory
+    config: Config
+    treated: Sequence[Treated]
+
+    @classmethod
+    def of(cls, inventory: Inventory, config: Config, warn: Warn) -> "Watched":
+        sites.check(inventory, warn, config.strict)
+        watched = cls(inventory, config, treat(inventory.watchable, config, warn))
+        if missing := [entry for entry in watched.layout.entries if entry.facts.unavailable]:
+            first, others = missing[0], len(missing) - 1
+            more = f", and statistics of {others} other {plural('tensor', others)}" * bool(others)
+            warn(
+                f"Cannot give {', '.join(first.facts.unavailable)} of the {first.facts.tensor} of "
+                f"{str(first.layer)!r}{more}: the program never holds the values, or quantizes "
+                "them in a way that cannot be followed. Each record lists its own as .unavailable."
+            )
+        return watched
+
+    @property
+    def treatments(self) -> list[Treatment]:
+        return [treatment for each in self.treated for treatment in each.treatments]
+
+    def of_pass(self, at: Path) -> list[Treated]:
+        """The GEMMs of the jaxpr that holds `at`: a backward pass may be one of its own."""
+        is_late = lambda path: path[:1] == (BACKWARD_PASS,)
+        return [each for each in self.treated if is_late(each.gemm.path) == is_late(at)]
+
+    @usual_promotion()
+    def run(
+        self,
+        jaxpr: Jaxpr,
+        inputs: Sequence[Any],
+        step: jax.Array | None,
+        gates: Gates,
+        state: Scaling | None = None,
+        at: Path = (),
+    ) -> tuple[list[Any], Measured]:
+        """The outputs and the words of the inventory's jaxpr at this path, or of its start."""
+        is_logged = any(gate is not False for gate in gates.values())
+
+        def is_active(treatment: Treatment) -> bool:
+            probes = (probe for probe in treatment.measuring.probes if is_logged or not probe.logs)
+            return bool(treatment.quantizing.methods) or any(probes)
+
+        own = self.of_pass(at)
+        active = {each.gemm.path: each for each in own if any(map(is_active, each.treatments))}
+        lanes = {path: _lane(each, state, step) for path, each in active.items()}
+        traced = None if step is None else jnp.asarray(step)
+
+        def replace(
+            path: Path, inputs: list[Any], lane: Lane, known: Known
+        ) -> tuple[list[Any], Lane]:
+            each = active[path]
+
+            def under(
+                treatment: Treatment, inputs: list[Any], lane: Lane
+            ) -> tuple[list[Any], Lane]:
+                given = _here((traced, dict(enumerate(gates.values())), lane))
+                now = dict(zip(gates, given[1].values(), strict=True))
+                seed = _seed(treatment, given[2].position, given[0], each.gemm, inputs)
+                state = State(given[0], now, seed, given[2].scales, given[2].words, given[2].cure)
+                product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, known))
+                return product.outputs, dataclasses.replace(
+                    lane, words=_like(product.words, lane.words)
+                )
+
+            branches = [functools.partial(under, treatment) for treatment in each.treatments]
+            return (
+                lax.switch(lane.choice, branches, inputs, lane)
+                if branches[1:]
+                else branches[0](inputs, lane)
+            )
+
+        gemms = [each.gemm for each in active.values()]
+        looks_back = any(
+            g.audit or g.forward_inputs or (g.site.weight and g.site.weight.picks) for g in gemms
+        )
+        rewrite = Rewrite(replace, self.inventory.expressions if looks_back else None)
+        outputs, lanes = rewrite.run(jaxpr, inputs, lanes, at)
+        return outputs, {path: lane.words for path, lane in lanes.items()}
+
+    def completed(self, measured: Measured) -> Measured:
+        """Every GEMM's words, equal on all shards of an enclosing `shard_map`."""
+        if axes := compat.manual_axes():
+            measured = jax.tree.map_with_path(functools.partial(_of_all_shards, axes), measured)
+        return {
+            each.gemm.path: measured.get(each.gemm.path) or _blank(each) for each in self.treated
+        }
+
+    def pack(self, measured: Measured, members: jax.Array) -> jax.Array:
+        """One vector, in the order of `layout`. Shards agree, so a maximum picks one's words."""
+        parts = [
+            shards.replicated(measured[each.gemm.path][tensor].max(_agreeing_loops(each))).reshape(
+                -1
+            )
+            for each in self.treated
+            for tensor in each.widths
+        ]
+        extents = [jnp.asarray(extent, jnp.int32)[None] for extent in self.layout.extents]
+        return jnp.concatenate([members, *parts, *extents])
+
+    @functools.cached_property
+    def weight_inputs(self) -> list[int]:
+        weights = (each.gemm.site.weight for each in self.treated if "weight" in each.widths)
+        return sorted({index for weight in weights if weight for index in weight.inputs})
+
+    @functools.cached_property
+    def layout(self) -> SnapshotLayout:
+        parts = collections.defaultdict(list)
+        members = {index: place for place, index in enumerate(self.weight_inputs, 1)}
+        start = 1 + len(members)
+        for each in self.treated:
+            gemm, merged = each.gemm, _agreeing_loops(each)
+            runs = [i for i in gemm.iterations() if not any(i[axis] for axis in merged)]
+            inputs = gemm.site.weight.inputs if gemm.site.weight else ()
+            own_members = tuple(members[i] for i in sorted(inputs) if i in members)
+            for tensor, width in each.widths.items():
+                for iteration in runs:
+                    treatment = each.treatments[each.choice[iteration]]
+                    facts = next((f for f in treatment.facts if f.tensor == tensor), None)
+                    if facts and gemm.is_first_shard(iteration):
+                        matrix = tuple(
+                            gemm.at(iteration).get(p) for p in sorted(gemm.site.stack_loops)
+                        )
+                        part = Part(
+                            start, tuple(treatment.measuring.of(tensor)), matrix, own_members
+                        )
+                        parts[gemm.site.path, gemm.id(iteration), facts].append(part)
+                    start += width
+        layers = {key: i for i, key in enumerate(dict.fromkeys(key[:2] for key in parts))}
+        order = sorted(parts, key=lambda k: (k[0], layers[k[:2]], TENSORS.index(k[2].tensor)))
+        entries = tuple(
+            Entry(layer, facts, tuple(parts[path, layer, facts])) for path, layer, facts in order
+        )
+        probes = (probe for each in self.treatments for probe in each.measuring.probes)
+        sizes = (n for probe in probes for n in probe.geometry.shape)
+        extents = tuple(dict.fromkeys(filter(jax.export.is_symbolic_dim, sizes)))
+        return SnapshotLayout(
+            entries, start + len(extents), extents, self._context(), bool(compat.manual_axes())
+        )
+
+    def _context(self) -> dict[str, Any]:
+        found = sites.describe(self.inventory)
+        described = [dataclasses.asdict(site) for site in found]
+        return {
+            "config": repr(self.config),
+            "sites": jax.tree.map(lambda v: str(v) if isinstance(v, np.dtype) else v, described),
+            "skipped": [dataclasses.asdict(matmul) for matmul in found.skipped],
+            "coverage": found.coverage,
+        }
+
+
+def _of_all_shards(axes: tuple[str, ...], path: Any, words: jax.Array) -> jax.Array:
+    """`pmap` is taken to copy the weights. If they differ, the host is told that it did not."""
+    largest = lax.pmax(words, axes)
+    if path[-1].key != "weight" or not compat.pmap_axes():
+        return largest
+    return jnp.where((largest == lax.pmin(words, axes)).all(), largest, DISAGREE)
+
+
+def _blank(each: Treated) -> Words:
+    return {t: jnp.zeros((*each.choice.shape, n), jnp.int32) for t, n in each.widths.items()}
+
+
+def _lane(each: Treated, state: Scaling | None, step: jax.Array | None) -> Lane:
+    choice = each.choice if len(each.treatments) > 1 else None
+    places = np.arange(each.choice.size, dtype=np.int32).reshape(each.choice.shape)
+    cure = places if any(treatment.cures for treatment in each.treatments) else None
+    scales = scaling.in_use(each, state, low_bits(step))
+    return Lane(varying(_blank(each)), scales, choice, _positions(each), cure)
+
+
+def _here(tree: Any) -> Any:
+    """Small arrays from outside, typed for the current mesh, whose axes `auto_axes` may change."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def retyped(x: Any) -> Any:
+        own = jax.typeof(x).sharding.mesh
+        is_foreign = not (own.empty or mesh.empty or own == mesh or mesh.manual_axes)
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if is_foreign else x
+
+    return jax.tree.map(lambda x: retyped(x) if isinstance(x, jax.Array) else x, tree)
+
+
+def _like(words: Words, earlier: Words) -> Words:
+    """The inverse of `_here`."""
+
+    def retyped(x: jax.Array, like: jax.Array) -> jax.Array:
+        own, sharding = jax.typeof(x).sharding, jax.typeof(like).sharding
+        is_same = own.mesh == sharding.mesh or sharding.mesh.empty or own.mesh.manual_axes
+        return x if is_same else jax.sharding.reshard(x, sharding)
+
+    return jax.tree.map(retyped, words, earlier)
+
+
+def _agreeing_loops(each: Treated) -> tuple[int, ...]:
+    """The `shard_map`s whose shards all hold the words of one whole tensor."""
+    stages = each.gemm.site.stage_axes
+    return tuple(
+        i
+        for i, loop in enumerate(each.gemm.loops)
+        if loop.mesh and not stages & dict(loop.mesh).keys()
+    )
+
+
+def _positions(each: Treated) -> np.ndarray | None:
+    """Differs by site and scan iteration, but not by shard: replicas must round alike."""
+    if not any(treatment.is_stochastic for treatment in each.treatments):
+        return None
+    scans = [1 if loop.mesh else loop.length for loop in each.gemm.loops]
+    first = zlib.crc32(each.gemm.site.key.encode())
+    numbers = (first + np.arange(math.prod(scans))).astype(np.uint32).view(np.int32)
+    return np.broadcast_to(numbers.reshape(scans), each.choice.shape)
+
+
+def _seed(
+    treatment: Treatment, position: Any, step: Any, gemm: Gemm, inputs: Sequence[Any]
+) -> jax.Array | None:
+    """Only a gradient is rounded at random. Without a step, its own values tell calls apart."""
+    if not treatment.is_stochastic or "gradient" not in gemm.sides:
+        return None
+    own = np.uint32(treatment.seed * 0x9E3779B1 % 2**32).view(np.int32)
+    call: Any = _digest(gemm, gemm.operands(inputs)["gradient"]) if step is None else low_bits(step)
+    return floats.mix(floats.mix(jnp.asarray(position) + own) + call)
+
+
+def _digest(gemm: Gemm, gradient: jax.Array) -> jax.Array:
+    """The same in any layout and on every shard, so that both backward GEMMs round alike."""
+    tensor = gemm.tensors["gradient"]
+    values = tensor.completed(lax.stop_gradient(gradient)).astype(jnp.float32)
+    total = floats.mix(floats.bits(values)).sum(dtype=jnp.int32)
+    return lax.psum(total, axes) if (axes := sum(tensor.view.meshes, ())) else total
