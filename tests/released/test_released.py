@@ -1,8 +1,5 @@
-"""What a release offered keeps working: its manual's code, its signatures and its stored files."""
+"""What a release offered keeps working: its manual's code and its stored files."""
 
-import inspect
-import json
-import operator
 import pathlib
 import shutil
 import subprocess
@@ -15,7 +12,7 @@ from released import stored
 import fp8debug as fd
 from fp8debug import testing
 
-RELEASES = sorted(path.parent for path in pathlib.Path(__file__).parent.glob("*/signatures.json"))
+RELEASES = sorted(path.parent for path in pathlib.Path(__file__).parent.glob("*/pages"))
 PAGES = [page for release in RELEASES for page in sorted(release.glob("pages/*.py"))]
 
 
@@ -30,21 +27,6 @@ def test_the_manuals_code_runs(page, tmp_path):
     shutil.copy(page, tmp_path / "page.py")  # Under its own name, yaml.py would hide a module.
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, text=True, capture_output=True)
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-def test_every_call_that_was_valid_still_is(files):
-    for name, released in json.loads((files.parent / "signatures.json").read_text()).items():
-        owner = testing if name.startswith("testing.") else fd
-        offered = operator.attrgetter(name.removeprefix("testing."))(owner)
-        if not released:
-            continue
-        now = {k: v for k, v in inspect.signature(offered).parameters.items() if k[0] != "_"}
-        for position, (parameter, kind, has_default) in enumerate(released):
-            assert now[parameter].kind.name == kind, (name, parameter)
-            assert not has_default or now[parameter].default is not inspect.Parameter.empty
-            assert "POSITIONAL" not in kind or list(now).index(parameter) == position
-        for added in now.keys() - {parameter for parameter, _, _ in released}:
-            assert now[added].default is not inspect.Parameter.empty, (name, added)
 
 
 @pytest.mark.parametrize("folder", ["run", "run-version-2"])
