@@ -46,8 +46,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
+def script(page):
+    return "\n".join(blocks(page, "python"))
+
+
 def run_python(page, folder):
-    (folder / "page.py").write_text("\n".join(blocks(page, "python")))
+    (folder / "page.py").write_text(script(page))
     return run(folder, "page.py")
 
 

@@ -26,6 +26,7 @@ dumps:
     DumpTensors:
       {enabled: true, tensors: [weight], high_precision_tensor: true, quantized_tensor: true}
 """
+REMEDIES = ("centering", "smoothing", "rotation", "scale_search", "gptq")
 
 
 def arguments():
@@ -44,6 +45,14 @@ def records(step):
     return fd.value_and_grad(loss, fd.Watch(STATS))(params, x * (1 + step), step=step)[1].records()
 
 
+def plan_with_remedies():
+    """Its validation is the batch of `arguments`."""
+    params, x = arguments()
+    batches = [(np.roll(x, shift, axis=1),) for shift in range(1, 5)]
+    options = {"batches": batches, "validation": [(x,)], "remedies": REMEDIES}
+    return fd.plan(loss, params, recipes=["nvfp4_serving"], max_bits=4, **options)
+
+
 def store():
     params, x = arguments()
     with fd.RunWriter("run") as writer:
@@ -53,6 +62,7 @@ def store():
     pin = {"blocks@1": "nvfp4", "blocks@0": "mxfp8", "^head$": "mxfp8", "head#1": None}
     plan = fd.plan(loss, params, x, max_bits=32, pin=pin)
     plan.save("plan.json")
+    plan_with_remedies().save("plan.safetensors")
     pathlib.Path("plan.yaml").write_text(plan.to_yaml())
     pathlib.Path("dumps.yaml").write_text(DUMPS)
     config = fd.Config(fd.load_config("dumps.yaml"), recipe="mxfp8")

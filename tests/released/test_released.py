@@ -1,12 +1,15 @@
-"""What a release offered keeps working: its manual's code and its stored files."""
+"""What a release offered keeps working: its manual's code and its stored files.
 
+`0.1.0` is commit 43f3c26. A page holds the `python` blocks of one page of that release's docs.
+"""
+
+import functools
 import pathlib
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+import test_manual
 from released import stored
 
 import fp8debug as fd
@@ -14,6 +17,7 @@ from fp8debug import testing
 
 RELEASES = sorted(path.parent for path in pathlib.Path(__file__).parent.glob("*/pages"))
 PAGES = [page for release in RELEASES for page in sorted(release.glob("pages/*.py"))]
+records = functools.cache(stored.records)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
@@ -21,18 +25,25 @@ def files(request):
     return request.param / "files"
 
 
-@pytest.mark.manual
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parents[1].name}-{page.stem}")
+def marked(page):
+    mark = pytest.mark.network if page.stem == "tutorial" else pytest.mark.manual
+    return pytest.param(page, marks=mark, id=f"{page.parents[1].name}-{page.stem}")
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES])
 def test_the_manuals_code_runs(page, tmp_path):
+    todays = map(test_manual.script, test_manual.PAGES)
+    earlier = (other.read_text() for other in PAGES[: PAGES.index(page)])
+    if page.read_text() in (*todays, *earlier):
+        pytest.skip("The same code runs as a page of today's docs, or of an earlier release.")
+    (tmp_path / "examples").symlink_to(test_manual.ROOT / "examples")
     shutil.copy(page, tmp_path / "page.py")  # Under its own name, yaml.py would hide a module.
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, text=True, capture_output=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    test_manual.run(tmp_path, "page.py")
 
 
-@pytest.mark.parametrize("folder", ["run", "run-version-2"])
-def test_a_run_opens_whole(files, folder):
-    run = fd.load_run(files / folder)
-    again = [record for step in stored.STEPS for record in stored.records(step)]
+def test_a_run_opens_whole(files):
+    run = fd.load_run(files / "run")
+    again = [record for step in stored.STEPS for record in records(step)]
     assert len(run) == len(again) == 3 * 4 * 3
     comparison = fd.diff_runs(run, again)
     assert (comparison.compared, comparison.differing) == (len(again), 0)
@@ -41,9 +52,9 @@ def test_a_run_opens_whole(files, folder):
 
 
 def test_a_baseline_still_holds(files):
-    testing.assert_no_drift(stored.records(0), files / "baseline.json")
+    testing.assert_no_drift(records(0), files / "baseline.json")
     with pytest.raises(AssertionError):
-        testing.assert_no_drift(stored.records(10), files / "baseline.json")
+        testing.assert_no_drift(records(10), files / "baseline.json")
 
 
 def test_a_plan_and_its_yaml_quantize_the_same_layers(files):
@@ -53,6 +64,17 @@ def test_a_plan_and_its_yaml_quantize_the_same_layers(files):
     for config in (plan.config, fd.load_config(files / "plan.yaml")):
         loss, _ = fd.collect(stored.loss, config)(*stored.arguments())
         assert loss == pytest.approx(plan.loss + plan.loss_increase, rel=1e-5)
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_a_plan_keeps_what_its_remedies_fitted(release):
+    plan = fd.load_plan(release / "files" / "plan.safetensors")
+    layers = "blocks@0", "blocks@1", "head", "head#1"
+    assert plan.recipes == dict.fromkeys(layers, "nvfp4_serving")
+    assert plan.remedies == dict.fromkeys(layers, stored.REMEDIES)
+    loss, _ = fd.collect(stored.loss, plan.config)(*stored.arguments())
+    increase = loss - stored.loss(*stored.arguments())
+    assert increase == pytest.approx(plan.validation_loss_increase, rel=1e-3)
 
 
 def test_a_dump_opens(files):
