@@ -1,30 +1,78 @@
-"""The sums, counts and extremes that statistics are made from. A new one is one entry here."""
+"""The sums, counts and extremes that statistics are made from.
+
+`RULES` names those that need blocks, scales or a shell's faster ways. Any other is an
+`Elementwise`, which its user defines.
+"""
 
 import dataclasses
 import math
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import floats
+from pallas_kernels import floats, formats
 from pallas_kernels.casting import Cast, Given, Values
 from pallas_kernels.floats import INFINITY, MAGNITUDE, bits, choose
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.tile import ELEMENT, Block, Reduction, Tile, identity
 
 
-class Term(NamedTuple):
-    """A rule of `RULES`, applied to the input, to its blocks, or to one quantization of it."""
+@dataclasses.dataclass(frozen=True)
+class Elementwise:
+    """A function of each element, and how its values are reduced. It shares the others' pass.
 
-    name: str
+    Args:
+        function: Takes float32 values, and in a term about a quantization also what comes back of
+            them. It runs inside a kernel, so it keeps to arithmetic, comparisons and `jnp.where`.
+        how: "count" counts booleans, exactly. "sum" adds float32s. "max" and "min" give an int32
+            key, which `floats.ordered` turns into the extreme's bits.
+        degree: For a sum, the k > 0 with f(c x) = c^k f(x), if there is one. The sum is then kept
+            in units of the k-th power of the summary's unit, and neither overflows nor vanishes.
+
+    Example:
+        >>> negatives = Term(Elementwise(lambda x: x < 0, "count"))
+        >>> cubes = Term(Elementwise(lambda x: x * x * x, "sum", degree=3))
+    """
+
+    function: Callable[..., jax.Array]
+    how: Literal["count", "sum", "max", "min"]
+    degree: int = 0
+
+    def values(self, t: "Terms", of: Quantizer | Block | None) -> jax.Array:
+        arguments = [t.x]
+        if isinstance(of, Quantizer):
+            arguments.append(formats.with_sign(t.cast(of).restored, t.x))
+        found = self.function(*(x * t.unit if self.degree else x for x in arguments))
+        if self.how == "count":
+            return found if (inside := t.tile.inside()) is None else found & inside
+        found = found.astype(jnp.float32)
+        if self.how == "sum":
+            return t.masked(found, 0.0)
+        return t.masked(floats.ordered(bits(found)), int(identity(self.how, jnp.int32)))
+
+
+class Term(NamedTuple):
+    """A rule, applied to the input, to its blocks, or to one quantization of it."""
+
+    what: str | Elementwise  # a key of `RULES`, or the caller's own
     of: Quantizer | Block | None = None
 
     @property
     def rule(self) -> "TermRule":
-        return RULES[self.name]
+        if isinstance(self.what, str):
+            return RULES[self.what]
+        return TermRule(self.what.how, self.what.values, self.what.degree)
+
+    def __repr__(self) -> str:
+        """Says what is computed, alike in every process: it names programs in JAX's cache."""
+        if isinstance(self.what, str):
+            return f"Term({self.what!r}, {self.of})"
+        arguments = [jax.ShapeDtypeStruct((), jnp.float32)] * (1 + isinstance(self.of, Quantizer))
+        traced = jax.make_jaxpr(self.what.function)(*arguments)
+        return f"Term({self.what.how} of {traced}, {traced.consts}, {self.what.degree}, {self.of})"
 
     @property
     def block(self) -> Block | None:
@@ -62,20 +110,24 @@ class Terms(Values):
 
 @dataclasses.dataclass(frozen=True)
 class TermRule:
-    """Extremes are int32 keys, a boolean is counted, and other sums are float32."""
+    """Extremes are int32 keys, counts are of booleans, and sums are float32."""
 
-    how: Reduction
+    kind: Literal["count", "sum", "max", "min"]
     values: Callable[[Terms, Any], jax.Array]
     degree: int = 0  # the sum is in units of 2^(degree * exponent); 0 for counts and extremes
     per_block: bool = False
 
     @property
+    def how(self) -> Reduction:
+        return "sum" if self.kind == "count" else self.kind
+
+    @property
     def is_count(self) -> bool:
-        return self.how == "sum" and not self.degree
+        return self.kind == "count"
 
     @property
     def identity(self) -> Any:
-        return identity(self.how, jnp.float32 if self.degree else jnp.int32)
+        return identity(self.how, jnp.float32 if self.kind == "sum" else jnp.int32)
 
 
 def _square(values: jax.Array) -> jax.Array:
@@ -149,9 +201,9 @@ RULES: dict[str, TermRule] = {
     ),
     "max": TermRule("max", lambda t, _: t.masked(floats.ordered(bits(t.x)), ~MAGNITUDE)),
     "min": TermRule("min", lambda t, _: t.masked(floats.ordered(bits(t.x)), MAGNITUDE)),
-    "nonzero": TermRule("sum", lambda t, _: t.tile.which(t.loaded, "nonzero")),
-    "nans": TermRule("sum", lambda t, _: t.tile.which(t.loaded, "nan")),
-    "infs": TermRule("sum", lambda t, _: t.tile.which(t.loaded, "inf")),
+    "nonzero": TermRule("count", lambda t, _: t.tile.which(t.loaded, "nonzero")),
+    "nans": TermRule("count", lambda t, _: t.tile.which(t.loaded, "nan")),
+    "infs": TermRule("count", lambda t, _: t.tile.which(t.loaded, "inf")),
     "sum": TermRule("sum", lambda t, _: t.x * t.unit, degree=1),
     "sum_abs": TermRule("sum", lambda t, _: jnp.abs(t.x) * t.unit, degree=1),
     "sum_squares": TermRule("sum", lambda t, _: _square(t.x * t.unit), degree=2),
@@ -160,10 +212,10 @@ RULES: dict[str, TermRule] = {
     "moment3": TermRule("sum", lambda t, _: _square(t.deviation) * t.deviation, degree=3),
     "moment4": TermRule("sum", lambda t, _: _square(_square(t.deviation)), degree=4),
     "block_range": TermRule("max", _block_range, per_block=True),
-    "underflows": TermRule("sum", _underflows),
-    "overflows": TermRule("sum", _overflows),
-    "subnormals": TermRule("sum", _subnormals),
-    "dead_blocks": TermRule("sum", _dead_blocks, per_block=True),
+    "underflows": TermRule("count", _underflows),
+    "overflows": TermRule("count", _overflows),
+    "subnormals": TermRule("count", _subnormals),
+    "dead_blocks": TermRule("count", _dead_blocks, per_block=True),
     "squared_error": TermRule(
         "sum", lambda t, q: _square((t.cast(q).restored - jnp.abs(t.x)) * t.unit), degree=2
     ),

@@ -12,7 +12,7 @@ from fp8debug.messages import check_name, nearest
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.recipes import RECIPE_NAMES
 from pallas_kernels.floats import INFINITY, MAGNITUDE, SMALLEST_NORMAL, ordered
-from pallas_kernels.terms import block_range_in_bits
+from pallas_kernels.terms import Elementwise, block_range_in_bits
 from pallas_kernels.tile import Block
 
 BLOCKWISE = "max_blockwise_dynamic_range"
@@ -49,7 +49,7 @@ class Statistic:
 class Definition:
     """`partial` takes a `summarizer.Totals`, and runs on the device or on the host."""
 
-    terms: tuple[str, ...]
+    terms: tuple[str | Elementwise, ...]
     partial: Callable[[Any], Partial]
 
 
@@ -62,7 +62,7 @@ def _extreme(name: str) -> Definition:
     return Definition((name, "top"), lambda t: Partial(name, (value(t),)))
 
 
-def _percent(term: str) -> Definition:
+def _percent(term: str | Elementwise) -> Definition:
     return Definition((term,), lambda t: Partial("percent", (t.count(term), t.size)))
 
 

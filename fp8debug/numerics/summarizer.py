@@ -27,7 +27,7 @@ from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.summary import CENTRE, EXPONENT, WORD, Summarize, over_mesh
-from pallas_kernels.terms import Term
+from pallas_kernels.terms import Elementwise, Term
 from pallas_kernels.tile import Shape, Stack, covering, round_up
 
 # A request, and the quantization that it is about. PROGRAM is one that the user's program makes.
@@ -51,7 +51,7 @@ class Source(NamedTuple):
 
 
 # Where a term about someone else's quantization comes from.
-_DERIVED = {
+_DERIVED: dict[str | Elementwise, tuple[str, str]] = {
     "underflows": ("lost", "nonzero"),
     "overflows": ("clipped", "nonzero"),
     "squared_error": ("error", "sum_squares"),
@@ -97,11 +97,11 @@ class Summarizer:
     impl: Implementation = "auto"
     is_backward: bool = False  # its amax crosses devices with those of the backward pass
 
-    def _places(self, item: Item, name: str) -> list[tuple[Source, Term]]:
+    def _places(self, item: Item, name: str | Elementwise) -> list[tuple[Source, Term]]:
         """The passes that hold one of an item's terms."""
         request, method = item
         turn = self.view.is_stored_transposed  # Turning the blocks is free; the tensor, not.
-        if name in distribution.ARRAYS:
+        if isinstance(name, str) and name in distribution.ARRAYS:
             return [(Source(name), Term(name))]
         if name == "block_range":
             # Beyond the sizes that the kernels know, a block need not outgrow the tensor.
@@ -204,7 +204,7 @@ class Summarizer:
             }
 
     @cached_property
-    def _readings(self) -> list[tuple[Item, dict[str, Any], tuple[int, int]]]:
+    def _readings(self) -> list[tuple[Item, dict[Any, Any], tuple[int, int]]]:
         places = lambda item: {name: self._places(item, name) for name in item[0].definition.terms}
         return [(item, places(item), self._extent(item[1])) for item in self.items]
 
