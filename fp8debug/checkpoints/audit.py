@@ -103,7 +103,7 @@ def _severity(audit: Audited) -> tuple[float, ...]:
     damage = audit.damage
     real = -audit.error.sqnr_db if audit.error else math.inf if audit.faults else -math.inf
     noise = max((-stats["sqnr_db"] for stats in audit.recipes.values()), default=-math.inf)
-    counts = (damage.nonfinite, damage.saturated) if damage else (math.inf, math.inf)
+    counts = (damage.nonfinite, damage.clipped) if damage else (math.inf, math.inf)
     is_quantized = audit.weight.layout is not None
     return real, bool(audit.faults), *counts, is_quantized, noise, damage.amax if damage else 0
 

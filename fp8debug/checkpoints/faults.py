@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 
 from fp8debug.checkpoints import layouts, values
-from fp8debug.checkpoints.casting import Damage, damage_of
 from fp8debug.checkpoints.layouts import ALL, BlockShape
 from fp8debug.checkpoints.pairing import StoredWeight, split
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.values import Scaled
 from fp8debug.messages import plural
+from fp8debug.numerics.measures import RangeCounts, range_counts
 
 # Trained weights stay under these, and inverted scales take them far past.
 _PLAUSIBLE_AMAX, _PLAUSIBLE_RMS = 1000.0, 50.0
@@ -33,7 +33,7 @@ class Fault(NamedTuple):
 class Blocks(NamedTuple):
     """What one pass over a weight's codes finds. The arrays have the shape of its scales."""
 
-    damage: Damage
+    damage: RangeCounts
     energy: np.ndarray  # the sum of the squared codes
     at_top: np.ndarray  # how many codes have the largest magnitude
     rms: list[float]  # the root mean square of the weights of each matrix
@@ -46,13 +46,13 @@ def measure(scaled: Scaled, dtype: np.dtype) -> Blocks:
         codes = scaled.codes(rows)
         energy[rows] = np.einsum("rbc,rbc->rb", codes, codes)
         at_top[rows] = np.einsum("rbc->rb", (abs(codes) == largest).astype(np.float32))
-        damages.append(damage_of(scaled.scale(codes, rows), dtype))
+        damages.append(range_counts(scaled.scale(codes, rows), dtype))
     energy, at_top = scaled.sum_down(energy), scaled.sum_down(at_top)
     rms = [
         math.sqrt(np.sum(squares * multipliers.astype(float) ** 2) / math.prod(scaled.shape[-2:]))
         for squares, multipliers in zip(energy, scaled.multipliers, strict=True)
     ]
-    return Blocks(Damage.total(damages), energy, at_top, rms)
+    return Blocks(RangeCounts.merged(damages), energy, at_top, rms)
 
 
 def of_layout(weight: StoredWeight) -> Iterator[Fault]:
@@ -84,7 +84,7 @@ def of_layout(weight: StoredWeight) -> Iterator[Fault]:
         yield Fault(weight.name, "missing_scale", cause)
 
 
-def of_unscaled(weight: StoredWeight, damage: Damage) -> Iterator[Fault]:
+def of_unscaled(weight: StoredWeight, damage: RangeCounts) -> Iterator[Fault]:
     """A weight that no scale applies to is taken as stored, unless it fills the range of FP8."""
     is_matrix = weight.key.endswith(("weight", "kernel")) and len(weight.shape) > 1
     is_fp8 = weight.stored.dtype in layouts.FP8

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.checkpoints import axes, faults, layouts, original, values
-from fp8debug.checkpoints.casting import Damage, damage_of
 from fp8debug.checkpoints.faults import Fault
 from fp8debug.checkpoints.pairing import StoredWeight
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.values import Plain, Scaled
 from fp8debug.numerics import recipes, rounding, statistics
+from fp8debug.numerics.measures import RangeCounts, range_counts
 from fp8debug.numerics.summarizer import Summarizer
 from fp8debug.numerics.view import View
 
@@ -36,7 +36,7 @@ class Questions:
 class Audited:
     weight: StoredWeight
     faults: tuple[Fault, ...] = ()
-    damage: Damage | None = None  # None for a weight that lacks the scales to have values
+    damage: RangeCounts | None = None  # None for a weight that lacks the scales to have values
     block: layouts.BlockShape | None = None
     dead_blocks: int | None = None
     rms: Sequence[float] = ()  # of each matrix, if its scales and range are sound
@@ -66,7 +66,7 @@ def _of_values(weight: StoredWeight, dtype: np.dtype, source: StoredWeight | Non
         return Audited(weight, unchecked="it has zero points, which are not applied")
     loaded = values.load(weight)
     if isinstance(loaded, Plain):
-        damage = damage_of(loaded.array, dtype)
+        damage = range_counts(loaded.array, dtype)
         found = *_of_range(weight, damage), *faults.of_unscaled(weight, damage)
         audited = Audited(weight, found, damage)
     else:
@@ -81,8 +81,8 @@ def _has_zero_points(weight: StoredWeight) -> bool:
     return not points.is_float or bool(points.read().astype(np.float32).any())
 
 
-def _of_range(weight: StoredWeight, damage: Damage) -> list[Fault]:
-    if damage.nonfinite or damage.saturated or damage.flushed > _FLUSH_FINDING * damage.size:
+def _of_range(weight: StoredWeight, damage: RangeCounts) -> list[Fault]:
+    if damage.nonfinite or damage.clipped or damage.flushed > _FLUSH_FINDING * damage.size:
         return [Fault(weight.name, "range", str(damage))]
     return []
 

@@ -125,12 +125,12 @@ def _entry(audited: Audited) -> dict[str, object]:
         return {name: x if math.isfinite(x) else str(x) for name, x in figures.items()}
 
     weight = audited.weight
-    counts = "amax", "saturated", "flushed", "nonfinite"
+    counts = dict(amax="amax", saturated="clipped", flushed="flushed", nonfinite="nonfinite")
     return {
         "name": weight.name,
         "dtype": weight.stored.dtype,
         "shape": weight.shape,
-        **{name: getattr(audited.damage, name, None) for name in counts},
+        **{key: getattr(audited.damage, name, None) for key, name in counts.items()},
         "size": math.prod(weight.shape),
         "finding": "; ".join(fault.cause for fault in audited.faults) or None,
         "recipes": {name: strict(stats) for name, stats in audited.recipes.items()},

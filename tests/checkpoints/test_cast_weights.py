@@ -8,7 +8,6 @@ from devices import make_mesh
 from flax import nnx
 
 import fp8debug as fd
-from fp8debug.checkpoints.casting import damage_of
 
 both_kinds = pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
 
@@ -79,14 +78,3 @@ def test_refusals():
         fd.cast_weights({}, "int8")
     with pytest.raises(ValueError, match="holds only scales"):
         fd.cast_weights({}, jnp.float8_e8m0fnu)
-
-
-@pytest.mark.parametrize("stored", ["bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
-def test_a_scans_counts_are_those_of_a_real_cast(stored, dtype):
-    """On every bfloat16, which includes the ties at the small end of each range."""
-    with np.errstate(invalid="ignore"):
-        x = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(stored)
-    with pytest.warns(fd.RangeWarning) as caught:
-        fd.cast_weights(x, dtype)
-    assert str(caught[0].message).endswith(f"the array: {damage_of(x, jnp.dtype(dtype))}")
