@@ -10,23 +10,23 @@ import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, Union
 
-from fp8debug.files import urls
-from fp8debug.files.urls import Url
+if TYPE_CHECKING:
+    from fp8debug.files.urls import Url
 
-Location = Path | Url
+Location = Union[Path, "Url"]
 _naming = threading.Lock()  # Not every store can create a file only if its name is free.
 
 
 def locate(path: str | os.PathLike[str]) -> Location:
     """What a user's path stands for: an fsspec URL, or a local path with `~` expanded."""
-    if isinstance(path, Url):
-        return path
     text = os.fspath(path)
     if re.match(r"[A-Za-z][\w+.:-]+://", text):
-        url = Url.parse(text)
-        return Path(url.key) if text.startswith("file://") else url
+        from fp8debug.files.urls import Url
+
+        url = path if isinstance(path, Url) else Url.parse(text)
+        return Path(url.path) if text.startswith("file://") else url
     if squeezed := re.match(r"([a-z][a-z0-9]+):/(.*)", text):
         raise ValueError(
             f"{text} looks like a URL that lost a slash, as in a pathlib.Path. Pass the string "
@@ -40,7 +40,7 @@ def locate_page(path: str | os.PathLike[str]) -> Location:
     found = locate(path)
     if os.fspath(path).endswith("/") or found.is_dir():
         raise ValueError(f"{path} is a folder. Name a file such as report.html.")
-    if found.suffix == ".jsonl":
+    if found.name.endswith(".jsonl"):
         raise ValueError(f"{path} may hold a run. Name a file such as report.html.")
     return found
 
@@ -60,7 +60,7 @@ def write(path: str | os.PathLike[str], content: bytes) -> None:
     For a URL that is up to the store: an object store shows an upload only once it is complete.
     """
     path = locate(path)
-    if isinstance(path, Url) or (path.exists() and not path.is_file()):  # such as /dev/null
+    if not isinstance(path, Path) or (path.exists() and not path.is_file()):  # such as /dev/null
         path.write_bytes(content)
         return
     path = path.resolve()
@@ -72,9 +72,9 @@ def write_new(path: Location, content: bytes) -> Location:
     """As `write`, but never over another file: a second `a.x` becomes `a.1.x`, and so on."""
     stem, suffix = os.path.splitext(path.name)
     names = (f"{stem}.{n}{suffix}" if n else path.name for n in itertools.count())
-    if isinstance(path, Url):
+    if not isinstance(path, Path):
         with _naming:
-            url = next(url for url in map(path.with_name, names) if not url.exists())
+            url = next(url for url in map(path.parent.joinpath, names) if not url.exists())
             url.write_bytes(content)
         return url
     with _draft(path.parent, content) as draft:
@@ -109,6 +109,8 @@ def on_disk(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 def open_each(files: Sequence[Location]) -> Iterator[BinaryIO]:
     """A stream of each of one folder's files in turn, for the caller to close."""
-    remote = urls.read_each([file for file in files if isinstance(file, Url)])
-    for file in files:
-        yield io.BytesIO(next(remote)) if isinstance(file, Url) else file.open("rb")
+    if remote := [file for file in files if not isinstance(file, Path)]:
+        from fp8debug.files.urls import read_each
+
+        return map(io.BytesIO, read_each(remote))
+    return (open(file, "rb") for file in files)

@@ -8,21 +8,25 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
 
 import jax
 
 from fp8debug import compat
-from fp8debug.files import urls
 from fp8debug.runs.sigterm import Interceptor
 
 POLL_SECONDS = 0.05
 # How long a stuck store or device may delay SIGTERM. A handler needs the time for its own work.
 PATIENCE_SECONDS, HANDLERS_PATIENCE_SECONDS = 25.0, 5.0
 
+T = TypeVar("T")
+P = ParamSpec("P")
 Action = Callable[[], object]
 has_begun = threading.Event()
 before_death: list[Action] = []  # for when SIGTERM has no handler, so that `atexit` will not run
@@ -66,8 +70,18 @@ def _flush_all(*then: Action) -> None:
     _try_each([*_flushes, *_barriers.values(), *then])
 
 
+class _Inline(ThreadPoolExecutor):
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future = Future[T]()
+        future.set_result(fn(*args, **kwargs))
+        return future
+
+
 def _at_exit() -> None:
-    urls.outlast_thread_pools()
+    # Python shuts its pools down before `atexit` runs, and fsspec's drivers need one to connect.
+    if asyn := sys.modules.get("fsspec.asyn"):
+        for loop in filter(None, asyn.loop):
+            loop.set_default_executor(_Inline())
     _try_each([jax.effects_barrier, *_barriers.values(), _flush_all])
     if interceptor := _interceptor():
         interceptor.pass_on()

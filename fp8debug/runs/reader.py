@@ -129,10 +129,11 @@ def _files(path: stored.Location) -> list[stored.Location]:
         raise FileNotFoundError(f"There is no run at {path}. Give the folder of an fd.RunWriter.")
     if not path.is_dir():
         return [path]
-    if files := [file for file in path.iterdir() if file.suffix == ".jsonl"]:
+    if files := [file for file in path.iterdir() if file.name.endswith(".jsonl")]:
         return sorted(files, key=str)
     folders = (child for child in sorted(path.iterdir(), key=str) if child.is_dir())
-    if inner := next((f for f in folders if any(x.suffix == ".jsonl" for x in f.iterdir())), None):
+    holds_run = lambda folder: any(file.name.endswith(".jsonl") for file in folder.iterdir())
+    if inner := next(filter(holds_run, folders), None):
         raise ValueError(f"{path} has no *.jsonl files. Give one run's folder, such as {inner}.")
     raise ValueError(
         f"{path} has no *.jsonl files. Give the folder of an fd.RunWriter that was passed records."

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import uuid
+from urllib.parse import urlsplit
 
 import fsspec
 from fsspec.implementations.memory import MemoryFileSystem
@@ -57,7 +58,22 @@ class Flaky(MemoryFileSystem):
         raise AssertionError("Most drivers answer False here when a request fails.")
 
 
+class Hosted(MemoryFileSystem):
+    """Its URLs name a host that is no part of a file's path, as SFTP's do."""
+
+    protocol = "hosted"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return urlsplit(path).path
+
+    @staticmethod
+    def _get_kwargs_from_urls(path):
+        return {"host": host} if (host := urlsplit(path).netloc) else {}
+
+
 fsspec.register_implementation("flaky", Flaky, clobber=True)
+fsspec.register_implementation("hosted", Hosted, clobber=True)
 
 
 @contextlib.contextmanager

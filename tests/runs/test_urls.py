@@ -5,6 +5,7 @@ import os
 import pathlib
 import random
 import re
+import subprocess
 import sys
 import tempfile
 import threading
@@ -157,6 +158,31 @@ def test_what_only_looks_like_a_url(tmp_path):
         assert stored.locate(name) == pathlib.Path(name)
 
 
+def test_a_url_keeps_its_host_when_it_is_passed_on_as_text():
+    folder = stored.locate("hosted://somewhere/runs").absolute() / "a"
+    assert str(folder) == "hosted://somewhere/runs/a"
+    assert stored.locate(str(folder)).storage_options == {"host": "somewhere"}
+
+
+def test_a_folder_within_a_store():
+    with bucket("memory") as url:
+        with fd.RunWriter(run := f"dir://run::{url}") as writer:
+            writer(course("max", [1]))
+        assert_same(fd.load_run(run), fd.load_run(f"{url}/run"))
+        names = [stored.write_new(stored.locate(run) / "a.x", b"").name for _ in range(2)]
+    assert names == ["a.x", "a.1.x"]
+
+
+def test_a_local_path_imports_no_library_for_urls(tmp_path):
+    script = f"""
+import sys
+from fp8debug.files import stored
+stored.write({str(tmp_path / "a")!r}, b"")
+assert not sys.modules.keys() & {{"upath", "fsspec"}}
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_store_that_fails_now_and_then_loses_and_doubles_nothing(flaky, monkeypatch, seed):
     store, url = flaky
@@ -249,7 +275,7 @@ def test_a_missing_segment_is_told_and_the_rest_is_read(flaky, monkeypatch):
     calls = [[described([1.0], step, context={"coverage": 0.5})] for step in range(4)]
     in_segments(store, url, calls, monkeypatch)
     for file in files(url)[:2]:
-        del store.store[file.key]
+        del store.store[file.path]
     with pytest.warns(UserWarning, match=r"2 segments before .*-000002.jsonl cannot be found"):
         run = fd.load_run(url)
     assert [(r.step, r.context) for r in run] == [(step, {"coverage": 0.5}) for step in (2, 3)]
