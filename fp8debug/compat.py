@@ -4,9 +4,9 @@ import functools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import jax
 from jax._src import callback as private_callback
@@ -21,6 +21,7 @@ from jax._src import sharding_impls, xla_bridge
 from jax._src import source_info_util as private_source_info
 from jax._src.interpreters import batching as private_batching
 from jax._src.interpreters import partial_eval as private_partial_eval
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 NEWEST_TESTED = (0, 12, 1)
@@ -32,16 +33,65 @@ if jax.__version_info__[:3] > NEWEST_TESTED:
     )
 
 T = TypeVar("T")
-Eqn = core.JaxprEqn
-Jaxpr = Any  # A closed jaxpr: `ClosedJaxpr` in JAX 0.10, plain `Jaxpr` since.
+Arrays = list[jax.Array]
 Literal = core.Literal
 DEBUG_EFFECT = private_debugging.debug_effect  # what `jax.effects_barrier` waits for
 
 
-def closed(jaxpr: Any, consts: Sequence[Any] | None = None) -> Jaxpr:
+class Atom(Protocol):
+    """A jaxpr's variable or literal. A token's type, unlike an array's, has no shape."""
+
+    aval: ShapedArray
+
+
+class Eqn(Protocol):
+    primitive: core.Primitive
+    params: dict[str, Any]
+    invars: list[Atom]
+    outvars: list[Atom]
+    effects: core.Effects
+    source_info: private_source_info.SourceInfo
+    ctx: private_core.JaxprEqnContext
+
+    def replace(self, *, params: Mapping[str, object]) -> Self: ...
+
+
+class OpenJaxpr(Protocol):
+    constvars: list[Atom]
+    invars: list[Atom]
+    outvars: list[Atom]
+    eqns: list[Eqn]
+    debug_info: core.DebugInfo
+
+    def replace(self, **fields: Sequence[Atom | Eqn]) -> Self: ...
+
+
+class Jaxpr(Protocol):
+    """A closed jaxpr: `ClosedJaxpr` in JAX 0.10, and plain `Jaxpr` since."""
+
+    jaxpr: OpenJaxpr
+    consts: Arrays
+    eqns: list[Eqn]
+    in_avals: list[ShapedArray]
+    out_avals: list[ShapedArray]
+    effects: core.Effects
+
+
+def closed(jaxpr: Any, consts: Sequence[jax.Array] | None = None) -> Jaxpr:
     """`jaxpr` with constants attached. In JAX 0.10 some containers hold an open one."""
-    held: Any = getattr(jaxpr, "consts", []) if consts is None else consts
-    return core.ClosedJaxpr(getattr(jaxpr, "jaxpr", jaxpr), held)
+    held = getattr(jaxpr, "consts", []) if consts is None else consts
+    return cast(Jaxpr, core.ClosedJaxpr(getattr(jaxpr, "jaxpr", jaxpr), held))
+
+
+def traced(fn: Callable[..., T], *args: object) -> tuple[Jaxpr, T]:
+    """The function's jaxpr, and its result with a `ShapeDtypeStruct` for each array."""
+    jaxpr, result = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return cast(Jaxpr, jaxpr), result
+
+
+def evaluate(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> Arrays:
+    """Runs a jaxpr unchanged."""
+    return core.jaxpr_as_fun(jaxpr)(*inputs)
 
 
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
@@ -49,11 +99,11 @@ def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
     if eqn.primitive.name == "call_hi_primitive":  # It is Python until the program is lowered.
         expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
         with eqn.ctx.manager:
-            return [jax.make_jaxpr(expand)(*(atom.aval for atom in eqn.invars))]
+            return [traced(expand, *(atom.aval for atom in eqn.invars))[0]]
     return [closed(jaxpr) for jaxpr in core.jaxprs_in_params(eqn.params)]
 
 
-def bind(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
+def bind(eqn: Eqn, inputs: Sequence[jax.Array]) -> Arrays:
     """Applies an equation, unchanged, to new inputs."""
     result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(result) if eqn.primitive.multiple_results else [result]
@@ -76,12 +126,12 @@ def primitives_of_jax() -> frozenset[str]:
     return frozenset(value.name for value in found if issubclass(type(value), core.Primitive))
 
 
-def is_jit(fn: Any) -> bool:
+def is_jit(fn: object) -> bool:
     """Whether `jax.jit` itself made it."""
     return type(fn).__name__ == "PjitFunction"
 
 
-def jit_options(fn: Any) -> dict[str, Any] | None:
+def jit_options(fn: object) -> dict[str, Any] | None:
     """What a wrapper takes over from a function that `jax.jit` or `nnx.jit` made."""
     if not (info := getattr(getattr(fn, "jitted_fn", fn), "_jit_info", None)):
         return None
@@ -91,19 +141,19 @@ def jit_options(fn: Any) -> dict[str, Any] | None:
     return options | {"compiler_options": compiler} if compiler else options
 
 
-def pass_for_jit(fn: Callable[..., Any], jitted: Any) -> None:
+def pass_for_jit(fn: Callable[..., object], jitted: object) -> None:
     """Gives a plain function the methods of a jitted one, and what `jit_options` reads."""
     for name in ("lower", "trace", "eval_shape", "clear_cache", "jitted_fn", "_jit_info", "_fun"):
         if hasattr(jitted, name):
             setattr(fn, name, getattr(jitted, name))
 
 
-def nestable(fn: Any) -> Any:
+def nestable(fn: Callable[..., T]) -> Callable[..., T]:
     """`fn` without the compiler options of its jit, which JAX refuses inside another trace."""
-    info: Any = getattr(fn, "_jit_info", None)
+    info = getattr(fn, "_jit_info", None)
     if not (info and info.compiler_options_kvs):
         return fn
-    return private_pjit._cpp_pjit(fn._fun, info._replace(compiler_options_kvs=()))
+    return private_pjit._cpp_pjit(fn._fun, info._replace(compiler_options_kvs=()))  # pyright: ignore
 
 
 def is_transposed(eqn: Eqn) -> bool:
@@ -131,7 +181,7 @@ def while_split(eqn: Eqn, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T
     return items[:first], items[first:second], items[second:]
 
 
-def varying_axes(aval: Any) -> frozenset[str]:
+def varying_axes(aval: ShapedArray) -> frozenset[str]:
     """The `shard_map` axes over which a type varies. Empty under `check_vma=False`."""
     return frozenset(aval.mat.varying) if hasattr(aval, "mat") else frozenset()
 
@@ -193,7 +243,7 @@ def kernel_name(eqn: Eqn) -> str:
     return type(eqn.params["_prim"]).__name__ if "_prim" in eqn.params else ""
 
 
-def bind_compiled(eqn: Eqn, inputs: Sequence[Any]) -> list[Any]:
+def bind_compiled(eqn: Eqn, inputs: Sequence[jax.Array]) -> Arrays:
     """`bind` that finds a jit's existing executable: JAX 0.10 tells no mesh from an empty one."""
     if jax.__version_info__ >= (0, 11) or not jax.sharding.get_abstract_mesh().empty:
         return bind(eqn, inputs)
@@ -212,7 +262,7 @@ def is_eager() -> bool:
 
 def is_staging() -> bool:
     """Whether a program is being built, as under `jit`, and not run, as under a bare `grad`."""
-    trace: Any = private_core.trace_ctx.trace
+    trace = private_core.trace_ctx.trace
     while trace is not None and not isinstance(trace, private_partial_eval.DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
@@ -233,7 +283,9 @@ def has_cpu_device() -> bool:
     return "cpu" in xla_bridge.backends()
 
 
-def lower_bare_callback(ctx: Any, callback: Callable[..., None], operands: Sequence[Any]) -> Any:
+def lower_bare_callback(
+    ctx: Any, callback: Callable[..., None], operands: Sequence[Any]
+) -> Sequence[object]:
     """What `jax.debug.callback` lowers to, except that the callback is given NumPy's arrays."""
     return private_callback.emit_python_callback(
         ctx,
@@ -248,27 +300,30 @@ def lower_bare_callback(ctx: Any, callback: Callable[..., None], operands: Seque
     )[0]
 
 
-def mapped_inputs(inputs: Sequence[Any]) -> list[int]:
-    """Those that a `vmap` maps, if that is the innermost transformation."""
-    if not is_vmapping():
-        return []
-    trace: Any = private_core.trace_ctx.trace
-    return [i for i, x in enumerate(inputs) if trace.to_batch_info(x)[1] is not None]
+def _vmap_trace() -> private_batching.BatchTrace | None:
+    trace = private_core.trace_ctx.trace
+    return trace if isinstance(trace, private_batching.BatchTrace) else None
 
 
 def is_vmapping() -> bool:
-    return isinstance(private_core.trace_ctx.trace, private_batching.BatchTrace)
+    """Whether a `vmap` is the innermost transformation."""
+    return _vmap_trace() is not None
 
 
-def outside_vmap(
-    run: Callable[[Jaxpr, list[Any]], Sequence[Any]], jaxpr: Jaxpr, inputs: Sequence[Any]
-) -> list[Any]:
+def mapped_inputs(inputs: Sequence[jax.Array]) -> list[int]:
+    """Those that a `vmap` maps, if that is the innermost transformation."""
+    trace = _vmap_trace()
+    return [i for i, x in enumerate(inputs) if trace and trace.to_batch_info(x)[1] is not None]
+
+
+def outside_vmap(run: Callable[[Jaxpr, Arrays], Arrays], jaxpr: Any, inputs: Arrays) -> Arrays:
     """Applies the innermost `vmap` to a jaxpr, and has `run` evaluate that for the whole batch."""
-    trace: Any = private_core.trace_ctx.trace
+    trace = _vmap_trace()
+    assert trace
     values, axes = zip(*map(trace.to_batch_info, inputs), strict=True)
     batched, axes = private_batching.batch_jaxpr2(jaxpr, trace.axis_data, axes)
     with private_core.set_current_trace(trace.parent_trace):
-        outputs = zip(run(batched, list(values)), axes, strict=True)
+        outputs = zip(run(cast(Jaxpr, batched), list(values)), axes, strict=True)
     return [
         x if axis is None else private_batching.BatchTracer(trace, x, axis) for x, axis in outputs
     ]

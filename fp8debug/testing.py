@@ -23,7 +23,7 @@ from fp8debug.files.stored import Location, locate
 from fp8debug.messages import check_name, nearest
 from fp8debug.names import LayerId
 from fp8debug.numerics.record import Record
-from fp8debug.program.ir.values import from_each_process
+from fp8debug.program.processes import from_each_process
 from fp8debug.runs.arguments import each_record
 
 __all__ = [

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.files import stored
-from fp8debug.program.ir import values
-from fp8debug.program.ir.tracing import is_array
+from fp8debug.program.ir.tracing import is_array, leaf_paths
+from fp8debug.program.processes import devices_of, from_each_process, on_host, placed
 
 FORMAT, VERSION = "fp8debug-inputs", 1
 _PLAIN = bool | int | float | str
@@ -64,7 +64,7 @@ def _random(like: Any, rng: np.random.Generator, integers: tuple[int, int] | Non
         return jax.random.wrap_key_data(bits, dtype=dtype)
     dtype = jax.dtypes.canonicalize_dtype(dtype)
     is_type = isinstance(like, jax.ShapeDtypeStruct)
-    example = np.empty(0, dtype) if is_type else np.asarray(values.on_host(like))
+    example = np.empty(0, dtype) if is_type else np.asarray(on_host(like))
     if dtype == np.bool_:
         return rng.random(shape) < (example.mean() if example.size else 0.5)
     if dtype == np.uint32 and shape == (2,):  # as `jax.random.PRNGKey` makes
@@ -102,9 +102,9 @@ def _placed(array: Any, like: Any) -> jax.Array:
     sharding = getattr(like, "sharding", None)
     if isinstance(sharding, jax.NamedSharding) and np.shape(array) == like.shape:
         if _is_key(array):
-            data = values.placed(np.asarray(jax.random.key_data(array)), sharding)
+            data = placed(np.asarray(jax.random.key_data(array)), sharding)
             return jax.random.wrap_key_data(data, dtype=array.dtype)
-        return values.placed(np.asarray(array), sharding)
+        return placed(np.asarray(array), sharding)
     return jnp.asarray(array)
 
 
@@ -116,14 +116,14 @@ def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) 
     from safetensors.numpy import save
 
     index, tensors = [], {}
-    args, devices = tuple(args), values.devices_of(args)
+    args, devices = tuple(args), devices_of(args)
     is_writer = all(device.process_index >= jax.process_index() for device in devices)
-    for path, leaf in zip(values.leaf_paths(args, "args"), jax.tree.leaves(args), strict=True):
+    for path, leaf in zip(leaf_paths(args, "args"), jax.tree.leaves(args), strict=True):
         entry: dict[str, Any] = {"path": path}
         if is_array(leaf):
             if _is_key(leaf):
                 entry["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
-            array = np.asarray(values.on_host(leaf))
+            array = np.asarray(on_host(leaf))
             weak = getattr(leaf, "weak_type", False)
             entry |= {"dtype": array.dtype.name, "shape": array.shape, "weak": weak}
             if is_writer:
@@ -138,7 +138,7 @@ def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) 
             name = stored.write_new(stored.locate(folder) / name, save(tensors, metadata)).name
         except Exception as error:  # The others are waiting, whatever it was.
             problem = str(error) or repr(error)
-    name, problem = values.from_each_process((name, problem), devices)[0]
+    name, problem = from_each_process((name, problem), devices)[0]
     if problem:
         raise OSError(problem)
     return stored.locate(folder) / name
@@ -165,7 +165,7 @@ def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any,
     try:
         with stored.on_disk(path) as local, safe_open(local, "numpy") as file:
             index = _index(path, file.metadata() or {})
-            _check_paths(path, [e["path"] for e in index], values.leaf_paths(like, "args"))
+            _check_paths(path, [e["path"] for e in index], leaf_paths(like, "args"))
             return tree.unflatten(
                 _array(file.get_tensor(str(i)), entry, leaf)
                 if "dtype" in entry

@@ -1,82 +1,176 @@
-"""Evaluates a jaxpr again, with something else in place of some equations.
+"""Runs a call with changes: `rewrite(call, rule)`. `stepping.py` applies rules on the host.
 
-A container that holds such an equation is rebuilt, and every other equation is bound unchanged.
-Each has a *lane*: a pytree that the containers carry in to it and back out. Outside, its arrays
-have one leading axis for each scan and `shard_map` around it; the equation sees one iteration's.
+A container that holds something which the rule changes is built again around its new body, so the
+result can be jitted, sharded and differentiated as the function itself can.
 """
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Generic, TypeVar, cast
 
 import jax
-from jax import lax
+import numpy as np
 
 from fp8debug import compat
-from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.program.ir import walker
+from fp8debug.compat import Arrays, Atom, Eqn, Jaxpr
+from fp8debug.program.call import Call
+from fp8debug.program.ir import containers
+from fp8debug.program.ir.containers import CONTAINERS, Control, Lanes, Path, Ran
 from fp8debug.program.ir.expressions import Expressions, Known
-from fp8debug.program.ir.walker import Path
+from fp8debug.program.ir.precision import unrounded
+from fp8debug.program.ir.tracing import is_ref
+from fp8debug.program.ir.walker import walk
+from fp8debug.program.processes import on_host
 
+V = TypeVar("V")  # what flows between the operations
 L = TypeVar("L")
 
 
-@dataclasses.dataclass(frozen=True)
-class Rewrite(Generic[L]):
-    # (path, inputs, lane, the values so far) -> (outputs, a lane of the same types)
-    replace: Callable[[Path, list[Any], L, Known], tuple[list[Any], L]]
-    expressions: Expressions | None = None  # without them, no value is kept to be looked up
+@dataclasses.dataclass
+class Step(Generic[L]):
+    """One run of one equation, as a rule meets it."""
 
-    def run(
-        self,
-        jaxpr: Jaxpr,
-        inputs: Sequence[Any],
-        lanes: Mapping[Path, L],
-        at: Path = (),
-        outer: Known | None = None,
-    ) -> tuple[list[Any], dict[Path, L]]:
-        lanes = dict(lanes)
-        holders = {path[len(at)] for path in lanes if path[: len(at)] == at}
-        known = ChainMap({}, outer or {})  # What a body traces does not outlive it.
-        if self.expressions:
-            known.update(zip(self.expressions.arguments[at], inputs, strict=True))
+    eqn: Eqn
+    path: Path
+    # A pytree that the containers carry to the equation, and back once the rule has replaced it.
+    # Outside, its arrays have a leading axis for each scan and `shard_map` around the equation.
+    lane: L
+    known: Known  # the program's values so far, if the rule has `expressions`
 
-        def visit(index: int, eqn: Eqn, inputs: list[Any]) -> list[Any]:
-            here = (*at, index)
-            if self.expressions:
-                known.update(zip(self.expressions.equations[here].inputs, inputs, strict=True))
-            if index not in holders:
-                outputs = compat.bind(eqn, inputs)
-            elif here in lanes:
-                outputs, lanes[here] = self.replace(here, inputs, lanes[here], known)
+    def run(self, inputs: Sequence[jax.Array], wide: np.dtype | None = None) -> Arrays:
+        """The equation's results: as it was traced, or in `wide` with no rounding of its own."""
+        return compat.bind(self.eqn, inputs) if wide is None else unrounded(self.eqn, inputs, wide)
+
+
+S = TypeVar("S", bound=Step, contravariant=True)
+
+
+class Rule(Generic[V, S]):
+    """What operations do, and what flows between them. Each default is for plain arrays.
+
+    Attributes:
+        paths: The equations that `rewrite` gives to `apply`, containers included. With None, all
+            that are not containers.
+        expressions: If given, `Step.known` holds their values.
+        keeps_derivatives: Without this, a custom derivative's rule is dropped, and its body stays.
+    """
+
+    paths: Collection[Path] | None = None
+    expressions: Expressions | None = None
+    keeps_derivatives = True
+
+    def apply(self, step: S, inputs: list[V]) -> list[V]:
+        return cast(list[V], step.run(cast(Arrays, inputs)))
+
+    def constant(self, array: jax.Array) -> V:
+        return cast(V, array)
+
+    def argument(self, index: int, array: jax.Array) -> V:
+        return self.constant(array)
+
+    def as_traced(self, values: list[V], atoms: Sequence[Atom]) -> list[V]:
+        """Meets values where types are fixed: at the edge of a loop, a branch or a `shard_map`."""
+        return values
+
+    def move(self, rearrange: Callable[..., jax.Array], parts: list[V]) -> V:
+        """On the host: slices, stacks or shards values on their way through a container."""
+        return cast(V, rearrange(*parts))
+
+    def decide(self, predicate: V) -> int | None:
+        """On the host: which way a branch or a loop goes, or None if that is not a single one."""
+        choices = np.unique(np.asarray(on_host(predicate)))
+        return int(choices[0]) if len(choices) == 1 else None
+
+
+@dataclasses.dataclass
+class Replacing(Rule[jax.Array, Step[L]]):
+    """The rule that puts a function in place of some equations."""
+
+    replace: Callable[[Step[L], Arrays], Arrays]
+    paths: Collection[Path] | None = None
+    expressions: Expressions | None = None
+
+    def apply(self, step: Step[L], inputs: Arrays) -> Arrays:
+        return self.replace(step, inputs)
+
+
+def rewrite(
+    call: Call, rule: Rule[jax.Array, Step[L]], lanes: Mapping[Path, L] | None = None
+) -> tuple[Arrays, dict[Path, L]]:
+    """The call's outputs under the rule, and the lanes as the rule left them."""
+    opened = {path[:depth] for path in rule.paths or () for depth in range(len(path))}
+    paths, expressions = None if rule.paths is None else set(rule.paths), rule.expressions
+
+    def body(jaxpr: Jaxpr, at: Path, outer: Known, inputs: Arrays, lanes: Lanes) -> Ran:
+        lanes, known = dict(lanes), ChainMap({}, outer)  # What a body traces does not outlive it.
+        if expressions:
+            known.update(zip(expressions.arguments[at], inputs, strict=True))
+
+        def visit(index: int, eqn: Eqn, inputs: Arrays) -> Arrays:
+            path = (*at, index)
+            if expressions:
+                known.update(zip(expressions.equations[path].inputs, inputs, strict=True))
+            is_container = eqn.primitive.name in CONTAINERS
+            if path in opened or (paths is None and is_container):
+                outputs = rebuilt(eqn, path, inputs)
+            elif paths is None or path in paths:
+                step = Step(eqn, path, cast(L, lanes.get(path)), known)
+                outputs = rule.apply(step, inputs)
+                lanes.update({path: step.lane} if path in lanes else {})
             else:
-                outputs = rebuilt(here, eqn, inputs)
-            if self.expressions:
-                known.update(zip(self.expressions.equations[here].outputs, outputs, strict=True))
+                outputs = compat.bind(eqn, rule.as_traced(inputs, eqn.invars))
+            if expressions:
+                known.update(zip(expressions.equations[path].outputs, outputs, strict=True))
             return outputs
 
-        def rebuilt(here: Path, eqn: Eqn, inputs: list[Any]) -> list[Any]:
-            def body(index: int, inputs: list[Any], lanes: Any) -> tuple[list[Any], Any]:
-                return self.run(walker.bodies(eqn)[index], inputs, lanes, (*here, index), known)
+        def rebuilt(eqn: Eqn, path: Path, inputs: Arrays) -> Arrays:
+            container, bodies = CONTAINERS[eqn.primitive.name], containers.bodies(eqn)
+            at_edge = rule.as_traced if container.control is not Control.CALL else lambda x, _: x
 
-            inside = {path: lane for path, lane in lanes.items() if path[: len(here)] == here}
-            outputs, inside = walker.CONTAINERS[eqn.primitive.name].rebuild(
-                eqn, body, inputs, inside
-            )
+            def run(index: int, inputs: Arrays, lanes: Lanes) -> Ran:
+                outputs, lanes = body(bodies[index], (*path, index), known, inputs, lanes)
+                return at_edge(outputs, bodies[index].jaxpr.outvars), lanes
+
+            inside = {key: lane for key, lane in lanes.items() if key[: len(path)] == path}
+            if container.control is Control.CUSTOM and not rule.keeps_derivatives:
+                outputs, inside = run(0, inputs, inside)
+            else:
+                outputs, inside = container.rebuild(eqn, run, at_edge(inputs, eqn.invars), inside)
             lanes.update(inside)
             return outputs
 
-        return walker.walk(jaxpr, inputs, visit), lanes
+        return walk(jaxpr, inputs, visit, rule.constant), lanes
+
+    inputs = [rule.argument(i, array) for i, array in enumerate(call.inputs)]
+    return body(call.jaxpr, call.at, {}, inputs, dict(lanes or {}))
 
 
-def varying(tree: L) -> L:
-    """Types the arrays as varying over every enclosing `shard_map` axis, as lanes are."""
+def rewrite_start(call: Call, paths: Collection[Path], run: Callable[[Call], Arrays]) -> Arrays:
+    """The outputs, with `run` for the equations as far as the last of `paths`.
 
-    def cast(x: jax.Array) -> jax.Array:
-        missing = tuple(
-            a for a in compat.manual_axes() if a not in compat.varying_axes(jax.typeof(x))
-        )
-        return lax.pcast(x, missing, to="varying") if missing else x
+    If one jit holds all of those, it is the start of that jit's body that `run` gets.
+    """
+    body, consts = call.jaxpr.jaxpr, call.jaxpr.consts
+    count = 1 + max((path[len(call.at)] for path in paths), default=-1)
+    first, rest = body.eqns[:count], body.eqns[count:]
+    used = {*map(id, body.outvars), *(id(atom) for eqn in rest for atom in eqn.invars)}
+    passed = [var for eqn in first for var in eqn.outvars if id(var) in used]
+    if any(is_ref(var.aval) for var in passed):  # No branch can return one.
+        return run(call)
+    start = compat.closed(body.replace(eqns=first, outvars=passed), consts)
+    end = compat.closed(body.replace(invars=[*body.invars, *passed], eqns=rest), consts)
 
-    return jax.tree.map(cast, tree)
+    def into_jit(_: int, eqn: Eqn, inputs: Arrays) -> Arrays:
+        def inside(index: int, inputs: Arrays, lanes: Lanes) -> Ran:
+            inner = Call(containers.bodies(eqn)[index], inputs, at=(*call.at, 0, index))
+            return rewrite_start(inner, paths, run), lanes
+
+        return CONTAINERS["jit"].rebuild(eqn, inside, inputs, {})[0]
+
+    if [eqn.primitive.name for eqn in first] == ["jit"]:
+        values = walk(start, call.inputs, into_jit)
+    else:
+        values = run(Call(start, call.inputs, at=call.at))
+    # Not `Call.run`, which would switch `jax_debug_nans` off for the user's own operations.
+    return walk(end, [*call.inputs, *values], lambda _, eqn, inputs: compat.bind(eqn, inputs))

@@ -1,15 +1,17 @@
-"""The operation-by-operation interpreter that the analyses share.
+"""Applies a rule on the host, one operation at a time.
 
 It opens every container, runs loops and branches in Python, and drops each value after its last
 use. A primitive that holds code of its own, such as `pallas_call`, counts as one operation. So
 does a branch or a loop in a `shard_map` from the moment that the shards disagree about it.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,48 +20,20 @@ from jax import lax
 from jax.core import Tracer
 
 from fp8debug import compat
-from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.compat import Arrays, Eqn, Jaxpr
 from fp8debug.messages import printable
-from fp8debug.program.ir import shards, walker
-from fp8debug.program.ir.graph import Direction, Graph, Node
-from fp8debug.program.ir.precision import unrounded
-from fp8debug.program.ir.tracing import Program
-from fp8debug.program.ir.values import in_step, on_host
-from fp8debug.program.ir.walker import Control, Path
-from fp8debug.program.matmuls.gemm import Gemm
-from fp8debug.program.matmuls.inventory import Inventory
-from fp8debug.program.matmuls.leaves import Argnums, Parameters
-from fp8debug.program.matmuls.reasons import NOT_A_GEMM
+from fp8debug.program import shard_maps
+from fp8debug.program.call import Call
+from fp8debug.program.ir import containers
+from fp8debug.program.ir.containers import Control, Path
+from fp8debug.program.ir.dtypes import canonical
+from fp8debug.program.ir.graph import Direction, Node
+from fp8debug.program.ir.walker import Environment
+from fp8debug.program.processes import in_step
+from fp8debug.program.rewrite import Rule, Step
 
-T = TypeVar("T")
-
-
-@dataclasses.dataclass(frozen=True)
-class Subject:
-    """A traced call, and what is known of it before it runs."""
-
-    program: Program
-    graph: Graph
-    matmuls: dict[Path, Gemm]  # those that a weight reaches, in either direction
-
-    @classmethod
-    def of(cls, program: Program, params_argnum: Argnums | None, params: Any) -> "Subject":
-        gemms = Inventory.of(program.jaxpr, parameters_of(program, params_argnum, params)).gemms
-        named = (g for g in gemms if g.site.weight and not g.site.is_attention)
-        matmuls = {gemm.path: gemm for gemm in named if gemm.site.reason is not NOT_A_GEMM}
-        return cls(program, Graph(program.jaxpr), matmuls)
-
-    @property
-    def layers(self) -> list[str]:
-        """Every name that an operation's `layer` may have."""
-        names = (m.layer(i) for m in self.matmuls.values() for i in m.iterations())
-        return list(dict.fromkeys(names))
-
-
-def parameters_of(program: Program, params_argnum: Argnums | None, params: Any) -> Parameters:
-    """The default of 0 is no error for a function that takes no arguments."""
-    has_none = params_argnum == 0 and not program.layout[0]
-    return Parameters.of(program, None if has_none else params_argnum, params)
+V = TypeVar("V")
+_Lifted = dict[tuple[Path, np.dtype | None], Callable[..., Arrays]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,212 +56,203 @@ class Operation:
         return printable(f"{self.primitive}{layer} ({detail}){source}")
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """One run of one operation, as an `Observer` meets it."""
+@dataclasses.dataclass
+class HostStep(Step[None]):
+    """A step on the host. Inside `shard_map`s, arrays have a leading axis of shards for each."""
 
     number: int
-    path: Path
     node: Node
-    graph: Graph
+    direction: Direction
     layer: str | None
     iterations: tuple[int, ...]  # of the loops around it, outermost first
-    depth: int  # how many leading axes of its arrays count shards
-    run: Callable[..., list[Any]]  # (arrays, dtype=None): its results, as traced or unrounded
+    maps: tuple[Eqn, ...]
+    lifted: _Lifted  # shared by a replay's steps, so that a loop's operations compile once
+
+    def run(self, inputs: Sequence[jax.Array], wide: np.dtype | None = None) -> Arrays:
+        if not self.maps:
+            return in_step(Step.run(self, inputs, wide))
+        if self.node.name in shard_maps.RETYPES:
+            return list(inputs)
+        on_a_shard = lambda *parts: Step.run(self, parts, wide)
+        run = self.lifted.setdefault((self.path, wide), shard_maps.lift(on_a_shard, self.maps))
+        return in_step(run(*inputs))
 
     def fields(self) -> tuple[int, str, str | None, Direction, int | None, str]:
         """Those of an `Operation`."""
         iteration = self.iterations[-1] if self.iterations else None
-        direction = self.graph.direction(self.path)
-        return self.number, self.node.name, self.layer, direction, iteration, self.node.source
+        return self.number, self.node.name, self.layer, self.direction, iteration, self.node.source
 
 
-class Done(Exception):
-    """An observer raises it to end the replay early."""
-
-
-class Observer(Generic[T]):
-    """Decides what flows through a replay. This one lets plain arrays flow."""
-
-    def argument(self, index: int, array: Any) -> T:
-        return self.constant(array)
-
-    def constant(self, array: Any) -> T:
-        return array
-
-    def apply(self, step: Step, inputs: list[T]) -> list[T]:
-        return step.run(inputs)
-
-    def move(self, rearrange: Callable[..., Any], parts: list[T]) -> T:
-        """Slices, stacks or shards values on their way through a container."""
-        return rearrange(*parts)
-
-    def decide(self, value: T) -> int | None:
-        """The predicate of a branch or a loop, or None if it is not a single one."""
-        choices = np.unique(on_host(value))
-        return int(choices[0]) if len(choices) == 1 else None
-
-
-def replay(subject: Subject, observer: Observer[T], inputs: Sequence[Any] | None = None) -> list[T]:
-    """Runs the program under `observer`, and returns its outputs."""
-    arrays = subject.program.inputs if inputs is None else inputs
-    values = [_Value(observer.argument(i, canonical(array))) for i, array in enumerate(arrays)]
-    with _explicit_mesh(arrays):
-        outputs = _Interpreter(subject, observer).body(subject.program.jaxpr, values, _Scope())
-    return [output.item for output in outputs]
-
-
-def _explicit_mesh(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    """A jit takes its devices from its arguments, but a lone operation may have none to ask."""
-    concrete = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, Tracer))
-    meshes = (getattr(array.sharding, "mesh", None) for array in concrete)
-    mesh = next((mesh for mesh in meshes if mesh and mesh.explicit_axes), None)
-    is_needed = mesh and jax.sharding.get_abstract_mesh().empty
-    return jax.set_mesh(mesh) if is_needed else contextlib.nullcontext()
-
-
-def canonical(value: Any) -> Any:
-    """Literals as arrays, and NumPy's float64 as JAX takes it."""
-    if isinstance(value, jax.Array | jax.Ref) or not hasattr(jax.typeof(value), "dtype"):
-        return value
-    return np.asarray(value, jax.typeof(value).dtype)
-
-
-class _Value(NamedTuple):
-    item: Any
+class _Value(NamedTuple, Generic[V]):
+    item: V
     site: tuple[int, str] = (-1, "")  # the latest site upstream: its operation's number, its name
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scope:
+class _Position:
+    """Where a replay stands."""
+
+    mesh: jax.sharding.Mesh | None  # of the arguments, where an operation needs it to be set
+    eqn: Eqn | None = None
     path: Path = ()
     loops: tuple[tuple[Path, int], ...] = ()  # each with its iteration
     maps: tuple[Eqn, ...] = ()
-    mesh: Any = None  # the current one outside all the `maps`
+    outer_mesh: jax.sharding.AbstractMesh | None = None  # the current one outside all the `maps`
 
-    def into(self, step: int) -> "_Scope":
-        return _Scope((*self.path, step), self.loops, self.maps, self.mesh)
+    def into(self, index: int, eqn: Eqn | None = None) -> Self:
+        return dataclasses.replace(self, eqn=eqn or self.eqn, path=(*self.path, index))
 
-    def at(self, iteration: int) -> "_Scope":
+    def at(self, iteration: int) -> Self:
         return dataclasses.replace(self, loops=(*self.loops, (self.path, iteration)))
 
-    def outside(self) -> contextlib.AbstractContextManager[None]:
-        return jax.sharding.use_abstract_mesh(self.mesh) if self.maps else contextlib.nullcontext()
+    def context(self) -> contextlib.ExitStack:
+        """No step is yielded inside it: it would then hold for whoever iterates."""
+        stack = contextlib.ExitStack()
+        if self.mesh:
+            stack.enter_context(jax.set_mesh(self.mesh))
+        if self.eqn:
+            stack.enter_context(compat.context_of(self.eqn))
+        if self.outer_mesh is not None:
+            stack.enter_context(jax.sharding.use_abstract_mesh(self.outer_mesh))
+        return stack
 
 
-class _Interpreter:
-    def __init__(self, subject: Subject, observer: Observer[Any]) -> None:
-        self.subject, self.observer = subject, observer
-        self.count = 0
-        self.controls = {
-            Control.BRANCH: self.cond,
-            Control.SCAN: self.scan,
-            Control.WHILE: self.loop,
-            Control.SHARDS: self.shard,
-        }
-        self.lifted: dict[Any, Callable[..., Any]] = {}
+_Values = list[_Value[V]]
+_Steps = Generator[tuple[HostStep, list[V]], None, _Values[V]]
 
-    def body(self, jaxpr: Jaxpr, inputs: Sequence[_Value], scope: _Scope) -> list[_Value]:
-        def visit(index: int, eqn: Eqn, inputs: list[_Value]) -> list[_Value]:
-            with scope.outside():
-                return self.equation(eqn, inputs, scope.into(index))
 
-        def constant(value: Any) -> _Value:
-            with scope.outside():
-                whole = _Value(self.observer.constant(canonical(value)))
-                if not scope.maps:
-                    return whole
-                copies = lambda array: shards.lift(lambda: jnp.asarray(array), scope.maps)()
-                return self.move(copies, [whole])
+class Replay(Generic[V]):
+    """Iterate over it for each step with its results. `outputs` are there once it has ended."""
 
-        return walker.walk(jaxpr, inputs, visit, constant)
+    def __init__(self, call: Call, rule: Rule[V, HostStep]) -> None:
+        self.call, self.rule = call, rule
+        self.outputs: list[V] = []
+        self._numbers, self._lifted = itertools.count(), _Lifted()
 
-    def equation(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        if not (container := walker.CONTAINERS.get(eqn.primitive.name)):
-            return self.operation(self.subject.graph.nodes[scope.path], inputs, scope)
-        if run := self.controls.get(container.control):
-            return run(eqn, inputs, scope)
-        return self.body(walker.bodies(eqn)[0], inputs, scope.into(0))
+    def __iter__(self) -> Iterator[tuple[HostStep, list[V]]]:
+        inputs, start = (
+            map(canonical, self.call.inputs),
+            _Position(_explicit_mesh(self.call.inputs)),
+        )
+        arguments = [_Value(self.rule.argument(i, array)) for i, array in enumerate(inputs)]
+        outputs = yield from self._body(self.call.jaxpr, arguments, start)
+        self.outputs = [output.item for output in outputs]
 
-    def operation(self, node: Node, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        number, self.count = self.count, self.count + 1
-        site = max((value.site for value in inputs), default=(-1, ""))
-        if matmul := self.subject.matmuls.get(scope.path):
-            at = dict(scope.loops)
-            site = number, matmul.layer([at.get(loop.path, 0) for loop in matmul.loops])
+    def run(self) -> list[V]:
+        """Takes all the steps, and returns the outputs."""
+        collections.deque(self, maxlen=0)
+        return self.outputs
 
-        def run(arrays: Sequence[Any], dtype: Any = None) -> list[Any]:
-            if node.name in shards.RETYPES and scope.maps:
-                return list(arrays)
-            apply = functools.partial(_apply, node.eqn, dtype)
-            if scope.maps:
-                apply = self.lifted.setdefault((scope.path, dtype), shards.lift(apply, scope.maps))
-            return in_step(apply(*arrays))
+    def _body(self, jaxpr: Jaxpr, inputs: _Values[V], where: _Position) -> _Steps[V]:
+        def constant(array: jax.Array) -> _Value[V]:
+            whole = _Value(self.rule.constant(canonical(array)))
+            copies = lambda array: shard_maps.lift(lambda: jnp.asarray(array), where.maps)()
+            return self._move(copies, [whole], where) if where.maps else whole
 
-        iterations = tuple(iteration for _, iteration in scope.loops)
-        where = scope.path, node, self.subject.graph, site[1] or None, iterations, len(scope.maps)
-        outputs = self.observer.apply(Step(number, *where, run), [value.item for value in inputs])
+        values = Environment(jaxpr, inputs, constant)
+        for index, eqn in enumerate(jaxpr.eqns):
+            here = where.into(index, eqn)
+            values.write(
+                index, eqn, (yield from self._equation(eqn, values.read(eqn.invars), here))
+            )
+        return values.read(jaxpr.jaxpr.outvars)
+
+    def _equation(self, eqn: Eqn, inputs: _Values[V], where: _Position) -> _Steps[V]:
+        match containers.control_of(eqn):
+            case None:
+                return self._operation(inputs, where)
+            case Control.BRANCH:
+                return self._branch(eqn, inputs, where)
+            case Control.WHILE:
+                return self._while(eqn, inputs, where)
+            case Control.SCAN:
+                return self._scan(eqn, inputs, where)
+            case Control.SHARDS:
+                return self._shard_map(eqn, inputs, where)
+            case Control.CALL | Control.CUSTOM:
+                return self._body(containers.bodies(eqn)[0], inputs, where.into(0))
+
+    def _operation(self, inputs: _Values[V], where: _Position) -> _Steps[V]:
+        """One that is no container, or a container that cannot be opened."""
+        graph, path, number = self.call.graph, where.path, next(self._numbers)
+        node = graph.nodes.get(path) or graph.containers[path]
+        site, at = max((value.site for value in inputs), default=(-1, "")), dict(where.loops)
+        if gemm := self.call.matmuls.of_weights.get(path):
+            site = number, gemm.layer([at.get(loop.path, 0) for loop in gemm.loops])
+        place = node, graph.direction(path), site[1] or None, tuple(at.values()), where.maps
+        step = HostStep(node.eqn, path, None, {}, number, *place, self._lifted)
+        with where.context():
+            outputs = self.rule.apply(step, [value.item for value in inputs])
+        yield step, outputs
         return [_Value(output, site) for output in outputs]
 
-    def unopened(self, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        return self.operation(self.subject.graph.containers[scope.path], inputs, scope)
-
-    def move(self, rearrange: Callable[..., Any], parts: Sequence[_Value]) -> _Value:
+    def _move(
+        self, rearrange: Callable[..., jax.Array], parts: Sequence[_Value[V]], where: _Position
+    ) -> _Value[V]:
         waiting = lambda *arrays: in_step([rearrange(*arrays)])[0]
-        moved = self.observer.move(waiting, [part.item for part in parts])
+        with where.context():
+            moved = self.rule.move(waiting, [part.item for part in parts])
         return _Value(moved, max(part.site for part in parts))
 
-    def cond(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        if (choice := self.observer.decide(inputs[0].item)) is None:
-            return self.unopened(inputs, scope)
-        return self.body(walker.bodies(eqn)[choice], inputs[1:], scope.into(choice))
+    def _branch(self, eqn: Eqn, inputs: _Values[V], where: _Position) -> _Steps[V]:
+        if (choice := self.rule.decide(inputs[0].item)) is None:
+            return self._operation(inputs, where)
+        return self._body(containers.bodies(eqn)[choice], inputs[1:], where.into(choice))
 
-    def loop(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:
+    def _while(self, eqn: Eqn, inputs: _Values[V], where: _Position) -> _Steps[V]:
         tested, consts, carry = compat.while_split(eqn, inputs)
-        test, body = walker.bodies(eqn)
-        iteration = 0
-        while True:
-            inside = scope.at(iteration)
-            go_on = self.observer.decide(self.body(test, tested + carry, inside.into(0))[0].item)
-            if not go_on:
-                return self.unopened(tested + consts + carry, scope) if go_on is None else carry
-            carry = self.body(body, consts + carry, inside.into(1))
-            iteration += 1
+        test, body = containers.bodies(eqn)
+        for inside in map(where.at, itertools.count()):
+            (predicate,) = yield from self._body(test, tested + carry, inside.into(0))
+            if (goes_on := self.rule.decide(predicate.item)) is None:
+                return (yield from self._operation(tested + consts + carry, where))
+            if not goes_on:
+                break
+            carry = yield from self._body(body, consts + carry, inside.into(1))
+        return carry
 
-    def scan(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:
+    def _scan(self, eqn: Eqn, inputs: _Values[V], where: _Position) -> _Steps[V]:
         if not (length := eqn.params["length"]):
-            return self.unopened(inputs, scope)
+            return (yield from self._operation(inputs, where))
         consts, carry, stacked = compat.scan_split(eqn, inputs)
-        body, axis, rows = walker.bodies(eqn)[0], len(scope.maps), {}
+        body, axis, rows = containers.bodies(eqn)[0], len(where.maps), {}
         for i in reversed(range(length)) if eqn.params["reverse"] else range(length):
-            row = [self.move(lambda array, i=i: _row(array, i, axis), [x]) for x in stacked]
-            outputs = self.body(body, consts + carry + row, scope.at(i).into(0))
+            row = [self._move(lambda x, i=i: _row(x, i, axis), [x], where) for x in stacked]
+            outputs = yield from self._body(body, consts + carry + row, where.at(i).into(0))
             carry, rows[i] = outputs[: len(carry)], outputs[len(carry) :]
         columns = zip(*(rows[i] for i in range(length)), strict=True)
-        return carry + [self.move(functools.partial(_stack, axis), column) for column in columns]
+        stack = functools.partial(_stack, axis)
+        return carry + [self._move(stack, column, where) for column in columns]
 
-    def shard(self, eqn: Eqn, inputs: list[_Value], scope: _Scope) -> list[_Value]:
-        mesh = scope.mesh if scope.maps else jax.sharding.get_abstract_mesh()
-        inside = dataclasses.replace(scope, maps=(*scope.maps, eqn), mesh=mesh)
+    def _shard_map(self, eqn: Eqn, inputs: _Values[V], where: _Position) -> _Steps[V]:
+        def cross(
+            how: Callable[[Eqn, int], Callable[..., jax.Array]], values: _Values[V]
+        ) -> _Values[V]:
+            rearrange = lambda i: shard_maps.lift(how(eqn, i), where.maps)
+            return [self._move(rearrange(i), [value], where) for i, value in enumerate(values)]
 
-        def cross(how: Callable[[Eqn, int], Any], values: list[_Value]) -> list[_Value]:
-            rearrange = lambda i: shards.lift(how(eqn, i), scope.maps)
-            return [self.move(rearrange(i), [value]) for i, value in enumerate(values)]
+        with where.context():
+            mesh = jax.sharding.get_abstract_mesh()
+        inside = dataclasses.replace(where, maps=(*where.maps, eqn), outer_mesh=mesh).into(0)
+        parts = cross(shard_maps.split, inputs)
+        outputs = yield from self._body(containers.bodies(eqn)[0], parts, inside)
+        return cross(shard_maps.assemble, outputs)
 
-        outputs = self.body(walker.bodies(eqn)[0], cross(shards.split, inputs), inside.into(0))
-        return cross(shards.assemble, outputs)
 
-
-def _apply(eqn: Eqn, dtype: Any, *arrays: Any) -> list[Any]:
-    return compat.bind(eqn, arrays) if dtype is None else unrounded(eqn, arrays, dtype)
+def _explicit_mesh(arrays: Sequence[jax.Array]) -> jax.sharding.Mesh | None:
+    """A jit takes its devices from its arguments, but a lone operation may have none to ask."""
+    concrete = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, Tracer))
+    meshes = (getattr(array.sharding, "mesh", None) for array in concrete)
+    mesh = next((mesh for mesh in meshes if mesh and mesh.explicit_axes), None)
+    return mesh if jax.sharding.get_abstract_mesh().empty else None
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _row(array: Any, index: int, axis: int) -> jax.Array:
+def _row(array: jax.Array, index: int, axis: int) -> jax.Array:
     return lax.dynamic_index_in_dim(array, index, axis, keepdims=False)
 
 
-def _stack(axis: int, *rows: Any) -> jax.Array:
+def _stack(axis: int, *rows: jax.Array) -> jax.Array:
     """In groups, because XLA is slow to compile an operation with thousands of operands."""
     parts = [jnp.expand_dims(row, axis) for row in rows]
     while len(parts) > 1:

@@ -1,29 +1,33 @@
 """The public transforms."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from fp8debug import compat
+from fp8debug.compat import Arrays
 from fp8debug.config.rules import Config, Inspect, Rule, Watch, as_config
 from fp8debug.numerics.record import print_records
-from fp8debug.program.ir import walker
+from fp8debug.program.call import Function
+from fp8debug.program.derivative import with_gradients
 from fp8debug.program.matmuls import sites as listing
 from fp8debug.program.matmuls.geometry import BACKWARD
-from fp8debug.program.matmuls.leaves import Argnums
+from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.matmuls.sites import Sites
-from fp8debug.watch import derivative, gradients, jitted, scaling, steps
+from fp8debug.watch import jitted, scaling, steps
+from fp8debug.watch.argnums import Differentiated, check_loss, differentiated_inputs, likely_params
 from fp8debug.watch.delivery import Outlet, Sink
-from fp8debug.watch.jitted import Function
+from fp8debug.watch.policy import needing_gradients
 from fp8debug.watch.scaling import Scaling
 from fp8debug.watch.snapshot import Snapshot, SnapshotLayout, members
 from fp8debug.watch.steps import Gates, Step, When
 from fp8debug.watch.treatment import treat
 from fp8debug.watch.wrapping import Wrapping, snapshot
 
+T = TypeVar("T")
 AnyConfig = Config | Rule | None
 _check_scaling, _next_scaling = scaling.check, scaling.updated
 
@@ -36,25 +40,24 @@ class _Collector:
         self.treated = wrapping.like_fn(self._collect)
         self._layout: SnapshotLayout | None = None
 
-    def _collect(self, when: When, /, *args: Any, **kwargs: Any) -> tuple[Any, Snapshot]:
-        program, flat = self._wrapping.trace(args, kwargs, self._argnum)
-        outputs, found = self._wrapping.collect(flat, when)
-        return program.finish(outputs), found
+    def _collect(self, when: When, /, *args: object, **kwargs: object) -> tuple[Any, Snapshot]:
+        call = self._wrapping.trace(args, kwargs, self._argnum)
+        outputs, found = self._wrapping.collect(call, when)
+        return call.signature.finish(outputs), found
 
     def leaves_alone(self, when: When) -> bool:
         """Whether the user's own function will do."""
         is_idle = when.choice is not None and True not in when.choice
         return is_idle and not self._wrapping.quantizes and compat.is_eager()
 
-    def untreated(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def untreated(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """The function's own result. The first call checks the rules all the same."""
         fn = self._wrapping.fn
         if self._layout is None:
-            program, flat = self._wrapping.trace(args, kwargs, self._argnum)
-            self._layout = self._wrapping.stateless(flat).layout
+            call = self._wrapping.trace(args, kwargs, self._argnum)
+            self._layout = self._wrapping.stateless(call).layout
             if not hasattr(fn, "lower"):  # Nothing keeps its trace, so its Python would run again.
-                bind = lambda _, eqn, inputs: compat.bind_compiled(eqn, inputs)
-                return program.finish(walker.walk(flat.jaxpr, flat.inputs, bind))
+                return call.signature.finish(call.execute(donates=True))
         return fn(*args, **kwargs)
 
     def blank(self, when: When) -> Snapshot:
@@ -69,14 +72,14 @@ def _with_step(found: Snapshot, step: Step) -> Snapshot:
 
 
 def instrument(
-    fn: Function,
+    fn: Callable[..., T],
     config: AnyConfig = None,
     sink: Sink | None = None,
     params_argnum: Argnums = 0,
     *,
-    params: Any = None,
+    params: object = None,
     step_from: Function | None = None,
-) -> Function:
+) -> Callable[..., T]:
     """Wraps a model, a loss or a whole train step, so that it sends its records to a sink.
 
     If the function differentiates inside, or is differentiated, the backward tensors are seen too.
@@ -112,13 +115,13 @@ def instrument(
         raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
     outlet = Outlet(print_records if sink is None else sink)
 
-    def send(when: When, /, *args: Any, **kwargs: Any) -> Any:
-        program, flat = wrapping.trace(args, kwargs, params_argnum)
-        return program.finish(wrapping.send(flat, when, outlet))
+    def send(when: When, /, *args: object, **kwargs: object) -> Any:
+        call = wrapping.trace(args, kwargs, params_argnum)
+        return call.signature.finish(wrapping.send(call, when, outlet))
 
     sending = wrapping.like_fn(send)
 
-    def instrumented(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def instrumented(step: Step, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         outlet.raise_failure()
         if collector.leaves_alone(when := wrapping.when(step)):
             return collector.untreated(args, kwargs)
@@ -134,13 +137,13 @@ def instrument(
 
 
 def collect(
-    fn: Function,
+    fn: Callable[..., T],
     config: AnyConfig = None,
     params_argnum: Argnums = 0,
     *,
-    params: Any = None,
+    params: object = None,
     step_from: Function | None = None,
-) -> Function:
+) -> Callable[..., tuple[T, Snapshot]]:
     """Wraps a model, a loss or a whole train step, so that it returns its records too.
 
     There is no callback. The backward tensors are seen if the function differentiates inside.
@@ -165,7 +168,9 @@ def collect(
     wrapping = Wrapping(fn, as_config(config), params)
     collector = _Collector(wrapping, params_argnum)
 
-    def collecting(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Snapshot]:
+    def collecting(
+        step: Step, args: Sequence[object], kwargs: dict[str, object]
+    ) -> tuple[T, Snapshot]:
         if collector.leaves_alone(when := wrapping.when(step)):
             return collector.untreated(args, kwargs), _with_step(collector.blank(when), step)
         result, found = collector.treated(when, *args, **kwargs)
@@ -187,12 +192,12 @@ def _watches_only_backward(config: Config) -> bool:
 def value_and_grad(
     fn: Function,
     config: AnyConfig = None,
-    argnums: Any = 0,
+    argnums: Differentiated = 0,
     has_aux: bool = False,
     params_argnum: Argnums | None = None,
     *,
-    params: Any = None,
-) -> Function:
+    params: object = None,
+) -> Callable[..., tuple[tuple[Any, Any], Snapshot]]:
     """Like `jax.value_and_grad`, with the records of all six tensors.
 
     A step that is not logged runs the plain program. The gradient of an NNX module is the `State`
@@ -221,35 +226,34 @@ def value_and_grad(
     wrapping = Wrapping(fn, as_config(config), params)
 
     def differentiate(
-        when: When, /, *args: Any, scaling: Scaling | None = None, **kwargs: Any
-    ) -> tuple[Any, Snapshot]:
-        where = gradients.likely_params(args, argnums) if params_argnum is None else params_argnum
-        program, flat = wrapping.trace(args, kwargs, where)
-        gradients.check_loss(program, has_aux)
-        wanted = gradients.differentiated_inputs(program, argnums)
+        when: When, /, *args: object, scaling: Scaling | None = None, **kwargs: object
+    ) -> tuple[tuple[object, object], Snapshot]:
+        where = likely_params(args, argnums) if params_argnum is None else params_argnum
+        call = wrapping.trace(args, kwargs, where)
+        check_loss(call, has_aux)
+        wanted = differentiated_inputs(call, argnums)
         indices = sorted({leaf.index for leaf in jax.tree.leaves(wanted)})
-        forward = wrapping.inventory(flat.parameters, flat.jaxpr)
-        plain = derivative.nudged(flat.jaxpr, forward, wrapping.config)
-        jaxpr = gradients.with_gradients(plain, flat.inputs, indices)
-        watched = wrapping.watch(flat.parameters, jaxpr)
-        _check_scaling(watched.treated, scaling)
+        reached = needing_gradients(wrapping.matmuls(call.parameters, call.jaxpr), wrapping.config)
+        both, size = with_gradients(call, indices, reached), len(call.jaxpr.out_avals)
+        instrumentation = wrapping.instrument(both.parameters, both.jaxpr)
+        _check_scaling(instrumentation.treated, scaling)
 
-        def run(gates: Gates) -> Any:
-            outputs, measured = watched.run(jaxpr, flat.inputs, when.step, gates, scaling)
-            words, step = watched.completed(measured), steps.low_bits(when.step)
-            state = scaling and _next_scaling(watched.treated, scaling, words, step)
-            weights = [flat.inputs[i] for i in watched.weight_inputs]
-            return outputs, watched.pack(words, members(weights)), state
+        def run(gates: Gates) -> tuple[Arrays, jax.Array, Scaling | None]:
+            outputs, measured = instrumentation.run(both, when.step, gates, scaling)
+            words, step = instrumentation.completed(measured), steps.low_bits(when.step)
+            state = scaling and _next_scaling(instrumentation.treated, scaling, words, step)
+            weights = [call.inputs[i] for i in instrumentation.weight_inputs]
+            return outputs, instrumentation.pack(words, members(weights)), state
 
         outputs, words, state = when.branch(run)
-        found = dict(zip(indices, outputs, strict=False))
+        found = dict(zip(indices, outputs[size:], strict=True))
         grads = jax.tree.map(lambda leaf: found[leaf.index], wanted)
-        value = program.finish(outputs[len(indices) :])
-        return (value, grads), snapshot(watched, when, words, state)
+        value = call.signature.finish(outputs[:size])
+        return (value, grads), snapshot(instrumentation, when, words, state)
 
     program = wrapping.like_fn(differentiate, donate=False)
 
-    def differentiated(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def differentiated(step: Step, args: Sequence[object], kwargs: dict[str, object]) -> Any:
         result, found = program(wrapping.when(step), *args, **kwargs)
         return result, _with_step(found, step)
 
@@ -259,10 +263,10 @@ def value_and_grad(
 def init_scaling(
     fn: Function,
     config: AnyConfig,
-    *args: Any,
+    *args: object,
     params_argnum: Argnums = 0,
-    params: Any = None,
-    **kwargs: Any,
+    params: object = None,
+    **kwargs: object,
 ) -> Scaling:
     """Makes the first state of delayed scaling.
 
@@ -278,17 +282,17 @@ def init_scaling(
         Nested dictionaries of arrays, by site and operand.
     """
     wrapping = Wrapping(fn, as_config(config), params)
-    _, flat = wrapping.trace(args, kwargs, params_argnum)
-    return scaling.initial(wrapping.watch(flat.parameters, flat.jaxpr).treated)
+    call = wrapping.trace(args, kwargs, params_argnum)
+    return scaling.initial(wrapping.instrument(call.parameters, call.jaxpr).treated)
 
 
 def sites(
     fn: Function,
-    *args: Any,
+    *args: object,
     config: AnyConfig = None,
     params_argnum: Argnums = 0,
-    params: Any = None,
-    **kwargs: Any,
+    params: object = None,
+    **kwargs: object,
 ) -> Sites:
     """Lists the matmuls of a function that can be watched, without computing anything.
 
@@ -310,10 +314,10 @@ def sites(
         ('w', 1.0)
     """
     wrapping = Wrapping(fn, as_config(config), params)
-    _, flat = wrapping.trace(args, kwargs, params_argnum)
-    inventory = wrapping.inventory(flat.parameters, flat.jaxpr)
+    call = wrapping.trace(args, kwargs, params_argnum)
+    matmuls = wrapping.matmuls(call.parameters, call.jaxpr)
     if config is not None:
         if wrapping.config.strict:
-            listing.check(inventory, wrapping.warn, strict=True)
-        treat(inventory.watchable, wrapping.config, wrapping.warn)
-    return listing.describe(inventory)
+            listing.check(matmuls, wrapping.warn, strict=True)
+        treat(matmuls.watchable, wrapping.config, wrapping.warn)
+    return listing.describe(matmuls)

@@ -12,13 +12,15 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
+from jax.typing import ArrayLike
 
 from fp8debug import compat
+from fp8debug.compat import Arrays
 from fp8debug.numerics.record import Record
 from fp8debug.watch.snapshot import SnapshotLayout, first_copy
 from fp8debug.watch.steps import When
 
-Sink = Callable[[list[Record]], Any]
+Sink = Callable[[list[Record]], object]
 
 
 class Outlet:
@@ -34,7 +36,7 @@ class Outlet:
         _send(self._receive, layout, _as_bytes(when.step), jnp.asarray(when.rollbacks), words)
 
     def send_result(
-        self, layout: SnapshotLayout, step: int | None, rollbacks: Any, words: jax.Array
+        self, layout: SnapshotLayout, step: int | None, rollbacks: ArrayLike, words: jax.Array
     ) -> None:
         """From the host, which does not wait for the words."""
         if (own := first_copy(words)) is not None:
@@ -73,8 +75,8 @@ def _as_bytes(step: int | jax.Array | None) -> np.ndarray | jax.Array:
     return jnp.append(lax.bitcast_convert_type(step, jnp.uint8), sign)
 
 
-def _send(receive: Callable[..., None], layout: SnapshotLayout, *arrays: Any) -> None:
-    def on_host(*arrays: Any) -> None:
+def _send(receive: Callable[..., None], layout: SnapshotLayout, *arrays: ArrayLike) -> None:
+    def on_host(*arrays: ArrayLike) -> None:
         shard, label, rollbacks, words = map(np.array, arrays)
         step = int.from_bytes(label.tobytes(), "little", signed=True) if len(label) > 1 else None
         if not shard:  # All shards hold the same words. A conditional would make a GPU wait.
@@ -85,20 +87,20 @@ def _send(receive: Callable[..., None], layout: SnapshotLayout, *arrays: Any) ->
     _send_p.bind(shard, *arrays, on_host=on_host)
 
 
-def _at_once(*arrays: jax.Array, on_host: Callable[..., None]) -> list[Any]:
+def _at_once(*arrays: jax.Array, on_host: Callable[..., None]) -> Arrays:
     if first_copy(arrays[-1]) is not None:
         on_host(*arrays)
     return []
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
+def _batch(arrays: Arrays, axes: Sequence[int], **params: object) -> tuple[Arrays, list[int]]:
     """The examples become parts of one call."""
     if axes[1] is not None:
         raise ValueError("step must be the same for every example: do not vmap over it.")
     return _send_p.bind(*arrays[:-1], jnp.moveaxis(arrays[-1], axes[-1], 0), **params), []
 
 
-def _lower(ctx: Any, *arrays: Any, on_host: Callable[..., None]) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *arrays: Any, on_host: Callable[..., None]) -> Any:
     if not compat.has_cpu_device():  # JAX's callback would put its arguments on one.
         return compat.lower_bare_callback(ctx, on_host, arrays)
     callback = functools.partial(jax.debug.callback, on_host)

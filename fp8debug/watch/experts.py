@@ -6,17 +6,18 @@ are copied into a buffer of a fixed size, whose spare rows hold what cannot chan
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from fp8debug.numerics import shards
 from fp8debug.numerics.view import View
+from fp8debug.program.ir.dtypes import varying
 from fp8debug.program.matmuls.geometry import Tensor
-from fp8debug.program.rewrite import varying
 from pallas_kernels.tile import round_up
 
 # What the spare rows hold: zeros, the mean, or the expert's rows again in blocks of this many.
@@ -38,8 +39,8 @@ def transformed(
     fn: Callable[[jax.Array, View], jax.Array],
     x: jax.Array,
     tensor: Tensor,
-    offsets: Any,
-    dtype: Any,
+    offsets: jax.Array,
+    dtype: DTypeLike,
 ) -> jax.Array:
     """`x` with each expert's part replaced by `fn` of it."""
     view, matrices = one_expert(tensor).view, _matrices(x, tensor)
@@ -63,12 +64,16 @@ def transformed(
 
 
 def measured(
-    fn: Callable[[jax.Array], jax.Array], x: jax.Array, tensor: Tensor, offsets: Any, fill: Fill
+    fn: Callable[[jax.Array], jax.Array],
+    x: jax.Array,
+    tensor: Tensor,
+    offsets: jax.Array,
+    fill: Fill,
 ) -> jax.Array:
     """A row for each expert of any shard: its tokens, the rows that `fn` saw, and `fn`'s vector."""
     matrices, rows_mesh = _matrices(x, tensor), tensor.view.row_mesh
 
-    def row(part: jax.Array, tokens: Any) -> jax.Array:
+    def row(part: jax.Array, tokens: jax.Array | int) -> jax.Array:
         counts = varying(jnp.stack([tokens, len(part)]).astype(jnp.int32))
         counts = lax.psum(counts, rows_mesh) if rows_mesh else counts
         return jnp.concatenate(varying([counts, fn(part)]))
@@ -89,7 +94,7 @@ def count(tensor: Tensor) -> int:
     return tensor.experts * int(np.prod([dict(tensor.mesh)[a] for a in tensor.view.batch_mesh]))
 
 
-def without_spare_rows(x: jax.Array, tensor: Tensor, offsets: Any) -> jax.Array:
+def without_spare_rows(x: jax.Array, tensor: Tensor, offsets: jax.Array) -> jax.Array:
     """`x` with zeros in the rows that belong to no expert."""
     if tensor.view.batch:
         return x

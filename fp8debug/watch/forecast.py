@@ -5,13 +5,12 @@ arguments of just these types, and the next call's step must be that very array.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from fp8debug.program.call import Call
 from fp8debug.program.ir.expressions import Expressions
-from fp8debug.program.ir.tracing import trace
 
 _Increments = Mapping[int, int]  # what each of some leaves of the result adds to the step
 
@@ -19,13 +18,13 @@ _Increments = Mapping[int, int]  # what each of some leaves of the result adds t
 class Forecast:
     """For a function that `jax.jit` made, whose program follows from its arguments' types."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., object]) -> None:
         self._fn = fn
-        self._signature: list[Any] = []
+        self._signature: list[object] = []
         self._increments: _Increments | None = None
         self._expected: list[tuple[jax.Array, int]] = []
 
-    def value(self, counter: Any) -> Any:
+    def value(self, counter: object) -> object:
         """The counter as an integer if that is known, and otherwise as it is."""
         for array, step in self._expected:
             if array is counter:
@@ -33,7 +32,12 @@ class Forecast:
         return counter
 
     def learn(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], counter: Any, step: int, result: Any
+        self,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        counter: object,
+        step: int,
+        result: object,
     ) -> None:
         """From a call whose `counter` was `step`."""
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
@@ -49,20 +53,20 @@ class Forecast:
             self._expected = [(outputs[i], step + more) for i, more in self._increments.items()]
 
 
-def _type_of(leaf: Any, counter: Any) -> Any:
+def _type_of(leaf: object, counter: object) -> object:
     if (aval := getattr(leaf, "aval", None)) is not None:
         return (aval,) if leaf is counter else aval
     return (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray) else (type(leaf), leaf)
 
 
 def _increments(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], counter: Any
+    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], counter: object
 ) -> _Increments:
-    program, flow = trace(fn, args, kwargs), Expressions()
-    inputs = list(map(flow.argument, program.jaxpr.in_avals))
-    steps = [x for x, given in zip(inputs, program.inputs, strict=True) if given is counter]
-    outputs, found = flow.run(program.jaxpr, inputs), {}
-    for place, output in enumerate(outputs[: len(jax.tree.leaves(program.result))]):
+    call, flow = Call.of(fn, args, kwargs), Expressions()
+    inputs = list(map(flow.argument, call.jaxpr.in_avals))
+    steps = [x for x, given in zip(inputs, call.inputs, strict=True) if given is counter]
+    outputs, found = flow.run(call.jaxpr, inputs), {}
+    for place, output in enumerate(outputs[: len(jax.tree.leaves(call.signature.result))]):
         if output.primitive == "add" and output.aval.dtype.itemsize >= 4:
             step, more = sorted(output.inputs, key=lambda x: x not in steps)
             if step in steps and more.constant is not None and not output.aval.shape:

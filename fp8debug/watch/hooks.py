@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ from fp8debug.names import LayerId
 from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.host_copy import HostCopy
 from fp8debug.numerics.partials import Partial
-from fp8debug.numerics.quantized import quantized
+from fp8debug.numerics.quantized import QuantizedArray, quantized
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.numerics.summarizer import Outcome
 from fp8debug.watch.probes import Measurement, Probe, only_grouped_rows
@@ -32,7 +31,7 @@ _COMBINE = {"min": jnp.minimum, "max": jnp.maximum, "norm": jnp.hypot}
 
 @dataclasses.dataclass(frozen=True)
 class _Hook(Probe):
-    hook: Callable[..., Any]
+    hook: Callable[..., object]
     merges: str | Mapping[str, str]
     recipe: AnyRecipe | None  # None for a tensor that is never quantized
     layer_name: str
@@ -50,15 +49,15 @@ class _Hook(Probe):
                 )
         return [p.name for p in parameters if p.name in HOOK_KEYWORDS]
 
-    def arrays(self, whole: jax.Array, settings: jax.Array) -> dict[str, Any]:
+    def arrays(self, whole: jax.Array, settings: jax.Array) -> dict[str, object]:
         """The arrays that the hook names. A copy is of the `[rows, columns]` view."""
-        found: dict[str, Any] = {"tensor": whole}
+        found: dict[str, object] = {"tensor": whole}
         for orientation in ("rowwise", "columnwise"):
             if (keyword := f"{orientation}_quantized_tensor") in self.keywords:
                 found[keyword] = self.recipe and self._copy(whole, settings, orientation)
         return {keyword: array for keyword, array in found.items() if keyword in self.keywords}
 
-    def _copy(self, whole: jax.Array, settings: jax.Array, orientation: str) -> Any:
+    def _copy(self, whole: jax.Array, settings: jax.Array, orientation: str) -> QuantizedArray:
         assert self.recipe is not None
         view, columnwise = self.geometry.view, orientation == "columnwise"
         method = recipes.method(self.recipe, self.tensor, columnwise)
@@ -72,7 +71,9 @@ class _Hook(Probe):
         copy = quantized(whole, self.recipe, methods, scale, None, "auto")
         return copy.T if turned else copy
 
-    def call(self, arrays: Mapping[str, Any], layer: str, step: Any) -> dict[str, Any]:
+    def call(
+        self, arrays: Mapping[str, object], layer: str, step: jax.Array | int | None
+    ) -> dict[str, object]:
         facts = {"layer_name": layer, "tensor_name": self.tensor, "iteration": step}
         offered = {**facts, "quantizer": self.recipe, **arrays}
         result = self.hook(**{keyword: offered[keyword] for keyword in self.keywords})
@@ -90,10 +91,10 @@ class _Hook(Probe):
     def _merge(self, name: str) -> str:
         return self.merges if isinstance(self.merges, str) else self.merges.get(name, "mean")
 
-    def measurements(self, results: Mapping[str, Any], runs: int) -> list[Measurement]:
+    def measurements(self, results: Mapping[str, object], runs: int) -> list[Measurement]:
         count = runs * self.geometry.size
 
-        def partial(kind: str, value: Any) -> Partial:
+        def partial(kind: str, value: object) -> Partial:
             numbers = [float(number) for number in jax.tree.leaves(value)]
             return Partial(
                 kind, (numbers[0] / runs, float(count)) if kind == "mean" else (*numbers,)
@@ -103,11 +104,13 @@ class _Hook(Probe):
         return [Measurement(partials, 0 if self.geometry.experts else count)]
 
     @abc.abstractmethod
-    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
+    def payload(
+        self, whole: jax.Array, settings: jax.Array, step: jax.Array
+    ) -> Mapping[str, object]:
         """The pytree of arrays that travels to the host."""
 
     @cached_property
-    def _types(self) -> Any:
+    def _types(self) -> Mapping[str, object]:
         integers = lambda *shape: jax.ShapeDtypeStruct(shape, jnp.int32)
         return jax.eval_shape(self.payload, self.geometry.gathered_type, integers(2), integers())
 
@@ -122,7 +125,7 @@ class _Hook(Probe):
         words = [_to_words(leaf).reshape(-1) for leaf in jax.tree.leaves(payload)]
         return jnp.concatenate([jnp.zeros(0, jnp.int32), *words])
 
-    def received(self, vector: np.ndarray) -> Any:
+    def received(self, vector: np.ndarray) -> Mapping[str, object]:
         types, tree = jax.tree.flatten(self._types)
         parts = np.split(vector, np.cumsum([t.size for t in types]))
         unsigned = lambda t: f"uint{8 * t.dtype.itemsize}"
@@ -143,7 +146,9 @@ class TracedHook(_Hook):
     def names(self) -> list[str]:
         return list(self._types)
 
-    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
+    def payload(
+        self, whole: jax.Array, settings: jax.Array, step: jax.Array
+    ) -> Mapping[str, object]:
         results = self.call(self.arrays(whole, settings), self.layer_name, step)
         return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), results)
 
@@ -163,9 +168,11 @@ class TracedHook(_Hook):
 
 
 class HostHook(_Hook):
-    def payload(self, whole: jax.Array, settings: Any, step: Any) -> Any:
+    def payload(
+        self, whole: jax.Array, settings: jax.Array, step: jax.Array
+    ) -> Mapping[str, object]:
         arrays = self.arrays(whole, settings).items()
-        return {k: v if k == "tensor" or v is None else HostCopy.of(v) for k, v in arrays}
+        return {k: HostCopy.of(v) if isinstance(v, QuantizedArray) else v for k, v in arrays}
 
     def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
         raise ValueError(

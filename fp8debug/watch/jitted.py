@@ -2,17 +2,18 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from fp8debug import compat
+from fp8debug.program.call import Function
 
-Function = Callable[..., Any]
+T = TypeVar("T")
 
 
-def like(fn: Function, wrapper: Function, donate: bool = True) -> Function:
+def like(fn: Function, wrapper: Callable[..., T], donate: bool = True) -> Callable[..., T]:
     """`wrapper` under the name of `fn` and under its jit, with the same static arguments."""
     _name_after(fn, wrapper)
     if options := compat.jit_options(fn):
@@ -27,7 +28,7 @@ def like(fn: Function, wrapper: Function, donate: bool = True) -> Function:
     return wrapper
 
 
-def in_front_of(fn: Function, call: Function, donate: bool = True) -> Function:
+def in_front_of(fn: Function, call: Callable[..., T], donate: bool = True) -> Callable[..., T]:
     """`call`, which chooses a program on the host, with `lower` and the like if `fn` has them."""
     _name_after(fn, call)
     if compat.jit_options(fn):
@@ -50,10 +51,10 @@ def _equinox_donation(fn: Any) -> str:
     return ("all" if fn.filter_warning else "warn") + ("" if fn.donate_first else "-except-first")
 
 
-def _with_traced_step(filtered: Function) -> Function:
+def _with_traced_step(filtered: Callable[..., T]) -> Callable[..., T]:
     """Equinox may donate any array, so it gets a copy."""
 
-    def call(*args: Any, step: Any = None, **kwargs: Any) -> Any:
+    def call(*args: object, step: object = None, **kwargs: object) -> T:
         return filtered(*args, step=jax.tree.map(jnp.array, step), **kwargs)
 
     return call

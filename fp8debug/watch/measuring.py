@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from fp8debug.numerics.summarizer import Outcome
-from fp8debug.program.ir.walker import Control
+from fp8debug.program.ir.containers import Control
+from fp8debug.program.ir.dtypes import varying
 from fp8debug.program.matmuls.gemm import Gemm, Operands
-from fp8debug.program.rewrite import varying
 from fp8debug.watch import stages
 from fp8debug.watch.probes import Probe, Unavailable, forward_call
 from fp8debug.watch.remedies.fitted import FittedRecipes

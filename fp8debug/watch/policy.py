@@ -1,13 +1,16 @@
 """What the rules that select one layer ask of it, whichever of its GEMMs the program has."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fp8debug.config.rules import GEMMS, Config, Inspect, Quantize, Rule, Watch
 from fp8debug.numerics import recipes, statistics
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Recipe
 from fp8debug.numerics.statistics import HARM, Request, Statistic
 from fp8debug.numerics.tensors import DEFAULT_RECIPE
+from fp8debug.program.matmuls.gemm import Gemm
+from fp8debug.program.matmuls.geometry import BACKWARD
+from fp8debug.program.matmuls.inventory import Matmuls
 from fp8debug.watch.remedies.fitted import Calibrated
 
 
@@ -91,6 +94,22 @@ class Policy:
 
 def quantizes(config: Config) -> bool:
     return any(isinstance(rule, Quantize) and rule.recipe for rule in config.rules)
+
+
+def needing_gradients(matmuls: Matmuls, config: Config) -> Iterator[Gemm]:
+    """The sites that must have a backward pass, even if training leaves them alone."""
+
+    def looks_back(rule: Rule) -> bool:
+        if isinstance(rule, Quantize):
+            return isinstance(rule.recipe, Recipe) and rule.recipe.is_delayed
+        return isinstance(rule, Watch | Inspect) and not set(rule.tensors).isdisjoint(BACKWARD)
+
+    rules = list(filter(looks_back, config.rules))
+    for gemm in matmuls.sites:
+        # A custom rule would otherwise multiply zero tangents in the forward pass.
+        has_rule = any(eqn.primitive.name == "custom_jvp_call" for eqn in gemm.matmul.scope.eqns)
+        if has_rule or any(r.selects(gemm.names(i)) for r in rules for i in gemm.iterations()):
+            yield gemm
 
 
 def asked(rule: Watch, tensor: str) -> list[Request | Statistic]:

@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Hashable, Mapping
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class Probe(abc.ABC):
     @abc.abstractmethod
     def size(self) -> int: ...
 
-    def sized(self, sizes: Mapping[Any, int]) -> Self:
+    def sized(self, sizes: Mapping[Hashable, int]) -> Self:
         """For reading, with a run's values in place of its symbolic extents."""
         type = self.geometry.type.update(shape=[sizes.get(n, n) for n in self.geometry.shape])
         return dataclasses.replace(self, geometry=Tensor(type, View.of(3, batch=[0])))
@@ -70,7 +70,7 @@ class Statistics(Probe):
     def size(self) -> int:
         return self.summarizer.size
 
-    def sized(self, sizes: Mapping[Any, int]) -> Self:
+    def sized(self, sizes: Mapping[Hashable, int]) -> Self:
         probe = super().sized(sizes)
         summarizer = dataclasses.replace(self.summarizer, shape=probe.geometry.shape)
         return dataclasses.replace(probe, summarizer=summarizer)
@@ -141,6 +141,7 @@ class ExpertStatistics(Statistics):
             return Statistics.measure(self, part, call, Outcome(*rest) if rest else None)
 
         offsets = call.gemm.offsets(call.inputs)
+        assert offsets is not None
         return experts.measured(of_one, x, self.geometry, offsets, self.fill).reshape(-1)
 
     def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:

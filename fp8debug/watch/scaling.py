@@ -6,7 +6,6 @@ microbatches: all of them use the scale that the first did, and leave one amax i
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ import numpy as np
 
 from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import Recipe
-from fp8debug.program.ir.walker import Path
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.matmuls.matmul import Matmul
 from fp8debug.watch.measuring import HEADER, RUNS
 from fp8debug.watch.treatment import Treated
@@ -67,7 +66,7 @@ def initial(sites: Sequence[Treated]) -> Scaling:
     }
 
 
-def check(sites: Sequence[Treated], scaling: Any) -> None:
+def check(sites: Sequence[Treated], scaling: Scaling | None) -> None:
     shapes = lambda tree: jax.tree.map(jnp.shape, tree)
     wanted = jax.eval_shape(lambda: initial(sites))
     if wanted and scaling is None:
@@ -82,17 +81,17 @@ def check(sites: Sequence[Treated], scaling: Any) -> None:
         )
 
 
-def in_use(each: Treated, scaling: Scaling | None, step: Any) -> dict[str, jax.Array]:
+def in_use(each: Treated, scaling: Scaling | None, step: jax.Array | None) -> dict[str, jax.Array]:
     """The scale of each operand at each iteration of the GEMM's loops."""
     states = (scaling or {}).get(each.gemm.site.key, {})
     return {t: _scale(state, step).reshape(-1)[_places(each)] for t, state in states.items()}
 
 
-def _continues(state: Mapping[str, jax.Array], step: Any) -> jax.Array:
+def _continues(state: Mapping[str, jax.Array], step: jax.Array | None) -> jax.Array:
     return (state["step"] == (NO_STEP if step is None else step)) & (state["step"] != NO_STEP)
 
 
-def _scale(state: Mapping[str, jax.Array], step: Any) -> jax.Array:
+def _scale(state: Mapping[str, jax.Array], step: jax.Array | None) -> jax.Array:
     return jnp.where(_continues(state, step), state["step_scale"], state["scale"])
 
 
@@ -101,7 +100,7 @@ def updated(
     treated: Sequence[Treated],
     scaling: Scaling,
     words: Mapping[Path, Mapping[str, jax.Array]],
-    step: Any,
+    step: jax.Array | None,
 ) -> Scaling:
     """The state after a call. A tensor's first probe holds its amax."""
 

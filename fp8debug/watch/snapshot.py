@@ -3,12 +3,12 @@
 import collections
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
@@ -16,6 +16,7 @@ from fp8debug.numerics.record import Record
 from fp8debug.program.ir.tracing import is_ref
 from fp8debug.watch.measuring import HEADER, PICK, RUNS
 from fp8debug.watch.probes import Measurement, Probe
+from fp8debug.watch.scaling import Scaling
 from fp8debug.watch.treatment import Facts
 
 DISAGREE = -1  # in place of the words of a weight that should be the same on every device
@@ -44,8 +45,8 @@ class Entry:
 class SnapshotLayout:
     entries: tuple[Entry, ...]
     size: int  # of the array
-    extents: tuple[Any, ...]  # those that are symbolic, whose values end the array
-    context: Mapping[str, Any] = dataclasses.field(compare=False)
+    extents: tuple[Hashable, ...]  # those that are symbolic, whose values end the array
+    context: Mapping[str, object] = dataclasses.field(compare=False)
     in_shard_map: bool  # then every device holds the words of the whole tensors
 
     def __hash__(self) -> int:
@@ -89,7 +90,7 @@ def _merged(measured: Sequence[tuple[int, Measurement]]) -> tuple[dict[str, Part
 
 
 def _measurements(
-    entry: Entry, calls: np.ndarray, step: int | None, extents: Sequence[Any]
+    entry: Entry, calls: np.ndarray, step: int | None, extents: Sequence[Hashable]
 ) -> Iterator[tuple[int, Measurement]]:
     """Each with its probe's position. A weight that is applied again is not more weight."""
     seen = set()
@@ -117,15 +118,17 @@ def _measurements(
                     yield position, found
 
 
-def members(weights: list[Any]) -> jax.Array:
+def members(weights: Sequence[jax.Array | None]) -> jax.Array:
     """A zero, and for each weight a number that tells a vmapped ensemble's members apart."""
 
     @jax.custom_batching.custom_vmap
-    def numbers(arrays: list[Any]) -> jax.Array:
+    def numbers(arrays: Sequence[jax.Array | None]) -> jax.Array:
         return jnp.zeros(1 + len(arrays), jnp.int32)
 
     @numbers.def_vmap
-    def _(size: int, batched: Sequence[Any], arrays: list[Any]) -> tuple[jax.Array, bool]:
+    def _(
+        size: int, batched: Sequence[list[bool]], arrays: Sequence[jax.Array | None]
+    ) -> tuple[jax.Array, bool]:
         inner = numbers(arrays)  # An outer vmap numbers them further.
         own = np.arange(size, dtype=np.int32)[:, None] * np.array([False, *map(bool, batched[0])])
         return inner * size + own, True
@@ -142,7 +145,7 @@ class Snapshot:
 
     valid: jax.Array  # whether the step was logged
     step: jax.Array | None
-    scaling: Any  # delayed scaling's state for the next call, or None
+    scaling: Scaling | None  # delayed scaling's state for the next call, or None
     _words: jax.Array = dataclasses.field(repr=False)
     _rollbacks: jax.Array = dataclasses.field(repr=False)
     _layout: SnapshotLayout = dataclasses.field(metadata={"static": True}, repr=False)
@@ -174,7 +177,7 @@ class Snapshot:
             parts[steps[i], rollbacks[i]].append(i)
         return [r for key, rows in parts.items() for r in self._layout.records(words[rows], *key)]
 
-    def _on_host(self, array: Any) -> np.ndarray:
+    def _on_host(self, array: ArrayLike) -> np.ndarray:
         if self._layout.in_shard_map and isinstance(array, jax.Array):
             return np.asarray(array.addressable_data(0))  # `pmap` stacks the devices' copies.
         if self._layout.in_shard_map and self._words.ndim > 1:
@@ -189,7 +192,7 @@ class Snapshot:
         return np.asarray(array)
 
 
-def first_copy(array: Any) -> Any:
+def first_copy(array: jax.Array) -> jax.Array | None:
     """A replicated array on one device. None on all but the first of the processes that hold it."""
     if not isinstance(array, jax.Array):
         return array

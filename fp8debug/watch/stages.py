@@ -8,10 +8,12 @@ import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
+from jax.typing import ArrayLike
 
+from fp8debug.compat import Arrays
 from fp8debug.numerics import rounding
 from fp8debug.program.ir.expressions import Known
 from fp8debug.program.matmuls.gemm import Gemm, Operands
@@ -27,7 +29,7 @@ class State:
     seed: jax.Array | None = None  # of stochastic rounding
     scales: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)  # the delayed ones
     words: Words = dataclasses.field(default_factory=dict)  # from a while loop's earlier runs
-    cure: jax.Array | int = 0  # which of the GEMM's `FittedRecipes` applies
+    cure: ArrayLike | None = 0  # which of the GEMM's `FittedRecipes` applies
 
     def settings(self, tensor: str) -> jax.Array:
         return rounding.settings(self.scales.get(tensor), self.seed)
@@ -38,7 +40,7 @@ class GemmCall:
     """One run of one GEMM."""
 
     gemm: Gemm
-    inputs: Sequence[Any]  # its equation's
+    inputs: Sequence[jax.Array]  # its equation's
     state: State = dataclasses.field(default_factory=State)
     values: Known = dataclasses.field(default_factory=dict)  # the program's, so far
 
@@ -49,7 +51,7 @@ class GemmCall:
 
 
 class Product(NamedTuple):
-    outputs: list[Any]  # the equation's; the first is the GEMM's result
+    outputs: Arrays  # the equation's; the first is the GEMM's result
     words: Words
 
 

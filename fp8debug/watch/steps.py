@@ -17,6 +17,7 @@ from jax import lax
 
 from fp8debug import compat
 from fp8debug.config.schedule import LAST_STEP, Schedule
+from fp8debug.program.call import Function
 from fp8debug.program.ir.tracing import is_nnx_variable
 from fp8debug.watch.forecast import Forecast
 
@@ -24,9 +25,8 @@ T = TypeVar("T")
 Step = int | jax.Array | None  # an array only while it is traced
 # Whether each schedule is active: a bool where that is known while tracing.
 Gates = Mapping[Schedule, bool | jax.Array]
-Choice = tuple[
-    bool | jax.Array, ...
-]  # the same, once it is decided, in the order of a config's schedules
+# The same once it is decided, in the order of a config's schedules.
+Choice = tuple[bool | jax.Array, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -81,10 +81,10 @@ def any_open(gates: Gates) -> bool | jax.Array:
 
 
 def stepped(
-    fn: Callable[..., Any],
-    step_from: Callable[..., Any] | None,
-    run: Callable[[Step, Sequence[Any], dict[str, Any]], T],
-    own_result: Callable[[T], Any] = lambda result: result,
+    fn: Function,
+    step_from: Function | None,
+    run: Callable[[Step, Sequence[object], dict[str, object]], T],
+    own_result: Callable[[T], object] = lambda result: result,
 ) -> Callable[..., T]:
     """`run`, as a function of the arguments of `fn` and of `step=`. It runs on every step."""
     if step_from is not None and not callable(step_from):
@@ -95,7 +95,7 @@ def stepped(
     own = _place_of_own_step(fn)
     forecast = Forecast(fn) if compat.is_jit(fn) else None
 
-    def call(*args: Any, step: Any = None, **kwargs: Any) -> T:
+    def call(*args: object, step: object = None, **kwargs: object) -> T:
         if step is not None and step_from is not None:
             raise TypeError("The step comes from step_from=, so do not pass step= as well.")
         if step is not None and len(args) <= own:
@@ -116,7 +116,7 @@ def stepped(
     return call
 
 
-def _place_of_own_step(fn: Callable[..., Any]) -> float:
+def _place_of_own_step(fn: Function) -> float:
     """With no more positional arguments than this, `fn` is waiting for a `step` of its own."""
     with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
         for place, parameter in enumerate(inspect.signature(fn).parameters.values()):

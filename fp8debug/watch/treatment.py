@@ -188,7 +188,7 @@ class _Planner:
 
     def _probes(self, tensor: str) -> list[Probe]:
         where, probes = self._geometry(tensor), self._hooks(tensor)
-        wanted: dict[Schedule, dict[Any, None]] = collections.defaultdict(dict)
+        wanted: dict[Schedule, dict[Request | Statistic, None]] = collections.defaultdict(dict)
         for rule in self.policy.watches(tensor):
             if self.policy.admits(rule):
                 wanted[rule.schedule] |= dict.fromkeys(asked(rule, tensor))
@@ -210,7 +210,7 @@ class _Planner:
                 for s in given
                 if isinstance(s, Statistic)
             ]
-        owners: dict[str, Any] = {}
+        owners: dict[str, object] = {}
         for probe in (probe for probe in probes if isinstance(probe, TracedHook)):
             for name in probe.names:
                 if owners.setdefault(name, probe.hook) != probe.hook:
@@ -309,5 +309,5 @@ class _Planner:
 class _AsHook:
     statistic: Statistic
 
-    def __call__(self, tensor: Any) -> dict[str, Any]:
+    def __call__(self, tensor: jax.Array) -> dict[str, object]:
         return {self.statistic.name: self.statistic.compute(tensor)}

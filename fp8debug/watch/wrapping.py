@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +12,24 @@ from jax import lax
 from jax.core import Tracer
 
 from fp8debug import compat
-from fp8debug.compat import Jaxpr
+from fp8debug.compat import Arrays, Jaxpr
 from fp8debug.config.rules import Config, Inspect, Watch
 from fp8debug.config.schedule import Schedule
 from fp8debug.numerics.statistics import BLOCKWISE, OF_VALUES
-from fp8debug.program.ir import walker
-from fp8debug.program.ir.tracing import Program, is_module, is_ref, trace
-from fp8debug.program.matmuls.inventory import BackwardPass, Inventory
-from fp8debug.program.matmuls.leaves import Argnums, Parameters
+from fp8debug.program.call import Call, Function
+from fp8debug.program.ir.tracing import is_module, is_ref
+from fp8debug.program.ir.walker import walk
+from fp8debug.program.matmuls.inventory import BackwardPass, Matmuls
+from fp8debug.program.matmuls.parameters import Argnums, Parameters
 from fp8debug.watch import autodiff, jitted, scaling, steps
 from fp8debug.watch.delivery import Outlet
-from fp8debug.watch.derivative import Flat
-from fp8debug.watch.jitted import Function
+from fp8debug.watch.instrumentation import Instrumentation
 from fp8debug.watch.policy import quantizes
+from fp8debug.watch.scaling import Scaling
 from fp8debug.watch.snapshot import Snapshot
 from fp8debug.watch.steps import History, Step, When
-from fp8debug.watch.watched import Watched
 
+T = TypeVar("T")
 _MOST_PROGRAMS = 16  # kept for a function that is not jitted, but calls one that is
 
 
@@ -38,10 +39,12 @@ class Wrapping:
 
     fn: Function
     config: Config
-    params: Any
+    params: object
     said: set[str] = dataclasses.field(default_factory=set)
     history: History = dataclasses.field(default_factory=History)
-    compiled: dict[Hashable, Function] = dataclasses.field(default_factory=dict)
+    compiled: dict[Hashable, Callable[..., tuple[Arrays, Snapshot]]] = dataclasses.field(
+        default_factory=dict
+    )
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
@@ -73,58 +76,56 @@ class Wrapping:
     def _is_hooked(self) -> bool:
         return any(isinstance(rule, Inspect) and not rule.on_host for rule in self.config.rules)
 
-    def like_fn(self, run: Callable[..., Any], donate: bool = True) -> Callable[..., Any]:
+    def like_fn(self, run: Callable[..., T], donate: bool = True) -> Callable[..., T]:
         """`run(when, *args, **kwargs)` under the jit of `fn`, with a program for each choice."""
         program = jitted.like(self.fn, lambda *a, step, **k: run(step, *a, **k), donate)
 
-        def call(when: When, /, *args: Any, **kwargs: Any) -> Any:
+        def call(when: When, /, *args: object, **kwargs: object) -> T:
             with jax.transfer_guard("allow"):  # for the step, which comes from the host
                 return program(*args, step=when, **kwargs)
 
         return call
 
-    def trace(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], argnum: Argnums
-    ) -> tuple[Program, Flat]:
+    def trace(self, args: Sequence[object], kwargs: Mapping[str, object], argnum: Argnums) -> Call:
         """A module as `fn` holds its own parameters."""
         if is_module(self.fn):
-            program = trace(lambda module, *a, **k: module(*a, **k), (self.fn, *args), kwargs)
-            return program, Flat.of(program, Parameters.of(program, 0, None))
-        program = trace(self.fn, args, kwargs)
-        return program, Flat.of(program, Parameters.of(program, argnum, self.params))
+            call = Call.of(lambda module, *a, **k: module(*a, **k), (self.fn, *args), kwargs)
+            return call.with_weights(0).lifted()
+        return Call.of(self.fn, args, kwargs).with_weights(argnum, self.params).lifted()
 
-    def inventory(
+    def matmuls(
         self, parameters: Parameters, jaxpr: Jaxpr, backward: BackwardPass | None = None
-    ) -> Inventory:
-        return Inventory.of(jaxpr, parameters, self.config.attention, self.config.kernels, backward)
+    ) -> Matmuls:
+        """As `Call.matmuls`, with those that the config adds."""
+        return Matmuls.of(jaxpr, parameters, self.config.attention, self.config.kernels, backward)
 
-    def watch(
+    def instrument(
         self, parameters: Parameters, jaxpr: Jaxpr, backward: BackwardPass | None = None
-    ) -> Watched:
-        return Watched.of(self.inventory(parameters, jaxpr, backward), self.config, self.warn)
+    ) -> Instrumentation:
+        return Instrumentation.of(self.matmuls(parameters, jaxpr, backward), self.config, self.warn)
 
     def warn(self, message: str) -> None:
         if message not in self.said:
             self.said.add(message)
             warnings.warn(message, stacklevel=2)
 
-    def stateless(self, flat: Flat) -> Watched:
-        """The treated call, for the transforms that carry no state."""
-        watched = self.watch(flat.parameters, flat.jaxpr)
-        scaling.check(watched.treated, None)
-        return watched
+    def stateless(self, call: Call) -> Instrumentation:
+        """For the transforms that carry no state."""
+        instrumentation = self.instrument(call.parameters, call.jaxpr)
+        scaling.check(instrumentation.treated, None)
+        return instrumentation
 
-    def send(self, flat: Flat, when: When, outlet: Outlet) -> list[Any]:
+    def send(self, call: Call, when: When, outlet: Outlet) -> Arrays:
         """The call's outputs. Its records, and those of its derivative, go to the outlet."""
-        mapped = compat.mapped_inputs(flat.inputs)
-        if mapped and flat.parameters.by_input.keys().isdisjoint(mapped):
+        mapped = compat.mapped_inputs(call.inputs)
+        if mapped and call.parameters.by_input.keys().isdisjoint(mapped):
             # Examples that share their weights meet in one GEMM, and that is the one to treat.
-            whole = lambda jaxpr, xs: self.send(Flat(jaxpr, xs, flat.parameters), when, outlet)
-            return compat.outside_vmap(whole, flat.jaxpr, flat.inputs)
-        watched, watch = self.stateless(flat), functools.partial(self.watch, flat.parameters)
+            whole = lambda jaxpr, xs: self.send(Call(jaxpr, xs, call.parameters), when, outlet)
+            return compat.outside_vmap(whole, call.jaxpr, call.inputs)
+        plain, again = self.stateless(call), functools.partial(self.instrument, call.parameters)
         if self._depends_on_batch:
-            _refuse_vmap(flat)
-        return autodiff.call(flat, watched, watch, when, outlet)[0]
+            _refuse_vmap(call)
+        return autodiff.differentiable(call, plain, again, when, outlet)[0]
 
     @property
     def _depends_on_batch(self) -> bool:
@@ -134,27 +135,27 @@ class Wrapping:
         adds_up = all("wgrad" not in w.tensors and all(map(is_plain, w.stats)) for w in watches)
         return len(watches) < len(self.config.rules) or not adds_up
 
-    def collect(self, flat: Flat, when: When) -> tuple[list[Any], Snapshot]:
-        if compat.is_eager() and flat.is_one_jit:
-            return self._compiled(flat, when)
-        watched, watch = self.stateless(flat), functools.partial(self.watch, flat.parameters)
+    def collect(self, call: Call, when: When) -> tuple[Arrays, Snapshot]:
+        if compat.is_eager() and [eqn.primitive.name for eqn in call.jaxpr.eqns] == ["jit"]:
+            return self._compiled(call, when)
+        plain, again = self.stateless(call), functools.partial(self.instrument, call.parameters)
         if self.quantizes:
-            outputs, words = autodiff.call(flat, watched, watch, when, None)
+            outputs, words = autodiff.differentiable(call, plain, again, when, None)
         else:  # A derivative of it needs no treatment.
-            outputs, words = autodiff.run(watched, flat.jaxpr, flat.inputs, when, None)
-        return outputs, snapshot(watched, when, words)
+            outputs, words = autodiff.run(call, plain, when, None)
+        return outputs, snapshot(plain, when, words)
 
-    def _compiled(self, flat: Flat, when: When) -> tuple[list[Any], Snapshot]:
+    def _compiled(self, call: Call, when: When) -> tuple[Arrays, Snapshot]:
         """For what only calls a jitted function, as `pmap` and `functools.partial` do.
 
         Run one operation at a time, it would be slow, and would compile its loops on every call.
         """
-        (eqn,), parameters = flat.jaxpr.jaxpr.eqns, flat.operands_as_parameters()
+        (eqn,), parameters = call.jaxpr.eqns, _operands_as_parameters(call)
         key = *eqn.params.items(), *parameters.by_input.items(), parameters.closed_over
 
-        def run(when: When, *inputs: Any) -> tuple[list[Any], Snapshot]:
-            jaxpr = jax.make_jaxpr(lambda *inputs: compat.bind(eqn, inputs))(*inputs)
-            return self.collect(Flat(jaxpr, list(inputs), parameters), when)
+        def run(when: When, *inputs: jax.Array) -> tuple[Arrays, Snapshot]:
+            jaxpr, _ = compat.traced(lambda *inputs: compat.bind(eqn, inputs), *inputs)
+            return self.collect(Call(jaxpr, list(inputs), parameters), when)
 
         if key not in self.compiled:
             donated = [i for i, flag in enumerate(eqn.params["donated_invars"], 1) if flag]
@@ -163,22 +164,38 @@ class Wrapping:
                 del self.compiled[next(iter(self.compiled))]
         found: list[Snapshot] = []
 
-        def visit(_index: int, _eqn: compat.Eqn, inputs: list[Any]) -> list[Any]:
+        def visit(_index: int, _eqn: compat.Eqn, inputs: Arrays) -> Arrays:
             outputs, *found[:] = self.compiled[key](when, *inputs)
             return outputs
 
-        return walker.walk(flat.jaxpr, flat.inputs, visit), found[0]
+        return walk(call.jaxpr, call.inputs, visit), found[0]
 
 
-def _refuse_vmap(flat: Flat) -> None:
+def _operands_as_parameters(call: Call) -> Parameters:
+    """Which operands of its one equation are weights, and which are closed over."""
+    body, given = call.jaxpr.jaxpr, call.parameters
+    places = {id(var): place for place, var in enumerate(body.invars)}
+    operands = dict(enumerate(map(id, body.eqns[0].invars)))
+    weights = {i: given.by_input.get(places.get(var, -1)) for i, var in operands.items()}
+    held = {*map(id, body.constvars), *(id(body.invars[i]) for i in given.closed_over)}
+    return dataclasses.replace(
+        given,
+        by_input={i: leaf for i, leaf in weights.items() if leaf},
+        closed_over=frozenset(i for i, var in operands.items() if var in held),
+    )
+
+
+def _refuse_vmap(call: Call) -> None:
     """Raises if a `vmap` that lies beyond another transformation maps the data but no weight."""
 
     @jax.custom_batching.custom_vmap
-    def check(arrays: dict[int, Any]) -> None:
+    def check(arrays: dict[int, jax.Array]) -> None:
         pass
 
     @check.def_vmap
-    def _(size: int, batched: Sequence[Any], arrays: dict[int, Any]) -> tuple[None, None]:
+    def _(
+        size: int, batched: Sequence[dict[int, bool]], arrays: dict[int, jax.Array]
+    ) -> tuple[None, None]:
         if not any(batched[0].get(i) for i in weights):
             raise ValueError(
                 "A jit, loop or grad lies between vmap and this instrumented function, so it would "
@@ -187,11 +204,17 @@ def _refuse_vmap(flat: Flat) -> None:
             )
         return None, None
 
-    weights, inputs = list(flat.parameters.by_input), enumerate(flat.inputs)
+    weights, inputs = list(call.parameters.by_input), enumerate(call.inputs)
     check({i: lax.stop_gradient(x) for i, x in inputs if isinstance(x, Tracer) and not is_ref(x)})
 
 
-def snapshot(watched: Watched, when: When, words: Any, state: Any = None) -> Snapshot:
+def snapshot(
+    instrumentation: Instrumentation,
+    when: When,
+    words: jax.Array | None,
+    state: Scaling | None = None,
+) -> Snapshot:
+    assert words is not None
     step = None if when.step is None else jnp.asarray(when.step)
     valid, rollbacks = jnp.asarray(steps.any_open(when.gates)), jnp.asarray(when.rollbacks)
-    return Snapshot(valid, step, state, words, rollbacks, watched.layout)
+    return Snapshot(valid, step, state, words, rollbacks, instrumentation.layout)

@@ -290,9 +290,9 @@ def test_a_clean_call_compiles_nothing_again(caplog):
 
 
 def test_memory_follows_the_live_values(monkeypatch):
-    from fp8debug.program.ir import values
+    from fp8debug.debug import arrays
 
-    seen, peak, all_finite = [], [0], values.all_finite
+    seen, peak, all_finite = [], [0], arrays.all_finite
 
     def counting(array):
         if isinstance(array, jax.Array):
@@ -300,7 +300,7 @@ def test_memory_follows_the_live_values(monkeypatch):
             peak[0] = max(peak[0], sum(ref() is not None for ref in seen))
         return all_finite(array)
 
-    monkeypatch.setattr(values, "all_finite", counting)
+    monkeypatch.setattr(arrays, "all_finite", counting)
     chain = lambda x: jnp.log(functools.reduce(lambda x, _: jnp.sin(x), range(100), x))
     assert find_nonfinite(chain, A([-1, 2, 3])).number == 100
     assert len(seen) > 100 and peak[0] <= 4
@@ -309,7 +309,7 @@ def test_memory_follows_the_live_values(monkeypatch):
 def test_studying_arrays_on_their_device_gives_the_same_answer(monkeypatch):
     fn, args, _ = CASES["masked NaN beside a real one"]
     on_host = str(find_nonfinite(fn, *args))
-    monkeypatch.setattr("fp8debug.program.ir.values._is_on_host", lambda array: False)
+    monkeypatch.setattr("fp8debug.debug.arrays._is_on_host", lambda array: False)
     assert str(find_nonfinite(fn, *args)) == on_host
 
 

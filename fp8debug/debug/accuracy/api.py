@@ -1,7 +1,7 @@
 """`check_accuracy`: eager against compiled, and a function's own precision against a higher one."""
 
-import contextlib
-import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,21 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug import compat
+from fp8debug.compat import Arrays
+from fp8debug.debug import arrays
 from fp8debug.debug.accuracy.agreement import Accuracy, Agreement, Divergence, OutputError
-from fp8debug.debug.checkable import check_checkable
+from fp8debug.debug.calls import examined
 from fp8debug.debug.diagnosis.api import examine
 from fp8debug.debug.diagnosis.checks import Diagnosis
 from fp8debug.debug.diagnosis.roundings import Roundings
 from fp8debug.debug.rounding.errors import masked
-from fp8debug.debug.rounding.evaluate import Arrays, widen
-from fp8debug.program.ir import values, walker
+from fp8debug.debug.rounding.reruns import widen
+from fp8debug.program.call import Call
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import canonical, is_inexact, is_numeric
 from fp8debug.program.ir.precision import operand_eps, spacings
-from fp8debug.program.ir.tracing import trace
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.matmuls.leaves import Argnums
-from fp8debug.program.stepping import Done, Observer, Step, Subject, canonical, replay
+from fp8debug.program.matmuls.parameters import Argnums
+from fp8debug.program.processes import on_host
+from fp8debug.program.rewrite import Rule
+from fp8debug.program.stepping import HostStep, Replay
 
+_Tap = list[jax.Array | None]  # an operation's results in a compiled run
 _TAP_BYTES = 1 << 28  # how much of a compiled run's intermediates is held at once
 
 
@@ -63,12 +67,12 @@ def check_accuracy(
     """
     judge = _Judge.of(fn, args, tolerance, params_argnum, params)
     compiled, nonfinite = judge.against_eager()
-    examination, _ = examine(fn, args, params_argnum, params, "check_accuracy")
-    diagnosis = Diagnosis(examination, ignore, advance=lambda: None)
+    call, _ = examine(fn, args, params_argnum, params, "check_accuracy")
+    diagnosis = Diagnosis(call, ignore, advance=lambda: None)
     findings = diagnosis.run() if tolerance is None else ()
     precision = None
     if any(jnp.finfo(d).bits < 64 for node in judge.graph.nodes.values() for d in node.floats):
-        precision = _against_wider(judge.subject, diagnosis.roundings, tolerance)
+        precision = _against_wider(judge.call, diagnosis.roundings, tolerance)
     return Accuracy(compiled, precision, nonfinite, findings)
 
 
@@ -83,11 +87,11 @@ def compiled_against_eager(
     return _Judge.of(fn, args, tolerance, params_argnum, params).against_eager()[0]
 
 
-def _against_wider(own: Subject, roundings: Roundings, tolerance: float | None) -> Agreement:
-    trials, subject = roundings.trials, roundings.examination.subject
+def _against_wider(own: Call, roundings: Roundings, tolerance: float | None) -> Agreement:
+    trials, call = roundings.trials, roundings.call
     errors, doubts, limits = roundings.totals()
     limits = limits if tolerance is None else np.full_like(limits, tolerance)
-    avals, choices = subject.program.jaxpr.out_avals, len(trials.choices.by_line)
+    avals, choices = call.jaxpr.out_avals, len(trials.choices.by_line)
     dtypes = [str(avals[target.output].dtype) for target in trials.targets] + ["choices"] * choices
     largest = [
         _errors(*pair)[1] for pair in zip(*trials.outputs(roundings.as_written), strict=True)
@@ -99,11 +103,11 @@ def _against_wider(own: Subject, roundings: Roundings, tolerance: float | None) 
     first = None
     if failed:
         # Where it can, it numbers the operations as `trace_ops` does: without the added gradient.
-        if roundings.examination.adds_gradient and min(failed) < len(own.graph.results):
-            subject = own
-        inputs = [canonical(array) for array in subject.program.inputs]
+        if roundings.call.gradients and min(failed) < len(own.graph.results):
+            call = own
+        call = call.with_values([canonical(array) for array in call.inputs])
         with trials.dtypes():
-            outputs = replay(subject, _AgainstWider(min(failed.values()), trials.wide), inputs)
+            outputs = Replay(call, _AgainstWider(min(failed.values()), trials.wide)).run()
         first = _earliest([x for i, x in enumerate(outputs) if i in failed])
     return Agreement(f"Own precision against {trials.wide}", rows, first)
 
@@ -117,8 +121,8 @@ class _Pair(NamedTuple):
 class _Judge:
     """Knows how far each value of a compiled run may be from the eager one."""
 
-    def __init__(self, subject: Subject, tolerance: float | None) -> None:
-        self.subject, self.graph, self.fixed = subject, subject.graph, tolerance
+    def __init__(self, call: Call, tolerance: float | None) -> None:
+        self.call, self.graph, self.fixed = call, call.graph, tolerance
         self.matmul_eps = max((operand_eps(n.eqn) for n in self.graph.nodes.values()), default=0.0)
         self.spacings = spacings(self.graph)
 
@@ -133,11 +137,7 @@ class _Judge:
     ) -> "_Judge":
         if tolerance is not None and not 0 <= tolerance < math.inf:
             raise ValueError(f"tolerance is a relative error from 0 up, not {tolerance!r}.")
-        program = trace(fn, args)
-        values.check_concrete(program, "check_accuracy")
-        subject = Subject.of(program, params_argnum, params)
-        check_checkable(program.jaxpr, subject.graph)
-        return cls(subject, tolerance)
+        return cls(examined(fn, args, params_argnum, params, "check_accuracy"), tolerance)
 
     def noise(self, array: Any) -> float:
         return min(32 * max(float(jnp.finfo(array.dtype).eps), self.matmul_eps), 0.02)
@@ -146,27 +146,25 @@ class _Judge:
         if self.fixed is not None:
             return self.fixed
         found = (math.sqrt(self.spacings.get(path, 0.0)) for path in paths)
-        return max(found, default=0.0) if values.is_inexact(array) else 0.0
+        return max(found, default=0.0) if is_inexact(array) else 0.0
 
     def errors(self, tested: list[Any], reference: list[Any]) -> Iterator[tuple[float, float]]:
         gradients = [i for i, s in enumerate(self.graph.results) if s & self.graph.transposed]
         largest = max((_rms(reference[i]) for i in gradients), default=0.0)
         for i, (x, y) in enumerate(zip(tested, reference, strict=True)):
             # A gradient that is zero on paper is all rounding noise, which is no finding.
-            is_noise = i in gradients and values.is_inexact(y) and _rms(y) < self.noise(y) * largest
+            is_noise = i in gradients and is_inexact(y) and _rms(y) < self.noise(y) * largest
             yield _errors(x, y, largest if is_noise else 0.0)
 
     def against_eager(self) -> tuple[Agreement, tuple[str, ...]]:
         """The comparison, and the outputs that are not finite in the eager run."""
-        program, paths = self.subject.program, values.output_paths(self.subject.program)
+        call, paths = self.call, self.call.outputs
 
-        @jax.jit
-        def whole(consts: Arrays, inputs: Arrays) -> Arrays:
-            jaxpr = compat.closed(program.jaxpr, consts)
-            return walker.evaluate(jaxpr, inputs)
-
-        eager = replay(self.subject, recorder := _Recorder())
-        tested = whole(program.jaxpr.consts, program.inputs)
+        recorder, sizes = _Recorder(), []
+        for _, results in (eager_run := Replay(call, recorder)):
+            sizes.append(sum(x.nbytes for x in results if is_numeric(x)))
+        whole = jax.jit(lambda inputs, consts: call.with_values(inputs, consts).run())
+        eager, tested = eager_run.outputs, whole(call.inputs, call.jaxpr.consts)
         measured = zip(paths, tested, self.errors(tested, eager), self.graph.results, strict=True)
         outputs = tuple(
             OutputError(path, str(x.dtype), *errors, self.tolerance(sources, x))
@@ -174,13 +172,14 @@ class _Judge:
         )
         first = None
         if not all(output.ok for output in outputs):
-            pairs = replay(self.subject, _AgainstCompiled(self, _taps(self.subject, recorder)))
+            rule = _AgainstCompiled(self, _taps(call, recorder.choices, sizes))
+            pairs = Replay(call, rule).run()
             first = _earliest([x for x, o in zip(pairs, outputs, strict=True) if not o.ok])
-        bad = (path for path, x in zip(paths, eager, strict=True) if not values.all_finite(x))
+        bad = (path for path, x in zip(paths, eager, strict=True) if not arrays.all_finite(x))
         return Agreement("Compiled against eager", outputs, first), tuple(bad)
 
 
-def _paired(step: Step, inputs: list[_Pair], array: Any, other: Any, tolerance: float) -> _Pair:
+def _paired(step: HostStep, inputs: list[_Pair], array: Any, other: Any, tolerance: float) -> _Pair:
     if (error := _errors(array, other)[0]) <= tolerance:
         return _Pair(array, other)
     return _Pair(array, other, _earliest(inputs) or Divergence(*step.fields(), error, tolerance))
@@ -191,9 +190,9 @@ def _earliest(pairs: Sequence[_Pair]) -> Divergence | None:
 
 
 def _exact(array: Any) -> np.ndarray:
-    if not values.is_numeric(array):  # keys, Refs and tokens
+    if not is_numeric(array):  # keys, Refs and tokens
         return np.zeros(0)
-    return np.asarray(values.on_host(array)).astype(complex if np.iscomplexobj(array) else float)
+    return np.asarray(on_host(array)).astype(complex if np.iscomplexobj(array) else float)
 
 
 def _rms(array: Any) -> float:
@@ -217,7 +216,7 @@ def _errors(tested: Any, reference: Any, floor: float = 0.0) -> tuple[float, flo
     return _rms(difference) / scale if scale else math.inf, float(difference.max())
 
 
-class _Paired(Observer[_Pair]):
+class _Paired(Rule[_Pair, HostStep]):
     """Runs the function as it is, with another run's value beside each of its own."""
 
     def constant(self, array: Any) -> _Pair:
@@ -226,8 +225,8 @@ class _Paired(Observer[_Pair]):
     def move(self, rearrange: Callable[..., Any], parts: list[_Pair]) -> _Pair:
         return _Pair(rearrange(*(part.array for part in parts)), None, _earliest(parts))
 
-    def decide(self, value: _Pair) -> int | None:
-        return super().decide(value.array)
+    def decide(self, predicate: _Pair) -> int | None:
+        return Rule().decide(predicate.array)
 
 
 class _AgainstWider(_Paired):
@@ -241,73 +240,55 @@ class _AgainstWider(_Paired):
         other = rearrange(*(part.other for part in parts))
         return super().move(rearrange, parts)._replace(other=other)
 
-    def apply(self, step: Step, inputs: list[_Pair]) -> list[_Pair]:
+    def apply(self, step: HostStep, inputs: list[_Pair]) -> list[_Pair]:
         own = step.run([x.array for x in inputs])
         wide = (widen(x, self.wide) for x in step.run([x.other for x in inputs], self.wide))
         return [_paired(step, inputs, x, y, self.tolerance) for x, y in zip(own, wide, strict=True)]
 
 
 class _AgainstCompiled(_Paired):
-    def __init__(self, judge: _Judge, taps: Iterator[list[Any]]) -> None:
+    def __init__(self, judge: _Judge, taps: Iterator[_Tap]) -> None:
         self.judge, self.taps = judge, taps
 
-    def apply(self, step: Step, inputs: list[_Pair]) -> list[_Pair]:
+    def apply(self, step: HostStep, inputs: list[_Pair]) -> list[_Pair]:
         both = zip(step.run([x.array for x in inputs]), next(self.taps), strict=True)
         allowed = lambda x: self.judge.tolerance([step.path], x)
         pair = lambda x, y: _Pair(x) if y is None else _paired(step, inputs, x, y, allowed(x))
         return [pair(x, y)._replace(other=None) for x, y in both]
 
 
-class _Recorder(Observer[Any]):
-    """Notes the way that a run takes through branches and loops, and its results' sizes."""
+class _Recorder(Rule[jax.Array, HostStep]):
+    """Notes the way that a run takes through branches and loops."""
 
     def __init__(self) -> None:
         self.choices: list[int | None] = []
-        self.sizes: list[int] = []
 
-    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
-        outputs = step.run(inputs)
-        self.sizes.append(sum(x.nbytes for x in outputs if values.is_numeric(x)))
-        return outputs
-
-    def decide(self, value: Any) -> int | None:
-        self.choices.append(super().decide(value))
+    def decide(self, predicate: jax.Array) -> int | None:
+        self.choices.append(super().decide(predicate))
         return self.choices[-1]
 
 
-class _Tapper(Observer[Any]):
-    """Under `jit`: takes the recorded way, and keeps the results of a span of operations."""
+class _Following(Rule[jax.Array, HostStep]):
+    """Takes the recorded way, so that it can run under `jit`."""
 
-    def __init__(self, choices: Sequence[int | None], span: range) -> None:
-        self.choices, self.span = iter(choices), span
-        self.kept: list[list[Any]] = []
+    def __init__(self, choices: Sequence[int | None]) -> None:
+        self.choices = iter(choices)
 
-    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
-        outputs = step.run(inputs)
-        if step.number in self.span:
-            self.kept.append([x if values.is_numeric(x) else None for x in outputs])
-        if step.number == self.span[-1]:
-            raise Done
-        return outputs
-
-    def decide(self, value: Any) -> int | None:
+    def decide(self, predicate: jax.Array) -> int | None:
         return next(self.choices)
 
 
-def _taps(subject: Subject, recorder: _Recorder) -> Iterator[list[Any]]:
+def _taps(call: Call, choices: Sequence[int | None], sizes: Sequence[int]) -> Iterator[_Tap]:
     """Each operation's results as a compiled program computes them, a span at a time."""
-    jaxpr, start, totals = subject.program.jaxpr, 0, np.cumsum([0, *recorder.sizes])
-    while start < len(recorder.sizes):
+
+    def tapped(inputs: Arrays, consts: Arrays, start: int, stop: int) -> list[_Tap]:
+        steps = Replay(call.with_values(inputs, consts), _Following(choices))
+        span = itertools.islice(steps, start, stop)
+        return [[x if is_numeric(x) else None for x in results] for _, results in span]
+
+    start, totals = 0, np.cumsum([0, *sizes])
+    while start < len(sizes):
         stop = max(start + 1, int(np.searchsorted(totals, totals[start] + _TAP_BYTES, "right")) - 1)
-
-        def tapped(
-            consts: Arrays, inputs: Arrays, span: range = range(start, stop)
-        ) -> list[Arrays]:
-            tapper = _Tapper(recorder.choices, span)
-            program = dataclasses.replace(subject.program, jaxpr=compat.closed(jaxpr, consts))
-            with contextlib.suppress(Done):
-                replay(dataclasses.replace(subject, program=program), tapper, inputs)
-            return tapper.kept
-
-        yield from jax.jit(tapped)(jaxpr.consts, subject.program.inputs)
+        run = jax.jit(functools.partial(tapped, start=start, stop=stop))
+        yield from run(call.inputs, call.jaxpr.consts)
         start = stop

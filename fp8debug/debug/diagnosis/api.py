@@ -8,19 +8,20 @@ import jax
 import numpy as np
 
 from fp8debug import compat
-from fp8debug.debug.checkable import check_checkable
+from fp8debug.debug.calls import examined
 from fp8debug.debug.diagnosis import state
 from fp8debug.debug.diagnosis.checks import FEWEST_RUNS, Diagnosis
-from fp8debug.debug.diagnosis.examination import Examination, is_loss, with_gradient
 from fp8debug.debug.diagnosis.words import at
 from fp8debug.display import progress_bar
 from fp8debug.findings import Findings
-from fp8debug.program.ir import retype, values
-from fp8debug.program.ir.graph import Graph, Node
-from fp8debug.program.ir.primitives import Nature, nature_of
-from fp8debug.program.ir.tracing import is_nnx_object, trace
-from fp8debug.program.matmuls.leaves import Argnums
-from fp8debug.program.stepping import Subject, parameters_of
+from fp8debug.program.call import Call
+from fp8debug.program.derivative import with_gradients
+from fp8debug.program.ir import retype
+from fp8debug.program.ir.dtypes import is_float, is_narrow
+from fp8debug.program.ir.graph import Node
+from fp8debug.program.ir.primitives import MATMULS, Nature, nature_of
+from fp8debug.program.ir.tracing import is_nnx_object
+from fp8debug.program.matmuls.parameters import Argnums
 
 
 def diagnose(
@@ -62,10 +63,10 @@ def diagnose(
     if runs is not None and (not isinstance(runs, int) or runs < 1):
         raise ValueError(f"runs is a whole number from 1 up, not {runs!r}.")
     with progress_bar("Diagnosing", (runs or FEWEST_RUNS) + 8, progress) as advance:
-        examination, notes = examine(fn, args, params_argnum, params, "diagnose")
-        diagnosis = Diagnosis(examination, ignore, advance)
+        call, notes = examine(fn, args, params_argnum, params, "diagnose")
+        diagnosis = Diagnosis(call, ignore, advance)
         found = diagnosis.run(runs)
-    notes += [*diagnosis.notes, *_blind_spots(examination, diagnosis.states)]
+    notes += [*diagnosis.notes, *_blind_spots(call, diagnosis.states)]
     return Findings(found, tuple(notes))
 
 
@@ -75,27 +76,26 @@ def examine(
     params_argnum: Argnums | None,
     params: Any,
     caller: str,
-) -> tuple[Examination, list[str]]:
+) -> tuple[Call, list[str]]:
     """The call, with its gradient if it is a loss; and notes."""
-    program = trace(
-        fn, jax.tree.map_with_path(_as_traced_by_jit, tuple(args), is_leaf=is_nnx_object)
-    )
-    values.check_concrete(program, caller)
-    check_checkable(program.jaxpr, graph := Graph(program.jaxpr))
-    arguments, outputs = values.input_paths(program), values.output_paths(program)
-    weights = sorted(parameters_of(program, params_argnum, params).by_input)
-    trained = [i for i in weights if values.is_float(program.inputs[i])]
-    trained = [i for i in trained if program.inputs[i].dtype.itemsize > 1]
-    notes, adds_gradient = [], False
-    if trained and is_loss(program, graph):
-        try:
-            program, adds_gradient = with_gradient(program, trained), True
-            outputs += [f"the gradient of {arguments[i]}" for i in trained]
-        except (ValueError, TypeError, NotImplementedError) as error:
-            reason = str(error).partition("\n")[0]
-            notes.append(f"Not checked: the gradient, which JAX cannot take. {reason}")
-    subject = Subject.of(program, params_argnum, params)
-    return Examination(subject, arguments, outputs, weights, adds_gradient), notes
+    args = jax.tree.map_with_path(_as_traced_by_jit, tuple(args), is_leaf=is_nnx_object)
+    call = examined(fn, args, params_argnum, params, caller)
+    weights = ((i, call.inputs[i]) for i in sorted(call.parameters.by_input))
+    trained = [i for i, weight in weights if is_float(weight) and not is_narrow(weight)]
+    if not trained or not _is_loss(call):
+        return call, []
+    try:
+        return with_gradients(call, trained), []
+    except (ValueError, TypeError, NotImplementedError) as error:
+        reason = str(error).partition("\n")[0]
+        return call, [f"Not checked: the gradient, which JAX cannot take. {reason}"]
+
+
+def _is_loss(call: Call) -> bool:
+    """Whether it makes one number from matmuls, and is not differentiated already."""
+    first, graph = call.jaxpr.out_avals[0], call.graph
+    has_matmul = any(node.name in MATMULS for node in graph.nodes.values())
+    return is_float(first) and first.shape == () and has_matmul and not graph.transposed
 
 
 def _as_traced_by_jit(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
@@ -115,8 +115,8 @@ def _is_closed(node: Node) -> bool:
     return bool((holds_code or is_foreign) and node.floats and node.eqn.outvars)
 
 
-def _blind_spots(examination: Examination, states: Sequence[state.Carry]) -> Iterator[str]:
-    graph = examination.graph
+def _blind_spots(call: Call, states: Sequence[state.Carry]) -> Iterator[str]:
+    graph = call.graph
     for node in graph.nodes.values():
         if node.name == "bitcast_convert_type" and len({"fnuz" in d.name for d in node.floats}) > 1:
             yield (
@@ -124,9 +124,9 @@ def _blind_spots(examination: Examination, states: Sequence[state.Carry]) -> Ite
                 "much in FNUZ as in FN; whether the scale makes up for that cannot be checked."
             )
             break
-    if idle := [s for s in states if state.is_scaled_by_one(examination, s)]:
+    if idle := [s for s in states if state.is_scaled_by_one(call, s)]:
         yield (
-            f"{examination.arguments[idle[0].argument]} is multiplied by exactly 1 in 16 bits. If "
+            f"{call.arguments[idle[0].argument]} is multiplied by exactly 1 in 16 bits. If "
             "that is a Python number such as 1 - 1e-4, it was rounded during tracing, and the "
             "decay does nothing. Whether it is cannot be checked."
         )

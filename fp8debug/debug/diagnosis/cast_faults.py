@@ -5,21 +5,20 @@ import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 
 from fp8debug.debug.diagnosis.casts import Clipping, Flushing, NarrowCast, ValueGrid
-from fp8debug.debug.diagnosis.examination import Examination
 from fp8debug.debug.diagnosis.readings import Readings
 from fp8debug.debug.diagnosis.words import finding, percent
 from fp8debug.findings import Finding, Occurrence
-from fp8debug.program.casts import te_casts
+from fp8debug.program.call import Call
+from fp8debug.program.ir import te_casts
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.primitives import MATMULS, PARTS, Nature, named
-from fp8debug.program.ir.values import aval_of
-from fp8debug.program.ir.walker import Path
 
 _EXPONENTIALS, _ADDS = named(Nature.EXPONENTIAL), named(Nature.ADD)
 _RESCALES = PARTS | named(Nature.SCALE) | te_casts.CASTS
 
 
 def cast_faults(
-    examination: Examination,
+    call: Call,
     casts: Sequence[NarrowCast],
     readings: Readings,
     padded: Collection[NarrowCast] = (),
@@ -29,7 +28,7 @@ def cast_faults(
 
     The `frozen` casts have scaling state that the step gives back as it came.
     """
-    graph = examination.graph
+    graph = call.graph
     # Most of a softmax, and of its gradient, is too small to matter.
     exponentials = (path for path, node in graph.nodes.items() if node.name in _EXPONENTIALS)
     peaked = graph.downstream(exponentials, lambda p: graph.nodes[p].name not in MATMULS)
@@ -40,8 +39,8 @@ def cast_faults(
             placed = dataclasses.replace(
                 fault,
                 source=node.source or None,
-                argument=examination.argument_behind(cast.path),
-                layer=_layer(examination, cast.path),
+                argument=call.argument_behind(cast.path),
+                layer=_layer(call, cast.path),
                 remedy=_FROZEN if cast in frozen else fault.remedy,
             )
             alike[fault.kind, node.source, node.is_transposed].append((placed, cast))
@@ -68,9 +67,9 @@ def _faults(
         yield _underflow(grid, flushing)
 
 
-def _layer(examination: Examination, path: Path) -> str | None:
+def _layer(call: Call, path: Path) -> str | None:
     """The site that the cast feeds, if it feeds one directly; otherwise the one that it follows."""
-    graph = examination.graph
+    graph = call.graph
 
     def restores(path: Path) -> bool:
         """A sum counts if it takes off a zero point, or is in `x + stop_gradient(q - x)`."""
@@ -78,11 +77,11 @@ def _layer(examination: Examination, path: Path) -> str | None:
         if node.name not in _ADDS:
             return node.name in _RESCALES
         beside = (graph.nodes[p].name for p in node.sources | graph.users[path] if p in graph.nodes)
-        return "stop_gradient" in beside or any(aval_of(x).size == 1 for x in node.eqn.invars)
+        return "stop_gradient" in beside or any(x.aval.size == 1 for x in node.eqn.invars)
 
     after = graph.downstream([path], restores)
-    fed = sorted(examination.users(after) & examination.subject.matmuls.keys())
-    return examination.layer(fed[0] if fed else path)
+    fed = sorted(call.graph.users_of(after) & call.matmuls.of_weights.keys())
+    return call.layer(fed[0] if fed else path)
 
 
 _FROZEN = (

@@ -1,7 +1,8 @@
-"""Finds each cast to 8 bits or fewer, and measures what it clips and flushes."""
+"""Measures what each cast to 8 bits or fewer clips and flushes."""
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -10,20 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.compat import Eqn
-from fp8debug.debug.diagnosis.examination import Gauge, main_operand
+from fp8debug.compat import Arrays
+from fp8debug.debug.diagnosis.gauge import Gauge
 from fp8debug.debug.diagnosis.readings import Readings
-from fp8debug.debug.rounding.evaluate import Arrays
-from fp8debug.program.casts import te_casts
+from fp8debug.program.call import Call
+from fp8debug.program.casts.recognizer import Cast
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.graph import Graph
-from fp8debug.program.ir.primitives import CLIPS, MATMULS, PARTS, Nature, named
-from fp8debug.program.ir.values import aval_of, is_float
-from fp8debug.program.ir.walker import Path
+from fp8debug.program.ir.primitives import CLIPS, MATMULS
 from fp8debug.program.matmuls import te_gemms
 
 _LOUD = 1 / 8  # a row that comes this near to the tensor's largest value helps to set its scale
 _TINY = np.finfo(np.float32).tiny
-_ROUNDS, _ADDS = named(Nature.ROUND), named(Nature.ADD)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,38 +109,31 @@ class NarrowCast:
         return max(runs, key=lambda run: run.share + run.error, default=Flushing())
 
 
-def find_casts(graph: Graph) -> Iterator[NarrowCast]:
-    for path, node in graph.nodes.items():
-        if te_casts.is_copy(node.eqn, te_casts.ROWWISE) and path in graph.live:
-            yield _in_kernel(path, node.eqn)
-        if node.name != "convert_element_type" or path not in graph.live:
-            continue
-        result = aval_of(node.eqn.outvars[0])
-        if not result.size or not (grid := ValueGrid.of(result.dtype)):
-            continue
-        steps = {step: graph.nodes[step] for step in _lead_up(graph, path, grid.is_integer)}
-        on_floats = [step for step, node in steps.items() if is_float(node.eqn.invars[0].aval)]
-        if not on_floats:
-            continue
-        first = [*steps][-1]
-        scaled = steps[first].operands[main_operand(graph, first)]
-        names = {graph.nodes[p].name for p in [*steps, *scaled] if p in graph.nodes}
-        has_zero_point = grid.is_integer and not names.isdisjoint(_ADDS)
-        read = functools.partial(_read_clipping, grid, has_zero_point)
-        clips = [
-            Gauge(step, functools.partial(read, node.name, main_operand(graph, step)))
-            for step, node in steps.items()
-            if node.name in CLIPS or step == path
-        ]
-        rounds = next((step for step in steps if steps[step].name in _ROUNDS), on_floats[0])
-        flush = Gauge(rounds, functools.partial(_read_flushing, grid))
-        yield NarrowCast(path, grid, tuple(clips), flush, scaled)
+def find_casts(call: Call) -> Iterator[NarrowCast]:
+    for cast in call.casts:
+        codes = cast.codes
+        if (
+            codes.path in call.graph.live
+            and codes.aval.size
+            and (grid := ValueGrid.of(codes.aval.dtype))
+        ):
+            yield (_in_kernel if cast.is_kernel else _gauged)(cast, grid)
 
 
-def _in_kernel(path: Path, eqn: Eqn) -> NarrowCast:
-    """One of Transformer Engine's kernels scales, clips and rounds at once."""
-    grid = ValueGrid.of(aval_of(eqn.outvars[0]).dtype)
-    assert grid
+def _gauged(cast: Cast, grid: ValueGrid) -> NarrowCast:
+    read = functools.partial(_read_clipping, grid, cast.has_zero_point)
+    clips = tuple(
+        Gauge(step.path, functools.partial(read, step.primitive, step.inputs.index(earlier)))
+        for step, earlier in itertools.pairwise(cast.steps)
+        if step.primitive in CLIPS or step is cast.codes
+    )
+    flush = Gauge(cast.rounding.path, functools.partial(_read_flushing, grid))
+    return NarrowCast(cast.codes.path, grid, clips, flush, frozenset([cast.scaled.path]))
+
+
+def _in_kernel(cast: Cast, grid: ValueGrid) -> NarrowCast:
+    path, eqn = cast.codes.path, cast.codes.eqn
+    assert eqn
 
     def gauge(read: Callable[[Arrays, Arrays], jax.Array]) -> Gauge:
         def read_scaled(inputs: Arrays, outputs: Arrays) -> jax.Array:
@@ -153,24 +145,6 @@ def _in_kernel(path: Path, eqn: Eqn) -> NarrowCast:
     clip = gauge(functools.partial(_read_clipping, grid, False, "", 0))
     flush = gauge(functools.partial(_read_flushing, grid))
     return NarrowCast(path, grid, (clip,), flush, frozenset([path]))
-
-
-def _lead_up(graph: Graph, path: Path, is_integer: bool) -> Iterator[Path]:
-    """The cast, then what clips, rounds and rearranges its operand, or adds a zero point to it."""
-    yield path
-    while len(sources := graph.nodes[path].operands[main_operand(graph, path)]) == 1:
-        (path,) = sources
-        if not (node := graph.nodes.get(path)):
-            return
-        if is_integer and node.name in _ADDS:
-            terms = graph.upstream(node.sources, lambda p: graph.nodes[p].name in PARTS | _ROUNDS)
-            if not any(graph.nodes[term].name in _ROUNDS for term in terms):
-                return
-        elif node.name not in PARTS | CLIPS | _ROUNDS:
-            return
-        if any(aval_of(atom).dtype.itemsize == 1 for atom in node.eqn.invars):  # an earlier cast
-            return
-        yield path
 
 
 def _finite(array: jax.Array) -> jax.Array:
@@ -229,7 +203,7 @@ def without_loud_rows(array: jax.Array) -> jax.Array:
 
 def may_be_padded(graph: Graph, cast: NarrowCast, readings: Readings) -> bool:
     """Whether some rows set a scale, taken from the tensor itself, that is too coarse."""
-    seen, shape = cast.flushing(readings), aval_of(graph.nodes[cast.flush.path].eqn.invars[0]).shape
+    seen, shape = cast.flushing(readings), graph.nodes[cast.flush.path].eqn.invars[0].aval.shape
     if seen.coarse_share < 0.25 or not 0 < seen.loud_rows < 0.9 * math.prod(shape[:-1]):
         return False
     before = graph.upstream([cast.path], lambda path: graph.nodes[path].name not in MATMULS)

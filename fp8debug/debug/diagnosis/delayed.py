@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from fp8debug.debug.diagnosis.casts import NarrowCast
-from fp8debug.debug.diagnosis.examination import Examination, main_operand
 from fp8debug.debug.diagnosis.state import shared_ending
-from fp8debug.program.casts import te_casts
+from fp8debug.program.call import Call
+from fp8debug.program.ir import te_casts
+from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import ARGUMENT, Graph
 from fp8debug.program.ir.primitives import MATMULS, Nature, named
-from fp8debug.program.ir.values import is_float, on_host
+from fp8debug.program.processes import on_host
 
 _SCALES = named(Nature.SCALE)
 
@@ -23,10 +24,10 @@ class DelayedScales:
     outputs: Mapping[NarrowCast, Mapping[int, int]]
 
     @classmethod
-    def of(cls, examination: Examination, casts: Iterable[NarrowCast]) -> "DelayedScales":
+    def of(cls, call: Call, casts: Iterable[NarrowCast]) -> "DelayedScales":
         found = {}
         for cast in casts:
-            pairs = ((i, _namesake(examination, i)) for i in _arguments(examination.graph, cast))
+            pairs = ((i, _namesake(call, i)) for i in _arguments(call.graph, cast))
             if state := {argument: output for argument, output in pairs if output is not None}:
                 found[cast] = state
         return cls(found)
@@ -41,8 +42,8 @@ class DelayedScales:
         return bool(state) and all(np.isin(on_host(inputs[i]), (0, 1)).all() for i in state)
 
     def advanced(
-        self, cast: NarrowCast, inputs: Sequence[jax.Array], outputs: Mapping[int, np.ndarray]
-    ) -> dict[int, np.ndarray]:
+        self, cast: NarrowCast, inputs: Sequence[jax.Array], outputs: Mapping[int, jax.Array]
+    ) -> dict[int, jax.Array]:
         """The arguments of its scale that the call changed, as the next step would have them."""
         pairs = ((i, outputs[j]) for i, j in self.outputs[cast].items())
         return {i: new for i, new in pairs if not np.array_equal(new, on_host(inputs[i]))}
@@ -55,7 +56,7 @@ def _arguments(graph: Graph, cast: NarrowCast) -> set[int]:
         node = graph.nodes.get(path)
         if not node or node.name not in _SCALES | te_casts.CASTS:
             continue
-        data = main_operand(graph, path) if node.name in _SCALES else 0
+        data = graph.main_operand(path) if node.name in _SCALES else 0
         other = 1 - data if node.name in _SCALES else te_casts.scale_input(node.eqn)
         tensor, scale = node.operands[data], node.operands[other]
         made_by = graph.upstream(scale, lambda p: graph.nodes[p].name not in MATMULS)
@@ -65,12 +66,12 @@ def _arguments(graph: Graph, cast: NarrowCast) -> set[int]:
     return found
 
 
-def _namesake(examination: Examination, argument: int) -> int | None:
+def _namesake(call: Call, argument: int) -> int | None:
     """The one output of the argument's type whose path ends most like its own."""
-    jaxpr, name = examination.program.jaxpr, examination.arguments[argument]
+    jaxpr, name = call.jaxpr, call.arguments[argument]
     old = jaxpr.in_avals[argument]
     likeness = {
-        i: shared_ending(name, examination.outputs[i])
+        i: shared_ending(name, call.outputs[i])
         for i, new in enumerate(jaxpr.out_avals)
         if is_float(new) and (new.shape, new.dtype) == (old.shape, old.dtype)
     }

@@ -8,17 +8,19 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from fp8debug.debug.diagnosis.examination import Examination, Gauge
+from fp8debug.compat import Arrays
+from fp8debug.debug.diagnosis.gauge import Gauge
 from fp8debug.debug.diagnosis.readings import Readings
 from fp8debug.debug.diagnosis.words import finding, percent
 from fp8debug.debug.nonfinite import causes
 from fp8debug.debug.nonfinite.api import NonFiniteOrigin, locate, locate_within
-from fp8debug.debug.rounding.evaluate import Arrays
 from fp8debug.findings import Finding
+from fp8debug.program.call import Call
 from fp8debug.program.ir import primitives
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import ARGUMENT
-from fp8debug.program.ir.values import aval_of, is_float, on_host
-from fp8debug.program.ir.walker import Path
+from fp8debug.program.processes import on_host
 
 _MISREAD = {
     causes.MISREAD_AS_FNUZ[0]: "FN bytes are read as FNUZ",
@@ -35,22 +37,22 @@ class Guard:
     operand: int
 
 
-def find_guards(examination: Examination) -> Iterator[Guard]:
+def find_guards(call: Call) -> Iterator[Guard]:
     """A mask that does not look at the gradient is no guard: it discards what was never wanted."""
-    graph = examination.graph
+    graph = call.graph
     gradients = graph.transposed & graph.backward
     differentiated = graph.downstream(p for p, node in graph.nodes.items() if node.is_under("jvp"))
     for path, node in graph.nodes.items():
         is_self_test = node.name == "ne" and node.eqn.invars[0] is node.eqn.invars[1]
         tests_finiteness = node.name == "is_finite" or is_self_test
         looks = (
-            path in examination.optimizer and node.name in primitives.COMPARISONS | primitives.CLIPS
+            path in call.graph.optimizer and node.name in primitives.COMPARISONS | primitives.CLIPS
         )
         if path not in graph.live or not (tests_finiteness or looks):
             continue
         for i, sources in enumerate(node.operands[: 1 if is_self_test else None]):
-            aval = aval_of(node.eqn.invars[i])
-            is_gradient = sources & gradients or sources & examination.optimizer
+            aval = node.eqn.invars[i].aval
+            is_gradient = sources & gradients or sources & call.graph.optimizer
             is_loss = aval.size == 1 and not node.is_under("jvp") and sources & differentiated
             if is_float(aval) and (is_gradient or (is_loss and tests_finiteness)):
                 yield Guard(Gauge(path, functools.partial(_read_badness, i)), i)
@@ -64,9 +66,9 @@ def tripped(guards: Sequence[Guard], readings: Readings) -> list[Guard]:
     return [guard for guard in guards if any(readings.gauges[guard.gauge])]
 
 
-def loss_scale(examination: Examination, guards: Sequence[Guard]) -> int | None:
+def loss_scale(call: Call, guards: Sequence[Guard]) -> int | None:
     """The argument that scales the backward pass, and that the guards' verdict changes."""
-    graph, jaxpr = examination.graph, examination.program.jaxpr
+    graph, jaxpr = call.graph, call.jaxpr
     decided = graph.downstream(guard.gauge.path for guard in guards)
     decided |= {
         p
@@ -75,10 +77,10 @@ def loss_scale(examination: Examination, guards: Sequence[Guard]) -> int | None:
     }
 
     def is_scalar(path: Path) -> bool:
-        return all(math.prod(aval_of(var).shape) == 1 for var in graph.nodes[path].eqn.outvars)
+        return all(math.prod(var.aval.shape) == 1 for var in graph.nodes[path].eqn.outvars)
 
     for i, aval in enumerate(jaxpr.in_avals):
-        if is_float(aval) and aval.size == 1 and on_host(examination.program.inputs[i]) >= 1:
+        if is_float(aval) and aval.size == 1 and on_host(call.inputs[i]) >= 1:
             derived = graph.downstream(graph.users[ARGUMENT, i], is_scalar)
             is_adjusted = any(sources & derived & decided for sources in graph.results)
             if is_adjusted and graph.downstream(graph.users[ARGUMENT, i]) & graph.transposed:
@@ -86,12 +88,12 @@ def loss_scale(examination: Examination, guards: Sequence[Guard]) -> int | None:
     return None
 
 
-def origin_in_outputs(examination: Examination, outputs: Mapping[int, str]) -> NonFiniteOrigin:
+def origin_in_outputs(call: Call, outputs: Mapping[int, str]) -> NonFiniteOrigin:
     symptom = dataclasses.replace(_NOT_REPLAYED, output=next(iter(outputs.values())))
-    return locate(examination.subject, dict(outputs), symptom)
+    return locate(call, dict(outputs), symptom)
 
 
-def visible(examination: Examination, origin: NonFiniteOrigin) -> Finding:
+def visible(call: Call, origin: NonFiniteOrigin) -> Finding:
     consequence, share = (
         f"It spoils {origin.output}.",
         origin.count / max(math.prod(origin.shape), 1),
@@ -100,22 +102,20 @@ def visible(examination: Examination, origin: NonFiniteOrigin) -> Finding:
         return _finding("nonfinite", f"{origin.what} reaches an output", origin, consequence, share)
     if origin.argument is None:
         here = origin.primitive, origin.source
-        reads = (
-            p for p, node in examination.graph.nodes.items() if (node.name, node.source) == here
-        )
-        behind = {examination.argument_behind(path) for path in reads}
+        reads = (p for p, node in call.graph.nodes.items() if (node.name, node.source) == here)
+        behind = {call.argument_behind(path) for path in reads}
         origin = dataclasses.replace(origin, argument=behind.pop() if len(behind) == 1 else None)
     return _finding("misread_format", _MISREAD[origin.cause], origin, consequence, share)
 
 
 def hidden(
-    examination: Examination, guards: Sequence[Guard], readings: Readings, scale: float | None
+    call: Call, guards: Sequence[Guard], readings: Readings, scale: float | None
 ) -> Finding | None:
     """None if the optimizer made the value itself, as `min(1, limit / 0)` does."""
-    nodes = examination.graph.nodes
+    nodes = call.graph.nodes
     looked_at = {s for guard in guards for s in nodes[guard.gauge.path].operands[guard.operand]}
-    origin = locate_within(examination.subject, looked_at) or _NOT_REPLAYED
-    made_here = {nodes[path].stack for path in examination.optimizer}
+    origin = locate_within(call, looked_at) or _NOT_REPLAYED
+    made_here = {nodes[path].stack for path in call.graph.optimizer}
     if origin.primitive == "div" and origin.what == "Inf" and origin.stack in made_here:
         return None
     share, path = max((float(max(readings.gauges[g.gauge])), g.gauge.path) for g in guards)

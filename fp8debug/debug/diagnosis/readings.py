@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug import compat
-from fp8debug.compat import Eqn
-from fp8debug.debug.diagnosis.examination import Gauge
+from fp8debug.compat import Arrays
+from fp8debug.debug.diagnosis.gauge import Gauge
 from fp8debug.debug.diagnosis.state import Carry
-from fp8debug.debug.rounding.evaluate import Arrays, Lanes, as_written, compiled, evaluate
-from fp8debug.program.ir.precision import unrounded
-from fp8debug.program.ir.values import devices_of, from_each_process, is_numeric, on_host
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.stepping import Subject, canonical
+from fp8debug.debug.rounding.reruns import Rerun, as_written, compiled
+from fp8debug.program.call import Call
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import canonical, is_numeric
+from fp8debug.program.processes import devices_of, from_each_process, on_host
+from fp8debug.program.rewrite import Step, rewrite
 
 _ByOutput = dict[int, jax.Array]
 _FLOAT32 = np.dtype(np.float32)
@@ -30,25 +30,25 @@ class Readings:
     spoilt: set[int]  # the outputs that hold a NaN or +Inf
     masked: set[int]  # those that hold -Inf
     updates: dict[Carry, tuple[int, int]]  # how many elements should change, and how many did not
-    kept: dict[int, np.ndarray]  # the outputs that were asked for
+    kept: dict[int, jax.Array]  # the outputs that were asked for
 
 
 class Checkup:
     def __init__(
         self,
-        subject: Subject,
+        call: Call,
         gauges: Iterable[Gauge],
         states: Sequence[Carry],
         kept: Iterable[int],
     ) -> None:
-        self.jaxpr, self.states, self.kept = subject.program.jaxpr, states, list(kept)
+        self.call, self.states, self.kept = call, states, list(kept)
         self.gauges = list(gauges)
         self._log: list[tuple[int, np.ndarray]] = []  # each reading after its gauge's number
-        self._run = compiled(self._measured, subject.graph)
+        self._run = compiled(self._measured, call.graph)
 
     def __call__(self, inputs: Sequence[jax.Array]) -> Readings:
         self._log = []
-        measured = self._run(self.jaxpr.consts, list(map(canonical, inputs)))
+        measured = self._run(self.call.jaxpr.consts, list(map(canonical, inputs)))
         flags, kept, counts = on_host(measured)
         jax.effects_barrier()
         # A callback runs in one process, or in a `shard_map` for each process's own shards.
@@ -63,29 +63,30 @@ class Checkup:
         self._log.append((number, np.asarray(reading)))
 
     def _measured(self, consts: Arrays, inputs: Arrays) -> tuple[_ByOutput, _ByOutput, Arrays]:
-        jaxpr = compat.closed(self.jaxpr, consts)
+        call = self.call.with_values(inputs, consts)
         chains = frozenset[Path]().union(*(state.chain for state in self.states))
         numbers = collections.defaultdict[Path, list[int]](list)
         for number, gauge in enumerate(self.gauges):
             numbers[gauge.path].append(number)
 
-        def gauged(path: Path, eqn: Eqn, inputs: Arrays, lanes: Lanes) -> Arrays:
-            outputs = compat.bind(eqn, inputs)
-            for number in numbers[path]:
+        def gauged(step: Step[None], inputs: Arrays) -> Arrays:
+            outputs = step.run(inputs)
+            for number in numbers[step.path]:
                 note = functools.partial(self._note, number)
                 jax.debug.callback(note, self.gauges[number].read(inputs, outputs))
             return outputs
 
-        def with_exact_updates(path: Path, eqn: Eqn, inputs: Arrays, lanes: Lanes) -> Arrays:
-            return unrounded(eqn, inputs, _FLOAT32) if path in chains else as_written(eqn, inputs)
+        def with_exact_updates(step: Step[None], inputs: Arrays) -> Arrays:
+            is_exact = step.path in chains
+            return step.run(inputs, _FLOAT32) if is_exact else as_written(step.eqn, inputs)
 
-        outputs, _ = evaluate(jaxpr, inputs, gauged)
+        outputs, _ = rewrite(call, Rerun(gauged))
         flags = {i: _badness(output) for i, output in enumerate(outputs) if is_numeric(output)}
         kept = {i: outputs[i] for i in self.kept}
         if not self.states:
             return flags, kept, []
         # The compiler computes what the two runs share only once.
-        exact, _ = evaluate(jaxpr, inputs, with_exact_updates, _FLOAT32)
+        exact, _ = rewrite(call, Rerun(with_exact_updates, _FLOAT32))
         pairs = ((state.argument, state.output) for state in self.states)
         return flags, kept, [_unchanged(inputs[i], outputs[j], exact[j]) for i, j in pairs]
 

@@ -9,18 +9,18 @@ import numpy as np
 
 from fp8debug.debug.diagnosis.advice import advice
 from fp8debug.debug.diagnosis.casts import NarrowCast, without_loud_rows
-from fp8debug.debug.diagnosis.examination import Examination
 from fp8debug.debug.diagnosis.state import Carry
 from fp8debug.debug.diagnosis.targets import find_targets
 from fp8debug.debug.diagnosis.words import at, finding, percent
 from fp8debug.debug.rounding.choices import Choices
-from fp8debug.debug.rounding.evaluate import imitated
+from fp8debug.debug.rounding.reruns import imitated
 from fp8debug.debug.rounding.search import LENIENCE, Culprit, Search
 from fp8debug.debug.rounding.suspects import Suspect, Switch, find_suspects
 from fp8debug.debug.rounding.trials import Trials
 from fp8debug.findings import Finding
 from fp8debug.messages import plural
-from fp8debug.program.ir.walker import Path
+from fp8debug.program.call import Call
+from fp8debug.program.ir.containers import Path
 
 _SMALL = 1 << 16  # Larger state was trained in the dtype that it has, and had no finer original.
 _UNCHANGED = 1e-4
@@ -40,23 +40,23 @@ class Roundings:
 
     def __init__(
         self,
-        examination: Examination,
+        call: Call,
         states: Sequence[Carry],
         watched: Collection[int],
         settled: Collection[Path],
         maybe_padded: Sequence[NarrowCast],
         on_run: Callable[[], None],
     ) -> None:
-        self.examination, graph = examination, examination.graph
-        self.targets = find_targets(examination, states, watched)
+        self.call, graph = call, call.graph
+        self.targets = find_targets(call, states, watched)
         relevant = graph.upstream(s for t in self.targets for s in graph.results[t.output])
         relevant |= graph.upstream(graph.sinks.difference(*graph.results))
         # How an optimizer stores its state is a matter of lost updates.
-        stores = {path for state in states for path in state.chain} & examination.optimizer
-        inputs = examination.program.inputs
+        stores = {path for state in states for path in state.chain} & call.graph.optimizer
+        inputs = call.inputs
         large = {state.argument for state in states if inputs[state.argument].size > _SMALL}
-        names = [None if i in large else name for i, name in enumerate(examination.arguments)]
-        self.wide = _wider_dtype(examination)
+        names = [None if i in large else name for i, name in enumerate(call.arguments)]
+        self.wide = _wider_dtype(call)
         self.suspects = find_suspects(graph, relevant - stores - {*settled}, self.wide, names)
         self.every = find_suspects(graph, relevant - stores, self.wide, names)
         self.culprits: list[Culprit] = []
@@ -64,10 +64,8 @@ class Roundings:
         self.maybe_padded = [cast for cast in maybe_padded if cast.path in relevant]
         silencers = {Switch(cast.flush.path, 0): without_loud_rows for cast in self.maybe_padded}
         switches = [*(s for suspect in self.every for s in suspect.switches), *silencers]
-        choices = Choices(graph, relevant - examination.optimizer)
-        self.trials = Trials(
-            examination.subject, self.targets, switches, choices, self.wide, silencers, on_run
-        )
+        choices = Choices(graph, relevant - call.graph.optimizer)
+        self.trials = Trials(call, self.targets, switches, choices, self.wide, silencers, on_run)
 
     def padded(self) -> list[NarrowCast]:
         """The casts whose loudest rows can be zeroed with no effect on any output."""
@@ -80,7 +78,7 @@ class Roundings:
 
     def search(self, runs: int, explained: Collection[Path]) -> tuple[list[Finding], list[str]]:
         """The findings and the notes. Operations that are `explained` have a finding already."""
-        graph, layer = self.examination.graph, self.examination.layer
+        graph, layer = self.call.graph, self.call.layer
         left = [s for s in self.suspects if s.sort == "stored" or {*s.paths}.isdisjoint(explained)]
         sorts = dict.fromkeys(suspect.sort for suspect in left)
         searches = [
@@ -156,13 +154,13 @@ class Roundings:
                 f"may be more to find. {remedy}"
             )
         is_judged = any(target.role != "value" for target in self.targets)
-        if self.examination.graph.transposed and not is_judged:
+        if self.call.graph.transposed and not is_judged:
             yield (
                 "Not checked: what roundings cost the gradient, since no output shows its size. "
                 "Pass the loss for that."
             )
         if loose := self.trials.choices.loose:
-            node = self.examination.graph.nodes[loose[0]]
+            node = self.call.graph.nodes[loose[0]]
             yield (
                 f"Any rounding can tip a near tie of {node.name}{at(node)}, so what "
                 "follows from it is checked only for large errors."
@@ -180,7 +178,7 @@ class Roundings:
         return f"{total} That is more than ordinary, but no one line is to blame."
 
     def _finding(self, culprit: Culprit) -> Finding:
-        suspect, nodes = culprit.suspect, self.examination.graph.nodes
+        suspect, nodes = culprit.suspect, self.call.graph.nodes
         first = nodes[suspect.paths[0]]
         harm = self._harm(culprit.target, culprit.error, suspect.sort == "stored")
         detail = f"With this rounding, {harm}; without it, {percent(culprit.error_without)}."
@@ -211,11 +209,11 @@ class Roundings:
         )
 
     def _argument(self, suspect: Suspect) -> str | None:
-        behind = {self.examination.argument_behind(path) for path in suspect.paths}
+        behind = {self.call.argument_behind(path) for path in suspect.paths}
         return behind.pop() if len(behind) == 1 and suspect.sort != "stored" else None
 
 
-def _wider_dtype(examination: Examination) -> np.dtype:
-    nodes = examination.graph.nodes.values()
+def _wider_dtype(call: Call) -> np.dtype:
+    nodes = call.graph.nodes.values()
     is_narrow = any(imitated(n.eqn) or any(d.itemsize < 4 for d in n.floats) for n in nodes)
     return np.dtype(np.float32 if is_narrow or jax.default_backend() == "tpu" else np.float64)

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
-from fp8debug.debug.diagnosis.examination import Examination, Gauge
+from fp8debug.compat import Arrays
+from fp8debug.debug.diagnosis.gauge import Gauge
 from fp8debug.debug.diagnosis.words import finding, percent
-from fp8debug.debug.rounding.evaluate import Arrays
 from fp8debug.findings import Finding
+from fp8debug.program.call import Call
 from fp8debug.program.ir import primitives
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import ARGUMENT, Graph, Node
 from fp8debug.program.ir.primitives import Nature
-from fp8debug.program.ir.values import aval_of, is_float
-from fp8debug.program.ir.walker import Path
 
 _SUMS = primitives.named(Nature.ADD) - {"neg"} | {"scatter-add"}
 _VIEWS = primitives.named(Nature.TAG, Nature.LAYOUT)
@@ -39,9 +40,9 @@ class Carry:
     decay: float | None  # the constant that the old value is multiplied by, if there is one
 
 
-def find_states(examination: Examination) -> list[Carry]:
+def find_states(call: Call) -> list[Carry]:
     """Pairs are told by dataflow: the old value is scaled and added to. Names break ties."""
-    graph, jaxpr = examination.graph, examination.program.jaxpr
+    graph, jaxpr = call.graph, call.jaxpr
     made_by = collections.defaultdict[Path, list[int]](list)
     for output, sources in enumerate(graph.results):
         for source in sources:
@@ -52,14 +53,12 @@ def find_states(examination: Examination) -> list[Carry]:
         reached = _updating(graph, (ARGUMENT, i)) if is_float(old) else set()
         for j in sorted({j for path in reached for j in made_by.get(path, ())}):
             new = jaxpr.out_avals[j]
-            if (new.shape, new.dtype) == (old.shape, old.dtype) and not _is_layer(
-                examination, i, j
-            ):
+            if (new.shape, new.dtype) == (old.shape, old.dtype) and not _is_layer(call, i, j):
                 chain = sorted(
                     graph.upstream(graph.results[j], reached.__contains__), key=order.__getitem__
                 )
                 state = Carry(i, j, tuple(chain), _decay(graph, chain, i))
-                alike = shared_ending(examination.arguments[i], examination.outputs[j])
+                alike = shared_ending(call.arguments[i], call.outputs[j])
                 ranked.append(((-alike, len(chain), -(state.decay or 1)), state))
     states, taken = [], set()
     for _, state in sorted(ranked, key=lambda pair: pair[0]):
@@ -75,18 +74,18 @@ def _updating(graph: Graph, argument: Path) -> set[Path]:
         if node.is_transposed:
             return False
         if node.name == "broadcast_in_dim":  # `pmap` puts an axis back with one.
-            return aval_of(node.eqn.invars[0]).size == aval_of(node.eqn.outvars[0]).size
+            return node.eqn.invars[0].aval.size == node.eqn.outvars[0].aval.size
         if primitives.nature_of(node.eqn) is Nature.SCALE:
-            return any(np.prod(aval_of(atom).shape) == 1 for atom in node.eqn.invars)
+            return any(np.prod(atom.aval.shape) == 1 for atom in node.eqn.invars)
         return node.name in _SUMS | primitives.PARTS | primitives.EXACT
 
     return graph.downstream(graph.users[argument], is_linear)
 
 
-def _is_layer(examination: Examination, argument: int, output: int) -> bool:
+def _is_layer(call: Call, argument: int, output: int) -> bool:
     """`x + layer(x)` looks like an update, but `x` is no state."""
-    graph = examination.graph
-    if graph.results[output] & examination.optimizer:
+    graph = call.graph
+    if graph.results[output] & call.graph.optimizer:
         return False
     fed = graph.downstream(graph.users[ARGUMENT, argument])
     between = graph.upstream(graph.results[output], fed.__contains__)
@@ -119,34 +118,34 @@ def _decay(graph: Graph, chain: list[Path], argument: int) -> float | None:
     return factors[0] if len(factors) == 1 else None
 
 
-def _narrowest(examination: Examination, state: Carry) -> np.dtype:
+def _narrowest(call: Call, state: Carry) -> np.dtype:
     """The dtype that the state is stored in, or a narrower one that it passes through."""
-    nodes = (examination.graph.nodes[path] for path in state.chain)
-    results = (aval_of(node.eqn.outvars[0]) for node in nodes)
+    nodes = (call.graph.nodes[path] for path in state.chain)
+    results = (node.eqn.outvars[0].aval for node in nodes)
     return min((aval.dtype for aval in results if is_float(aval)), key=lambda d: d.itemsize)
 
 
-def may_lose_updates(examination: Examination, state: Carry) -> bool:
-    is_narrow = _narrowest(examination, state).itemsize < 4
+def may_lose_updates(call: Call, state: Carry) -> bool:
+    is_narrow = _narrowest(call, state).itemsize < 4
     is_quick = state.decay is not None and state.decay <= _QUICK_DECAY
-    return is_narrow and not is_quick and not _is_compensated(examination, state)
+    return is_narrow and not is_quick and not _is_compensated(call, state)
 
 
-def is_scaled_by_one(examination: Examination, state: Carry) -> bool:
+def is_scaled_by_one(call: Call, state: Carry) -> bool:
     """Whether a decay may have been rounded away, with nothing left in the program to prove it."""
-    is_narrow = examination.program.jaxpr.in_avals[state.argument].dtype.itemsize < 4
-    return is_narrow and state.decay == 1 and not _never_decays(examination.graph, state)
+    is_narrow = call.jaxpr.in_avals[state.argument].dtype.itemsize < 4
+    return is_narrow and state.decay == 1 and not _never_decays(call.graph, state)
 
 
-def find_totals(examination: Examination, states: Iterable[Carry]) -> dict[Carry, Gauge]:
+def find_totals(call: Call, states: Iterable[Carry]) -> dict[Carry, Gauge]:
     """Float32 counters and totals. They too stop growing, at about 2**24 times what is added."""
-    graph, totals = examination.graph, {}
+    graph, totals = call.graph, {}
     for state in states:
-        store, aval = _store(graph, state), examination.program.jaxpr.in_avals[state.argument]
+        store, aval = _store(graph, state), call.jaxpr.in_avals[state.argument]
         is_total = aval.size == 1 and state.decay is None and store.name == "add"
-        is_wide = _narrowest(examination, state).itemsize >= 4
-        is_trained = store.scope.path in examination.optimizer
-        if is_total and is_wide and not is_trained and not _is_compensated(examination, state):
+        is_wide = _narrowest(call, state).itemsize >= 4
+        is_trained = store.scope.path in call.graph.optimizer
+        if is_total and is_wide and not is_trained and not _is_compensated(call, state):
             totals[state] = Gauge(store.scope.path, _read_absorbed)
     return totals
 
@@ -159,26 +158,26 @@ def _read_absorbed(inputs: Arrays, outputs: Arrays) -> jax.Array:
     return jnp.stack([is_due.sum(), is_lost.sum()])
 
 
-def _is_compensated(examination: Examination, state: Carry) -> bool:
+def _is_compensated(call: Call, state: Carry) -> bool:
     """Whether another array keeps what the sum drops, as in Kahan's summation."""
-    graph, avals = examination.graph, examination.program.jaxpr.out_avals
+    graph, avals = call.graph, call.jaxpr.out_avals
 
     def copies(sources: frozenset[Path]) -> set[Path]:
         is_cast = lambda path: graph.nodes[path].name == "convert_element_type"
-        return graph.downstream(examination.users(sources), is_cast) | sources
+        return graph.downstream(call.graph.users_of(sources), is_cast) | sources
 
     old, new = copies(frozenset([(ARGUMENT, state.argument)])), copies(graph.results[state.output])
-    both = examination.users(old) & examination.users(new)
+    both = call.graph.users_of(old) & call.graph.users_of(new)
     kept = graph.downstream(p for p in both - {*state.chain} if graph.nodes[p].name == "sub")
     alike = (j for j, aval in enumerate(avals) if aval.shape == avals[state.output].shape)
     return any(graph.results[j] & kept for j in alike if j != state.output)
 
 
 def lost_updates(
-    examination: Examination, updates: Mapping[Carry, tuple[int, int]]
+    call: Call, updates: Mapping[Carry, tuple[int, int]]
 ) -> Iterator[tuple[Finding, list[Carry]]]:
     """A finding for each line that stores state in vain, and the states that it is about."""
-    graph = examination.graph
+    graph = call.graph
     by_line = collections.defaultdict[tuple[bool, tuple[str, ...]], list[tuple[float, Carry]]](list)
     for state, (due, lost) in updates.items():
         share = lost / max(due, 1)
@@ -189,7 +188,7 @@ def lost_updates(
     for (never_decays, _), found in sorted(by_line.items(), key=lambda item: item[0][0]):
         found.sort(key=lambda pair: (-pair[0], -updates[pair[1]][1]))
         (share, state), *rest = found
-        dtype = _narrowest(examination, state)
+        dtype = _narrowest(call, state)
         due, lost = updates[state]
         detail = (
             f"{percent(share)} of the elements that should change ({lost:,} of {due:,}) keep their "
@@ -216,11 +215,11 @@ def lost_updates(
                 detail,
                 remedy,
                 source=_store(graph, state).source,
-                argument=examination.arguments[state.argument],
+                argument=call.arguments[state.argument],
                 stat="share of elements",
                 size=share,
                 limit=_LOST,
-                others=[(examination.arguments[other.argument], size) for size, other in rest],
+                others=[(call.arguments[other.argument], size) for size, other in rest],
             ),
             [state for _, state in found],
         )

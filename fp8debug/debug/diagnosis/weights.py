@@ -8,16 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.debug.diagnosis.examination import Examination, Gauge
+from fp8debug.compat import Arrays
+from fp8debug.debug import arrays
+from fp8debug.debug.diagnosis.gauge import Gauge
 from fp8debug.debug.diagnosis.readings import Readings
 from fp8debug.debug.diagnosis.words import finding
-from fp8debug.debug.rounding.evaluate import Arrays
 from fp8debug.findings import Finding
-from fp8debug.program.ir import primitives, values
+from fp8debug.program.call import Call
+from fp8debug.program.ir import primitives
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import canonical, is_float, is_numeric
 from fp8debug.program.ir.graph import ARGUMENT, Graph
 from fp8debug.program.ir.primitives import Nature
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.stepping import canonical
+from fp8debug.program.processes import devices_of, from_each_process, on_host
 
 # A scale brings a tensor's largest magnitude to exactly the format's.
 _FORMATS = {
@@ -61,14 +64,14 @@ class Codes:
         return max((size for g, size in self.sizes(readings) if g in self.stored), default=1)
 
 
-def find_codes(examination: Examination) -> Iterator[Codes]:
-    graph = examination.graph
-    given = {(ARGUMENT, i): examination.program.inputs[i] for i in examination.weights}
+def find_codes(call: Call) -> Iterator[Codes]:
+    graph = call.graph
+    given = {(ARGUMENT, i): call.inputs[i] for i in sorted(call.parameters.by_input)}
     for source, array in (given | graph.constants).items():
         if not (amax := _largest_code(array)):
             continue
         scaled = _forward(graph, {source}, _SCALING)
-        products = sorted(p for p in examination.users(scaled) if _is_plain_product(graph, p))
+        products = sorted(p for p in call.graph.users_of(scaled) if _is_plain_product(graph, p))
         if not products and source[0] == ARGUMENT:
             products = _lookups(graph, scaled)
         if not products:
@@ -77,7 +80,7 @@ def find_codes(examination: Examination) -> Iterator[Codes]:
         after |= _rescaled(graph, after)
         later = [
             (p, i)
-            for p, i in _factors(graph, examination.users(after))
+            for p, i in _factors(graph, call.graph.users_of(after))
             if not graph.nodes[p].operands[i] & after
         ]
         # The scale may also be folded into the other operand.
@@ -88,12 +91,12 @@ def find_codes(examination: Examination) -> Iterator[Codes]:
             for p, i in later + earlier
         }
         stored = frozenset(gauges[factor] for factor in later if _is_stored(graph, *factor))
-        name = examination.argument_behind(source)
+        name = call.argument_behind(source)
         yield Codes(name, _FORMATS[amax], amax, products[0], tuple(gauges.values()), stored)
 
 
 def _largest_code(array: jax.Array) -> int | None:
-    is_real = values.is_numeric(array) and not jnp.iscomplexobj(array)
+    is_real = is_numeric(array) and not jnp.iscomplexobj(array)
     if not is_real or array.ndim < 2 or array.size < _SAMPLE:
         return None
 
@@ -105,7 +108,7 @@ def _largest_code(array: jax.Array) -> int | None:
     sample = _sample(array)
     if not any(are_codes(sample, dtype) for dtype in _FORMATS.values()):
         return None
-    whole = np.asarray(values.on_host(array)).astype(np.float32)
+    whole = np.asarray(on_host(array)).astype(np.float32)
     amax = float(abs(whole).max())
     if amax not in _FORMATS or not are_codes(whole, dtype := _FORMATS[int(amax)]):
         return None
@@ -117,8 +120,8 @@ def _largest_code(array: jax.Array) -> int | None:
 def _sample(array: jax.Array) -> np.ndarray:
     """The start of the first shard, as the process that holds it reads it."""
     part = array.addressable_data(0) if isinstance(array, jax.Array) else canonical(array)
-    own = np.asarray(values.local(part)[0].reshape(-1)[:_SAMPLE], np.float32)
-    return values.from_each_process(own, values.devices_of(array))[0]
+    own = np.asarray(arrays.local(part)[0].reshape(-1)[:_SAMPLE], np.float32)
+    return from_each_process(own, devices_of(array))[0]
 
 
 def _forward(graph: Graph, sources: set[Path], names: frozenset[str]) -> set[Path]:
@@ -146,7 +149,7 @@ def _behind(graph: Graph, sources: set[Path] | frozenset[Path]) -> set[Path]:
 
 def _is_plain_product(graph: Graph, path: Path) -> bool:
     node = graph.nodes[path]
-    takes_scales = any(values.is_float(atom.aval) for atom in node.eqn.invars[2:])
+    takes_scales = any(is_float(atom.aval) for atom in node.eqn.invars[2:])
     return node.name in primitives.MATMULS and not takes_scales and not node.is_transposed
 
 
@@ -173,9 +176,7 @@ def _read_factor(name: str, operand: int, inputs: Arrays, outputs: Arrays) -> ja
     return 1 / size.min() if name == "div" else size.max()
 
 
-def dropped_scales(
-    examination: Examination, weights: Sequence[Codes], readings: Readings
-) -> Iterator[Finding]:
+def dropped_scales(call: Call, weights: Sequence[Codes], readings: Readings) -> Iterator[Finding]:
     if not (bare := [codes for codes in weights if not codes.is_scaled(readings)]):
         return
     first, *rest = bare
@@ -195,9 +196,9 @@ def dropped_scales(
         f"Every element is a value of {first.dtype}, and the largest is exactly {first.amax:g}, "
         f"as in the raw codes of a quantized checkpoint. {use}",
         remedy,
-        source=examination.graph.nodes[first.use].source,
+        source=call.graph.nodes[first.use].source,
         argument=first.argument,
-        layer=examination.layer(first.use),
+        layer=call.layer(first.use),
         stat="share of elements",
         size=1.0,
         others=[(codes.argument or "a closed-over array", 1.0) for codes in rest],

@@ -7,30 +7,33 @@ boundaries.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.typing import DTypeLike
 
-from fp8debug import compat
-from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.debug.checkable import check_checkable
+from fp8debug.compat import Arrays, Atom, Eqn
+from fp8debug.debug.calls import check_checkable, pattern, with_weights
 from fp8debug.debug.float16 import roles
 from fp8debug.debug.float16.range_report import RangeReport
 from fp8debug.debug.float16.ranges import census
 from fp8debug.messages import nearest
 from fp8debug.numerics.arguments import float_dtype
-from fp8debug.program.ir import retype, values, walker
+from fp8debug.program.call import Call
+from fp8debug.program.ir import containers, retype
+from fp8debug.program.ir.containers import Control, Path
+from fp8debug.program.ir.dtypes import is_float
+from fp8debug.program.ir.flow import Flow, Frame, Scope
 from fp8debug.program.ir.primitives import MATMULS, Nature, named
-from fp8debug.program.ir.tracing import trace
-from fp8debug.program.ir.walker import Control, Path
+from fp8debug.program.ir.tracing import is_ref
 from fp8debug.program.matmuls.forms import FORMS
-from fp8debug.program.matmuls.leaves import Argnums
-from fp8debug.program.stepping import Subject
+from fp8debug.program.matmuls.parameters import Argnums
+from fp8debug.program.processes import in_step, on_host
+from fp8debug.program.rewrite import Rule, Step, rewrite
 
 Keep = RangeReport | str
 _FLOAT32 = np.dtype(np.float32)
@@ -92,49 +95,67 @@ def autocast(
 
     @functools.wraps(fn, updated=())
     def cast(*args: Any, **kwargs: Any) -> Any:
-        program = trace(fn, args, kwargs)
-        subject = Subject.of(program, params_argnum, params)
-        check_checkable(program.jaxpr, subject.graph)
-        caster = _Caster(subject, narrow, items, margin)
-        inputs = [_Operand(jnp.asarray(array)) for array in program.inputs]
-        return program.finish(caster.bounded(program.jaxpr, inputs, ()))
+        check_checkable(call := with_weights(Call.of(fn, args, kwargs), params_argnum, params))
+        policy = _Policy(call, narrow, items, margin)
+        policy.run(call.jaxpr, [_Operand.of(aval, adapts=True) for aval in call.jaxpr.in_avals])
+        outputs, _ = rewrite(call, _Casting(policy.dtypes))
+        return call.signature.finish(retype.as_traced(outputs, call.jaxpr.jaxpr.outvars))
 
     return cast
 
 
+class _Casting(Rule[jax.Array, Step[None]]):
+    def __init__(self, dtypes: Mapping[Path, np.dtype | None]) -> None:
+        self.paths = self.dtypes = dtypes
+
+    def constant(self, array: jax.Array) -> jax.Array:
+        return array if is_ref(array) else jnp.asarray(array)
+
+    def as_traced(self, values: Arrays, atoms: Sequence[Atom]) -> Arrays:
+        return retype.as_traced(values, atoms)
+
+    def apply(self, step: Step[None], inputs: Arrays) -> Arrays:
+        if (dtype := self.dtypes[step.path]) is None:
+            return in_step(step.run(self.as_traced(inputs, step.eqn.invars)))
+        return in_step(retype.bind_as(step.eqn, inputs, dtype))
+
+
 class _Operand(NamedTuple):
-    array: Any
-    adapts: bool = True  # made from arguments and constants that fit, so it may be cast down
-    site: Path = ()  # the latest site upstream
+    dtype: np.dtype | None  # None unless it holds floats
+    adapts: bool  # made from arguments and constants that fit, so it may be cast down
+
+    @classmethod
+    def of(cls, aval: ShapedArray, adapts: bool, dtype: np.dtype | None = None) -> Self:
+        """A value of the traced type, unless it is computed in `dtype`."""
+        return cls((dtype or aval.dtype) if is_float(aval) else None, adapts)
 
 
-class _Caster:
-    def __init__(
-        self, subject: Subject, narrow: np.dtype, keep: Sequence[Keep], margin: float
-    ) -> None:
-        self.graph, self.matmuls, self.narrow = subject.graph, subject.matmuls, narrow
+class _Policy(Flow[_Operand]):
+    """Finds `dtypes`: what each operation computes in, or None for what it was traced in."""
+
+    def __init__(self, call: Call, narrow: np.dtype, keep: Sequence[Keep], margin: float) -> None:
+        self.graph, self.matmuls, self.narrow = call.graph, call.matmuls.of_weights, narrow
+        self.dtypes: dict[Path, np.dtype | None] = {}
         self.large: set[Path] = set()  # their results do not fit, so no matmul may cast them down
         self.kept = set(roles.roles(self.graph))
         self.phases = roles.phases(self.graph)
-        self.kept_sites: set[Path] = set()
         for item in keep:
             if isinstance(item, str):
-                self.keep_named(item, subject.layers)
+                self.keep_named(item, call)
             else:
                 self.keep_measured(item, margin)
         # An optimizer's small updates would be lost in 16 bits.
         self.untouched = self.graph.downstream(self.graph.transposed) - self.graph.transposed
 
-    def keep_named(self, text: str, layers: list[str]) -> None:
+    def keep_named(self, text: str, call: Call) -> None:
         found = {path for path, node in self.graph.nodes.items() if node.name == text}
-        search = values.pattern("keep", text).search
+        search = pattern("keep", text).search
         names = lambda m: [m.layer(), *map(m.layer, m.iterations())]
         sites = {path for path, m in self.matmuls.items() if any(map(search, names(m)))}
         if not found and not sites:
-            known = [*layers, *(node.name for node in self.graph.nodes.values())]
+            known = [*call.matmuls.layers, *(node.name for node in self.graph.nodes.values())]
             raise ValueError(f"keep={text!r} names no layer or primitive. {nearest(text, known)}")
-        self.kept |= found
-        self.kept_sites |= set() if found else sites
+        self.kept |= found or {p for p, gemm in call.latest_gemm.items() if gemm.path in sites}
 
     def keep_measured(self, report: RangeReport, margin: float) -> None:
         paths = {tag: path for path, tag in roles.tags(self.graph).items()}
@@ -150,44 +171,51 @@ class _Caster:
                 self.kept.add(paths[tag])
                 self.large |= {paths[tag]} if operand < 0 else set()
 
-    def bounded(self, jaxpr: Jaxpr, inputs: Sequence[_Operand], path: Path) -> list[Any]:
-        """A body's results, in the dtypes that it was traced with."""
-        outputs = [value.array for value in self.body(jaxpr, inputs, path)]
-        return retype.as_traced(outputs, jaxpr.jaxpr.outvars)
-
-    def body(self, jaxpr: Jaxpr, inputs: Sequence[_Operand], path: Path) -> list[_Operand]:
-        visit = lambda index, eqn, inputs: self.equation(eqn, inputs, (*path, index))
-        return walker.walk(jaxpr, inputs, visit, self.constant)
-
-    def constant(self, value: Any) -> _Operand:
-        array = value if isinstance(value, jax.Array | jax.Ref) else jnp.asarray(value)
-        if isinstance(value, Tracer) or not values.is_float(array):
-            return _Operand(array)
-        info, sizes = jnp.finfo(self.narrow), abs(np.asarray(values.on_host(value), float))
+    def constant(self, value: jax.Array) -> _Operand:
+        if isinstance(value, Tracer) or not is_float(aval := jax.typeof(value)):
+            return _Operand.of(jax.typeof(value), adapts=True)
+        info, sizes = jnp.finfo(self.narrow), abs(np.asarray(on_host(value), float))
         amax = sizes[np.isfinite(sizes)].max(initial=0)
-        return _Operand(array, not amax or float(info.smallest_normal) <= amax <= float(info.max))
+        return _Operand.of(aval, not amax or float(info.smallest_normal) <= amax <= float(info.max))
 
-    def equation(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> list[_Operand]:
-        if path in self.graph.containers:
-            return self.container(eqn, inputs, path)
-        site = path if path in self.matmuls else max((x.site for x in inputs), default=())
-        arrays = [x.array for x in inputs]
-        dtype, adapts = self.choose(eqn, inputs, path, site)
-        if dtype is None:
-            outputs = compat.bind(eqn, retype.as_traced(arrays, eqn.invars))
-        else:
-            outputs = retype.bind_as(eqn, arrays, dtype)
-        return [_Operand(array, adapts, site) for array in values.in_step(outputs)]
+    def operation(self, scope: Scope, inputs: list[_Operand]) -> list[_Operand]:
+        self.dtypes[scope.path], adapts = self.choose(scope.eqn, inputs, scope.path)
+        dtype = None if retype.is_fixed(scope.eqn) else self.dtypes[scope.path]
+        return [_Operand.of(var.aval, adapts, dtype) for var in scope.eqn.outvars]
 
-    def choose(
-        self, eqn: Eqn, inputs: list[_Operand], path: Path, site: Path
-    ) -> tuple[np.dtype | None, bool]:
+    def through(self, scope: Scope, inputs: list[_Operand]) -> list[_Operand]:
+        """A function with a derivative of its own and no matmul, such as a ReLU, stays as it is."""
+        is_custom = containers.control_of(scope.eqn) is Control.CUSTOM
+        if not is_custom or any(e.primitive.name in MATMULS for e in containers.inside(scope.eqn)):
+            return super().through(scope, inputs)
+        self.dtypes[scope.path], adapts = None, all(x.adapts for x in inputs if x.dtype)
+        return [_Operand.of(var.aval, adapts) for var in scope.eqn.outvars]
+
+    def enter(
+        self, fact: _Operand, frame: Frame, position: int, inputs: list[_Operand]
+    ) -> _Operand:
+        if frame.control is Control.CALL:
+            return fact
+        adapts = fact.adapts and position not in frame.body.carry
+        return _Operand.of(frame.body.jaxpr.in_avals[position], adapts)
+
+    def leave(self, fact: _Operand, frame: Frame, position: int) -> _Operand:
+        traced = _Operand.of(frame.body.jaxpr.out_avals[position], adapts=False)
+        return fact if frame.control is Control.CALL else traced
+
+    def either(self, facts: Sequence[_Operand], scope: Scope, inputs: list[_Operand]) -> _Operand:
+        return facts[0]
+
+    def widen(self, entered: _Operand, produced: _Operand) -> _Operand:
+        return entered
+
+    def choose(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> tuple[np.dtype | None, bool]:
         """The dtype to compute in, or None for that of the trace; and whether the result adapts."""
         name = eqn.primitive.name
-        floats = [x for x in inputs if values.is_float(x.array)]
+        floats = [x for x in inputs if x.dtype]
         sizes = {dtype.itemsize for dtype in self.graph.nodes[path].floats}
         adapts = all(x.adapts for x in floats)
-        is_kept = path in self.kept or site in self.kept_sites
+        is_kept = path in self.kept
         if is_kept and not floats and sizes == {4}:  # an integer that would not fit, as a float
             return None, False
         if not floats or not sizes <= {2, 4} or path in self.untouched:  # FP8 and float64 are meant
@@ -209,7 +237,7 @@ class _Caster:
                 return None, False
         elif name not in _FOLLOWS:
             return _FLOAT32, False
-        is_narrow = all(x.adapts or x.array.dtype == self.narrow for x in floats)
+        is_narrow = all(x.adapts or x.dtype == self.narrow for x in floats)
         return self.narrow if is_narrow else _FLOAT32, False
 
     def is_gemm(self, eqn: Eqn, path: Path) -> bool:
@@ -218,33 +246,3 @@ class _Caster:
             return eqn.primitive.name in MATMULS
         form = FORMS["dot_general"](eqn)
         return bool(form and form.contracts)
-
-    def container(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> list[_Operand]:
-        container = walker.CONTAINERS[eqn.primitive.name]
-        bodies, site = container.bodies(eqn), max((x.site for x in inputs), default=())
-        if container.control is Control.CALL:
-            inside: list[_Operand] = []
-
-            def run_open(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
-                given = [x._replace(array=array) for x, array in zip(inputs, arrays, strict=True)]
-                inside[:] = self.body(bodies[i].jaxpr, given, (*path, i))
-                return [x.array for x in inside], lanes
-
-            arrays, _ = container.rebuild(eqn, run_open, [x.array for x in inputs], ())
-            return [x._replace(array=array) for x, array in zip(inside, arrays, strict=True)]
-        arrays = retype.as_traced([x.array for x in inputs], eqn.invars)
-        within = [p for p in self.graph.nodes if p[: len(path)] == path]
-        has_matmul = any(self.graph.nodes[p].name in MATMULS for p in within)
-        if container.control is Control.CUSTOM and not has_matmul:  # such as a ReLU
-            adapts = all(x.adapts for x in inputs if values.is_float(x.array))
-            return [_Operand(array, adapts, site) for array in compat.bind(eqn, arrays)]
-
-        def run(i: int, arrays: list[Any], lanes: Any) -> tuple[list[Any], Any]:
-            body = bodies[i]
-            adapts = [inputs[k].adapts and n not in body.carry for n, k in enumerate(body.inputs)]
-            given = [_Operand(*pair, site) for pair in zip(arrays, adapts, strict=True)]
-            return self.bounded(body.jaxpr, given, (*path, i)), lanes
-
-        arrays, _ = container.rebuild(eqn, run, arrays, ())
-        site = max([site, *(p for p in within if p in self.matmuls)])
-        return [_Operand(array, False, site) for array in arrays]

@@ -11,17 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fp8debug.debug.checkable import check_checkable
+from fp8debug.debug import arrays
+from fp8debug.debug.calls import examined
 from fp8debug.debug.float16 import roles
 from fp8debug.debug.float16.range_report import OpRange, RangeReport
 from fp8debug.messages import RangeWarning
 from fp8debug.numerics.arguments import float_dtype
-from fp8debug.program.ir import values
+from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import ARGUMENT, Graph
 from fp8debug.program.ir.primitives import MATMULS, Nature, named
-from fp8debug.program.ir.tracing import trace
-from fp8debug.program.matmuls.leaves import Argnums
-from fp8debug.program.stepping import Observer, Step, Subject, replay
+from fp8debug.program.matmuls.parameters import Argnums
+from fp8debug.program.processes import on_host
+from fp8debug.program.rewrite import Rule
+from fp8debug.program.stepping import HostStep, Replay
 
 _LEAST = -1074  # the exponent of the smallest float64
 _ARITHMETIC = named(Nature.ADD, Nature.SCALE)
@@ -59,13 +61,10 @@ def check_range(
         (None, 'mul', 50000.0)
     """
     dtype = float_dtype(dtype)
-    program = trace(fn, args)
-    values.check_concrete(program, "check_range")
-    subject = Subject.of(program, params_argnum, params)
-    check_checkable(program.jaxpr, subject.graph)
-    meter = _RangeMeter(subject.graph, dtype, values.input_paths(program))
-    outputs = zip(values.output_paths(program), replay(subject, meter), strict=True)
-    nonfinite = tuple(path for path, array in outputs if not values.all_finite(array))
+    call = examined(fn, args, params_argnum, params, "check_range")
+    meter = _RangeMeter(call.graph, dtype, call.arguments)
+    outputs = zip(call.outputs, Replay(call, meter).run(), strict=True)
+    nonfinite = tuple(path for path, array in outputs if not arrays.all_finite(array))
     if not meter.rows:
         raise ValueError("The function computes no float, so there is no range to check.")
     report = RangeReport(dtype, tuple(meter.rows), nonfinite, census(meter.tags.values()))
@@ -80,7 +79,7 @@ def census(tags: Iterable[roles.Tag]) -> tuple[tuple[tuple[str, str], int], ...]
     return tuple(sorted(collections.Counter(kinds).items()))
 
 
-class _RangeMeter(Observer[Any]):
+class _RangeMeter(Rule[jax.Array, HostStep]):
     def __init__(self, graph: Graph, dtype: np.dtype, arguments: Sequence[str]) -> None:
         self.graph, self.info, self.arguments = graph, jnp.finfo(dtype), arguments
         self.roles, self.tags = roles.roles(graph), roles.tags(graph)
@@ -88,42 +87,38 @@ class _RangeMeter(Observer[Any]):
         # Some sums of gradients are zero but for rounding, so their underflow means nothing.
         self.summed = roles.summed(graph) & graph.transposed
         products = [node.eqn for node in graph.nodes.values() if node.name in MATMULS]
-        sizes = {atom.aval.dtype.itemsize for eqn in products for atom in eqn.invars[:2]}  # pyright: ignore
+        sizes = {atom.aval.dtype.itemsize for eqn in products for atom in eqn.invars[:2]}
         self.is_mixed = bool(sizes) and max(sizes) <= 2
         self.rows: list[OpRange] = []
 
-    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
+    def apply(self, step: HostStep, inputs: list[Any]) -> list[Any]:
         outputs = step.run(inputs)
         if step.path in self.graph.nodes and step.path not in self.graph.live:
             return outputs
         if step.path in self.stand_ins and _is_own_limit(outputs[0]):
             return outputs
         for i, (array, sources) in enumerate(zip(inputs, step.node.operands, strict=True)):
-            if values.is_float(array) and sources and all(source[0] < 0 for source in sources):
+            if is_float(array) and sources and all(source[0] < 0 for source in sources):
                 kind = "argument" if max(sources)[0] == ARGUMENT else "constant"
                 self.measure(step, [array], array.dtype, kind, i)
             elif not sources and step.node.name in _ARITHMETIC and self.is_beyond(array):
                 self.measure(step, [array], array.dtype, "constant", i)
-        if floats := [array for array in outputs if values.is_float(array)]:
+        if floats := [array for array in outputs if is_float(array)]:
             own = floats[0].dtype
-            is_finite = lambda arrays: all(map(values.all_finite, arrays))
+            is_finite = lambda each: all(map(arrays.all_finite, each))
             if own.itemsize < 4 and not is_finite(floats) and is_finite(inputs):
                 # It has overflowed already. Learn how large it should have been.
-                floats = [x for x in step.run(inputs, np.dtype(np.float32)) if values.is_float(x)]
+                floats = [x for x in step.run(inputs, np.dtype(np.float32)) if is_float(x)]
             self.measure(step, floats, own, step.node.name, -1)
         return outputs
 
     def is_beyond(self, scalar: Any) -> bool:
         """Whether a constant would become Inf or zero, which no result of this run shows."""
-        size = (
-            abs(float(values.on_host(scalar).flat[0]))
-            if values.is_float(scalar) and scalar.size
-            else 0
-        )
+        size = abs(float(on_host(scalar).flat[0])) if is_float(scalar) and scalar.size else 0
         return size > float(self.info.max) or 0 < size <= float(self.info.smallest_subnormal) / 2
 
     def measure(
-        self, step: Step, arrays: Sequence[Any], own: np.dtype, primitive: str, operand: int
+        self, step: HostStep, tensors: Sequence[Any], own: np.dtype, primitive: str, operand: int
     ) -> None:
         excuse = self.roles.get(step.path)
         numerators = step.node.operands[0] if (step.node.name, operand) == ("div", 1) else ()
@@ -137,9 +132,9 @@ class _RangeMeter(Observer[Any]):
         size = overflows = flushed = 0
         binades = collections.Counter[int]()
         limit, flush = float(self.info.max), float(self.info.smallest_subnormal) / 2
-        for array in arrays:
-            array, xp = values.widened(array)
-            if not values.all_finite(array):
+        for array in tensors:
+            array, xp = arrays.widened(array)
+            if not arrays.all_finite(array):
                 array = xp.where(xp.isfinite(array), array, 0)
             magnitude, most = abs(array), float(xp.finfo(array.dtype).max)
             amax, size = max(amax, float(magnitude.max(initial=0))), size + array.size
@@ -163,13 +158,13 @@ class _RangeMeter(Observer[Any]):
 
 def _is_own_limit(array: Any) -> bool:
     """As in `nan_to_num`: in a narrower dtype, the code would ask for that one's limit."""
-    if not values.is_float(array):
+    if not is_float(array):
         return False
-    return bool((abs(values.widened(array)[0]) == float(jnp.finfo(array.dtype).max)).all())
+    return bool((abs(arrays.widened(array)[0]) == float(jnp.finfo(array.dtype).max)).all())
 
 
 def _binades(magnitude: Any) -> dict[int, int]:
-    counts = values.summary(_by_exponent, magnitude)
+    counts = arrays.summary(_by_exponent, magnitude)
     return {_LEAST + int(i) - 1: int(counts[i]) for i in np.flatnonzero(counts) if i}
 
 

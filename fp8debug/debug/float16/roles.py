@@ -7,6 +7,8 @@ written by hand counts as one. `check_range` excuses them, and `autocast` keeps 
 import collections
 from collections.abc import Collection
 
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import is_inexact
 from fp8debug.program.ir.graph import ARGUMENT, Graph, Node
 from fp8debug.program.ir.primitives import (
     CLIPS,
@@ -17,8 +19,6 @@ from fp8debug.program.ir.primitives import (
     Nature,
     named,
 )
-from fp8debug.program.ir.values import aval_of, is_inexact
-from fp8debug.program.ir.walker import Path
 
 STATISTIC = "a statistic of a norm or a mean"
 SATURATED = "the input of a function that saturates"
@@ -117,7 +117,7 @@ def phases(graph: Graph) -> set[Path]:
 
 
 def _is_wave(node: Node) -> bool:
-    is_rotation = node.name == "exp" and aval_of(node.eqn.invars[0]).dtype.kind == "c"
+    is_rotation = node.name == "exp" and node.eqn.invars[0].aval.dtype.kind == "c"
     return is_rotation or node.name in named(Nature.WAVE) | {"tan"}
 
 
@@ -126,7 +126,7 @@ def _is_outer(node: Node) -> bool:
     if node.name != "dot_general":
         return False
     (contracted, _), _ = node.eqn.params["dimension_numbers"]
-    return all(aval_of(node.eqn.invars[0]).shape[axis] == 1 for axis in contracted)
+    return all(node.eqn.invars[0].aval.shape[axis] == 1 for axis in contracted)
 
 
 def stand_ins(graph: Graph) -> set[Path]:

@@ -1,6 +1,5 @@
 """`find_nonfinite`: the earliest operation whose NaN or Inf reaches an output."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -12,19 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
-from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.debug.checkable import check_checkable
+from fp8debug.debug import arrays
+from fp8debug.debug.calls import check_checkable, check_concrete, watched_outputs, with_weights
 from fp8debug.debug.nonfinite import causes
 from fp8debug.debug.nonfinite.blame import Birth, Blame, Key
 from fp8debug.display import Displayed, Parts
 from fp8debug.messages import typed
-from fp8debug.program.ir import values, walker
-from fp8debug.program.ir.graph import Direction, Graph
+from fp8debug.program.call import Call
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import canonical
+from fp8debug.program.ir.graph import Direction
 from fp8debug.program.ir.primitives import ACCUMULATIONS, CHOICES, MATMULS, Nature, named
-from fp8debug.program.ir.tracing import Program, trace
-from fp8debug.program.ir.walker import Control, Path
-from fp8debug.program.matmuls.leaves import Argnums
-from fp8debug.program.stepping import Done, Operation, Step, Subject, canonical, replay
+from fp8debug.program.matmuls.parameters import Argnums
+from fp8debug.program.stepping import HostStep, Operation, Replay
 
 # An element of their result is not made from the operands' elements at the same index.
 _MIXES = MATMULS | ACCUMULATIONS | CHOICES | named(Nature.SCATTER, Nature.EXTREME)
@@ -164,51 +163,30 @@ def find_nonfinite(
     is_bad = lambda leaf: isinstance(leaf, float) and not math.isfinite(leaf)
     if any(map(is_bad, jax.tree.leaves(args))):
         args = jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_bad(leaf) else leaf, args)
-    program = trace(fn, args)
-    values.check_concrete(program, "find_nonfinite")
-    watched = watched_outputs(values.output_paths(program), ignore)
-    outputs = run_as_written(program.jaxpr, program.inputs)
-    graph = Graph(program.jaxpr)  # while the device works
+    check_concrete(call := Call.of(fn, args), "find_nonfinite")
+    watched = watched_outputs(call.outputs, ignore)
+    outputs = call.execute()
+    _ = call.graph  # while the device works
     if symptom := first_symptom(outputs, watched):
         del outputs  # The replay needs the room.
-        return locate(Subject.of(program, params_argnum, params), watched, symptom)
-    check_checkable(program.jaxpr, graph, watched)
+        return locate(with_weights(call, params_argnum, params), watched, symptom)
+    check_checkable(call, watched)
     return None
-
-
-def watched_outputs(paths: Sequence[str], ignore: str | None) -> dict[int, str]:
-    ignored = values.matching("ignore", ignore, paths) if ignore is not None else ()
-    return {i: path for i, path in enumerate(paths) if path not in ignored}
-
-
-def run_as_written(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
-    """Runs the program as calling the function would, with the executables that it already has."""
-
-    def visit(index: int, eqn: Eqn, inputs: list[Any]) -> list[Any]:
-        container = walker.CONTAINERS.get(eqn.primitive.name)
-        is_call = container and container.control in (Control.CALL, Control.CUSTOM)
-        if is_call and eqn.primitive.name != "jit":
-            return run_as_written(walker.bodies(eqn)[0], inputs)
-        donated = eqn.params.get("donated_invars", [False] * len(inputs))
-        inputs = [jnp.copy(x) if gone else x for x, gone in zip(inputs, donated, strict=True)]
-        return values.in_step(compat.bind_compiled(eqn, inputs))
-
-    return walker.walk(jaxpr, inputs, visit)
 
 
 def first_symptom(outputs: Sequence[Any], watched: dict[int, str]) -> NonFiniteOrigin | None:
     """The first bad output, as the answer to give if a replay does not fail."""
     for i, path in watched.items():
-        if not values.all_finite(output := canonical(outputs[i])):
-            found = _elements(output, values.nonfinite(output), 0)
+        if not arrays.all_finite(output := canonical(outputs[i])):
+            found = _elements(output, arrays.nonfinite(output), 0)
             return NonFiniteOrigin("compiled", *causes.ONLY_COMPILED, **found, output=path)
     return None
 
 
-def locate(subject: Subject, watched: dict[int, str], symptom: NonFiniteOrigin) -> NonFiniteOrigin:
+def locate(call: Call, watched: dict[int, str], symptom: NonFiniteOrigin) -> NonFiniteOrigin:
     """Replays a call that is known to fail."""
-    whole = {output: i for i in watched if (output := subject.graph.whole_results[i])}
-    if not (reached := _first_birth(subject, whole, watched)):
+    whole = {output: i for i in watched if (output := call.graph.whole_results[i])}
+    if not (reached := _first_birth(call, whole, watched)):
         return symptom
     birth, output = reached
     if birth.account is None:
@@ -217,25 +195,25 @@ def locate(subject: Subject, watched: dict[int, str], symptom: NonFiniteOrigin) 
     return dataclasses.replace(birth.account, output=watched[output])
 
 
-def locate_within(subject: Subject, paths: Collection[Path]) -> NonFiniteOrigin | None:
+def locate_within(call: Call, paths: Collection[Path]) -> NonFiniteOrigin | None:
     """The origin of a bad value in the results of these operations, wherever it goes from there."""
-    nodes = subject.graph.nodes
+    nodes = call.graph.nodes
     results = {(p, i): 0 for p in paths if p in nodes for i in range(len(nodes[p].eqn.outvars))}
-    reached = _first_birth(subject, results, ())
+    reached = _first_birth(call, results, ())
     return reached[0].account if reached else None
 
 
 def _first_birth(
-    subject: Subject, whole: dict[tuple[Path, int], int], watched: Collection[int]
+    call: Call, whole: dict[tuple[Path, int], int], watched: Collection[int]
 ) -> tuple[Birth, int] | None:
-    describe = functools.partial(_describe, subject.program)
+    describe = functools.partial(_describe, call)
 
     def follow(**options: Any) -> tuple[Birth, int] | None:
         blame = Blame(describe, whole, **options)
-        with contextlib.suppress(Done):
-            outputs = replay(subject, blame)
+        replay = Replay(call, blame)
+        if not any(blame.is_settled for _ in replay):
             for i in watched:
-                blame.note_output(outputs[i], i)
+                blame.note_output(replay.outputs[i], i)
         return blame.reached
 
     masks: set[Key] = set()
@@ -252,15 +230,15 @@ def _first_birth(
 
 
 def _describe(
-    program: Program, step: Step | None, key: Key, operands: Sequence[Any], array: Any, bad: Any
+    call: Call, step: HostStep | None, key: Key, operands: Sequence[Any], array: Any, bad: Any
 ) -> NonFiniteOrigin:
     if step is None:
-        found, path = _elements(array, bad, 0), values.input_paths(program)[key[1]]
+        found, path = _elements(array, bad, 0), call.arguments[key[1]]
         return NonFiniteOrigin("argument", *causes.of_argument(array.dtype), **found, argument=path)
-    found = _elements(array, bad, step.depth)
+    found = _elements(array, bad, len(step.maps))
     number, name, layer, direction, iteration, source = step.fields()
     is_elementwise = name not in _MIXES and not compat.inner_jaxprs(step.node.eqn)
-    shown = tuple(_operand(x, found, step.depth, is_elementwise) for x in operands)
+    shown = tuple(_operand(x, found, len(step.maps), is_elementwise) for x in operands)
     numbers = [operand.value for operand in shown]
     cause, remedy = causes.explain(
         name, numbers, found["value"], array.dtype, direction == "backward"
@@ -280,11 +258,11 @@ def _describe(
 
 
 def _elements(array: Any, bad: Any, depth: int) -> dict[str, Any]:
-    index = values.first_index(bad)
+    index = arrays.first_index(bad)
     return {
         "dtype": str(array.dtype),
         "shape": tuple(array.shape[depth:]),
-        "value": values.element(array, index),
+        "value": arrays.element(array, index),
         "count": int(bad.sum()),
         "index": index[depth:],
         "shard": index[:depth],
@@ -295,11 +273,11 @@ def _operand(array: Any, found: dict[str, Any], depth: int, is_elementwise: bool
     dtype, shape = getattr(array, "dtype", None), tuple(np.shape(array))[depth:]
     if not isinstance(dtype, np.dtype) or isinstance(array, jax.Ref) or dtype == jax.dtypes.float0:
         return OperandValue(str(dtype), shape, None, None)
-    wide, xp = values.widened(array)
+    wide, xp = arrays.widened(array)
     sizes = zip(shape, found["shape"], strict=False)
     fits = len(shape) in (0, len(found["shape"])) and all(n in (1, m) for n, m in sizes)
     if is_elementwise and fits:
         index = tuple(min(i, n - 1) for i, n in zip(found["index"], shape, strict=False))
-        return OperandValue(str(dtype), shape, values.element(wide, found["shard"] + index), None)
+        return OperandValue(str(dtype), shape, arrays.element(wide, found["shard"] + index), None)
     amax = xp.max(xp.where(xp.isfinite(wide), abs(wide), 0), initial=0)
     return OperandValue(str(dtype), shape, None, float(amax))

@@ -16,10 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.program.ir import values
+from fp8debug.debug import arrays
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.primitives import EXACT, PICKS, SAME_NUMBERS, Nature, named
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.stepping import Done, Observer, Step
+from fp8debug.program.rewrite import Rule
+from fp8debug.program.stepping import HostStep
 
 # What made a value: ("argument", index), or an operation's (number, output, whether it is NaN).
 Key = tuple[Any, ...]
@@ -59,18 +60,18 @@ class Tainted:
     @functools.cached_property
     def is_spoilt(self) -> bool:
         """Whether every element is bad."""
-        return bool(self.births) and values.none_finite(self.array)
+        return bool(self.births) and arrays.none_finite(self.array)
 
     def elements(self, birth: Birth) -> Any:
-        return values.nonfinite(self.array) if self.ranks is None else self.ranks == birth.rank
+        return arrays.nonfinite(self.array) if self.ranks is None else self.ranks == birth.rank
 
     def has_inf_from(self, birth: Birth) -> bool:
         return birth in self.births and bool(
-            (self.elements(birth) & ~values.nans(self.array)).any()
+            (self.elements(birth) & ~arrays.nans(self.array)).any()
         )
 
     def with_bad_as(self, fill: Any) -> Any:
-        return _fill(self.array, values.nonfinite(self.array), fill) if self.births else self.array
+        return _fill(self.array, arrays.nonfinite(self.array), fill) if self.births else self.array
 
     def tracing(self, birth: Birth | None, as_nan: bool) -> Any:
         """Bad where `birth` made it so, and finite elsewhere."""
@@ -84,10 +85,10 @@ class Tainted:
 
 
 # (step or None, key, operands, the result, its new bad elements) -> an account of a birth
-Describe = Callable[[Step | None, Key, Sequence[Any], Any, Any], Any]
+Describe = Callable[[HostStep | None, Key, Sequence[Any], Any, Any], Any]
 
 
-class Blame(Observer[Tainted]):
+class Blame(Rule[Tainted, HostStep]):
     """`masks` are births to take as deliberate. With `alone`, every other birth is made finite."""
 
     def __init__(
@@ -112,58 +113,66 @@ class Blame(Observer[Tainted]):
         return birth
 
     def constant(self, array: Any) -> Tainted:
-        return Tainted(array, () if values.all_finite(array) else (self.unplaced,))
+        return Tainted(array, () if arrays.all_finite(array) else (self.unplaced,))
 
     def argument(self, index: int, array: Any) -> Tainted:
-        if values.all_finite(array):
+        if arrays.all_finite(array):
             return Tainted(array)
-        key, bad = ("argument", index), values.nonfinite(array)
+        key, bad = ("argument", index), arrays.nonfinite(array)
         if self.alone not in (None, key):
             return Tainted(_fill(array, bad, 1))
-        wide, xp = values.widened(array)
+        wide, xp = arrays.widened(array)
         is_mask = self.alone is None and bool((bad == (wide == -xp.inf)).all())
         account = self.describe(None, key, (), array, bad)
         return Tainted(array, (self.birth(key, account, bool(xp.isnan(wide).any()), is_mask),))
 
-    def decide(self, value: Tainted) -> int | None:
-        return super().decide(value.array)
+    def decide(self, predicate: Tainted) -> int | None:
+        return Rule().decide(predicate.array)
 
     def move(self, rearrange: Callable[..., Any], parts: list[Tainted]) -> Tainted:
         array = rearrange(*(part.array for part in parts))
         births = _births(parts)
-        if not births or values.all_finite(array):
+        if not births or arrays.all_finite(array):
             return Tainted(array)
         if len(births) == 1:
             return Tainted(array, births)
-        ranks = values.local(rearrange(*map(_ranks, parts)))[0]
+        ranks = arrays.local(rearrange(*map(_ranks, parts)))[0]
         return Tainted(array, tuple(b for b in births if (ranks == b.rank).any()), ranks)
 
-    def apply(self, step: Step, inputs: list[Tainted]) -> list[Tainted]:
+    def apply(self, step: HostStep, inputs: list[Tainted]) -> list[Tainted]:
         # On a CPU these may drop a NaN, so it cannot trace what they depend on.
         as_nan = step.node.name not in PICKS
         run = functools.cache(lambda birth: step.run([x.tracing(birth, as_nan) for x in inputs]))
         outputs = []
         for i, array in enumerate(step.run([x.array for x in inputs])):
             output = Tainted(array)
-            if not values.all_finite(array):
+            if not arrays.all_finite(array):
                 output = self.attribute(step, i, inputs, array, lambda b, i=i: run(b)[i])
                 if (index := self.whole_outputs.get((step.path, i))) is not None:
                     self.note_output(output, index)
             outputs.append(output)
-        # What is born from here on is later still, so the rest of the program cannot matter.
-        # Which births are alive depends on the garbage collector, on which processes may disagree.
-        if self.reached and not self.reached[0].is_mask and jax.process_count() == 1:
-            rivals = (b for b in self.living if not b.is_mask or b.key[0] == "argument")
-            if self.reached[0].rank <= min(birth.rank % _MASK for birth in rivals):
-                raise Done
         return outputs
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the rest of the program cannot matter, since what it makes is later still."""
+        # Which births are alive depends on the garbage collector, on which processes may disagree.
+        if not self.reached or self.reached[0].is_mask or jax.process_count() > 1:
+            return False
+        rivals = (b for b in self.living if not b.is_mask or b.key[0] == "argument")
+        return self.reached[0].rank <= min(birth.rank % _MASK for birth in rivals)
 
     def note_output(self, output: Tainted, index: int) -> None:
         if output.births and (not self.reached or output.births[0].rank < self.reached[0].rank):
             self.reached = output.births[0], index
 
     def attribute(
-        self, step: Step, index: int, inputs: list[Tainted], array: Any, probe: Callable[..., Any]
+        self,
+        step: HostStep,
+        index: int,
+        inputs: list[Tainted],
+        array: Any,
+        probe: Callable[..., Any],
     ) -> Tainted:
         """Shares out the bad elements of one result among older births and new ones."""
         name, suspects = step.node.name, _births(inputs)
@@ -171,9 +180,9 @@ class Blame(Observer[Tainted]):
         if len(suspects) == 1 and self.only_passes_on(name, inputs, passed):
             return passed
         shares: list[tuple[Birth, Any]] = []
-        left = values.nonfinite(array)
+        left = arrays.nonfinite(array)
         if suspects:
-            is_innocent = values.all_finite(probe(None))
+            is_innocent = arrays.all_finite(probe(None))
             operands = [x.array for x in inputs]
             for birth in suspects:
                 if not left.any():
@@ -181,11 +190,11 @@ class Blame(Observer[Tainted]):
                 if len(suspects) == 1 and is_innocent:
                     share = left
                 elif name in PICKS:  # They make nothing, so the last suspect takes what is left.
-                    share = left if birth is suspects[-1] else left & values.nonfinite(probe(birth))
+                    share = left if birth is suspects[-1] else left & arrays.nonfinite(probe(birth))
                 else:
-                    share = left & values.nans(probe(birth)) & ~values.nans(probe(None))
+                    share = left & arrays.nans(probe(birth)) & ~arrays.nans(probe(None))
                 if birth.is_mask and not _is_bad_argument(birth, name, array):
-                    share = share & ~values.nans(array)  # A NaN made from masks is new.
+                    share = share & ~arrays.nans(array)  # A NaN made from masks is new.
                 elif birth.is_mask:
                     birth = self.promoted(birth)
                 if birth is self.unplaced and share.any():
@@ -198,7 +207,7 @@ class Blame(Observer[Tainted]):
                     shares.append((birth, share))
                     left = left & ~share
         for is_nan in (True, False) if left.any() else ():
-            key, share = (step.number, index, is_nan), left & (values.nans(array) == is_nan)
+            key, share = (step.number, index, is_nan), left & (arrays.nans(array) == is_nan)
             if not share.any():
                 continue
             if self.alone not in (None, key):
@@ -211,7 +220,7 @@ class Blame(Observer[Tainted]):
     def only_passes_on(self, name: str, inputs: list[Tainted], output: Tainted) -> bool:
         """The common cases with one suspect, which need no second run."""
         if (birth := output.births[0]) is self.unplaced:
-            has_nan = lambda value: bool(values.nans(value.array).any())
+            has_nan = lambda value: bool(arrays.nans(value.array).any())
             return name in SAME_NUMBERS and has_nan(output) == has_nan(inputs[0])
         if name in _MOVES:
             return True
@@ -228,7 +237,7 @@ class Blame(Observer[Tainted]):
 def _is_bad_argument(mask: Birth, name: str, result: Any) -> bool:
     if mask.key[0] != "argument":
         return False
-    return name not in _MASKING or (name != "sub" and bool(values.nans(result).any()))
+    return name not in _MASKING or (name != "sub" and bool(arrays.nans(result).any()))
 
 
 def _births(parts: Sequence[Tainted]) -> tuple[Birth, ...]:
@@ -238,7 +247,7 @@ def _births(parts: Sequence[Tainted]) -> tuple[Birth, ...]:
 def _ranks(value: Tainted) -> Any:
     ranks = value.ranks
     if ranks is None and value.births:
-        bad, xp = values.local(value.elements(value.births[0]))
+        bad, xp = arrays.local(value.elements(value.births[0]))
         ranks = xp.where(bad, np.int32(value.births[0].rank), _NOBODY)
     # Made like the array, so that it is sharded like the array.
     return jnp.zeros_like(value.array, jnp.int32) + (_NOBODY if ranks is None else ranks)
@@ -248,7 +257,7 @@ def _tainted(array: Any, shares: list[tuple[Birth, Any]]) -> Tainted:
     births = tuple(sorted({birth for birth, _ in shares}, key=lambda birth: birth.rank))
     if len(births) < 2:
         return Tainted(array, births)
-    ranks, xp = _NOBODY, values.local(array)[1]
+    ranks, xp = _NOBODY, arrays.local(array)[1]
     for birth, share in shares:
         ranks = xp.where(share, np.int32(birth.rank), ranks)
     return Tainted(array, births, ranks)

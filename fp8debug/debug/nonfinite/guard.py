@@ -7,23 +7,24 @@ import os
 import pathlib
 import sys
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
-from fp8debug.debug.checkable import check_checkable
+from fp8debug.compat import Jaxpr
+from fp8debug.debug.calls import check_checkable, pattern, watched_outputs, with_weights
 from fp8debug.debug.inputs import save_inputs
-from fp8debug.debug.nonfinite.api import NonFiniteOrigin, first_symptom, locate, watched_outputs
+from fp8debug.debug.nonfinite.api import NonFiniteOrigin, first_symptom, locate
 from fp8debug.files import stored
 from fp8debug.messages import printable
-from fp8debug.program.ir import values
+from fp8debug.program.call import Call
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import is_inexact
 from fp8debug.program.ir.graph import Graph
-from fp8debug.program.ir.tracing import is_array, is_nnx_object, trace
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.matmuls.leaves import Argnums
-from fp8debug.program.stepping import Subject
+from fp8debug.program.ir.tracing import is_array, is_nnx_object, leaf_paths
+from fp8debug.program.matmuls.parameters import Argnums
 
 
 class NonFiniteError(FloatingPointError):
@@ -97,7 +98,7 @@ def guard(
     if not callable(step):
         raise TypeError(f"guard takes the step function, not {type(step).__name__}.")
     if ignore is not None:
-        values.pattern("ignore", ignore)
+        pattern("ignore", ignore)
     if folder is not None:
         _check_writable(folder := stored.locate(folder).absolute())
     numbers = [static_argnums] if isinstance(static_argnums, int) else list(static_argnums)
@@ -113,15 +114,15 @@ def guard(
         return step(*args, **kwargs), _nnx().state(objects) if objects else None
 
     def watched(outputs: tuple[Any, Any]) -> dict[int, str]:
-        paths = values.leaf_paths(outputs[0], "output") + values.leaf_paths(outputs[1], "NNX state")
+        paths = leaf_paths(outputs[0], "output") + leaf_paths(outputs[1], "NNX state")
         return watched_outputs(paths, ignore)
 
     @functools.partial(jax.jit, static_argnums=0)
     def compiled(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, _Screened]:
         traced = jax.jit(functools.partial(call, static))
         outputs, jaxpr = traced(dynamic, state), traced.trace(dynamic, state).jaxpr
-        check_checkable(jaxpr, graph := Graph(jaxpr), watched(outputs))
-        return outputs, _Screened(_enough(graph, watched(outputs)))
+        check_checkable(whole := Call(cast(Jaxpr, jaxpr), []), watched(outputs))
+        return outputs, _Screened(_enough(whole.graph, watched(outputs)))
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         static, dynamic, objects, state = _split(args, kwargs, numbers, names)
@@ -147,8 +148,8 @@ def guard(
 
             pairs = zip(dynamic, jax.tree.leaves((args, kwargs), is_nnx_object), strict=True)
             leaves = [leaf if x is None else jnp.asarray(x) for x, leaf in pairs]
-            program = trace(again, _as_arguments(*static.tree.unflatten(leaves)))
-            return locate(Subject.of(program, params_argnum, None), paths, symptom)
+            failed = Call.of(again, _as_arguments(*static.tree.unflatten(leaves)))
+            return locate(with_weights(failed, params_argnum, None), paths, symptom)
 
         raise _error(number, _as_arguments(args, kwargs), folder, search)
 
@@ -190,7 +191,7 @@ def _screen(outputs: Any, screened: _Screened) -> jax.Array:
 
 def _has_finite_sum(array: jax.Array) -> jax.Array | bool:
     """A sum shows any bad element, and is far faster than a test of each. It may also overflow."""
-    if not values.is_inexact(array):
+    if not is_inexact(array):
         return True
     return jnp.isfinite(array.sum(dtype=jnp.float32 if array.dtype.itemsize < 4 else None))
 

@@ -1,6 +1,5 @@
 """`trace_ops`: one row for each operation that a call runs."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, overload
@@ -8,13 +7,14 @@ from typing import Any, overload
 import jax
 import numpy as np
 
-from fp8debug.debug.checkable import check_checkable
+from fp8debug.debug import arrays
+from fp8debug.debug.calls import examined, pattern
 from fp8debug.display import Displayed, Parts, Table
 from fp8debug.messages import nearest, typed
-from fp8debug.program.ir import values
-from fp8debug.program.ir.tracing import trace
-from fp8debug.program.matmuls.leaves import Argnums
-from fp8debug.program.stepping import Done, Observer, Operation, Step, Subject, replay
+from fp8debug.program.ir.dtypes import is_numeric
+from fp8debug.program.matmuls.parameters import Argnums
+from fp8debug.program.rewrite import Rule
+from fp8debug.program.stepping import HostStep, Operation, Replay
 
 _SHOWN = 200  # rows of a `repr`, so that a notebook is not flooded
 
@@ -109,49 +109,33 @@ def trace_ops(
         if not isinstance(ops, Iterable) or isinstance(ops, str):
             raise TypeError(f"ops takes numbers, as in range(120, 140), not {ops!r}.")
         ops = frozenset(ops)
-    program = trace(fn, args)
-    values.check_concrete(program, "trace_ops")
-    subject = Subject.of(program, params_argnum, params)
-    check_checkable(program.jaxpr, subject.graph)
-    search = None if layers is None else values.pattern("layers", layers).search
-    if search and not any(map(search, names := subject.layers)):
+    call = examined(fn, args, params_argnum, params, "trace_ops")
+    search = None if layers is None else pattern("layers", layers).search
+    if search and not any(map(search, names := call.matmuls.layers)):
         raise ValueError(f"layers={layers!r} matches no layer. {nearest(layers, names)}")
-    tracer = _Tracer(ops, search)
-    with contextlib.suppress(Done):
-        replay(subject, tracer)
-    if ops and not any(number in ops for number in range(tracer.count)):
-        raise ValueError(f"ops selects nothing: the call runs {tracer.count} operations, from 0.")
-    return Trace(tuple(tracer.rows))
+    ends = [ops[0], ops[-1]] if isinstance(ops, range) and ops else ops
+    last, count, rows = max(ends or (), default=-1), 0, []
+    for step, outputs in Replay(call, Rule()):
+        count += 1
+        in_layers = not search or (step.layer and search(step.layer))
+        if in_layers and (ops is None or step.number in ops):
+            rows.append(_row(step, outputs))
+        if step.number == last:
+            break
+    if ops and not any(number in ops for number in range(count)):
+        raise ValueError(f"ops selects nothing: the call runs {count} operations, from 0.")
+    return Trace(tuple(rows))
 
 
-class _Tracer(Observer[Any]):
-    def __init__(self, ops: range | frozenset[int] | None, search: Any) -> None:
-        self.ops, self.search = ops, search
-        ends = [ops[0], ops[-1]] if isinstance(ops, range) and ops else ops
-        self.last = np.inf if ends is None else max(ends, default=-1)
-        self.rows: list[TracedOp] = []
-        self.count = 0
-
-    def apply(self, step: Step, inputs: list[Any]) -> list[Any]:
-        outputs = step.run(inputs)
-        self.count += 1
-        in_layers = not self.search or (step.layer and self.search(step.layer))
-        if in_layers and (self.ops is None or step.number in self.ops):
-            self.rows.append(_row(step, outputs))
-        if step.number >= self.last >= 0:
-            raise Done
-        return outputs
-
-
-def _row(step: Step, outputs: list[Any]) -> TracedOp:
+def _row(step: HostStep, outputs: list[Any]) -> TracedOp:
     ends, nans, infs = [], 0, 0
     for array in outputs:
-        if not isinstance(array, jax.Array | np.ndarray) or not values.is_numeric(array):
+        if not isinstance(array, jax.Array | np.ndarray) or not is_numeric(array):
             continue
-        array, xp = values.widened(array)
-        if not values.all_finite(array):
+        array, xp = arrays.widened(array)
+        if not arrays.all_finite(array):
             nans, infs = nans + int(xp.isnan(array).sum()), infs + int(xp.isinf(array).sum())
-            if values.none_finite(array):
+            if arrays.none_finite(array):
                 continue
             least = xp.where(xp.isfinite(array), array, xp.inf).min()
             array = xp.where(xp.isfinite(array), array, least)

@@ -11,16 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug import compat
-from fp8debug.compat import Eqn
+from fp8debug.compat import Arrays, Eqn
 from fp8debug.debug.rounding.errors import changed_share
-from fp8debug.debug.rounding.evaluate import Arrays
-from fp8debug.program.ir import primitives
+from fp8debug.program.ir import containers, primitives
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import Graph, Node
 from fp8debug.program.ir.primitives import Nature
-from fp8debug.program.ir.values import aval_of, is_float
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.matmuls.kernels import equations
 from pallas_kernels.dispatch import kernel_p
 from pallas_kernels.sharded import pass_p
 
@@ -57,7 +54,7 @@ class Choices:
         for path in self.held:
             node = self.graph.nodes[path]
             scans = [eqn.params["length"] for eqn in node.callers if eqn.primitive.name == "scan"]
-            aval = aval_of(node.eqn.outvars[-1])
+            aval = node.eqn.outvars[-1].aval
             lanes[path] = np.zeros((*scans, *aval.shape), aval.dtype)
         return lanes
 
@@ -74,7 +71,7 @@ class Choices:
         for path, mine, theirs in zip(paths, own, reference, strict=True):
             eqn = self.graph.nodes[path].eqn
             if eqn.primitive.name == "top_k":
-                axis = eqn.params["axis"] - aval_of(eqn.outvars[-1]).ndim
+                axis = eqn.params["axis"] - eqn.outvars[-1].aval.ndim
                 mine, theirs = jnp.moveaxis(mine, axis, -1), jnp.moveaxis(theirs, axis, -1)
                 shares.append(changed_share((mine[..., None] != theirs[..., None, :]).all(-1)))
             else:
@@ -85,10 +82,11 @@ class Choices:
 def _is_stepped(node: Node) -> bool:
     """A quantizer that cannot be switched off has ties too, and so has a max pool's derivative."""
     if node.name in ("convert_element_type", "bitcast_convert_type"):
-        result = aval_of(node.eqn.outvars[0])
+        result = node.eqn.outvars[0].aval
         return result.size > 1 and jnp.issubdtype(result.dtype, jnp.integer)
-    inside = (eqn for jaxpr in compat.inner_jaxprs(node.eqn) for eqn in equations(jaxpr))
-    is_emulated = any(eqn.primitive in (kernel_p, pass_p) for eqn in (node.eqn, *inside))
+    is_emulated = any(
+        eqn.primitive in (kernel_p, pass_p) for eqn in (node.eqn, *containers.inside(node.eqn))
+    )
     return is_emulated or node.name in primitives.named(Nature.ROUND) | {"select_and_scatter_add"}
 
 

@@ -9,8 +9,10 @@ from typing import Literal, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
-from fp8debug.program.ir.values import is_inexact
+from fp8debug.compat import Arrays
+from fp8debug.program.ir.dtypes import is_inexact
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
@@ -40,7 +42,7 @@ class Target:
     decay: float = 1.0  # how much of that argument it keeps
 
 
-def limit_of(target: Target, aval: jax.ShapeDtypeStruct, eps: float) -> float:
+def limit_of(target: Target, aval: ShapedArray, eps: float) -> float:
     """`eps` is that of the narrowest float that it went through."""
     if not is_inexact(aval):
         return CHOICE_LIMIT
@@ -88,7 +90,7 @@ def _rms(array: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.mean(abs(array) ** 2))
 
 
-def relative(targets: Sequence[Target], distances: np.ndarray) -> np.ndarray:
+def relative(targets: Sequence[Target], distances: Arrays) -> np.ndarray:
     """Each target's relative L2 error. A run that made a NaN has an infinite one."""
     errors, sizes = np.asarray(distances, float).reshape(-1, 2).T
     gradients = [size for t, size in zip(targets, sizes, strict=True) if t.role != "value" and size]

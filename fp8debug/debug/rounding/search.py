@@ -14,8 +14,8 @@ import numpy as np
 
 from fp8debug.debug.rounding.suspects import Lineage, Sort, Suspect, Switch, likely
 from fp8debug.debug.rounding.trials import Span, Trials
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.graph import Graph
-from fp8debug.program.ir.walker import Path
 
 # Multiples of the limits. A stored value is moved by the most that its cast could have, and a
 # well-scaled cast to 8 bits costs 3% where one to bfloat16 costs 0.2%.

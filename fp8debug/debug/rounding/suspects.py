@@ -8,13 +8,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fp8debug.debug.rounding.evaluate import bits, imitated
+from fp8debug.debug.rounding.reruns import bits, imitated
 from fp8debug.program.ir import primitives, retype
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.graph import ARGUMENT, CONSTANT, Graph, Node
 from fp8debug.program.ir.precision import is_coarse
 from fp8debug.program.ir.primitives import Nature
-from fp8debug.program.ir.values import aval_of
-from fp8debug.program.ir.walker import Path
 
 # An operation's result; a cast to 8 bits; an argument or a constant that came in narrow.
 Sort = Literal["result", "byte", "stored"]
@@ -56,7 +55,7 @@ def find_suspects(
         if path not in paths or retype.is_fixed(node.eqn):
             continue
         for i, (atom, sources) in enumerate(zip(node.eqn.invars, node.operands, strict=True)):
-            if bits(aval := aval_of(atom)) != 16 or len(sources) != 1:
+            if bits(aval := atom.aval) != 16 or len(sources) != 1:
                 continue
             (source,) = sources
             if source[0] == CONSTANT:
@@ -66,7 +65,7 @@ def find_suspects(
                 groups[group].append(Switch(path, i))
                 named[group][name] = None
         if sort := _rounding_of(node, wide):
-            aval = aval_of(node.eqn.outvars[0])
+            aval = node.eqn.outvars[0].aval
             line = node.source, tuple(frame[:2] for frame in node.frames[:1]), node.is_transposed
             groups[sort, imitated(node.eqn) or aval.dtype, aval.shape, line].append(Switch(path))
     return [

@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp8debug import compat
-from fp8debug.compat import Eqn
+from fp8debug.compat import Arrays
 from fp8debug.debug.rounding import errors
 from fp8debug.debug.rounding.choices import Choices, hold
 from fp8debug.debug.rounding.errors import Target
-from fp8debug.debug.rounding.evaluate import Arrays, Lanes, as_written, compiled, evaluate, imitated
+from fp8debug.debug.rounding.reruns import Rerun, as_written, compiled, imitated
 from fp8debug.debug.rounding.suspects import Switch
+from fp8debug.program.call import Call
 from fp8debug.program.ir import primitives
-from fp8debug.program.ir.precision import is_coarse, spacings, unrounded
-from fp8debug.program.ir.values import aval_of, on_host
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.stepping import Subject, canonical
+from fp8debug.program.ir.containers import Lanes
+from fp8debug.program.ir.dtypes import canonical
+from fp8debug.program.ir.precision import is_coarse, spacings
+from fp8debug.program.processes import on_host
+from fp8debug.program.rewrite import Step, rewrite
 
 Alter = Callable[[jax.Array], jax.Array]
 Span = tuple[float, float]
@@ -46,7 +47,7 @@ class Trials:
 
     def __init__(
         self,
-        subject: Subject,
+        call: Call,
         targets: Sequence[Target],
         switches: Iterable[Switch],
         choices: Choices,
@@ -54,13 +55,13 @@ class Trials:
         alterations: dict[Switch, Alter],
         on_run: Callable[[], None],
     ) -> None:
-        self.program, self.targets, self.choices = subject.program, targets, choices
+        self.call, self.targets, self.choices = call, targets, choices
         self.wide, self.alterations, self.on_run = wide, alterations, on_run
         self.slots = {switch: i for i, switch in enumerate(dict.fromkeys(switches))}
         self.names = [*(target.name for target in targets), *choices.by_line]
-        avals, results = self.program.jaxpr.out_avals, subject.graph.results
+        avals, results = self.call.jaxpr.out_avals, call.graph.results
         sources = [*(results[target.output] for target in targets), *choices.by_line.values()]
-        spacing = spacings(subject.graph)
+        spacing = spacings(call.graph)
         # For each name, that of the narrowest float that it went through.
         self.eps = np.array([max((spacing.get(p, 0.0) for p in s), default=0.0) for s in sources])
         own = list(map(errors.limit_of, targets, (avals[t.output] for t in targets), self.eps))
@@ -73,9 +74,9 @@ class Trials:
             np.maximum(own, loose), [errors.CHOICE_LIMIT] * len(choices.by_line)
         )
         self.known: dict[frozenset[Switch], np.ndarray] = {}
-        self._inputs = [canonical(array) for array in self.program.inputs]
-        self._run = compiled(self._switched, subject.graph)
-        self._compare = compiled(self._distances, subject.graph)
+        self._inputs = [canonical(array) for array in self.call.inputs]
+        self._run = compiled(self._switched, call.graph)
+        self._compare = compiled(self._distances, call.graph)
 
     def errors(self, on: Iterable[Switch]) -> np.ndarray:
         """What these roundings cost together, against a run with none."""
@@ -118,7 +119,7 @@ class Trials:
         flags = np.zeros(len(self.slots), bool)
         flags[[self.slots[switch] for switch in on]] = True
         settings = _Settings(flags, np.array(sizes, np.float32), np.bool_(is_held), np.int32(lean))
-        return self._run(self.program.jaxpr.consts, self._inputs, settings, lanes)
+        return self._run(self.call.jaxpr.consts, self._inputs, settings, lanes)
 
     def _switched(
         self, consts: Arrays, inputs: Arrays, settings: _Settings, lanes: Lanes
@@ -128,20 +129,20 @@ class Trials:
         def either(switch: Switch, on: jax.Array, off: jax.Array) -> jax.Array:
             return jnp.where(flags[self.slots[switch]], on.astype(off.dtype), off)
 
-        def apply(path: Path, eqn: Eqn, inputs: Arrays, lanes: Lanes) -> Arrays:
-            inputs = list(inputs)
+        def apply(step: Step[jax.Array | None], inputs: Arrays) -> Arrays:
+            inputs, path, eqn = list(inputs), step.path, step.eqn
             for i, atom in enumerate(eqn.invars):
                 if (switch := Switch(path, i)) in self.slots:
-                    nudge = functools.partial(nudged, dtype=aval_of(atom).dtype, lean=lean)
+                    nudge = functools.partial(nudged, dtype=atom.aval.dtype, lean=lean)
                     altered = self.alterations.get(switch, nudge)(inputs[i])
                     inputs[i] = either(switch, altered, inputs[i])
-            outputs = unrounded(eqn, inputs, self.wide)
-            if path in lanes:
-                chosen, lanes[path] = jnp.where(is_held, lanes[path], outputs[-1]), outputs[-1]
+            outputs = step.run(inputs, self.wide)
+            if step.lane is not None:
+                chosen, step.lane = jnp.where(is_held, step.lane, outputs[-1]), outputs[-1]
                 return hold(eqn, inputs, chosen)
             if (switch := Switch(path)) not in self.slots:
                 return outputs
-            exact, dtype = outputs[0], aval_of(eqn.outvars[0]).dtype
+            exact, dtype = outputs[0], eqn.outvars[0].aval.dtype
             accumulates = eqn.primitive.name in primitives.ACCUMULATIONS
             is_its_own = accumulates or imitated(eqn) or is_coarse(eqn)
             rounded = as_written(eqn, inputs)[0] if is_its_own else _rounded(exact, dtype)
@@ -150,8 +151,8 @@ class Trials:
                 rounded = jnp.where(is_spared, exact, rounded.astype(exact.dtype))
             return [either(switch, rounded, exact)]
 
-        jaxpr = compat.closed(self.program.jaxpr, consts)
-        outputs, lanes = evaluate(jaxpr, inputs, apply, self.wide, lanes)
+        call = self.call.with_values(inputs, consts)
+        outputs, lanes = rewrite(call, Rerun(apply, self.wide), lanes)
         return [outputs[target.output] for target in self.targets], lanes
 
     def _distances(

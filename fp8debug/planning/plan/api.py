@@ -27,7 +27,7 @@ from fp8debug.planning.sensitivity.estimate import Question, estimator
 from fp8debug.planning.sensitivity.result import Sensitivity
 from fp8debug.planning.sensitivity.subject import Batch, TracedBatch, Weights
 from fp8debug.planning.sensitivity.trials import Remedies
-from fp8debug.program.matmuls.leaves import Argnums
+from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.watch.remedies.fitted import FittedRecipe
 
 _SLACK = 1 + 1e-12  # A mean of eights must count as 8.

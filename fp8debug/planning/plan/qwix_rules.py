@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from fp8debug.numerics.grids import ROW
 from fp8debug.numerics.recipes import UNROUNDED, AnyRecipe, Recipe
 from fp8debug.program.ir.tracing import is_nnx_object
-from fp8debug.program.matmuls.leaves import leaf_name
+from fp8debug.program.matmuls.parameters import leaf_name
 
 _FP8 = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
 _INT = {"int8": jnp.int8, "int4": jnp.int4}

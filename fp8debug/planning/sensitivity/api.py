@@ -18,7 +18,7 @@ from fp8debug.planning.sensitivity.exact import by_batch, each_alone, plain
 from fp8debug.planning.sensitivity.result import GradientHarm, Sensitivity
 from fp8debug.planning.sensitivity.subject import Batch, Options, TracedBatch, Weights
 from fp8debug.planning.sensitivity.trials import Remedies
-from fp8debug.program.matmuls.leaves import Argnums
+from fp8debug.program.matmuls.parameters import Argnums
 
 DEFAULT_RECIPES = ("mxfp8", "nvfp4")
 # By (whether it is exact, whether there are logits).

@@ -18,9 +18,9 @@ import numpy as np
 from fp8debug.numerics import rounding
 from fp8debug.planning.sensitivity import compiling, sums
 from fp8debug.planning.sensitivity.subject import Traced, TracedBatch, check_finite
-from fp8debug.program.ir.values import on_host
+from fp8debug.program.ir.dtypes import varying
 from fp8debug.program.matmuls.gemm import Gemm
-from fp8debug.program.rewrite import varying
+from fp8debug.program.processes import on_host
 from fp8debug.watch import stages
 from fp8debug.watch.stages import GemmCall
 
@@ -72,7 +72,9 @@ def tapped(tap: Tap, given: Given = lambda traced: [None] * len(traced.sites)) -
             traced = call.traced
             check, found = on_host(one_batch(traced, call.inputs, given(traced), seed, batch))
             check_finite(
-                check, "A logit" if traced.program.result.shape else "The loss", call.number
+                check,
+                "A logit" if traced.call.jaxpr.out_avals[0].shape else "The loss",
+                call.number,
             )
             for site, slot in zip(traced.sites, found, strict=True):
                 for at, layer in site.runs():

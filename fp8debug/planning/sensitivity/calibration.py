@@ -14,8 +14,8 @@ from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.planning.sensitivity import compiling
 from fp8debug.planning.sensitivity.subject import Numbered, Traced, TracedBatch
-from fp8debug.program.ir.values import on_host
-from fp8debug.program.rewrite import varying
+from fp8debug.program.ir.dtypes import varying
+from fp8debug.program.processes import on_host
 from fp8debug.watch import stages
 from fp8debug.watch.probes import only_grouped_rows
 from fp8debug.watch.remedies.fitted import ROUNDINGS, FittedRecipe

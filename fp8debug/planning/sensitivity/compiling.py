@@ -13,10 +13,10 @@ import jax
 
 from fp8debug import compat
 from fp8debug.planning.sensitivity.subject import Traced
-from fp8debug.program.ir import walker
-from fp8debug.program.ir.values import in_step
-from fp8debug.program.ir.walker import Control
+from fp8debug.program.ir.containers import Control
+from fp8debug.program.ir.walker import walk
 from fp8debug.program.matmuls.gemm import Gemm
+from fp8debug.program.processes import in_step
 from fp8debug.watch.stages import GemmCall
 
 T = TypeVar("T")
@@ -44,12 +44,11 @@ def by_model(fn: Callable[..., T]) -> Callable[..., T]:
         if len(traced.sites) <= FEW_SITES or is_mapped:
             return whole(traced, *arrays)
         if traced not in programs:
-            trace = jax.make_jaxpr(functools.partial(fn, traced), return_shape=True)
-            jaxpr, shapes = trace(*arrays)
+            jaxpr, shapes = compat.traced(functools.partial(fn, traced), *arrays)
             programs[traced] = _needed(jaxpr), jax.tree.structure(shapes)
         jaxpr, tree = programs[traced]
         apply = lambda _, eqn, inputs: in_step(compat.bind(eqn, inputs))
-        return tree.unflatten(walker.walk(jaxpr, jax.tree.leaves(arrays), apply))
+        return tree.unflatten(walk(jaxpr, jax.tree.leaves(arrays), apply))
 
     return run
 

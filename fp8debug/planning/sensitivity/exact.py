@@ -77,7 +77,7 @@ def by_batch(
 ) -> np.ndarray:
     """The same as `[batch, option, layer]`, for some of the layers."""
     run, count = runner(options), len(calls[0].traced.layers)
-    is_loss = not calls[0].traced.program.result.shape
+    is_loss = not calls[0].traced.call.jaxpr.out_avals[0].shape
     compare = (lambda before, after: float(after) - float(before)) if is_loss else divergence
 
     @functools.lru_cache(maxsize=1)

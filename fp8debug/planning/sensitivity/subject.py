@@ -10,19 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.compat import Arrays
 from fp8debug.messages import typed
 from fp8debug.program import te_layers
-from fp8debug.program.ir.expressions import Known
-from fp8debug.program.ir.tracing import Input, Program, is_array, is_nnx_object, trace
-from fp8debug.program.ir.walker import Control, Path
+from fp8debug.program.call import Call
+from fp8debug.program.ir.containers import Control
+from fp8debug.program.ir.tracing import Input, is_array, is_nnx_object
 from fp8debug.program.matmuls import reasons, sites
 from fp8debug.program.matmuls.gemm import Gemm
-from fp8debug.program.matmuls.inventory import Inventory
-from fp8debug.program.matmuls.leaves import Argnums, Parameters
 from fp8debug.program.matmuls.matmul import Iteration
+from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.matmuls.reasons import Reason
-from fp8debug.program.rewrite import Rewrite
-from fp8debug.watch.derivative import Flat
+from fp8debug.program.rewrite import Replacing, Step, rewrite
 from fp8debug.watch.remedies.fitted import FittedRecipe, FittedRecipes
 from fp8debug.watch.stages import GemmCall
 
@@ -62,8 +61,7 @@ class Numbered:
 class Traced:
     """The function at one shape of batch. It is hashed by identity, as a static argument."""
 
-    program: Program
-    flat: Flat
+    call: Call
     sites: tuple[Numbered, ...]
     layers: tuple[str, ...]
     flops: np.ndarray  # of each layer's forward product
@@ -77,13 +75,15 @@ class Traced:
         """The result and the lanes, with `multiply(number, call, lane)` in place of each site."""
         numbers = {site.gemm.path: i for i, site in enumerate(self.sites)}
 
-        def replace(path: Path, inputs: list[Any], lane: L, known: Known) -> tuple[list[Any], L]:
-            call = GemmCall(self.sites[numbers[path]].gemm, inputs)
-            product, lane = multiply(numbers[path], call, lane)
-            return [product], lane
+        def replace(step: Step[L], inputs: Arrays) -> Arrays:
+            call = GemmCall(self.sites[numbers[step.path]].gemm, inputs)
+            product, step.lane = multiply(numbers[step.path], call, step.lane)
+            return [product]
 
         by_path = dict(zip(numbers, lanes, strict=True))
-        outputs, by_path = Rewrite(replace).run(self.flat.jaxpr, inputs, by_path)
+        outputs, by_path = rewrite(
+            self.call.with_values(inputs), Replacing(replace, numbers), by_path
+        )
         return outputs[0], [by_path[path] for path in numbers]
 
     @functools.cached_property
@@ -206,15 +206,13 @@ def _calls(
         kind = tree, [jax.typeof(leaf) if is_array(leaf) else (type(leaf), leaf) for leaf in leaves]
         traced = next((traced for other, traced in seen if other == kind), None)
         if traced is None:
-            program = trace(fn, (model.params, *batch))
-            check(program.result)
-            traced = _numbered(
-                program, model, order, "All batches" if seen else f"loss_fn and {name}"
-            )
+            call = Call.of(fn, (model.params, *batch))
+            check(call.signature.result)
+            traced = _numbered(call, model, order, "All batches" if seen else f"loss_fn and {name}")
             order = traced.layers
             seen.append((kind, traced))
-        inputs = list(traced.flat.inputs)
-        places = tree.flatten_up_to(traced.program.layout[0][1:])
+        inputs = list(traced.call.inputs)
+        places = tree.flatten_up_to(traced.call.signature.args[1:])
         for place, leaf in zip(places, leaves, strict=True):
             if isinstance(place, Input):
                 inputs[place.index] = leaf
@@ -222,11 +220,10 @@ def _calls(
     return calls
 
 
-def _numbered(program: Program, model: Weights, order: Names | None, which: str) -> Traced:
+def _numbered(call: Call, model: Weights, order: Names | None, which: str) -> Traced:
     """Every shape of batch numbers its layers in the `order` of the first."""
-    flat = Flat.of(program, Parameters.of(program, model.params_argnum, None))
-    flat = dataclasses.replace(flat, jaxpr=te_layers.opened(flat.jaxpr))
-    inventory = Inventory.of(flat.jaxpr, flat.parameters)
+    call = te_layers.opened(call.with_weights(model.params_argnum).lifted())
+    inventory = call.matmuls
     unfit = {gemm.site: reason for gemm in inventory.sites if (reason := _why_unfit(gemm))}
     inventory = inventory.skipping(unfit)
     sites.check(inventory, lambda message: warnings.warn(message, stacklevel=2))
@@ -240,7 +237,7 @@ def _numbered(program: Program, model: Weights, order: Names | None, which: str)
         return Numbered(gemm, found.reshape([loop.length for loop in gemm.loops]))
 
     found = tuple(map(numbered, inventory.sites))
-    return Traced(program, flat, found, layers, np.array([flops[name] for name in layers], float))
+    return Traced(call, found, layers, np.array([flops[name] for name in layers], float))
 
 
 def _why_unfit(gemm: Gemm) -> Reason | None:

@@ -17,8 +17,8 @@ from jax import lax
 from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
 from fp8debug.numerics.view import View
+from fp8debug.program.ir.dtypes import varying
 from fp8debug.program.matmuls.gemm import Gemm
-from fp8debug.program.rewrite import varying
 from fp8debug.watch import quantizing, stages
 from fp8debug.watch.quantizing import Quantizing
 from fp8debug.watch.stages import GemmCall

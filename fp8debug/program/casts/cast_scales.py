@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.program.ir.expressions import Expression
@@ -43,6 +44,16 @@ class Power(NamedTuple):
 
 def size(expression: Expression) -> int:
     return math.prod(expression.aval.shape)
+
+
+def spread(scales: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """A kernel's scales, one for a block or for all, with one for each element."""
+    scales = scales.astype(jnp.float32)
+    if scales.size == 1:
+        return scales.reshape(())
+    for axis, (blocks, length) in enumerate(zip(scales.shape, shape, strict=True)):
+        scales = jnp.repeat(scales, length // blocks, axis) if blocks < length else scales
+    return scales
 
 
 def factor_of(product: Expression) -> Factor | None:

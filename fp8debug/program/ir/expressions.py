@@ -9,35 +9,37 @@ import collections
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.core
 import numpy as np
+from jax.core import ShapedArray
 
 from fp8debug import compat
 from fp8debug.compat import Eqn
-from fp8debug.program.casts import te_casts
+from fp8debug.program.ir import te_casts
+from fp8debug.program.ir.containers import BACKWARD_PASS, Control, Path
 from fp8debug.program.ir.flow import Flow, Frame, Scope
 from fp8debug.program.ir.primitives import SAME_NUMBERS, Nature, nature_of
-from fp8debug.program.ir.walker import BACKWARD_PASS, Control, Path
 
 # The arrays of a running program.
-Known = MutableMapping["Expression", Any]
+Known = MutableMapping["Expression", jax.Array]
 _NO_NUMBER = -1
 _REQUANTIZES = (Nature.SCALE, Nature.CLIP, Nature.ROUND, Nature.ADD, Nature.MOVE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Expression:
-    aval: Any
+    aval: ShapedArray
     number: int
     root: int  # the number that it had before it was scaled, rounded or sliced
     eqn: Eqn | None = None  # None for an input, a constant, or what enters or leaves a loop
+    path: Path = ()  # of that equation
     inputs: tuple["Expression", ...] = ()
     position: int = 0  # among the equation's outputs
-    constant: Any = None
+    constant: jax.Array | None = None
     compute: Callable[..., jax.Array] | None = None  # from the inputs, where no equation does it
 
     @classmethod
@@ -45,7 +47,7 @@ class Expression:
         cls, compute: Callable[..., jax.Array], shape: Sequence[int], *inputs: "Expression"
     ) -> "Expression":
         """A value that the program does not have, but that follows from some of its own."""
-        aval = jax.ShapeDtypeStruct(shape, np.float32)
+        aval = ShapedArray(tuple(shape), np.dtype(np.float32))
         return cls(aval, _NO_NUMBER, _NO_NUMBER, inputs=inputs, compute=compute)
 
     def reshaped(self, shape: Sequence[int]) -> "Expression":
@@ -64,7 +66,7 @@ class Expression:
             return self.inputs[0].extent
         return math.prod(getattr(self.aval, "shape", ()))
 
-    def value(self, known: Known) -> Any:
+    def value(self, known: Known) -> jax.Array:
         """Looks the value up. If the program has it only inside a call, or later, computes it."""
         if self not in known:
             if self.compute:
@@ -116,7 +118,7 @@ class Expressions(Flow[Expression]):
         # What is computed from each number, in the program's order.
         self.users: dict[int, list[Expression]] = collections.defaultdict(list)
         self._numbers: dict[Hashable, int] = {}
-        self._keys: list[Any] = []
+        self._keys: list[tuple[Any, ...]] = []
         self._roots: dict[int, int] = {}
 
     def _number(self, *key: Hashable) -> int:
@@ -125,9 +127,12 @@ class Expressions(Flow[Expression]):
             self._keys.append(key)
         return self._numbers[key]
 
-    def _made(self, aval: Any, number: int, root: int | None = None, **fields: Any) -> Expression:
-        root = self._roots.setdefault(number, number if root is None else root)
-        return Expression(aval, number, root, **fields)
+    def _made(self, aval: ShapedArray, number: int, root: int | None = None) -> Expression:
+        return Expression(aval, number, self._root(number, root))
+
+    def _root(self, number: int, root: int | None = None) -> int:
+        """A number keeps the root that it was first given."""
+        return self._roots.setdefault(number, number if root is None else root)
 
     def in_reach(self, path: Path) -> set[Expression]:
         """The values that a run holds when it comes to an equation."""
@@ -138,7 +143,7 @@ class Expressions(Flow[Expression]):
                 found.update(self.arguments[at], *earlier)
         return found
 
-    def argument(self, aval: Any) -> Expression:
+    def argument(self, aval: ShapedArray) -> Expression:
         return self._made(aval, self._number("argument", len(self._keys)))
 
     def run(
@@ -151,27 +156,29 @@ class Expressions(Flow[Expression]):
         self.arguments[at] = list(inputs)
         return super().run(jaxpr, inputs, at, frames)
 
-    def constant(self, value: Any) -> Expression:
+    def constant(self, value: jax.Array) -> Expression:
         is_plain = not isinstance(value, jax.Array) and not np.ndim(value)
         number = self._number("literal", str(value)) if is_plain else self._number("at", id(value))
-        return self._made(jax.typeof(value), number, constant=value)
+        return Expression(jax.typeof(value), number, self._root(number), constant=value)
 
     def operation(self, scope: Scope, inputs: list[Expression]) -> list[Expression]:
         eqn, outputs = scope.eqn, []
         for position, var in enumerate(eqn.outvars):
-            made = {"eqn": eqn, "inputs": tuple(inputs), "position": position}
-            if nature_of(eqn) is Nature.BARRIER:  # Each output is as if it had one of its own.
-                made |= {"inputs": (inputs[position],), "position": 0}
-            if eqn.primitive.name in SAME_NUMBERS or nature_of(eqn) is Nature.BARRIER:
+            # Each output of a barrier is as if it had one of its own.
+            is_barrier = nature_of(eqn) is Nature.BARRIER
+            made = ((inputs[position],), 0) if is_barrier else (tuple(inputs), position)
+            if eqn.primitive.name in SAME_NUMBERS or is_barrier:
                 number, root = inputs[position].number, None
             else:
                 operands = tuple(x.number for x in inputs)
                 number = self._number(eqn.primitive, _hashable(eqn.params), operands, position)
-                root = _root(eqn, inputs)
+                root = _adjusted(eqn, inputs)
                 if te_casts.is_copy(eqn, position):  # Both copies stand for one tensor.
                     is_fused = eqn.primitive.name in te_casts.FUSED
                     root = (outputs[0].root if outputs else None) if is_fused else inputs[0].root
-            outputs.append(self._made(var.aval, number, root, **made))
+            outputs.append(
+                Expression(var.aval, number, self._root(number, root), eqn, scope.path, *made)
+            )
         for number in {x.number for x in inputs} - {x.number for x in outputs}:
             self.users[number] += outputs[:1]
         self.equations[scope.path] = Wiring(inputs, outputs)
@@ -219,15 +226,15 @@ class Expressions(Flow[Expression]):
         return entered
 
 
-def _root(eqn: Eqn, inputs: Sequence[Expression]) -> int | None:
-    """That of the one operand that the others only adjust, as a scale or a limit does."""
+def _adjusted(eqn: Eqn, inputs: Sequence[Expression]) -> int | None:
+    """The root of the one operand that the others only adjust, as a scale or a limit does."""
     if nature_of(eqn) not in _REQUANTIZES:
         return None
     first, *others = sorted(inputs, key=lambda x: -x.extent)
     return first.root if not others or others[0].extent < first.extent else None
 
 
-def _hashable(params: dict[str, Any]) -> Hashable:
+def _hashable(params: Mapping[str, object]) -> Hashable:
     key = tuple(sorted(params.items()))
     try:
         hash(key)

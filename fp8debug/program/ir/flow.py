@@ -3,12 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
+
+import jax
 
 from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.program.ir import source, walker
-from fp8debug.program.ir.walker import Control, InnerBody, Path
+from fp8debug.program.ir import containers, source
+from fp8debug.program.ir.containers import Control, InnerBody, Path
+from fp8debug.program.ir.walker import walk
 
 T = TypeVar("T")
 
@@ -24,7 +27,7 @@ class Frame:
 
     @property
     def control(self) -> Control:
-        return walker.CONTAINERS[self.eqn.primitive.name].control
+        return containers.CONTAINERS[self.eqn.primitive.name].control
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,7 +45,7 @@ class Scope:
     @functools.cached_property
     def is_transposed(self) -> bool:
         """Whether it runs in a backward pass, as a derivative or to be computed again."""
-        return self.path[0] == walker.BACKWARD_PASS or any(map(compat.is_transposed, self.eqns))
+        return self.path[0] == containers.BACKWARD_PASS or any(map(compat.is_transposed, self.eqns))
 
     @property
     def is_differentiated(self) -> bool:
@@ -64,7 +67,7 @@ class Scope:
 class Flow(Generic[T]):
     """What an analysis knows of each value. Containers are opened, and loops are settled."""
 
-    def constant(self, value: Any) -> T:
+    def constant(self, value: jax.Array) -> T:
         raise NotImplementedError
 
     def operation(self, scope: Scope, inputs: list[T]) -> list[T]:
@@ -95,16 +98,17 @@ class Flow(Generic[T]):
     ) -> list[T]:
         def visit(index: int, eqn: Eqn, inputs: list[T]) -> list[T]:
             scope = Scope(eqn, (*at, index), frames)
-            if eqn.primitive.name not in walker.CONTAINERS:
+            if eqn.primitive.name not in containers.CONTAINERS:
                 return self.operation(scope, inputs)
-            outputs = self._through(scope, inputs)
+            outputs = self.through(scope, inputs)
             self.container(scope, inputs, outputs)
             return outputs
 
-        return walker.walk(jaxpr, inputs, visit, self.constant)
+        return walk(jaxpr, inputs, visit, self.constant)
 
-    def _through(self, scope: Scope, inputs: list[T]) -> list[T]:
-        container = walker.CONTAINERS[scope.eqn.primitive.name]
+    def through(self, scope: Scope, inputs: list[T]) -> list[T]:
+        """A container's results, from those of its bodies."""
+        container = containers.CONTAINERS[scope.eqn.primitive.name]
         bodies = container.bodies(scope.eqn)
         frames = [Frame(scope.eqn, scope.path, i, body) for i, body in enumerate(bodies)]
         if container.control is Control.BRANCH:

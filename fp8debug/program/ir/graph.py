@@ -3,17 +3,17 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.program.ir import source
+from fp8debug.program.ir.containers import Control, Path
+from fp8debug.program.ir.dtypes import is_float, is_inexact
 from fp8debug.program.ir.flow import Flow, Frame, Scope
-from fp8debug.program.ir.values import is_inexact
-from fp8debug.program.ir.walker import Control, Path
 
 Direction = Literal["forward", "backward"]
 # Beside operations, a value may come from `(ARGUMENT, index)` or from `(CONSTANT, index)`.
@@ -61,7 +61,7 @@ class Node:
     @property
     def floats(self) -> set[np.dtype]:
         """The inexact dtypes among its operands and results."""
-        avals: list[Any] = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
+        avals = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
         return {aval.dtype for aval in avals if is_inexact(aval)}
 
     def is_under(self, scope: str) -> bool:
@@ -88,7 +88,7 @@ class _Tracking(Flow[_Sources]):
         self.deciders: set[Path] = set()  # what loops and branches test
         self.constants: dict[int, tuple[Path, jax.Array]] = {}  # by their `id`
 
-    def constant(self, value: Any) -> _Sources:
+    def constant(self, value: jax.Array) -> _Sources:
         if not np.ndim(value):
             return _Sources()
         path, _ = self.constants.setdefault(id(value), ((CONSTANT, len(self.constants)), value))
@@ -140,6 +140,21 @@ class Graph:
     def sinks(self) -> frozenset[Path]:
         """The operations that make an output, or that steer the program."""
         return frozenset().union(*self.results, self._deciders)
+
+    def users_of(self, sources: Iterable[Path]) -> set[Path]:
+        return {user for source in sources for user in self.users[source]}
+
+    def main_operand(self, path: Path) -> int:
+        """The operand that holds the data, as against a scale or a bound."""
+        node = self.nodes[path]
+
+        def bulk(i: int) -> tuple[bool, bool, int]:
+            makers = [self.nodes[s].name for s in node.operands[i] if s in self.nodes]
+            is_spread = not node.operands[i] or makers == ["broadcast_in_dim"]
+            aval = node.eqn.invars[i].aval
+            return is_float(aval), not is_spread, getattr(aval, "size", 0)
+
+        return max(range(len(node.operands)), key=bulk)
 
     def upstream(
         self, paths: Iterable[Path], through: Callable[[Path], bool] = lambda path: True
@@ -194,6 +209,15 @@ class Graph:
         return frozenset(self.nodes.keys() - forward)
 
     @functools.cached_property
+    def optimizer(self) -> set[Path]:
+        """What is done with the gradients, outside the function that was differentiated."""
+
+        def is_outside(path: Path) -> bool:
+            return path not in self.transposed and not self.nodes[path].is_under("jvp")
+
+        return self.downstream(self.users_of(self.transposed), is_outside)
+
+    @functools.cached_property
     def ends(self) -> frozenset[Path]:
         """What gives an output, or a loss that `grad` has dropped."""
         forward = (p for p, n in self.nodes.items() if p not in self.backward and n.is_under("jvp"))
@@ -207,7 +231,7 @@ class Graph:
     def _is_scalar(self, path: Path) -> bool:
         return any(getattr(v.aval, "shape", None) == () for v in self.nodes[path].eqn.outvars)
 
-    def _signature(self, path: Path) -> Any:
+    def _signature(self, path: Path) -> Hashable:
         node = self.nodes[path]
         return node.name, node.frames[:1], tuple(var.aval for var in node.eqn.outvars)
 

@@ -13,9 +13,9 @@ from jax import lax
 from fp8debug import compat
 from fp8debug.compat import Eqn
 from fp8debug.program.ir import retype
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import Graph, Node
-from fp8debug.program.ir.values import aval_of, is_float
-from fp8debug.program.ir.walker import Path
 
 _TF32, _BFLOAT16 = 2.0**-10, 2.0**-7
 _THREE_PASSES = 2.0**-16  # each operand as the sum of two bfloat16s
@@ -37,7 +37,7 @@ _BY_ALGORITHM = {
 
 def operand_eps(eqn: Eqn) -> float:
     """The spacing at 1 of the format that a matmul rounds its operands to; 0 if it keeps them."""
-    if "precision" not in eqn.params or aval_of(eqn.invars[0]).dtype == jnp.float64:
+    if "precision" not in eqn.params or eqn.invars[0].aval.dtype == jnp.float64:
         return 0.0
     asked = eqn.params["precision"]
     if isinstance(asked, lax.DotAlgorithm):
@@ -52,7 +52,7 @@ def operand_eps(eqn: Eqn) -> float:
 
 def is_coarse(eqn: Eqn) -> bool:
     """Whether it is a matmul that drops bits of its operands."""
-    dtypes = (aval_of(atom).dtype for atom in eqn.invars[:2] if is_float(atom.aval))
+    dtypes = (atom.aval.dtype for atom in eqn.invars[:2] if is_float(atom.aval))
     return (eps := operand_eps(eqn)) > 0 and any(eps > float(jnp.finfo(d).eps) for d in dtypes)
 
 
@@ -75,7 +75,7 @@ def unrounded(eqn: Eqn, inputs: Sequence[jax.Array], wide: np.dtype) -> list[jax
     """The operation as the reference runs it: in `wide`, or in its own dtype if that is wider."""
     if eqn.primitive.name == "reduce_precision":
         return list(inputs)
-    avals = [aval_of(atom) for atom in (*eqn.invars, *eqn.outvars)]
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     dtypes = [wide, *(aval.dtype for aval in avals if is_float(aval))]
     if len(dtypes) == 1:
         return compat.bind(eqn, inputs)

@@ -7,8 +7,8 @@ way in, and what the function changed in them (BatchNorm statistics, RNG counts)
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeGuard
 
 import jax
 import jax.core
@@ -16,32 +16,42 @@ import numpy as np
 from jax.ref import AbstractRef
 
 from fp8debug import compat
+from fp8debug.compat import Arrays, Jaxpr
+
+_ByPlace = dict[int, object]  # NNX objects or their states, by their place among the arguments
+_Variables = dict[tuple[Hashable, ...], Arrays]  # by their paths
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
-    """A traced call. `jaxpr` takes `inputs`, and its outputs go to `finish`."""
+class Signature:
+    """How a function's arguments become a jaxpr's inputs, and its outputs the function's result."""
 
-    jaxpr: compat.Jaxpr
-    inputs: list[Any]
-    # The call's (args, kwargs), with each NNX object as its state and each array as an `Input`.
-    layout: tuple[tuple[Any, ...], dict[str, Any]]
+    # The positional arguments, with each NNX object as its state and each array as an `Input`.
+    args: tuple[object, ...] = ()
+    names: tuple[str, ...] = ()  # what the function calls the first of them
+    nnx_argnums: frozenset[int] = frozenset()
     # The function's own result as `ShapeDtypeStruct`s. Its leaves are the jaxpr's first outputs.
-    result: Any
-    finish: Callable[[Sequence[Any]], Any]
-    nnx_argnums: frozenset[int]
-    changed: tuple[str, ...]  # the paths of the NNX variables that make up the remaining outputs
-    names: tuple[str, ...] = ()  # what the function calls its first positional arguments
+    result: object = None
+    changed: tuple[str, ...] = ()  # the paths of the NNX variables that are the remaining outputs
+    finish: Callable[[Arrays], object] = list
 
-    def argument(self, argnum: int, keyword: str = "params_argnum") -> Any:
-        """A positional argument's part of `layout`."""
-        arguments = self.layout[0]
-        if not -len(arguments) <= argnum < len(arguments):
+    def argument(self, argnum: int, keyword: str = "params_argnum") -> object:
+        if not -len(self.args) <= argnum < len(self.args):
             raise ValueError(
-                f"{keyword} is {argnum}, but the call has {len(arguments)} positional arguments. "
+                f"{keyword} is {argnum}, but the call has {len(self.args)} positional arguments. "
                 "Pass the parameters by position, or closed-over ones as params=."
             )
-        return arguments[argnum]
+        return self.args[argnum]
+
+    @property
+    def input_paths(self) -> list[str]:
+        named = zip(jax.tree.leaves(self.args), leaf_paths(self.args, "args"), strict=True)
+        return [path for leaf, path in named if isinstance(leaf, Input)]
+
+    @property
+    def output_paths(self) -> list[str]:
+        changed = (f"updated NNX variable {path}".rstrip() for path in self.changed)
+        return [*leaf_paths(self.result, "output"), *changed]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,40 +61,45 @@ class Input:
     index: int
 
 
-def is_array(value: Any) -> bool:
+def leaf_paths(tree: object, root: str) -> list[str]:
+    """A name for each leaf, written as Python would reach it: `args[0]['w']`."""
+    return [root + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def is_array(value: object) -> TypeGuard[jax.Array]:
     return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | jax.Ref)
 
 
-def is_ref(value: Any) -> bool:
+def is_ref(value: object) -> bool:
     """Whether a value, or a type, is that of a mutable array."""
     return isinstance(value, jax.Ref | AbstractRef)
 
 
-def is_nnx_object(value: Any) -> bool:
+def is_nnx_object(value: object) -> bool:
     nnx = sys.modules.get("flax.nnx")  # Whoever holds one has imported it.
     return nnx is not None and isinstance(value, nnx.Pytree)
 
 
-def is_equinox_module(value: Any) -> bool:
+def is_equinox_module(value: object) -> bool:
     equinox = sys.modules.get("equinox")
     return equinox is not None and isinstance(value, equinox.Module)
 
 
-def is_module(value: Any) -> bool:
+def is_module(value: object) -> bool:
     """Whether a callable holds its own parameters. Equinox's transforms are modules too."""
     is_own = is_equinox_module(value) and not hasattr(value, "__wrapped__")
     return is_nnx_object(value) or (is_own and any(map(is_array, jax.tree.leaves(value))))
 
 
-def is_nnx_variable(value: Any) -> bool:
+def is_nnx_variable(value: object) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(value, nnx.Variable)
 
 
 def trace(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
-) -> Program:
-    """Traces `fn(*args, **kwargs)` without running it."""
+    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object] | None = None
+) -> tuple[Jaxpr, Arrays, Signature]:
+    """Traces `fn(*args, **kwargs)` without running it. The arrays are the jaxpr's inputs."""
     # A variable inside a `State` is plain data, but one that is an argument can be written to.
     variables = {id(arg) for arg in (*args, *(kwargs or {}).values()) if is_nnx_variable(arg)}
     is_mutable = lambda node: is_nnx_object(node) or id(node) in variables
@@ -94,13 +109,13 @@ def trace(
     leaves, inner = jax.tree.flatten([states.get(i, node) for i, node in enumerate(nodes)])
     dynamic = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
 
-    def fill(arrays: Sequence[Any]) -> list[Any]:
+    def fill(arrays: Sequence[object]) -> list[object]:
         placed = dict(zip(dynamic, arrays, strict=True))
         return inner.unflatten([placed.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    static_results: dict[int, Any] = {}
+    static_results: dict[int, object] = {}
 
-    def flat(*arrays: Any) -> tuple[Any, Any]:
+    def flat(*arrays: jax.Array) -> tuple[object, _ByPlace]:
         nodes = fill(arrays)
         copies = merge({i: nodes[i] for i in objects})
         before = _variables(copies)
@@ -113,29 +128,29 @@ def trace(
         return tree.unflatten(result), _changes(copies, before)
 
     inputs = [leaves[i] for i in dynamic]
-    jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*inputs)
+    jaxpr, shapes = compat.traced(flat, *inputs)
     if jax.process_count() > 1 and compat.is_eager() and any(map(compat.is_from_pmap, jaxpr.eqns)):
         raise ValueError(
             "Once traced, a pmap spans only this process's devices, so its collectives would leave "
             "out the others. Wrap the function inside the pmap, or use jax.jit with shardings."
         )
 
-    def finish(outputs: Sequence[Any]) -> Any:
-        outputs = [static_results.get(i, output) for i, output in enumerate(outputs)]
+    def finish(arrays: Arrays) -> object:
+        outputs = [static_results.get(i, output) for i, output in enumerate(arrays)]
         result, changes = jax.tree.structure(shapes).unflatten(outputs)
         for i, state in changes.items():
             sys.modules["flax.nnx"].update(objects[i], state)
         return result
 
-    layout = outer.unflatten(fill([Input(i) for i in range(len(dynamic))]))
+    layout, _ = outer.unflatten(fill([Input(i) for i in range(len(dynamic))]))
     holds_nnx = lambda arg: any(map(is_nnx_object, jax.tree.leaves(arg, is_leaf=is_nnx_object)))
     nnx_argnums = frozenset(i for i, arg in enumerate(args) if holds_nnx(arg))
     spell = lambda path: jax.tree_util.keystr(path[1:-1], simple=True, separator="/")
     changed = tuple(spell(path) for path, _ in jax.tree.leaves_with_path(shapes[1]))
-    return Program(jaxpr, inputs, layout, shapes[0], finish, nnx_argnums, changed, _names(fn))
+    return jaxpr, inputs, Signature(layout, _names(fn), nnx_argnums, shapes[0], changed, finish)
 
 
-def _names(fn: Callable[..., Any]) -> tuple[str, ...]:
+def _names(fn: Callable[..., object]) -> tuple[str, ...]:
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):  # Not every callable has a signature.
@@ -143,7 +158,7 @@ def _names(fn: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)
 
 
-def _split(objects: dict[int, Any]) -> tuple[dict[int, Any], Callable[[Any], dict[int, Any]]]:
+def _split(objects: _ByPlace) -> tuple[_ByPlace, Callable[[_ByPlace], _ByPlace]]:
     """Splits the objects together, so that variables they share stay shared."""
     if not objects:
         return {}, lambda states: {}
@@ -151,11 +166,11 @@ def _split(objects: dict[int, Any]) -> tuple[dict[int, Any], Callable[[Any], dic
 
     # A hijax variable is one opaque value in a jaxpr, so a plain copy of it is traced.
     graph, state = nnx.split(nnx.with_vars(objects, hijax=False, allow_duplicates=True))
-    states = {i: state[i] if i in state else nnx.State({}) for i in objects}
+    states: _ByPlace = {i: state[i] if i in state else nnx.State({}) for i in objects}
     return states, lambda states: nnx.merge(graph, nnx.State(states), copy=True)
 
 
-def _variables(objects: dict[int, Any]) -> dict[tuple[Any, ...], list[Any]]:
+def _variables(objects: _ByPlace) -> _Variables:
     if not objects:
         return {}
     from flax import nnx
@@ -163,7 +178,7 @@ def _variables(objects: dict[int, Any]) -> dict[tuple[Any, ...], list[Any]]:
     return {path: jax.tree.leaves(v) for path, v in nnx.to_flat_state(nnx.state(objects))}
 
 
-def _changes(objects: dict[int, Any], before: dict[tuple[Any, ...], list[Any]]) -> dict[int, Any]:
+def _changes(objects: _ByPlace, before: _Variables) -> _ByPlace:
     """Only what changed is written back: NNX forbids writing to an object of an outer trace."""
     if not objects:
         return {}

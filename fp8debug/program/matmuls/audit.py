@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-from fp8debug.program.casts.recognizer import OwnCast, wide
+from fp8debug.program.casts.operands import OwnCast, wide
+from fp8debug.program.ir.dtypes import is_narrow
 from fp8debug.program.ir.expressions import Expression, Expressions, Known
 from fp8debug.program.matmuls import undoing
 from fp8debug.program.matmuls.matmul import Matmul
-from fp8debug.program.matmuls.origins import is_narrow
 
 # An operand in its true units, but for a scale that was folded into the other one.
 Restore = Callable[[Known], jax.Array]
@@ -35,7 +35,7 @@ def audit_of(
 ) -> Audit | None:
     """None if no operand was narrow. `forward` is the site's, for a GEMM of the backward pass."""
     operands = {name: matmul.operand(side) for name, side in sides.items()}
-    raw = {name for name, operand in operands.items() if is_narrow(operand.aval.dtype)}
+    raw = {name for name, operand in operands.items() if is_narrow(operand.aval)}
     rounded = {name for name, side in sides.items() if matmul.origins[side].is_rounded}
     codes = raw | {name for name, side in sides.items() if matmul.origins[side].is_codes}
     if not codes and not rounded:

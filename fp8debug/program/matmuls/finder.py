@@ -2,28 +2,29 @@
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
 from fp8debug import compat
 from fp8debug.config.kernels import Kernel
 from fp8debug.names import LayerId
 from fp8debug.numerics.rounding import INPUT_DTYPES
-from fp8debug.program.casts import te_casts
-from fp8debug.program.ir import walker
+from fp8debug.program.ir import containers, te_casts
+from fp8debug.program.ir.containers import Control, Path
+from fp8debug.program.ir.dtypes import is_narrow
 from fp8debug.program.ir.expressions import Expression, Expressions
 from fp8debug.program.ir.flow import Flow, Frame, Scope
 from fp8debug.program.ir.primitives import Nature, mesh_axes, nature_of
-from fp8debug.program.ir.walker import Control, Path
-from fp8debug.program.matmuls import kernels, leaves, origins, reasons, stacks
+from fp8debug.program.matmuls import kernels, origins, reasons, stacks
 from fp8debug.program.matmuls.forms import Form
-from fp8debug.program.matmuls.leaves import Leaf, Parameters
 from fp8debug.program.matmuls.matmul import Matmul, flops_of
 from fp8debug.program.matmuls.origins import Data, Origin, Weight
+from fp8debug.program.matmuls.parameters import Leaf, Parameters, shared_prefix
 from fp8debug.program.matmuls.reasons import Reason
 from fp8debug.program.matmuls.stacks import Axis, Level, Split
 
@@ -39,9 +40,8 @@ class Finder(Flow[Origin]):
         self._divergent: set[Path] = set()  # branches and loops about which shards disagree
         self._unchecked = _axes_of_data()
 
-    def argument(self, aval: Any, leaf: Leaf | None, index: int | None = None) -> Origin:
+    def argument(self, aval: ShapedArray, leaf: Leaf | None, index: int | None = None) -> Origin:
         varies, shape = compat.varying_axes(aval), getattr(aval, "shape", ())
-        dtype = getattr(aval, "dtype", bool)
         if leaf:
             weight = Weight(
                 names=(leaf.name,),
@@ -49,15 +49,15 @@ class Finder(Flow[Origin]):
                 rank=len(shape),
                 axes=stacks.whole(shape),
                 inputs=frozenset([] if index is None else [index]),
-                is_stored_narrow=leaf.is_quantized or origins.is_narrow(dtype),
+                is_stored_narrow=leaf.is_quantized or is_narrow(aval),
             )
-            return Origin(weight, varies=varies, is_codes=origins.is_narrow(dtype))
+            return Origin(weight, varies=varies, is_codes=is_narrow(aval))
         varies |= self._unchecked
         data = Data.NUMBER if math.prod(shape) == 1 else Data.ARRAY
-        is_narrow = origins.is_narrow_float(dtype)
-        return Origin(data=data, varies=varies, is_rounded=is_narrow, is_codes=is_narrow)
+        is_codes = is_narrow(aval) and jnp.issubdtype(aval.dtype, jnp.floating)
+        return Origin(data=data, varies=varies, is_rounded=is_codes, is_codes=is_codes)
 
-    def constant(self, value: Any) -> Origin:
+    def constant(self, value: jax.Array) -> Origin:
         leaf = self.parameters.by_identity.get(id(value))
         if not leaf and not np.ndim(value):
             return Origin()
@@ -75,7 +75,7 @@ class Finder(Flow[Origin]):
     def either(self, facts: Sequence[Origin], scope: Scope, inputs: list[Origin]) -> Origin:
         origin = origins.either(facts)
         origin = replace(origin, varies=origin.varies | inputs[0].varies)
-        if walker.CONTAINERS[scope.eqn.primitive.name].control is not Control.BRANCH:
+        if containers.control_of(scope.eqn) is not Control.BRANCH:
             return origin
         return replace(origin, predicate=self._predicate(scope.path), cases=tuple(facts))
 
@@ -111,7 +111,7 @@ class Finder(Flow[Origin]):
         if frame.control is Control.SHARDS:
             splits = _splits(frame, "out_specs", position, frame.eqn.outvars[position].aval)
             copies = frozenset(split for split in splits if split[1] not in fact.varies)
-            varies = fact.varies - frozenset(walker.shard_axes(frame.eqn))
+            varies = fact.varies - frozenset(containers.shard_axes(frame.eqn))
             fact = replace(fact, varies=varies, copies=copies)
             weight = weight and _assembled(weight, frame, position)
         elif weight and frame.control is Control.SCAN:
@@ -198,13 +198,13 @@ def _roles(scope: Scope, pair: Sequence[Origin]) -> tuple[int, Weight | None, Re
 def _obstacle(scope: Scope, form: Form, side: int) -> Reason | None:
     if any(frame.body.is_test for frame in scope.frames):
         return reasons.LOOP_TEST
-    if any(walker.is_batched(frame.eqn) for frame in scope.within(Control.WHILE)):
+    if any(containers.is_batched(frame.eqn) for frame in scope.within(Control.WHILE)):
         return reasons.BATCHED_LOOP
     if not scope.is_transposed and not form.views(side):
         return reasons.unknown_form(scope.eqn.primitive.name)
-    for dtype in (scope.eqn.invars[i].aval.dtype for i in form.operands):  # pyright: ignore
-        if dtype not in INPUT_DTYPES and not origins.is_narrow(dtype):
-            return reasons.too_wide(dtype)
+    for aval in (scope.eqn.invars[i].aval for i in form.operands):
+        if aval.dtype not in INPUT_DTYPES and not is_narrow(aval):
+            return reasons.too_wide(aval.dtype)
     return None
 
 
@@ -222,10 +222,9 @@ def _hidden(scope: Scope, inputs: Sequence[Origin]) -> Reason | None:
         if any(o.is_update for o in inputs) and not scope.is_differentiated:
             return reasons.OPTIMIZER
         return reasons.undeclared(kernels.called(eqn)) if has_data else reasons.PREPARES
-    inside = (e for jaxpr in compat.inner_jaxprs(eqn) for e in kernels.equations(jaxpr))
     if nature is Nature.PRODUCT:
         reason = reasons.unknown_form(name)
-    elif any(nature_of(e) is Nature.PRODUCT for e in inside):
+    elif any(nature_of(e) is Nature.PRODUCT for e in containers.inside(eqn)):
         reason = reasons.opaque(kernels.called(eqn))
     else:
         return None
@@ -243,9 +242,9 @@ def _estimated_flops(inputs: Sequence[Origin], operands: Sequence[Expression]) -
     return sum(2 * rows * math.prod(shape[-2:]) for shape in matrices)
 
 
-def _splits(frame: Frame, specs: str, position: int, aval: Any) -> list[tuple[int, str]]:
+def _splits(frame: Frame, specs: str, position: int, aval: ShapedArray) -> list[tuple[int, str]]:
     """Each mesh axis that splits an array, after the array's axis, counted from the end."""
-    manual, spec = walker.shard_axes(frame.eqn), tuple(frame.eqn.params[specs][position])
+    manual, spec = containers.shard_axes(frame.eqn), tuple(frame.eqn.params[specs][position])
     pairs = (
         (i - aval.ndim, axis) for i, entry in enumerate(spec) for axis in jax.tree.leaves(entry)
     )
@@ -259,12 +258,12 @@ def _sharded(origin: Origin, frame: Frame, position: int) -> Origin:
     origin = replace(origin, varies=origin.varies | {a for _, a in splits}, copies=frozenset())
     if not (weight := origin.weight):
         return origin
-    inside = kernels.equations(frame.body.jaxpr)
+    inside = containers.equations(frame.body.jaxpr)
     rings = {axis for e in inside if e.primitive.name == "ppermute" for axis in mesh_axes(e)}
     axes, shape = list(weight.axes), frame.body.jaxpr.in_avals[position].shape
     for i in dict(splits):
         names = tuple(axis for place, axis in splits if place == i)
-        if shape[i] != frame.eqn.invars[position].aval.shape[i]:  # pyright: ignore
+        if shape[i] != frame.eqn.invars[position].aval.shape[i]:
             split = Split(frame.path, names, axes[i], shape[i], rings.issuperset(names))
             axes[i] = Axis(axes[i].leaf, range(shape[i]), split)
     return replace(origin, weight=replace(weight, axes=tuple(axes)))
@@ -280,7 +279,7 @@ def _assembled(weight: Weight, frame: Frame, position: int) -> Weight:
         is_back = axis.is_whole(split.part) and size == len(split.whole.places or ())
         return split.whole if is_back else Axis(axis.leaf)
 
-    shape = frame.eqn.outvars[position].aval.shape  # pyright: ignore
+    shape = frame.eqn.outvars[position].aval.shape
     inside = lambda level: level.axis.split and level.axis.split.loop == frame.path
     levels = tuple(level for level in weight.levels if not inside(level))
     rank = weight.rank + len(weight.levels) - len(levels)
@@ -300,7 +299,7 @@ def _restacked(weight: Weight, scan: Path, is_stacked: bool) -> Weight:
 def named(matmuls: Sequence[Matmul], attention: bool) -> list[Matmul]:
     """Names the forward products of activations, and numbers the uses of each weight."""
     found: dict[Path, Matmul] = {}
-    products, uses = collections.Counter[Any](), collections.Counter[LayerId]()
+    products, uses = collections.Counter[Hashable](), collections.Counter[LayerId]()
     for matmul in matmuls:
         if not matmul.weight and not matmul.reason:
             sources = origins.join(matmul.origins).upstream
@@ -316,10 +315,10 @@ def named(matmuls: Sequence[Matmul], attention: bool) -> list[Matmul]:
 
 
 def _as_attention(
-    matmul: Matmul, before: Sequence[Weight], products: collections.Counter[Any], wanted: bool
+    matmul: Matmul, before: Sequence[Weight], products: collections.Counter[Hashable], wanted: bool
 ) -> Matmul:
     """It is named after the sites that feed it, and stands where they do in a stack."""
-    prefix = leaves.shared_prefix([weight.name for weight in before])
+    prefix = shared_prefix([weight.name for weight in before])
     here = {None, *(loop.path for loop in matmul.loops)}
     deepest = max((weight.levels for weight in before), key=len, default=())
     levels = tuple(level for level in deepest if level.loop in here)

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from fp8debug.compat import Eqn
 from fp8debug.numerics.view import View
@@ -33,7 +34,7 @@ class Form:
     labels: tuple[Labels, Labels, Labels]
     operands: tuple[int, int] = (0, 1)  # among the equation's inputs
     # From the equation's inputs: the first row of each expert, then the end of the last.
-    offsets: Callable[[Sequence[Any]], jax.Array] | None = None
+    offsets: Callable[[Sequence[jax.Array]], jax.Array] | None = None
     is_opaque: bool = False  # a kernel, which takes no other dtype, and applies any scales itself
     scales: tuple[int, int] | None = None  # the inputs that such a kernel multiplies its codes by
     # The equation's inputs, with operands and scales in the shapes that the labels describe.
@@ -75,7 +76,9 @@ class Form:
 class Convolution(Form):
     """Its labels are JAX's specs: the batch or output axis, the channels, then space."""
 
-    contracts = True  # pyright: ignore
+    @property
+    def contracts(self) -> bool:
+        return True
 
     def kept(self, side: int) -> dict[int, int]:
         specs = cast(Sequence[tuple[int, ...]], self.labels)
@@ -90,27 +93,19 @@ class Convolution(Form):
         return Views(View.of(len(image), image[1:2]), taps, View.of(len(image), result[1:2]))
 
 
-def spread(scales: jax.Array, shape: Sequence[int]) -> jax.Array:
-    """A kernel's scales, one for a block or for all, with one for each element."""
-    scales = scales.astype(jnp.float32)
-    if scales.size == 1:
-        return scales.reshape(())
-    for axis, (blocks, length) in enumerate(zip(scales.shape, shape, strict=True)):
-        scales = jnp.repeat(scales, length // blocks, axis) if blocks < length else scales
-    return scales
-
-
-def dot_labels(eqn: Eqn, numbers: Any, operands: Sequence[int] = (0, 1)) -> Any:
+def dot_labels(
+    eqn: Eqn, numbers: lax.DotDimensionNumbers, operands: Sequence[int] = (0, 1)
+) -> tuple[Labels, Labels, Labels]:
     """The labels of `dot_general`'s dimension numbers."""
     contracted, batch = numbers
     sides = []
     for side, position in enumerate(operands):
         shared = {axis: ("k", i) for i, axis in enumerate(contracted[side])}
         shared |= {axis: ("b", i) for i, axis in enumerate(batch[side])}
-        rank = eqn.invars[position].aval.ndim  # pyright: ignore
+        rank = eqn.invars[position].aval.ndim
         sides.append(tuple(shared.get(axis, (side, axis)) for axis in range(rank)))
     free = [label for side in sides for label in side if label[0] not in ("k", "b")]
-    return *sides, (*(("b", i) for i in range(len(batch[0]))), *free)
+    return sides[0], sides[1], (*(("b", i) for i in range(len(batch[0]))), *free)
 
 
 def _dot(eqn: Eqn) -> Form:
@@ -129,7 +124,7 @@ def _ragged_dot(eqn: Eqn) -> Form | None:
     else:
         return None
     offsets = lambda inputs: jnp.cumulative_sum(inputs[2], include_initial=True)
-    return Form((left, right, result), offsets=offsets) if eqn.invars[2].aval.ndim == 1 else None  # pyright: ignore
+    return Form((left, right, result), offsets=offsets) if eqn.invars[2].aval.ndim == 1 else None
 
 
 FORMS: dict[str, Callable[[Eqn], Form | None]] = {

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ import numpy as np
 from jax import lax
 
 from fp8debug import compat
+from fp8debug.compat import Arrays
 from fp8debug.config.rules import GEMMS
 from fp8debug.names import LayerId
 from fp8debug.numerics.view import View
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.expressions import Expression
-from fp8debug.program.ir.walker import Path
 from fp8debug.program.matmuls import geometry
 from fp8debug.program.matmuls.audit import Audit
 from fp8debug.program.matmuls.forms import Convolution
@@ -118,11 +118,11 @@ class Gemm:
             order.tolist()
         )
 
-    def operands(self, inputs: Sequence[Any]) -> dict[str, jax.Array]:
+    def operands(self, inputs: Sequence[jax.Array]) -> dict[str, jax.Array]:
         assert self.matmul.form
         return {name: inputs[self.matmul.form.operands[side]] for name, side in self.sides.items()}
 
-    def offsets(self, inputs: Sequence[Any]) -> jax.Array | None:
+    def offsets(self, inputs: Sequence[jax.Array]) -> jax.Array | None:
         """In a grouped product, the first row of each expert, and then the end of the last."""
         form = self.matmul.form
         return form.offsets(inputs) if form and form.offsets else None
@@ -131,7 +131,7 @@ class Gemm:
     def is_kernel(self) -> bool:
         return bool(self.matmul.form and self.matmul.form.is_opaque)
 
-    def multiply(self, operands: Operands, inputs: Sequence[Any]) -> list[Any]:
+    def multiply(self, operands: Operands, inputs: Sequence[jax.Array]) -> Arrays:
         """The equation's outputs, with these in place of its operands.
 
         If they are wider than the program's, the product is exact but for its last rounding.
@@ -167,7 +167,7 @@ class _Derivative(Gemm):
     def tensors(self) -> dict[str, Tensor]:
         return geometry.tensors_of(self.site)
 
-    def multiply(self, operands: Operands, inputs: Sequence[Any]) -> list[Any]:
+    def multiply(self, operands: Operands, inputs: Sequence[jax.Array]) -> Arrays:
         forward, (_, given) = self.forward(), self.sides
         wanted = "activation" if given == "weight" else "weight"
         at = forward.operands(inputs)[wanted]

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
+from jax.typing import DTypeLike
 
 from fp8debug import compat
 from fp8debug.numerics import shards
 from fp8debug.numerics.view import View
-from fp8debug.program.ir import walker
-from fp8debug.program.ir.walker import Control
+from fp8debug.program.ir import containers
+from fp8debug.program.ir.containers import Control
 from fp8debug.program.matmuls.matmul import Matmul
 from pallas_kernels.tile import Shape
 
@@ -39,7 +40,7 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def held_as(self, shape: Sequence[int], dtype: Any, view: View) -> "Tensor":
+    def held_as(self, shape: Sequence[int], dtype: DTypeLike, view: View) -> "Tensor":
         """The same tensor where the program has it in another layout."""
         axes = {"batch": view.batch, "rows": view.rows, "columns": view.columns}
         type = jax.ShapeDtypeStruct(shape, dtype)
@@ -91,7 +92,7 @@ def tensors_of(site: Matmul) -> dict[str, Tensor]:
     in_order = lambda axes: tuple(axis for axis in sizes if axis in axes)
     x, w = (site.origins[side].varies for side in (1 - site.side, site.side))
     atoms = [site.operand(side) for side in (1 - site.side, site.side)]
-    avals: list[Any] = [atom.aval for atom in (*atoms, site.eqn.outvars[0])]
+    avals = [atom.aval for atom in (*atoms, site.eqn.outvars[0])]
     experts = avals[1].shape[site.views.second.batch[0]] if site.form.offsets else 0
     by_expert = _expert_axes(site) if experts else frozenset()
     m, n, k = (
@@ -102,7 +103,13 @@ def tensors_of(site: Matmul) -> dict[str, Tensor]:
     batch = in_order((x & w | by_expert) - set(k))
     unchecked, runs = _unchecked_axes(site), _runs(site, (batch, m, k), (batch, n, k))
 
-    def pair(aval: Any, view: View, rows: Any, columns: Any, differs: Any) -> list[Tensor]:
+    def pair(
+        aval: ShapedArray,
+        view: View,
+        rows: tuple[str, ...],
+        columns: tuple[str, ...],
+        differs: frozenset[str],
+    ) -> list[Tensor]:
         """A tensor and its cotangent. Copies of a value each get a term of its cotangent."""
         view = dataclasses.replace(
             view, batch_mesh=batch, row_mesh=rows, column_mesh=columns, runs=runs
@@ -130,7 +137,7 @@ def _runs(site: Matmul, *meshes: Sequence[Sequence[str]]) -> tuple[tuple[str, in
             suffix = {axis: math.prod(shape[i] for i in axes[n:]) for n, axis in enumerate(axes)}
             own = reversed([item for item in splits.items() if item[1].axis in axes])
             runs = {key: suffix[at.axis] // at.repeats for key, at in own}
-            known = {key: run for key, run in runs.items() if key in names} | known  # pyright: ignore
+            known = {str(key): run for key, run in runs.items() if key in names} | known
             possible = {suffix[axis] for axis in axes if shape[axis] != 1}
             possible |= {run for key, run in runs.items() if not isinstance(key, str)}
             if names and len(possible) > 1:
@@ -158,4 +165,4 @@ def _unchecked_axes(site: Matmul) -> frozenset[str]:
     """Those of `shard_map(check_vma=False)`, where every value counts as varying."""
     around = () if compat.tracks_varying_axes() else compat.manual_axes()
     maps = (f.eqn for f in site.scope.within(Control.SHARDS) if not f.eqn.params["check_vma"])
-    return frozenset(around).union(*map(walker.shard_axes, maps))
+    return frozenset(around).union(*map(containers.shard_axes, maps))

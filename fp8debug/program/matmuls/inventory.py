@@ -2,23 +2,24 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fp8debug import compat
 from fp8debug.compat import Jaxpr
 from fp8debug.config.kernels import Kernel
+from fp8debug.program.ir.containers import BACKWARD_PASS, Control, Path
 from fp8debug.program.ir.expressions import Expression, Expressions
 from fp8debug.program.ir.flow import Scope
 from fp8debug.program.ir.graph import Graph
-from fp8debug.program.ir.walker import BACKWARD_PASS, Control, Path
 from fp8debug.program.matmuls import finder, pairing, reasons
 from fp8debug.program.matmuls.audit import Audit, audit_of
 from fp8debug.program.matmuls.gemm import Gemm
 from fp8debug.program.matmuls.geometry import FORWARD
-from fp8debug.program.matmuls.leaves import Parameters
 from fp8debug.program.matmuls.matmul import Matmul
 from fp8debug.program.matmuls.pairing import Reading
+from fp8debug.program.matmuls.parameters import Parameters
 from fp8debug.program.matmuls.reasons import Reason
 from fp8debug.program.matmuls.splits import SplitAxes
 
@@ -32,7 +33,7 @@ class BackwardPass:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Inventory:
+class Matmuls:
     gemms: Sequence[Gemm]  # in the program's order, those of sites that are skipped included
     others: Sequence[Matmul]  # what cannot be read, and backward matmuls that have no site
     expressions: Expressions
@@ -45,7 +46,7 @@ class Inventory:
         attention: bool = False,
         kernels: Sequence[Kernel] = (),
         backward: BackwardPass | None = None,
-    ) -> "Inventory":
+    ) -> "Matmuls":
         expressions = Expressions()
         found = _matmuls(jaxpr, backward, finder.Finder(parameters, expressions, kernels))
         found = _without_zero_tangents(found, jaxpr, expressions)
@@ -75,7 +76,19 @@ class Inventory:
     def sites(self) -> list[Gemm]:
         return [gemm for gemm in self.forward if not gemm.site.reason]
 
-    def skipping(self, reason_for: Mapping[Matmul, Reason]) -> "Inventory":
+    @functools.cached_property
+    def of_weights(self) -> dict[Path, Gemm]:
+        """The GEMMs that a weight reaches, in either direction, watchable or not."""
+        named = (gemm for gemm in self.gemms if gemm.site.weight and not gemm.site.is_attention)
+        return {gemm.path: gemm for gemm in named if gemm.site.reason is not reasons.NOT_A_GEMM}
+
+    @property
+    def layers(self) -> list[str]:
+        """The names of those."""
+        gemms = self.of_weights.values()
+        return list(dict.fromkeys(gemm.layer(i) for gemm in gemms for i in gemm.iterations()))
+
+    def skipping(self, reason_for: Mapping[Matmul, Reason]) -> "Matmuls":
         """Without the forward GEMMs of these sites, and any of the backward pass."""
         sites = (
             replace(g.site, reason=reason_for.get(g.site, g.site.reason)) for g in self.forward
@@ -209,7 +222,7 @@ def _forward_inputs(
     site, held = gemm.site, expressions.in_reach(gemm.path)
     relatives = [g for g in reversed(family) if {*site.scope.code} <= {*g.matmul.scope.code}]
     gradient = gemm.matmul.operand(gemm.sides["gradient"])
-    is_alike = gradient.aval.shape == site.eqn.outvars[0].aval.shape  # pyright: ignore
+    is_alike = gradient.aval.shape == site.eqn.outvars[0].aval.shape
     if gemm.is_kernel or gemm not in relatives or not is_alike:
         return ()
     inputs = []

@@ -1,15 +1,15 @@
 """Matmuls that are kernels or foreign calls. They are watched and quantized at their boundary."""
 
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 from jax import lax
 
 from fp8debug import compat
-from fp8debug.compat import Eqn, Jaxpr
+from fp8debug.compat import Eqn
 from fp8debug.config.kernels import Kernel, fits
+from fp8debug.program.ir import containers
 from fp8debug.program.ir.primitives import Nature, nature_of
 from fp8debug.program.matmuls import te_gemms
 from fp8debug.program.matmuls.forms import EXPERT, FORMS, Form
@@ -36,17 +36,9 @@ def called(eqn: Eqn) -> str:
     return eqn.params.get("target_name") or compat.kernel_name(eqn) or eqn.primitive.name
 
 
-def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
-    """Those of a jaxpr at any depth."""
-    for eqn in jaxpr.jaxpr.eqns:
-        yield eqn
-        for inner in compat.inner_jaxprs(eqn):
-            yield from equations(inner)
-
-
 def _declared(eqn: Eqn, kernels: Sequence[Kernel]) -> Form:
     shapes = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
-    result = eqn.outvars[0].aval.shape  # pyright: ignore
+    result = eqn.outvars[0].aval.shape
     for kernel in kernels:
         if max(kernel.operands) < len(shapes) and fits(
             kernel.labels, [*(shapes[i] for i in kernel.operands), result]
@@ -69,16 +61,16 @@ def _megablox(eqn: Eqn) -> Form | None:
     files = compat.file_of(kernel), *(file for file, *_ in compat.frames_of(eqn)[:3])
     if not any(f"{os.sep}megablox{os.sep}" in file for file in files) or len(eqn.invars) != 7:
         return None
-    right, result = (atom.aval.shape for atom in (eqn.invars[6], eqn.outvars[0]))  # pyright: ignore
+    right, result = (atom.aval.shape for atom in (eqn.invars[6], eqn.outvars[0]))
     if len(result) == 3:
         labels, experts = (tuple("mk"), tuple("mn"), (EXPERT, "k", "n")), result[0]
     else:
-        dot = next(e for e in equations(kernel) if e.primitive.name == "dot_general")
+        dot = next(e for e in containers.equations(kernel) if e.primitive.name == "dot_general")
         is_transposed = tuple(dot.params["dimension_numbers"][0][1]) == (1,)
         weight = (EXPERT, "n", "k") if is_transposed else (EXPERT, "k", "n")
         labels, experts = (tuple("mk"), weight, tuple("mn")), right[0]
 
-    def offsets(inputs: Sequence[Any]) -> jax.Array:
+    def offsets(inputs: Sequence[jax.Array]) -> jax.Array:
         return lax.dynamic_slice_in_dim(inputs[1], inputs[4][0], experts + 1)
 
     return _if_it_fits(eqn, Form(labels, (5, 6), offsets, is_opaque=True))
@@ -86,5 +78,5 @@ def _megablox(eqn: Eqn) -> Form | None:
 
 def _if_it_fits(eqn: Eqn, form: Form) -> Form | None:
     """Another version of a library, or operands packed in pairs, must not be misread."""
-    atoms: list[Any] = [*(eqn.invars[i] for i in form.operands), eqn.outvars[0]]
+    atoms = [*(eqn.invars[i] for i in form.operands), eqn.outvars[0]]
     return form if fits(form.labels, [atom.aval.shape for atom in atoms]) else None

@@ -10,10 +10,10 @@ import numpy as np
 
 from fp8debug.compat import Eqn
 from fp8debug.names import LayerId
-from fp8debug.program.ir import source, walker
+from fp8debug.program.ir import containers, source
+from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.expressions import Expression
 from fp8debug.program.ir.flow import Scope
-from fp8debug.program.ir.walker import Control, Path
 from fp8debug.program.matmuls.forms import Convolution, Form, Views
 from fp8debug.program.matmuls.origins import Origin, Weight
 from fp8debug.program.matmuls.reasons import Reason
@@ -80,7 +80,9 @@ class Matmul:
         def loop(path: Path, eqn: Eqn) -> Loop:
             if "length" in eqn.params:
                 return Loop(path, eqn.params["length"])
-            mesh = tuple((axis, eqn.params["mesh"].shape[axis]) for axis in walker.shard_axes(eqn))
+            mesh = tuple(
+                (axis, eqn.params["mesh"].shape[axis]) for axis in containers.shard_axes(eqn)
+            )
             return Loop(path, math.prod(size for _, size in mesh), mesh)
 
         return tuple(loop(f.path, f.eqn) for f in self.scope.within(Control.SCAN, Control.SHARDS))
@@ -154,5 +156,5 @@ def flops_of(eqn: Eqn, form: Form, side: int, inputs: Sequence[Expression]) -> i
         return 0
     second = inputs[form.operands[side if form.views(side) else 1 - side]]
     taps, _, depth = views.second.shape(second.aval.shape)
-    size = math.prod(eqn.outvars[0].aval.shape)  # pyright: ignore
+    size = math.prod(eqn.outvars[0].aval.shape)
     return 2 * size * depth * (taps if isinstance(form, Convolution) else 1)

@@ -9,17 +9,15 @@ import enum
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
-
-import jax.numpy as jnp
 
 from fp8debug.compat import Eqn
-from fp8debug.program.casts import te_casts
+from fp8debug.program.ir import te_casts
+from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.dtypes import is_float, is_narrow
 from fp8debug.program.ir.expressions import Expression
 from fp8debug.program.ir.flow import Scope
 from fp8debug.program.ir.primitives import SAME_NUMBERS, Nature, mesh_axes, nature_of
-from fp8debug.program.ir.walker import Path
-from fp8debug.program.matmuls import leaves, stacks
+from fp8debug.program.matmuls import parameters, stacks
 from fp8debug.program.matmuls.stacks import Axes, Axis, Level
 
 
@@ -45,7 +43,7 @@ class Weight:
 
     @property
     def name(self) -> str:
-        return leaves.fused_name(self.names)
+        return parameters.fused_name(self.names)
 
     @property
     def is_one_matrix(self) -> bool:
@@ -81,14 +79,6 @@ class Origin:
     # For the result of a branch: the number of its predicate, and its origin in each case.
     predicate: int | None = None
     cases: tuple["Origin", ...] = ()
-
-
-def is_narrow(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.number) and jnp.dtype(dtype).itemsize == 1
-
-
-def is_narrow_float(dtype: Any) -> bool:
-    return is_narrow(dtype) and jnp.issubdtype(dtype, jnp.floating)
 
 
 def join(origins: Sequence[Origin]) -> Origin:
@@ -169,7 +159,7 @@ def _quantized(eqn: Eqn, position: int, inputs: Sequence[Origin]) -> Origin:
 
 
 def _data(
-    eqn: Eqn, origin: Origin, inputs: Sequence[Origin], shape: Any, weight: Weight | None
+    eqn: Eqn, origin: Origin, inputs: Sequence[Origin], shape: Sequence[int], weight: Weight | None
 ) -> Data:
     if origin.weight and not weight:
         return Data.ARRAY  # rows of a table
@@ -198,7 +188,7 @@ def _weight(
     shapes = [operand.aval.shape for operand in operands]
     main = next(i for i, o in enumerate(inputs) if o.weight and o.weight.names == weight.names)
     if main:
-        after = eqn.outvars[position].aval.shape  # pyright: ignore
+        after = eqn.outvars[position].aval.shape
         return replace(weight, axes=stacks.unchanged(weight.axes, shapes[main], after))
     if name == "broadcast_in_dim" and len(eqn.params["shape"]) > len(shapes[0]) >= 2:
         weight = replace(weight, is_spread=True)
@@ -208,7 +198,7 @@ def _weight(
 def _moved(eqn: Eqn, weight: Weight, operands: Sequence[Expression], position: int) -> Weight:
     """Takes the leading axis off where one matrix is left of it, as in `w[3]` or `for m in w`."""
     name, before = eqn.primitive.name, operands[0].aval.shape
-    after = eqn.outvars[position].aval.shape  # pyright: ignore
+    after = eqn.outvars[position].aval.shape
     moved = replace(weight, axes=stacks.moved(eqn, weight.axes, operands, position))
     if len(before) < 3 or (leading := weight.axes[0]).leaf is None:
         return moved
@@ -246,7 +236,7 @@ def _modulated(eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expression
     if origin.is_update and nature_of(eqn) is Nature.ADD:
         return replace(weight, changes=True) if array.aval.shape == matrix.aval.shape else None
     if eqn.primitive.name == "dot_general":  # an einsum that contracts nothing
-        is_scale = array.extent < matrix.extent == math.prod(eqn.outvars[0].aval.shape)  # pyright: ignore
+        is_scale = array.extent < matrix.extent == math.prod(eqn.outvars[0].aval.shape)
         return replace(weight, axes=(), changes=True, is_spread=True) if is_scale else None
     if nature_of(eqn) is not Nature.SCALE:
         return None
@@ -256,7 +246,9 @@ def _modulated(eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expression
     return replace(weight, changes=True, is_spread=True) if is_scale or is_mask else None
 
 
-def _mixed_with(inputs: Sequence[Origin], operands: Sequence[Expression], shape: Any) -> str:
+def _mixed_with(
+    inputs: Sequence[Origin], operands: Sequence[Expression], shape: Sequence[int]
+) -> str:
     for origin, operand in zip(inputs, operands, strict=True):
         name = origin.weight.name if origin.weight and origin.weight.rank >= 2 else ""
         if (name or origin.mixed_with) and operand.extent == math.prod(shape):
@@ -277,7 +269,7 @@ def _concatenated(eqn: Eqn, inputs: Sequence[Origin]) -> Weight:
         axes = (*first.axes[: eqn.params["axis"]], Axis(0, range(len(inputs))))
         axes += first.axes[eqn.params["axis"] :]
     elif len(names) > 1:
-        size, dimension = eqn.outvars[0].aval.shape, eqn.params["dimension"]  # pyright: ignore
+        size, dimension = eqn.outvars[0].aval.shape, eqn.params["dimension"]
         fused = Axis(first.axes[dimension].leaf or 0, range(size[dimension]))
         axes = (*axes[:dimension], fused, *axes[dimension + 1 :])
     return replace(
@@ -327,12 +319,10 @@ def _addends(eqn: Eqn, inputs: Sequence[Origin]) -> frozenset[tuple[Path, frozen
 def _is_rounded(eqn: Eqn, inputs: Sequence[Origin], operands: Sequence[Expression]) -> bool:
     if not eqn.outvars or not operands:
         return False
-    before, after = (
-        getattr(aval, "dtype", bool) for aval in (operands[0].aval, eqn.outvars[0].aval)
-    )
+    before, after = operands[0].aval, eqn.outvars[0].aval
     if eqn.primitive.name == "reduce_precision" and eqn.params["mantissa_bits"] < 7:
         return True
-    if is_narrow_float(after) or (is_narrow(after) and jnp.issubdtype(before, jnp.floating)):
+    if is_narrow(after) and (is_float(after) or is_float(before)):
         return True
     keeps = (Nature.TAG, Nature.CAST, Nature.LAYOUT, Nature.MOVE, Nature.SCATTER, Nature.SCALE)
     if nature_of(eqn) not in (*keeps, Nature.ADD, Nature.GATHER_SHARDS, Nature.EXCHANGE_SHARDS):
@@ -356,7 +346,7 @@ def _is_codes(
     is_stored = bool(origin.weight and origin.weight.is_stored_narrow)
     if not (origin.is_rounded or is_stored) or may_scale or not eqn.outvars:
         return False
-    if is_narrow(getattr(eqn.outvars[0].aval, "dtype", bool)):
+    if is_narrow(eqn.outvars[0].aval):
         return True
     largest = max(x.extent for x in operands)
     pairs = [*zip(inputs, operands, strict=True)][: 1 if eqn.primitive.name == "gather" else None]

@@ -6,10 +6,10 @@ evidence fits several sites, the matmul gets none.
 
 import collections
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.expressions import Expression
-from fp8debug.program.ir.walker import Control, Path
 from fp8debug.program.matmuls.forms import Convolution
 from fp8debug.program.matmuls.matmul import Matmul
 from fp8debug.program.matmuls.origins import Weight
@@ -148,13 +148,13 @@ def fits(matmul: Matmul, reading: Reading) -> bool:
 
 
 def _result(matmul: Matmul) -> tuple[int, ...]:
-    return matmul.eqn.outvars[0].aval.shape  # pyright: ignore
+    return matmul.eqn.outvars[0].aval.shape
 
 
 def _contracts_alike(matmul: Matmul, reading: Reading) -> bool:
     """Whether both are known to contract the same axes of the leaf, and to keep another."""
 
-    def axes(matmul: Matmul, side: int) -> tuple[set[Any], set[Any]] | None:
+    def axes(matmul: Matmul, side: int) -> tuple[set[int | None], set[int | None]] | None:
         weight: Weight | None = matmul.origins[side].weight
         views = matmul.form and matmul.form.views(side)
         if not weight or not views:

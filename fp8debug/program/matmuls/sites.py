@@ -11,7 +11,7 @@ import numpy as np
 from fp8debug.display import Displayed, Parts, Table
 from fp8debug.messages import plural, printable, typed
 from fp8debug.program.matmuls import reasons
-from fp8debug.program.matmuls.inventory import Inventory
+from fp8debug.program.matmuls.inventory import Matmuls
 from fp8debug.program.matmuls.matmul import Matmul
 
 Warn = Callable[[str], None]
@@ -86,20 +86,20 @@ class Sites(Displayed, Sequence[Site]):
         yield f"coverage: {_percent(self.coverage)} of weight-matmul FLOPs"
 
 
-def describe(inventory: Inventory) -> Sites:
-    wgrads = [gemm for gemm in inventory.watchable if gemm.role == "wgrad"]
+def describe(found: Matmuls) -> Sites:
+    wgrads = [gemm for gemm in found.watchable if gemm.role == "wgrad"]
     # Under vmap, a backward pass gives each example a gradient of its own.
     apart = {g.site for g in wgrads if g.tensors["wgrad"].size > g.tensors["weight"].size}
     # A second derivative, as of a gradient penalty, makes one from several products.
     apart |= {site for site, n in collections.Counter(g.site for g in wgrads).items() if n > 1}
-    found = tuple(_site(gemm.site, gemm.site in apart) for gemm in inventory.sites)
-    return Sites(found, tuple(map(_skipped, _unwatched(inventory))), _coverage(inventory))
+    sites = tuple(_site(gemm.site, gemm.site in apart) for gemm in found.sites)
+    return Sites(sites, tuple(map(_skipped, _unwatched(found))), _coverage(found))
 
 
-def check(inventory: Inventory, warn: Warn, strict: bool = False) -> None:
+def check(found: Matmuls, warn: Warn, strict: bool = False) -> None:
     """Refuses a function that has no site, and sums up what goes unwatched."""
-    unwatched = _unwatched(inventory)
-    if not inventory.sites:
+    unwatched = _unwatched(found)
+    if not found.sites:
         raise ValueError(
             "Found no matmul of a weight. The parameters are looked for in argument params_argnum "
             "(the first, by default); pass closed-over ones as params=."
@@ -110,7 +110,7 @@ def check(inventory: Inventory, warn: Warn, strict: bool = False) -> None:
     gaps.sort(key=lambda matmul: -_flops(matmul))
     lines = [
         f"Not watching or quantizing {len(gaps)} {plural('matmul', len(gaps))}, which leaves "
-        f"{_percent(_coverage(inventory))} of weight-matmul FLOPs covered:",
+        f"{_percent(_coverage(found))} of weight-matmul FLOPs covered:",
         *(f"  {_skipped(matmul)}." for matmul in gaps[:_LISTED]),
         *[f"  fd.sites lists the other {len(gaps) - _LISTED}."] * (len(gaps) > _LISTED),
     ]
@@ -124,8 +124,8 @@ def _percent(share: float) -> str:
     return f"{math.floor(1000 * share) / 10:g}%"
 
 
-def _unwatched(inventory: Inventory) -> list[Matmul]:
-    matmuls = [*(gemm.site for gemm in inventory.forward), *inventory.others]
+def _unwatched(found: Matmuls) -> list[Matmul]:
+    matmuls = [*(gemm.site for gemm in found.forward), *found.others]
     listed = (m for m in matmuls if m.reason and m.reason is not reasons.NOT_A_GEMM)
     return sorted(listed, key=lambda matmul: matmul.path)
 
@@ -134,12 +134,12 @@ def _flops(matmul: Matmul) -> int:
     return matmul.flops * math.prod(loop.length for loop in matmul.loops)
 
 
-def _coverage(inventory: Inventory) -> float:
-    fates = [(gemm.matmul, gemm.site) for gemm in inventory.gemms]
-    fates += [(matmul, matmul) for matmul in inventory.others]
+def _coverage(found: Matmuls) -> float:
+    fates = [(gemm.matmul, gemm.site) for gemm in found.gemms]
+    fates += [(matmul, matmul) for matmul in found.others]
     watched = sum(_flops(m) for m, site in fates if not site.reason and not site.is_attention)
     missed = sum(_flops(m) for m, site in fates if site.reason and site.reason.is_gap)
-    return watched / (watched + missed) if watched + missed else float(bool(inventory.sites))
+    return watched / (watched + missed) if watched + missed else float(bool(found.sites))
 
 
 def _skipped(matmul: Matmul) -> Skipped:
@@ -158,10 +158,10 @@ def _site(matmul: Matmul, has_parts: bool) -> Site:
         primitive=matmul.eqn.primitive.name,
         activation_shape=x.shape,
         weight_shape=w.shape,
-        output_shape=y.shape,  # pyright: ignore
+        output_shape=y.shape,
         activation_dtype=x.dtype,
         weight_dtype=w.dtype,
-        output_dtype=y.dtype,  # pyright: ignore
+        output_dtype=y.dtype,
         flops=_flops(matmul) // max(len(matmul.layers), 1),
         wgrad_partial=matmul.is_repeated or is_picked or has_parts,
         source=matmul.source,

@@ -6,15 +6,16 @@ order, as a block that lies across them needs, one must know along which axis.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax import lax
 
 from fp8debug.compat import Eqn
-from fp8debug.program.ir import walker
+from fp8debug.program.ir import containers
+from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.flow import Flow, Frame, Scope
 from fp8debug.program.ir.primitives import Nature, nature_of
-from fp8debug.program.ir.walker import Control, Path
 from fp8debug.program.matmuls.forms import FORMS, Convolution
 from pallas_kernels.tile import is_symbolic
 
@@ -36,7 +37,7 @@ class SplitAxes(Flow[Splits]):
     def __init__(self) -> None:
         self.operands: dict[Path, list[Splits]] = {}
 
-    def constant(self, value: Any) -> Splits:
+    def constant(self, value: jax.Array) -> Splits:
         return {}
 
     def either(self, facts: Sequence[Splits], scope: Scope, inputs: list[Splits]) -> Splits:
@@ -47,7 +48,7 @@ class SplitAxes(Flow[Splits]):
 
     def enter(self, fact: Splits, frame: Frame, position: int, inputs: list[Splits]) -> Splits:
         if frame.control is Control.SHARDS:
-            manual, spec = walker.shard_axes(frame.eqn), frame.eqn.params["in_specs"][position]
+            manual, spec = containers.shard_axes(frame.eqn), frame.eqn.params["in_specs"][position]
             named = ((name, axis) for axis, e in enumerate(spec) for name in jax.tree.leaves(e))
             return {**fact, **{name: Edge(axis) for name, axis in named if name in manual}}
         if position in frame.body.stacked:
@@ -56,7 +57,7 @@ class SplitAxes(Flow[Splits]):
 
     def leave(self, fact: Splits, frame: Frame, position: int) -> Splits:
         if frame.control is Control.SHARDS:
-            return _without(fact, walker.shard_axes(frame.eqn))
+            return _without(fact, containers.shard_axes(frame.eqn))
         is_stacked = frame.control is Control.SCAN and position >= len(frame.body.carry)
         return _moved(fact, lambda at: at._replace(axis=at.axis + is_stacked))
 
@@ -67,7 +68,7 @@ class SplitAxes(Flow[Splits]):
 
         def of(result: _Shape) -> Splits:
             if eqn.primitive.name == "reshape" and not eqn.params["dimensions"]:
-                return _reshaped(inputs[0], eqn.invars[0].aval.shape, result)  # pyright: ignore
+                return _reshaped(inputs[0], eqn.invars[0].aval.shape, result)
             moved = [_followed(x, _moves(eqn, i, result)) for i, x in enumerate(inputs) if x]
             return _after_collective(eqn, _united(moved))
 
@@ -115,14 +116,14 @@ def _without(splits: Splits, names: Sequence[str]) -> Splits:
 def _moves(eqn: Eqn, operand: int, after: _Shape) -> Mapping[int, int]:
     """Which axis of the result each of an operand's becomes."""
     name, params = eqn.primitive.name, eqn.params
-    before: _Shape = eqn.invars[operand].aval.shape  # pyright: ignore
+    before: _Shape = eqn.invars[operand].aval.shape
     if name == "transpose":
         return {old: new for new, old in enumerate(params["permutation"])}
     if name == "broadcast_in_dim":
         return dict(enumerate(params["broadcast_dimensions"]))
     if name in FORMS and (form := FORMS[name](eqn)) and operand in form.operands:
         if isinstance(form, Convolution):  # An image keeps its batch, and a kernel gives channels.
-            return {form.labels[operand][0]: form.labels[2][operand]}  # pyright: ignore
+            return {own: result for result, own in form.kept(operand).items()}
         own, result = form.labels[form.operands.index(operand)], form.labels[2]
         return {axis: result.index(label) for axis, label in enumerate(own) if label in result}
     if name == "gather":
@@ -135,7 +136,9 @@ def _moves(eqn: Eqn, operand: int, after: _Shape) -> Mapping[int, int]:
     return {}
 
 
-def _gathered(numbers: Any, operand: int, rank: int, result_rank: int) -> Mapping[int, int]:
+def _gathered(
+    numbers: lax.GatherDimensionNumbers, operand: int, rank: int, result_rank: int
+) -> Mapping[int, int]:
     if operand:  # The indices, whose last axis holds one index.
         return dict(enumerate(i for i in range(result_rank) if i not in numbers.offset_dims))
     gone = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
@@ -144,7 +147,7 @@ def _gathered(numbers: Any, operand: int, rank: int, result_rank: int) -> Mappin
 
 def _after_collective(eqn: Eqn, splits: Splits) -> Splits:
     params = eqn.params
-    names: list[Any] = jax.tree.leaves(params.get("axis_name", params.get("axes", ())))
+    names = jax.tree.leaves(params.get("axis_name", params.get("axes", ())))
     if (axis := params.get("scatter_dimension", params.get("split_axis"))) is not None:
         return {**_without(splits, names), **dict.fromkeys(names, Edge(axis))}
     whole = (Nature.GATHER_SHARDS, Nature.SUM_SHARDS, Nature.EXTREME_SHARDS)

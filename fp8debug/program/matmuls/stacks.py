@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fp8debug.compat import Eqn
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.expressions import Expression
 from fp8debug.program.ir.primitives import Nature, mesh_axes, nature_of
-from fp8debug.program.ir.walker import Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ def whole(shape: Sequence[int]) -> Axes:
 def moved(eqn: Eqn, axes: Axes, operands: Sequence[Expression], output: int) -> Axes:
     """The axes of one output of an equation whose first operand has these."""
     name, params = eqn.primitive.name, eqn.params
-    before, after = operands[0].aval.shape, eqn.outvars[output].aval.shape  # pyright: ignore
+    before, after = operands[0].aval.shape, eqn.outvars[output].aval.shape
     if name == "transpose":
         return tuple(axes[i] for i in params["permutation"])
     if name == "broadcast_in_dim":
@@ -147,7 +147,7 @@ def _cuts(eqn: Eqn, operands: Sequence[Expression], output: int) -> dict[int, sl
 def _gathered(eqn: Eqn, axes: Axes, operands: Sequence[Expression]) -> Axes:
     """Knows `w[ids]`, for a list of ids or a single one."""
     numbers, before = eqn.params["dimension_numbers"], operands[0].aval.shape
-    after = eqn.outvars[0].aval.shape  # pyright: ignore
+    after = eqn.outvars[0].aval.shape
     sliced = [i for i in range(len(before)) if i not in numbers.collapsed_slice_dims]
     sliced = [i for i in sliced if i not in numbers.operand_batching_dims]
     source = dict(zip(numbers.offset_dims, sliced, strict=True))

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from fp8debug.compat import Eqn
-from fp8debug.program.casts import te_casts
+from fp8debug.program.casts.cast_scales import spread
+from fp8debug.program.ir import te_casts
 from fp8debug.program.ir.expressions import Expression
-from fp8debug.program.matmuls.forms import EXPERT, Form, dot_labels, spread
+from fp8debug.program.matmuls.forms import EXPERT, Form, dot_labels
 
 _OPERANDS, _SCALES, _ALPHA = (0, 2), (1, 3), 5
 _NVFP4_RANGE = 6 * 448  # the largest code times the largest scale of a block
@@ -22,9 +23,9 @@ def dense(eqn: Eqn) -> Form:
     """The result is as `dot_general`'s, with any bias added."""
     contracted = []
     for position, axes in zip(_OPERANDS, eqn.params["contracting_dims"], strict=True):
-        rank = eqn.invars[position].aval.ndim  # pyright: ignore
+        rank = eqn.invars[position].aval.ndim
         contracted.append([axis % rank for axis in jax.tree.leaves(axes)])
-    labels = dot_labels(eqn, (contracted, ((), ())), _OPERANDS)
+    labels = dot_labels(eqn, ((contracted[0], contracted[1]), ((), ())), _OPERANDS)
     return Form(labels, _OPERANDS, is_opaque=True, scales=_SCALES, unpack=_with_tensor_scales)
 
 
@@ -52,8 +53,8 @@ def _unknown(scales: Expression) -> Expression:
 def grouped(eqn: Eqn) -> Form | None:
     """Quantized operands come flat, and their shapes follow from the result's."""
     left, rows, result = (a.aval for a in (eqn.invars[0], eqn.invars[_ROWS], eqn.outvars[0]))
-    size, experts, shape = left.size, rows.size, result.shape  # pyright: ignore
-    is_wgrad = bool(eqn.invars[_ROWS + 2].aval.size)  # pyright: ignore
+    size, experts, shape = left.size, rows.size, result.shape
+    is_wgrad = bool(eqn.invars[_ROWS + 2].aval.size)
     if not experts or not math.prod(shape) or len(shape) != 2 + is_wgrad:
         return None
     if is_wgrad:
@@ -65,7 +66,7 @@ def grouped(eqn: Eqn) -> Form | None:
         sizes = {"m": shape[0], "k": size // shape[0], "n": shape[1], EXPERT: experts}
 
     shapes = [tuple(sizes[label] for label in own) for own in labels[:2]]
-    given = (eqn.invars[i].aval.shape for i in _OPERANDS)  # pyright: ignore
+    given = (eqn.invars[i].aval.shape for i in _OPERANDS)
     if any(
         own not in (whole, (math.prod(whole),)) for own, whole in zip(given, shapes, strict=True)
     ):

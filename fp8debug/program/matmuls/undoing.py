@@ -25,13 +25,13 @@ from fp8debug.program.casts.cast_scales import (
     monomial,
     size,
     sources,
+    spread,
     terms,
     terms_of,
 )
-from fp8debug.program.casts.recognizer import OwnCast, laid_out
+from fp8debug.program.casts.operands import OwnCast, laid_out
 from fp8debug.program.ir.expressions import Expression, Expressions
 from fp8debug.program.ir.primitives import Nature, named
-from fp8debug.program.matmuls.forms import spread
 from fp8debug.program.matmuls.matmul import Matmul
 
 _SUMS = named(Nature.SUM, Nature.SUM_SHARDS) | {"add"}
@@ -262,7 +262,7 @@ def _from_result(
         return _multiplier(step, scale, _one)
     if layout is None:
         return None
-    kept, result = matmul.form.kept(side), matmul.eqn.outvars[0].aval.shape  # pyright: ignore
+    kept, result = matmul.form.kept(side), matmul.eqn.outvars[0].aval.shape
     others = {axis for axis, length in enumerate(result) if axis not in kept and length > 1}
     for move in reversed(layout):
         others = _moved(others, move)

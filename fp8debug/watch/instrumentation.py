@@ -1,4 +1,4 @@
-"""A program together with what a config does to it. Every public transform builds on this."""
+"""What a config does to a program's GEMMs, as a rule. Every public transform builds on this."""
 
 import collections
 import dataclasses
@@ -6,7 +6,7 @@ import functools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +14,19 @@ import numpy as np
 from jax import lax
 
 from fp8debug import compat
-from fp8debug.compat import Jaxpr
+from fp8debug.compat import Arrays
 from fp8debug.config.rules import Config
 from fp8debug.messages import plural
 from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
-from fp8debug.program.ir.expressions import Known
-from fp8debug.program.ir.walker import BACKWARD_PASS, Path
+from fp8debug.program.call import Call
+from fp8debug.program.ir.containers import BACKWARD_PASS, Path
+from fp8debug.program.ir.dtypes import varying
 from fp8debug.program.matmuls import sites
 from fp8debug.program.matmuls.gemm import Gemm
-from fp8debug.program.matmuls.inventory import Inventory
+from fp8debug.program.matmuls.inventory import Matmuls
 from fp8debug.program.matmuls.sites import Warn
-from fp8debug.program.rewrite import Rewrite, varying
+from fp8debug.program.rewrite import Replacing, Step, rewrite
 from fp8debug.watch import scaling, stages
 from fp8debug.watch.scaling import Scaling
 from fp8debug.watch.snapshot import DISAGREE, Entry, Part, SnapshotLayout
@@ -35,6 +36,7 @@ from fp8debug.watch.treatment import Treated, Treatment, treat
 from pallas_kernels import floats
 from pallas_kernels.compat import usual_promotion
 
+T = TypeVar("T")
 # For each GEMM, an array for each of its tensors, with a leading axis for each loop.
 Measured = Mapping[Path, Words]
 
@@ -46,21 +48,21 @@ class Lane:
 
     words: Words
     scales: dict[str, jax.Array]  # the delayed ones
-    choice: Any  # which treatment this iteration has
-    position: Any  # a number for the iteration, which seeds its stochastic rounding
-    cure: Any  # the iteration's place among a treatment's cures
+    choice: np.ndarray | None  # which treatment this iteration has
+    position: np.ndarray | None  # a number for the iteration, which seeds its stochastic rounding
+    cure: np.ndarray | None  # the iteration's place among a treatment's cures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Watched:
-    inventory: Inventory
+class Instrumentation:
+    matmuls: Matmuls
     config: Config
     treated: Sequence[Treated]
 
     @classmethod
-    def of(cls, inventory: Inventory, config: Config, warn: Warn) -> "Watched":
-        sites.check(inventory, warn, config.strict)
-        watched = cls(inventory, config, treat(inventory.watchable, config, warn))
+    def of(cls, matmuls: Matmuls, config: Config, warn: Warn) -> "Instrumentation":
+        sites.check(matmuls, warn, config.strict)
+        watched = cls(matmuls, config, treat(matmuls.watchable, config, warn))
         if missing := [entry for entry in watched.layout.entries if entry.facts.unavailable]:
             first, others = missing[0], len(missing) - 1
             more = f", and statistics of {others} other {plural('tensor', others)}" * bool(others)
@@ -82,56 +84,43 @@ class Watched:
 
     @usual_promotion()
     def run(
-        self,
-        jaxpr: Jaxpr,
-        inputs: Sequence[Any],
-        step: jax.Array | None,
-        gates: Gates,
-        state: Scaling | None = None,
-        at: Path = (),
-    ) -> tuple[list[Any], Measured]:
-        """The outputs and the words of the inventory's jaxpr at this path, or of its start."""
+        self, call: Call, step: jax.Array | None, gates: Gates, state: Scaling | None = None
+    ) -> tuple[Arrays, Measured]:
+        """The outputs and the words of the program, or of a part of it."""
         is_logged = any(gate is not False for gate in gates.values())
 
         def is_active(treatment: Treatment) -> bool:
             probes = (probe for probe in treatment.measuring.probes if is_logged or not probe.logs)
             return bool(treatment.quantizing.methods) or any(probes)
 
-        own = self.of_pass(at)
+        own = self.of_pass(call.at)
         active = {each.gemm.path: each for each in own if any(map(is_active, each.treatments))}
         lanes = {path: _lane(each, state, step) for path, each in active.items()}
         traced = None if step is None else jnp.asarray(step)
 
-        def replace(
-            path: Path, inputs: list[Any], lane: Lane, known: Known
-        ) -> tuple[list[Any], Lane]:
-            each = active[path]
+        def replace(at: Step[Lane], inputs: Arrays) -> Arrays:
+            each = active[at.path]
 
-            def under(
-                treatment: Treatment, inputs: list[Any], lane: Lane
-            ) -> tuple[list[Any], Lane]:
-                given = _here((traced, dict(enumerate(gates.values())), lane))
-                now = dict(zip(gates, given[1].values(), strict=True))
-                seed = _seed(treatment, given[2].position, given[0], each.gemm, inputs)
-                state = State(given[0], now, seed, given[2].scales, given[2].words, given[2].cure)
-                product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, known))
-                return product.outputs, dataclasses.replace(
-                    lane, words=_like(product.words, lane.words)
-                )
+            def under(treatment: Treatment, inputs: Arrays, lane: Lane) -> tuple[Arrays, Lane]:
+                step, opened, own = _here((traced, list(gates.values()), lane))
+                seed = _seed(treatment, own.position, step, each.gemm, inputs)
+                now = dict(zip(gates, opened, strict=True))
+                state = State(step, now, seed, own.scales, own.words, own.cure)
+                product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, at.known))
+                words = _like(product.words, lane.words)
+                return product.outputs, dataclasses.replace(lane, words=words)
 
             branches = [functools.partial(under, treatment) for treatment in each.treatments]
-            return (
-                lax.switch(lane.choice, branches, inputs, lane)
-                if branches[1:]
-                else branches[0](inputs, lane)
-            )
+            chosen = functools.partial(lax.switch, at.lane.choice, branches)
+            outputs, at.lane = (chosen if branches[1:] else branches[0])(inputs, at.lane)
+            return outputs
 
         gemms = [each.gemm for each in active.values()]
         looks_back = any(
             g.audit or g.forward_inputs or (g.site.weight and g.site.weight.picks) for g in gemms
         )
-        rewrite = Rewrite(replace, self.inventory.expressions if looks_back else None)
-        outputs, lanes = rewrite.run(jaxpr, inputs, lanes, at)
+        rule = Replacing(replace, active, self.matmuls.expressions if looks_back else None)
+        outputs, lanes = rewrite(call, rule, lanes)
         return outputs, {path: lane.words for path, lane in lanes.items()}
 
     def completed(self, measured: Measured) -> Measured:
@@ -194,8 +183,8 @@ class Watched:
             entries, start + len(extents), extents, self._context(), bool(compat.manual_axes())
         )
 
-    def _context(self) -> dict[str, Any]:
-        found = sites.describe(self.inventory)
+    def _context(self) -> dict[str, object]:
+        found = sites.describe(self.matmuls)
         described = [dataclasses.asdict(site) for site in found]
         return {
             "config": repr(self.config),
@@ -205,10 +194,12 @@ class Watched:
         }
 
 
-def _of_all_shards(axes: tuple[str, ...], path: Any, words: jax.Array) -> jax.Array:
+def _of_all_shards(
+    axes: tuple[str, ...], path: jax.tree_util.KeyPath, words: jax.Array
+) -> jax.Array:
     """`pmap` is taken to copy the weights. If they differ, the host is told that it did not."""
     largest = lax.pmax(words, axes)
-    if path[-1].key != "weight" or not compat.pmap_axes():
+    if path[-1] != jax.tree_util.DictKey("weight") or not compat.pmap_axes():
         return largest
     return jnp.where((largest == lax.pmin(words, axes)).all(), largest, DISAGREE)
 
@@ -225,11 +216,11 @@ def _lane(each: Treated, state: Scaling | None, step: jax.Array | None) -> Lane:
     return Lane(varying(_blank(each)), scales, choice, _positions(each), cure)
 
 
-def _here(tree: Any) -> Any:
+def _here(tree: T) -> T:
     """Small arrays from outside, typed for the current mesh, whose axes `auto_axes` may change."""
     mesh = jax.sharding.get_abstract_mesh()
 
-    def retyped(x: Any) -> Any:
+    def retyped(x: jax.Array) -> jax.Array:
         own = jax.typeof(x).sharding.mesh
         is_foreign = not (own.empty or mesh.empty or own == mesh or mesh.manual_axes)
         return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P())) if is_foreign else x
@@ -269,14 +260,18 @@ def _positions(each: Treated) -> np.ndarray | None:
 
 
 def _seed(
-    treatment: Treatment, position: Any, step: Any, gemm: Gemm, inputs: Sequence[Any]
+    treatment: Treatment,
+    position: np.ndarray | None,
+    step: jax.Array | None,
+    gemm: Gemm,
+    inputs: Arrays,
 ) -> jax.Array | None:
     """Only a gradient is rounded at random. Without a step, its own values tell calls apart."""
     if not treatment.is_stochastic or "gradient" not in gemm.sides:
         return None
     own = np.uint32(treatment.seed * 0x9E3779B1 % 2**32).view(np.int32)
-    call: Any = _digest(gemm, gemm.operands(inputs)["gradient"]) if step is None else low_bits(step)
-    return floats.mix(floats.mix(jnp.asarray(position) + own) + call)
+    call = _digest(gemm, gemm.operands(inputs)["gradient"]) if step is None else low_bits(step)
+    return floats.mix(floats.mix(jnp.asarray(position) + own) + jnp.asarray(call))
 
 
 def _digest(gemm: Gemm, gradient: jax.Array) -> jax.Array:

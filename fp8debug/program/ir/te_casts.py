@@ -26,7 +26,7 @@ ROWWISE, COLUMNWISE = 0, 1
 def shape_of(eqn: Eqn) -> tuple[int, ...]:
     """Of the tensor that is quantized."""
     atom = eqn.outvars[0] if eqn.primitive.name in FUSED else eqn.invars[0]
-    return atom.aval.shape  # pyright: ignore
+    return atom.aval.shape
 
 
 def is_copy(eqn: Eqn | None, position: int) -> bool:
@@ -34,7 +34,7 @@ def is_copy(eqn: Eqn | None, position: int) -> bool:
     if not eqn or eqn.primitive.name not in CASTS or position > COLUMNWISE:
         return False
     aval = eqn.outvars[position].aval
-    return aval.dtype.itemsize == 1 and aval.size == math.prod(shape_of(eqn))  # pyright: ignore
+    return aval.dtype.itemsize == 1 and aval.size == math.prod(shape_of(eqn))
 
 
 def order_of(eqn: Eqn, position: int) -> tuple[int, ...]:

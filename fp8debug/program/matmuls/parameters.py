@@ -2,19 +2,20 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey
 
-from fp8debug.program.ir.tracing import Input, Program, is_array, is_nnx_object, is_nnx_variable
+from fp8debug.compat import Arrays, Jaxpr
+from fp8debug.program.ir.tracing import Input, Signature, is_array, is_nnx_object, is_nnx_variable
 from fp8debug.program.matmuls import batches
 
 Argnums = int | Sequence[int]
 # Boxes: an NNX variable's or nn.Partitioned's `value`, and qwix's `array.qvalue`.
-_BOXES = {"value", "array", "qvalue"}
+_BOXES = [GetAttrKey(name) for name in ("value", "array", "qvalue")]
 _MODELS, _OPTIMIZERS = {"params", "model"}, {"opt_state", "optimizer"}
 
 
@@ -27,37 +28,42 @@ class Leaf(NamedTuple):
 class Parameters:
     """The leaves of `params_argnum`, or of `params=`."""
 
-    by_input: dict[int, Leaf]
-    by_identity: dict[int, Leaf]  # for arrays that the function closes over
+    by_input: dict[int, Leaf] = dataclasses.field(default_factory=dict)
+    by_identity: dict[int, Leaf] = dataclasses.field(default_factory=dict)  # if closed over
     closed_over: frozenset[int] = frozenset()  # inputs that stand for other closed-over arrays
 
     @classmethod
-    def of(cls, program: Program, params_argnum: Argnums | None, params: Any) -> "Parameters":
+    def of(
+        cls,
+        jaxpr: Jaxpr,
+        arrays: Arrays,
+        signature: Signature,
+        params_argnum: Argnums | None,
+        params: object,
+    ) -> Self:
         names = jax.tree.leaves(params)
         if params is not None and not (names and all(isinstance(name, str) for name in names)):
             by_identity = {id(x): leaf for x, leaf in named_leaves(params) if is_array(x)}
-            given = ((i, by_identity.get(id(x))) for i, x in enumerate(program.inputs))
+            given = ((i, by_identity.get(id(x))) for i, x in enumerate(arrays))
             return cls({i: leaf for i, leaf in given if leaf}, by_identity)
-        if params_argnum == 0 and not names and program.layout[0]:
-            params_argnum = batches.weights_argnum(program.jaxpr, _places(program))
+        if params_argnum == 0 and not names and signature.args:
+            params_argnum = batches.weights_argnum(jaxpr, _places(signature, arrays))
         inputs: dict[int, Leaf] = {}
         for argnum in _argnums(params_argnum):
             taken = {leaf.name for leaf in inputs.values()}  # A teacher has its student's names.
-            for x, leaf in named_leaves(program.argument(argnum)):
+            for x, leaf in named_leaves(signature.argument(argnum)):
                 if isinstance(x, Input) and x.index not in inputs:
                     name = f"arg{argnum}/{leaf.name}" if leaf.name in taken else leaf.name
                     inputs[x.index] = leaf._replace(name=name)
-        return cls(_renamed(inputs, names) if names else inputs, {})
+        return cls(_renamed(inputs, names) if names else inputs)
 
 
-def _places(program: Program) -> dict[int, batches.Argument]:
+def _places(signature: Signature, arrays: Arrays) -> dict[int, batches.Argument]:
     """Of the inputs that are passed by position."""
-    names = itertools.chain(program.names, itertools.repeat(""))
+    names = itertools.chain(signature.names, itertools.repeat(""))
     return {
-        x.index: batches.Argument(
-            argnum, name + jax.tree_util.keystr(path), program.inputs[x.index].ndim
-        )
-        for argnum, (name, tree) in enumerate(zip(names, program.layout[0], strict=False))
+        x.index: batches.Argument(argnum, name + jax.tree_util.keystr(path), arrays[x.index].ndim)
+        for argnum, (name, tree) in enumerate(zip(names, signature.args, strict=False))
         for path, x in jax.tree.leaves_with_path(tree)
         if isinstance(x, Input)
     }
@@ -82,7 +88,7 @@ def _renamed(inputs: dict[int, Leaf], names: Sequence[str]) -> dict[int, Leaf]:
     }
 
 
-def named_leaves(tree: Any) -> list[tuple[Any, Leaf]]:
+def named_leaves(tree: object) -> list[tuple[object, Leaf]]:
     """A train state's leaves are named as its model's are, and its optimizer's are left out."""
     if is_nnx_object(tree):
         from flax import nnx
@@ -108,10 +114,10 @@ def named_leaves(tree: Any) -> list[tuple[Any, Leaf]]:
     ]
 
 
-def leaf_name(path: Sequence[Any]) -> str:
+def leaf_name(path: Sequence[Hashable]) -> str:
     """`params/mlp/up/kernel` becomes `mlp/up`."""
     keys = list(path)
-    while keys and isinstance(keys[-1], GetAttrKey) and keys[-1].name in _BOXES:
+    while keys and keys[-1] in _BOXES:
         keys.pop()
     parts = [jax.tree_util.keystr((key,), simple=True) for key in keys]
     if len(parts) > 1 and parts[0] == "params":
