@@ -4,7 +4,7 @@ Names load on first use, so that `fp8debug --version` and the pytest plugin do n
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fp8debug._api import *  # noqa: F403
 else:
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         # `from fp8debug import compat` asks here first, perhaps while the API is half imported.
         if name == "__all__" or not (name.startswith("_") or name in ("compat", "messages")):
             api = importlib.import_module("fp8debug._api")

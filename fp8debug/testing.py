@@ -10,12 +10,14 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 import fp8debug as fd
+from fp8debug.config.rules import Config, Rule
 from fp8debug.debug.accuracy.api import compiled_against_eager
 from fp8debug.display import as_text
 from fp8debug.files import stored
@@ -23,6 +25,7 @@ from fp8debug.files.stored import Location, locate
 from fp8debug.messages import check_name, nearest
 from fp8debug.names import LayerId
 from fp8debug.numerics.record import Record
+from fp8debug.program.call import Function
 from fp8debug.program.processes import from_each_process
 from fp8debug.runs.arguments import each_record
 
@@ -40,10 +43,12 @@ _FORMAT, _VERSION = "fp8debug-baseline", 1
 _SHOWN = 20
 _UPDATE = "run pytest with --fp8debug-update, or pass update=True"
 
+T = TypeVar("T")
+Baseline = dict[str, dict[str, np.ndarray]]  # by place, and then by statistic
 Tolerance = float | Mapping[str, float]
 
 
-def assert_healthy(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
+def assert_healthy(fn: Function, *args: object, **options: Any) -> None:
     """Asserts that `fd.diagnose` finds nothing wrong with a call.
 
     Args:
@@ -64,7 +69,7 @@ def assert_healthy(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
         raise AssertionError(str(findings))
 
 
-def assert_finite(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
+def assert_finite(fn: Function, *args: object, **options: Any) -> None:
     """Asserts that no output of a call holds a NaN or an Inf.
 
     Args:
@@ -81,7 +86,7 @@ def assert_finite(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
 
 
 def assert_fits(
-    fn: Callable[..., Any], *args: Any, dtype: Any = "float16", headroom: float = 1, **options: Any
+    fn: Function, *args: object, dtype: DTypeLike = "float16", headroom: float = 1, **options: Any
 ) -> None:
     """Asserts that every value of a call that matters would fit a dtype.
 
@@ -109,7 +114,7 @@ def assert_fits(
         )
 
 
-def assert_jit_agrees(fn: Callable[..., Any], *args: Any, **options: Any) -> None:
+def assert_jit_agrees(fn: Function, *args: object, **options: Any) -> None:
     """Asserts that a call gives the same results compiled as eager.
 
     Args:
@@ -242,7 +247,9 @@ class Recorder:
         """Keeps the records, as a sink."""
         self._records.extend(records)
 
-    def instrument(self, fn: Callable[..., Any], config: Any = None, **options: Any) -> Any:
+    def instrument(
+        self, fn: Callable[..., T], config: Config | Rule | None = None, **options: Any
+    ) -> Callable[..., T]:
         """Instruments a function, with this recorder as its sink.
 
         Args:
@@ -296,8 +303,10 @@ def _merged(records: Iterable[Record]) -> list[Record]:
     )
 
 
-def _narrowed(records: list[Record], layers: str, tensors: Any) -> list[Record]:
-    rule = fd.Watch(layers=layers)
+def _narrowed(
+    records: list[Record], layers: str, tensors: str | Sequence[str] | None
+) -> list[Record]:
+    rule = Rule(layers=layers)
     bare = lambda name: LayerId.parse(name).path
     chosen = [record for record in records if rule.selects([bare(record.layer), record.layer])]
     if not chosen:
@@ -337,7 +346,7 @@ def _per_statistic(given: Tolerance, names: set[str], default: float) -> dict[st
     return dict.fromkeys(names, default) | values
 
 
-def _by_place(records: list[Record]) -> dict[str, dict[str, np.ndarray]]:
+def _by_place(records: list[Record]) -> Baseline:
     """Calls without a step are told apart by their order."""
     found, calls = {}, dict[str, int]()
     for record in records:
@@ -362,7 +371,7 @@ def _drift(old: np.ndarray, new: np.ndarray, rtol: float, atol: float) -> tuple[
     return _excess(abs(now - was), abs(was)), message
 
 
-def _write_baseline(found: Mapping[str, Mapping[str, np.ndarray]], path: Location) -> None:
+def _write_baseline(found: Baseline, path: Location) -> None:
     """Strict JSON, a statistic a line, so that an update reads well as a diff."""
     spelt = lambda x: list(map(spelt, x)) if x.ndim else float(x) if np.isfinite(x) else str(x)
     records = {place: {k: spelt(v) for k, v in stats.items()} for place, stats in found.items()}
@@ -371,7 +380,7 @@ def _write_baseline(found: Mapping[str, Mapping[str, np.ndarray]], path: Locatio
     stored.write(path, text.encode())
 
 
-def _read_baseline(path: Location) -> dict[str, dict[str, np.ndarray]]:
+def _read_baseline(path: Location) -> Baseline:
     with _damage_named(path):
         document = json.loads(path.read_bytes())
         if document["format"] != _FORMAT:

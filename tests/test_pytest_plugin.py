@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 pytest_plugins = ["pytester"]
-EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 TESTS = """
 import os
 import numpy as np

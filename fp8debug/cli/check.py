@@ -8,7 +8,6 @@ import math
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import fp8debug as fd
 from fp8debug.cli import factory
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     from fp8debug.numerics.arguments import float_dtype
 
     dtype = None if arguments.range is None else float_dtype(arguments.range)
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     # What the user's code prints must not get into the JSON.
     printed = sys.stderr if arguments.json else sys.stdout
     with contextlib.redirect_stdout(printed), factory.users_code():
@@ -50,34 +49,29 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.print or arguments.ops or arguments.layers is not None:
             found["ops"] = fd.trace_ops(fn, *args, ops=arguments.ops, layers=arguments.layers)
         found["origin"] = fd.find_nonfinite(fn, *args, ignore=arguments.ignore)
+        ok = not found["origin"]
         if arguments.accuracy:
-            found["accuracy"] = fd.check_accuracy(fn, *args, ignore=arguments.ignore)
+            found["accuracy"] = accuracy = fd.check_accuracy(fn, *args, ignore=arguments.ignore)
+            ok = ok and accuracy.ok
         if dtype is not None:
             with warnings.catch_warnings(action="ignore", category=fd.RangeWarning):
-                found["range"] = fd.check_range(fn, *args, dtype=dtype)
-    is_finding = bool(
-        found["origin"]
-        or ("accuracy" in found and not found["accuracy"].ok)
-        or ("range" in found and found["range"].first)
-    )
+                found["range"] = ranges = fd.check_range(fn, *args, dtype=dtype)
+            ok = ok and not ranges.first
     if arguments.json:
-        document = {"version": JSON_VERSION, "ok": not is_finding, **found}
+        document = {"version": JSON_VERSION, "ok": ok, **found}
         print(json.dumps(_plain(document), indent=1, allow_nan=False))
     else:
         found["origin"] = found["origin"] or "Every output is finite."
         print("\n\n".join(map(str, found.values())))
-    return int(is_finding)
+    return 0 if ok else 1
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """As strict JSON holds it: NaN and Inf become the strings "nan" and "inf"."""
-    from fp8debug.debug.float16.range_report import RangeReport
-    from fp8debug.debug.nonfinite.trace import Trace
-
-    if isinstance(value, RangeReport):
+    if isinstance(value, fd.RangeReport):
         names = ("dtype", "limit", "first", "peak", "excused", "flushes", "loss_scales", "layers")
         return {name: _plain(getattr(value, name)) for name in (*names, "nonfinite")}
-    if isinstance(value, tuple | Trace):
+    if isinstance(value, tuple | fd.Trace):
         return [_plain(item) for item in value]
     if dataclasses.is_dataclass(value):
         names = [field.name for field in dataclasses.fields(value) if field.repr]

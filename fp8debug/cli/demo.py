@@ -2,7 +2,7 @@
 
 import argparse
 
-from fp8debug.display import Table
+from fp8debug.display import Table, progress_bar
 from fp8debug.files.stored import locate_page
 from fp8debug.messages import printable
 
@@ -10,19 +10,12 @@ RECIPES = {"fp8_current_scaling": "per-tensor FP8", "mxfp8": "MXFP8"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=200, help="how long to train (default: 200)")
-    parser.add_argument(
-        "-o",
-        "--output",
-        default="fp8debug-demo.html",
-        help="the report to write (default: %(default)s)",
-    )
+    add = parser.add_argument
+    add("--steps", type=int, default=200, help="how long to train (default: 200)")
+    add("-o", "--output", default="fp8debug-demo.html", help="the report (default: %(default)s)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from rich.console import Console
-    from rich.progress import track
-
     from fp8debug.cli import demo_model
     from fp8debug.report.writer import write_report
 
@@ -33,10 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
         "Training a two-block transformer. One channel of block_1's MLP slowly becomes an outlier."
     )
     records, losses = [], []
-    steps = demo_model.train(arguments.steps, records.extend)
-    losses += track(
-        steps, "Compiling and training", arguments.steps + 1, console=Console(stderr=True)
-    )
+    with progress_bar("Compiling and training", arguments.steps + 1) as advance:
+        for loss in demo_model.train(arguments.steps, records.extend):
+            losses.append(loss)
+            advance()
     print(f"Loss: {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end.\n")
 
     last = max(record.step for record in records)

@@ -9,10 +9,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import fp8debug as fd
 from fp8debug.messages import nearest
+
+Example = tuple[Callable[..., object], tuple[object, ...]]  # a function and its arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, help="for --random-inputs (default: 0)")
 
 
-def load(arguments: argparse.Namespace) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def load(arguments: argparse.Namespace) -> Example:
     """The function and its arguments. Call it under `users_code`."""
     if arguments.seed is not None and not arguments.random_inputs:
         raise ValueError("--seed has no effect without --random-inputs.")
@@ -47,7 +49,7 @@ def users_code() -> Iterator[None]:
         raise ValueError(f"The check stopped at the {type(error).__name__} above.") from None
 
 
-def _example(target: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+def _example(target: str) -> Example:
     place, _, name = target.rpartition(":")
     if not place or not name:
         raise ValueError(f"{target!r} is neither package.module:factory nor file.py:factory.")
@@ -62,7 +64,7 @@ def _example(target: str) -> tuple[Callable[..., Any], tuple[Any, ...]]:
             raise ValueError(f"{target} must return a function and a tuple of example arguments.")
 
 
-def _module(place: str) -> Any:
+def _module(place: str) -> ModuleType:
     """Imports it as `python file.py` or `python -m` would find it and its neighbours."""
     if not place.endswith(".py"):
         sys.path.insert(0, os.getcwd())

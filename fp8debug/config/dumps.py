@@ -5,12 +5,12 @@ import inspect
 import json
 import os
 import re
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.config.rules import hook_signature
 from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.host_copy import HostCopy
@@ -42,18 +42,22 @@ class DumpHook:
     @property
     def __signature__(self) -> inspect.Signature:
         """Only what is saved, since whatever a hook names travels to the host."""
-        names = ["layer_name", "tensor_name", "iteration"] + ["tensor"] * self.high_precision
-        names += [f"{name}_quantized_tensor" for name in _ORIENTATIONS if self.quantized]
-        keyword_only = inspect.Parameter.KEYWORD_ONLY
-        return inspect.Signature([inspect.Parameter(name, keyword_only) for name in names])
+        copies = [f"{name}_quantized_tensor" for name in _ORIENTATIONS if self.quantized]
+        return hook_signature(*["tensor"] * self.high_precision, *copies)
 
-    def __call__(self, *, layer_name: str, tensor_name: str, iteration: Any, **given: Any) -> None:
+    def __call__(
+        self,
+        layer_name: str,
+        tensor_name: str,
+        iteration: int | None,
+        tensor: np.ndarray | None = None,
+        **copies: HostCopy | None,
+    ) -> None:
         from safetensors.numpy import save
 
-        arrays = {"high_precision": given["tensor"]} if self.high_precision else {}
-        recipes = {}
-        for name in _ORIENTATIONS if self.quantized else ():
-            if (copy := given.get(f"{name}_quantized_tensor")) is not None:
+        arrays, recipes = {} if tensor is None else {"high_precision": tensor}, {}
+        for name in _ORIENTATIONS:
+            if (copy := copies.get(f"{name}_quantized_tensor")) is not None:
                 values = copy.data, copy.scale_inv, copy.dequantize()
                 arrays |= {f"{name}.{k}": v for k, v in zip(_COPY_ARRAYS, values, strict=True)}
                 recipes[name] = repr(copy.recipe)

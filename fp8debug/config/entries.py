@@ -2,19 +2,21 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from fp8debug.config.document import YamlNode
+from fp8debug.config.limits import MAX_ITEMS
 from fp8debug.config.schedule import Schedule
-from fp8debug.messages import nearest
+from fp8debug.config.user_features import FeatureHook
 from fp8debug.numerics import statistics
-from fp8debug.numerics.recipes import TENSORS
-from fp8debug.numerics.statistics import Statistic
+from fp8debug.numerics.statistics import BLOCKWISE, Statistic
 
-SCHEDULE_KEYS = ("freq", "start_step", "end_step", "start_end_list")
+SCHEDULE_KEYS = ("start_end_list", "freq", "start_step", "end_step")  # the list hides the ends
 TENSOR_KEYS = ("tensors", "tensors_struct")
-GEMM_KEYS = ("gemms", "gemms_struct")
-MAX_ITEMS = 256  # in a list of targets or statistics
+_BLOCKWISE_OPTIONS = {
+    "block_size": YamlNode.integer,
+    "dims": YamlNode.integer,
+    "max_over_orientations": YamlNode.flag,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,25 +24,29 @@ class Context:
     """What the caller of `load_config` supplied, and the warnings that it is owed."""
 
     log_dir: str
-    features: Mapping[str, Any]
+    features: Mapping[str, FeatureHook]
     statistics: Mapping[str, Statistic]
-    warnings: list[Warning] = dataclasses.field(default_factory=list)
+    warnings: dict[str, type[Warning]] = dataclasses.field(default_factory=dict)
 
     def warn(self, node: YamlNode, message: str, category: type[Warning] = UserWarning) -> None:
-        self.warnings.append(category(f"{node.where}: {message}"))
+        self.warnings[f"{node.where}: {message}"] = category
 
 
 def targets(
     feature: str, node: YamlNode, kind: str, own_keys: Sequence[str] | None
 ) -> Iterator[tuple[YamlNode, YamlNode]]:
-    """The name of each "gemm" or "tensor" that `node` lists, with the keys that hold for it."""
-    keys, plain, struct = node.mapping(feature), f"{kind}s", f"{kind}s_struct"
+    """The name of each "gemm" or "tensor" that `node` lists, with the keys that hold for it.
+
+    Besides the list, `node` and its entries may have `own_keys`, or any keys if that is None.
+    """
+    plain, struct = f"{kind}s", f"{kind}s_struct"
+    valid = lambda *keys: None if own_keys is None else (*keys, *own_keys)
+    keys = node.mapping(feature, valid("enabled", plain, struct))
     shared = {key: item for key, item in keys.items() if key not in (plain, struct)}
     if entries := keys[struct].items(MAX_ITEMS) if struct in keys else []:
         for entry in entries:
-            own = dict(entry.mapping(struct, None if own_keys is None else (kind, *own_keys)))
+            own = {k: item for k, item in entry.mapping(struct, valid(kind)).items() if k != kind}
             name = entry.required(f"An entry of {struct}", kind, "...")
-            del own[kind]
             # An entry's own tensors, in either form, replace the feature's in both.
             hidden = TENSOR_KEYS if own.keys() & TENSOR_KEYS else ()
             inherited = {key: item for key, item in shared.items() if key not in hidden}
@@ -54,58 +60,36 @@ def targets(
         yield name, YamlNode(shared, node.where)
 
 
-def tensor_targets(
-    feature: str, node: YamlNode, own_keys: Sequence[str] | None, context: Context
-) -> Iterator[tuple[YamlNode, YamlNode]]:
-    """Files in use list names that are no tensor, so those only warn."""
-    for name, entry in targets(feature, node, "tensor", own_keys):
-        if (word := name.text()) in TENSORS:
-            yield name, entry
-        else:
-            context.warn(
-                name, f"{word!r} is not a tensor, and is ignored. {nearest(word, TENSORS)}"
-            )
-
-
-def read_schedule(keys: Mapping[str, YamlNode]) -> dict[str, Any]:
+def read_schedule(node: YamlNode) -> dict[str, object]:
     """Keywords for a rule. They are checked as they accumulate, so a fault gets its own line."""
-    found: dict[str, Any] = {}
-    given = {key: keys[key] for key in SCHEDULE_KEYS if key in keys and not keys[key].is_null}
-    for key, node in given.items():
-        found[key] = _windows(node) if key == "start_end_list" else node.integer()
-    if not found.get("start_end_list", True):
-        del found["start_end_list"]
-    checked = {}
-    for key in sorted(found, key=lambda key: key != "start_end_list"):
-        checked[key] = found[key]
-        with given[key].blamed():
-            Schedule.of(**checked)
+    keys, found = node.mapping("a schedule"), {}
+    for key in SCHEDULE_KEYS:
+        if (item := keys.get(key)) and not item.is_null:
+            found[key] = _windows(item) if key == "start_end_list" else item.integer()
+            item.call(Schedule.of, **found)
     return found
 
 
-def _windows(node: YamlNode) -> list[list[int | None]]:
-    windows = node.items()
-    if windows and all(isinstance(window.value, str) for window in windows):
+def _windows(node: YamlNode) -> list[list[int | None]] | None:
+    if not (windows := node.items()):
+        return None
+    if all(isinstance(window.value, str) for window in windows):
         windows = [node]
     return [[None if end.is_null else end.integer() for end in w.items()] for w in windows]
 
 
-def read_statistics(node: YamlNode, context: Context) -> list[tuple[YamlNode, Any]]:
-    """Each statistic's node, with what `Watch` takes for it."""
+def read_statistics(node: YamlNode, context: Context) -> list[object]:
+    """What `Watch` takes for each of the list's items."""
     if not node.items():
         raise node.error("Name at least one statistic, as in `stats: [cur_amax]`.")
-    return [(item, _statistic(item, context)) for item in node.items(MAX_ITEMS)]
+    return [_statistic(item, context) for item in node.items(MAX_ITEMS)]
 
 
-def _statistic(node: YamlNode, context: Context) -> Any:
-    if isinstance(node.value, dict) and statistics.BLOCKWISE in node.value:
+def _statistic(node: YamlNode, context: Context) -> object:
+    if isinstance(node.value, dict) and (options := node.value.get(BLOCKWISE)):
         if len(node.value) > 1:
-            raise node.error(f"Indent the options of {statistics.BLOCKWISE} further than its name.")
-        readers = {"block_size": YamlNode.integer, "dims": YamlNode.integer}
-        readers |= {"max_over_orientations": YamlNode.flag}
-        options = node.value[statistics.BLOCKWISE]
-        keys = {} if options.is_null else options.mapping(statistics.BLOCKWISE, readers)
-        stat = {statistics.BLOCKWISE: {key: readers[key](item) for key, item in keys.items()}}
+            raise node.error(f"Indent the options of {BLOCKWISE} further than its name.")
+        stat = {BLOCKWISE: {} if options.is_null else options.fields(BLOCKWISE, _BLOCKWISE_OPTIONS)}
     else:
         stat = node.data() if isinstance(node.value, dict) else node.text("a statistic's name")
     if isinstance(stat, str) and stat in context.statistics:
@@ -113,8 +97,6 @@ def _statistic(node: YamlNode, context: Context) -> Any:
     try:
         statistics.parse(stat)
     except ValueError as error:
-        own = (
-            f" Yours are {', '.join(map(repr, context.statistics))}." if context.statistics else ""
-        )
-        raise node.error(f"{error}{own}") from None
+        own = ", ".join(map(repr, context.statistics))
+        raise node.error(f"{error} Yours are {own}." if own else str(error)) from None
     return stat

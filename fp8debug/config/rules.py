@@ -1,13 +1,14 @@
 """The rules of a `Config`, as frozen data."""
 
 import dataclasses
+import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
 
 from fp8debug.config.kernels import Kernel
 from fp8debug.config.schedule import Schedule
-from fp8debug.messages import check_name
+from fp8debug.messages import check_name, nearest
 from fp8debug.numerics import recipes, statistics
 from fp8debug.numerics.recipes import OPERANDS, TENSORS, AnyRecipe
 from fp8debug.numerics.statistics import MERGES, Statistic
@@ -40,9 +41,9 @@ class Rule:
         if isinstance(self.layers, str):
             try:
                 re.compile(self.layers)
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise ValueError(
-                    f"layers={self.layers!r} is not a regular expression: {error}. "
+                    f"layers={self.layers[:80]!r} is not a regular expression: {error}. "
                     "For any text write .* and not *."
                 ) from None
         elif self.layers is not None and not hasattr(self.layers, "selects"):
@@ -63,10 +64,6 @@ class Rule:
             return any(re.search(self.layers, name) for name in names)
         return self.layers is None or self.layers.selects(names)
 
-    def _set(self, **fields: Any) -> None:
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Scheduled(Rule):
@@ -78,9 +75,9 @@ class _Scheduled(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(tensors=_names("tensor", self.tensors, TENSORS))
+        vars(self).update(tensors=_names("tensor", self.tensors, TENSORS))
         if self.schedule and self.start_end_list is not None:
-            self._set(start_end_list=tuple(map(tuple, self.start_end_list)))
+            vars(self).update(start_end_list=tuple(map(tuple, self.start_end_list)))
 
     @property
     def schedule(self) -> Schedule:
@@ -109,33 +106,26 @@ class Watch(_Scheduled):
             of `tokens`.
     """
 
-    stats: Sequence[Any] = DEFAULT_STATS
+    stats: Sequence[str | Statistic | Mapping[str, object]] = DEFAULT_STATS
     only_under: str | None = dataclasses.field(default=None, kw_only=True)
     per_expert: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         stats = [self.stats] if isinstance(self.stats, str | Mapping | Statistic) else self.stats
-        self._set(stats=tuple(_Frozen.of(stat) for stat in stats))
+        vars(self).update(stats=tuple(_Frozen.of(stat) for stat in stats))
         if not self.stats:
             raise ValueError("Watch needs at least one statistic, such as ['cur_amax'].")
-        for stat in self.stats:
-            if not isinstance(stat, Statistic):
-                self._check_answerable(statistics.parse(stat))
+        chosen = () if self.stats == DEFAULT_STATS else self.stats  # The defaults suit any tensor.
+        for request in (statistics.parse(s) for s in chosen if not isinstance(s, Statistic)):
+            fits = ("gradient",) if request.base == statistics.HARM else OPERANDS
+            if request.needs_recipe and not set(fits) & set(self.tensors):
+                raise ValueError(
+                    f"{request.name} is a statistic of {', '.join(fits)}, and this rule watches "
+                    f"only {', '.join(self.tensors)}. Change tensors=, or drop the statistic."
+                )
         if self.only_under is not None:
             check_name("recipe", self.only_under, recipes.RECIPE_NAMES)
-
-    def _check_answerable(self, request: statistics.Request) -> None:
-        fits = ("gradient",) if request.base == statistics.HARM else OPERANDS
-        if (
-            request.needs_recipe
-            and not set(fits) & set(self.tensors)
-            and self.stats != DEFAULT_STATS
-        ):
-            raise ValueError(
-                f"{request.name} is a statistic of {', '.join(fits)}, and this rule watches only "
-                f"{', '.join(self.tensors)}. Change tensors=, or drop the statistic."
-            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,7 +153,7 @@ class Quantize(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(
+        vars(self).update(
             recipe=None if self.recipe is None else recipes.as_recipe(self.recipe),
             gemms=_names("GEMM", self.gemms, GEMMS),
             tensors=_names("operand", self.tensors, OPERANDS),
@@ -178,6 +168,26 @@ HOOK_KEYWORDS = (
     *("layer_name", "tensor_name", "iteration", "tensor"),
     *("rowwise_quantized_tensor", "columnwise_quantized_tensor", "quantizer"),
 )
+
+
+def keywords_of(hook: Callable[..., object], offered: Sequence[str] = HOOK_KEYWORDS) -> list[str]:
+    """Those of the `offered` keywords that a user's function takes. It must need no other."""
+    parameters = inspect.signature(hook).parameters
+    for name, p in parameters.items():
+        is_variadic = p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        if name not in offered and p.default is p.empty and not is_variadic:
+            raise TypeError(
+                f"The hook {getattr(hook, '__qualname__', hook)} asks for {name!r}, which it is "
+                f"not given. {nearest(name, offered)}"
+            )
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return [keyword for keyword in offered if takes_all or keyword in parameters]
+
+
+def hook_signature(*keywords: str) -> inspect.Signature:
+    """For a hook that works out what it needs. It is always told the layer, tensor and step."""
+    names = dict.fromkeys([*HOOK_KEYWORDS[:3], *keywords])
+    return inspect.Signature([inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,7 +211,7 @@ class Inspect(_Scheduled):
             with JAX: inside `instrument`'s callback, that hangs a program on several devices.
     """
 
-    hook: Callable[..., Mapping[str, Any] | None]
+    hook: Callable[..., Mapping[str, object] | None]
     _: dataclasses.KW_ONLY
     merge: str | Mapping[str, str] = "mean"
     on_host: bool = False
@@ -210,7 +220,7 @@ class Inspect(_Scheduled):
         super().__post_init__()
         if not callable(self.hook):
             raise TypeError(f"Inspect takes a function, not {self.hook!r}.")
-        self._set(merge=_Frozen.of(self.merge))
+        vars(self).update(merge=_Frozen.of(self.merge))
         for merge in self.merge.values() if isinstance(self.merge, Mapping) else [self.merge]:
             check_name("merge", merge, MERGES)
 
@@ -255,10 +265,9 @@ class Config:
                 flat.append(rule)
             else:
                 raise TypeError(f"A Config holds Watch, Quantize, Inspect or Config, not {rule!r}.")
-        own = inherited if recipe is None else recipes.as_recipe(recipe)
-        fields = {"rules": tuple(flat), "recipe": own, "attention": attention, "strict": strict}
-        for name, value in (fields | {"kernels": tuple(declared)}).items():
-            object.__setattr__(self, name, value)
+        recipe = inherited if recipe is None else recipes.as_recipe(recipe)
+        settings = {"recipe": recipe, "attention": attention, "strict": strict}
+        vars(self).update(settings, rules=tuple(flat), kernels=tuple(declared))
 
 
 def as_config(config: Config | Rule | None) -> Config:
@@ -267,7 +276,7 @@ def as_config(config: Config | Rule | None) -> Config:
     return config if config.rules else Config(config, Watch())
 
 
-def _names(kind: str, names: str | Sequence[str], valid: Any) -> tuple[str, ...]:
+def _names(kind: str, names: str | Sequence[str], valid: Collection[str]) -> tuple[str, ...]:
     names = [names] if isinstance(names, str) else list(names)
     if not names:
         raise ValueError(f"Name at least one {kind}: {', '.join(valid)}.")
@@ -276,14 +285,14 @@ def _names(kind: str, names: str | Sequence[str], valid: Any) -> tuple[str, ...]
     return tuple(dict.fromkeys(names))
 
 
-class _Frozen(dict[str, Any]):
+class _Frozen(dict[str, object]):
     """A copy of a user's mapping that can be hashed, so that rules can be static arguments."""
 
     @classmethod
-    def of(cls, value: Any) -> Any:
-        return (
-            cls({k: cls.of(v) for k, v in value.items()}) if isinstance(value, Mapping) else value
-        )
+    def of(cls, value: object) -> object:
+        if isinstance(value, Mapping):
+            return cls({key: cls.of(item) for key, item in value.items()})
+        return value
 
     def __hash__(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return hash(frozenset(self.items()))

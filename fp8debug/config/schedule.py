@@ -5,8 +5,8 @@ import functools
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 
 LAST_STEP = 2**53  # Past it, not every reader of JSON tells two steps apart.
@@ -36,7 +36,7 @@ class Schedule:
             windows.append((start, end))
         return cls(_whole("freq", freq, 1), tuple(windows))
 
-    def is_active(self, step: Any) -> Any:
+    def is_active(self, step: int | jax.Array | None) -> bool | jax.Array:
         """A bool for an integer, and a traced bool for a traced step. None is always logged."""
         if step is None or (self.freq == 1 and (0, LAST_STEP) in self.windows):
             return True
@@ -52,7 +52,7 @@ class Schedule:
         return divides & functools.reduce(operator.or_, inside, False)
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def _whole(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return min(int(value), LAST_STEP)

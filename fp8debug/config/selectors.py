@@ -2,8 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from fp8debug.config.document import YamlNode
 from fp8debug.config.rules import Rule
@@ -37,7 +36,7 @@ class Layers:
         inside = number and any(low <= int(number[0]) <= high for low, high in self.numbers)
         return not self.numbers or bool(inside)
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> Mapping[str, object]:
         numbers = [low if low == high else f"{low}-{high}" for low, high in self.numbers]
         values = list(self.exact), self.pattern, list(self.types), numbers
         given = {key: value for key, value in zip(KEYS, values, strict=True) if value}
@@ -53,33 +52,32 @@ class Section:
 
     name: str
     layers: Layers
-    where: str = dataclasses.field(compare=False)
-    # Every section of the file that has layers, this one included.
-    rivals: "tuple[Section, ...]" = dataclasses.field(default=(), compare=False)
     # What the file said, and the rules that came of it, so that it can be written back as it was.
-    source: YamlNode | None = dataclasses.field(default=None, compare=False)
-    rules: tuple[Rule, ...] = dataclasses.field(default=(), compare=False)
+    source: YamlNode = dataclasses.field(compare=False)
+    rules: tuple[Rule, ...] = dataclasses.field(compare=False)
+    # The layers of every section of the file, this one included, by its name and line.
+    rivals: Mapping[str, Layers] = dataclasses.field(compare=False)
 
     def selects(self, names: Sequence[str]) -> bool:
         if not self.layers.selects(names):
             return False
-        owners = [section for section in self.rivals if section.layers.selects(names)]
+        owners = [section for section, layers in self.rivals.items() if layers.selects(names)]
         if len(owners) > 1:
-            listed = ", ".join(f"{section.name!r} ({section.where})" for section in owners)
             raise ValueError(
-                f"The layer {names[-1]!r} is selected by {len(owners)} sections: {listed}. "
-                "A layer can be in only one. Narrow their `layers`, or join their features."
+                f"The layer {names[-1]!r} is selected by {len(owners)} sections: "
+                f"{', '.join(owners)}. A layer can be in only one. Narrow their `layers`, or join "
+                "their features."
             )
         return True
 
     def __repr__(self) -> str:
-        return f"<section {self.name!r} at {self.where}: {self.layers!r}>"
+        return f"<section {self.name!r} at {self.source.where}: {self.layers!r}>"
 
 
 def read_layers(node: YamlNode) -> Layers:
     """Exact names decide alone, and failing those a pattern. Types and numbers must both hold."""
-    keys = {key: item for key, item in node.mapping("layers", KEYS).items() if item.value != []}
-    keys = {key: item for key, item in keys.items() if not item.is_null}
+    listed = node.mapping("layers", KEYS).items()
+    keys = {key: item for key, item in listed if item.value != [] and not item.is_null}
     if not keys:
         raise node.error(f"layers needs a value for one of {', '.join(KEYS)}.")
     items = lambda key: keys[key].items() if key in keys else []
@@ -94,12 +92,7 @@ def read_layers(node: YamlNode) -> Layers:
 
 def read_pattern(node: YamlNode) -> str:
     pattern = node.text("a regular expression, in quotes if it starts with [ or {")
-    try:
-        re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise node.error(
-            f"{pattern[:80]!r} is not a regular expression: {error}. For any text write .* not *."
-        ) from None
+    node.call(Rule, layers=pattern)  # which checks it
     return pattern
 
 

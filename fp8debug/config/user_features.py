@@ -2,118 +2,81 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
-from fp8debug.config.rules import GEMMS, HOOK_KEYWORDS
-from fp8debug.messages import nearest
+from fp8debug.config.rules import HOOK_KEYWORDS, hook_signature, keywords_of
 
-_CURRENT, _OLD = "inspect_tensor", "inspect_tensor_postquantize"
-_COPIES = ("rowwise_quantized_tensor", "columnwise_quantized_tensor")
-_IDENTITY = ("layer_name", "tensor_name", "iteration")
 # Hooks see the whole logical tensor, so there is no process group to reduce over.
 _UNSHARDED = {"tp_group": None, "tp_size": 1}
 _KEYWORDS = {
-    _CURRENT: ("config", *HOOK_KEYWORDS, *_UNSHARDED),
-    _OLD: ("config", *_IDENTITY, "tensor", "rowwise", "gemm", *_UNSHARDED),
-    f"{_CURRENT}_enabled": ("config", *_IDENTITY),
-    f"{_OLD}_enabled": ("config", *_IDENTITY, "gemm"),
+    "inspect_tensor": ("config", *HOOK_KEYWORDS, *_UNSHARDED),
+    "inspect_tensor_enabled": ("config", "layer_name", "tensor_name", "iteration"),
 }
-
-
-def prepared(name: str, feature: Any) -> Any:
-    """A feature that is known to be usable. A class is instantiated, once for a file."""
-    feature = feature() if isinstance(feature, type) else feature
-    for method in ("modify_tensor", "fp8_gemm_enabled"):
-        if hasattr(feature, method):
-            raise TypeError(
-                f"The feature {name!r} defines {method}, but a feature can only inspect. To change "
-                "what a GEMM computes, give fd.Quantize a recipe, None or an fd.Scheme."
-            )
-    methods = _methods(feature)
-    if not methods.keys() & {_CURRENT, _OLD}:
-        raise TypeError(f"The feature {name!r} must be a function, or define {_CURRENT}.")
-    for method, function in methods.items():
-        for p in inspect.signature(function).parameters.values():
-            optional = p.default is not p.empty or p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-            if not optional and p.name not in _KEYWORDS[method]:
-                raise TypeError(
-                    f"{name}.{method} asks for {p.name!r}, which no hook is given. "
-                    + nearest(p.name, _KEYWORDS[method])
-                )
-    return feature
-
-
-def _methods(feature: Any) -> dict[str, Callable[..., Any]]:
-    methods = {name: getattr(feature, name) for name in _KEYWORDS if hasattr(feature, name)}
-    return methods or ({_CURRENT: feature} if callable(feature) else {})
-
-
-def _named(function: Callable[..., Any], keywords: Iterable[str]) -> list[str]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
-    return [keyword for keyword in keywords if takes_all or keyword in parameters]
+_ONLY_INSPECTS = (
+    "but a feature can only inspect. To change what a GEMM computes, give fd.Quantize a recipe, "
+    "None or an fd.Scheme."
+)
+_DEPRECATED = (
+    "which Transformer Engine has deprecated. Define inspect_tensor: that one hook gets tensor, "
+    "rowwise_quantized_tensor and columnwise_quantized_tensor."
+)
+_REFUSED = {
+    "modify_tensor": _ONLY_INSPECTS,
+    "fp8_gemm_enabled": _ONLY_INSPECTS,
+    "inspect_tensor_postquantize": _DEPRECATED,
+    "inspect_tensor_postquantize_enabled": _DEPRECATED,
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FeatureHook:
     name: str
-    feature: Any = dataclasses.field(hash=False)
-    config: Mapping[str, Any] = dataclasses.field(hash=False)  # the entry for this tensor
+    methods: Mapping[str, Callable[..., object]] = dataclasses.field(hash=False)
+    merge: object = dataclasses.field(hash=False)
+    on_host: bool
+    # The feature's entry for this tensor.
+    config: Mapping[str, object] = dataclasses.field(default_factory=dict, hash=False)
 
-    @property
-    def is_deprecated(self) -> bool:
-        return _OLD in _methods(self.feature)
-
-    @property
-    def merge(self) -> Any:
-        return getattr(self.feature, "merge", "mean")
-
-    @property
-    def on_host(self) -> bool:
-        """An `_enabled` method decides in Python, so it needs the step as a concrete number."""
-        decides = any(name.endswith("_enabled") for name in _methods(self.feature))
-        return decides or getattr(self.feature, "on_host", False)
+    @classmethod
+    def of(cls, name: str, feature: object) -> "FeatureHook":
+        """Refuses a feature that is not usable. A class is instantiated, once for a file."""
+        feature = feature() if isinstance(feature, type) else feature
+        for method, reason in _REFUSED.items():
+            if hasattr(feature, method):
+                raise TypeError(f"The feature {name!r} defines {method}, {reason}")
+        methods = {key: getattr(feature, key) for key in _KEYWORDS if hasattr(feature, key)}
+        methods = methods or {"inspect_tensor": feature}
+        if not callable(methods.get("inspect_tensor")):
+            raise TypeError(f"The feature {name!r} must be a function, or define inspect_tensor.")
+        for method, function in methods.items():
+            keywords_of(function, _KEYWORDS[method])
+        # An `_enabled` method decides in Python, so it needs the step as a concrete number.
+        on_host = "inspect_tensor_enabled" in methods or getattr(feature, "on_host", False)
+        return cls(name, methods, getattr(feature, "merge", "mean"), on_host)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """Only what the feature names, since each quantized copy costs a pass over the tensor."""
-        methods = _methods(self.feature)
-        wanted = _named(methods[_CURRENT], HOOK_KEYWORDS) if _CURRENT in methods else []
-        wanted = dict.fromkeys([*_IDENTITY, *wanted, *(_COPIES if _OLD in methods else ())])
-        keyword_only = inspect.Parameter.KEYWORD_ONLY
-        return inspect.Signature([inspect.Parameter(name, keyword_only) for name in wanted])
+        named = keywords_of(self.methods["inspect_tensor"], _KEYWORDS["inspect_tensor"])
+        return hook_signature(*(keyword for keyword in named if keyword in HOOK_KEYWORDS))
 
-    def __call__(self, **given: Any) -> dict[str, Any]:
+    def __call__(self, **given: object) -> Mapping[str, object] | None:
         given |= {"config": dict(self.config), **_UNSHARDED}
-        found = self._run(_CURRENT, given)
-        for gemm, operands in GEMMS.items():
-            columnwise = operands.get(given["tensor_name"])
-            if columnwise is not None and (copy := given.get(_COPIES[columnwise])) is not None:
-                values = self._run(
-                    _OLD, given | {"tensor": copy, "rowwise": not columnwise, "gemm": gemm}
-                )
-                found |= {name + "_columnwise" * columnwise: v for name, v in values.items()}
-        return found
 
-    def _run(self, method: str, given: Mapping[str, Any]) -> dict[str, Any]:
-        methods = _methods(self.feature)
-        call = lambda name: methods[name](
-            **{keyword: given[keyword] for keyword in _named(methods[name], _KEYWORDS[name])}
-        )
-        if method not in methods:
-            return {}
-        if f"{method}_enabled" in methods and given["iteration"] is not None:
-            answer = call(f"{method}_enabled")
+        def call(name: str) -> object:
+            method = self.methods[name]
+            return method(**{key: given[key] for key in keywords_of(method, _KEYWORDS[name])})
+
+        if "inspect_tensor_enabled" in self.methods and given["iteration"] is not None:
+            answer = call("inspect_tensor_enabled")
             if not (answer[0] if isinstance(answer, tuple) else answer):
-                return {}
-        values = call(method)
-        if values is not None and not isinstance(values, Mapping):
+                return None
+        if not isinstance(values := call("inspect_tensor"), Mapping | None):
             raise TypeError(
-                f"{self.name}.{method} must return None or a dictionary of scalars, "
+                f"{self.name}.inspect_tensor must return None or a dictionary of scalars, "
                 f"not {type(values).__name__}."
             )
-        return dict(values or {})
+        return values
 
     def __repr__(self) -> str:
         return self.name

@@ -4,15 +4,15 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from fp8debug.config import document, entries, user_features
-from fp8debug.config.document import YamlNode
+from fp8debug.config import entries
+from fp8debug.config.document import Readers, YamlNode
 from fp8debug.config.entries import SCHEDULE_KEYS, Context
 from fp8debug.config.features import FEATURES, RENAMED, read_features
 from fp8debug.config.kernels import Kernel
 from fp8debug.config.rules import GEMMS, Config, Quantize, Rule, Watch
-from fp8debug.config.selectors import Section, read_layers, read_pattern
+from fp8debug.config.selectors import Layers, Section, read_layers, read_pattern
+from fp8debug.config.user_features import FeatureHook
 from fp8debug.files import stored
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes
@@ -21,7 +21,12 @@ from fp8debug.numerics.statistics import Statistic, parse
 
 TE_NAMESPACE, OWN_NAMESPACE = "transformer_engine", "fp8debug"
 VERSION = 1  # of what stands under the fp8debug namespace
-SETTINGS = ("recipe", "attention", "strict", "kernels")
+SETTINGS: Readers = {
+    "recipe": lambda node: _read_recipe(node),
+    "attention": YamlNode.flag,
+    "strict": YamlNode.flag,
+    "kernels": lambda node: [_read_kernel(item) for item in node.items()],
+}
 RULE_KEYS = {
     Watch: ("layers", "stats", "tensors", *SCHEDULE_KEYS, "only_under", "per_expert"),
     Quantize: ("layers", "recipe", "gemms", "tensors", "seed", "only_under", "keep_format"),
@@ -31,7 +36,7 @@ RULE_KEYS = {
 def load_config(
     path: str | os.PathLike[str],
     log_dir: str | os.PathLike[str] | None = None,
-    features: Mapping[str, Any] | None = None,
+    features: Mapping[str, object] | None = None,
     statistics: Iterable[Statistic] | Mapping[str, Statistic] | None = None,
 ) -> Config:
     """Reads a YAML file in Transformer Engine's format, or one that `to_yaml` wrote.
@@ -46,9 +51,11 @@ def load_config(
     Returns:
         The rules of the file's enabled sections.
     """
+    from fp8debug.config import yaml_file
+
     folder = str(stored.locate(log_dir or ".").absolute())
     context = Context(folder, _features(features), _statistics(statistics))
-    root = document.read(path)
+    root = yaml_file.read(path)
     enabled = {
         name: node
         for name, node in root.mapping("the file's sections").items()
@@ -56,40 +63,38 @@ def load_config(
     }
     if not enabled:
         raise root.error("The file has no enabled section. Give one `enabled: true`.")
-    sections = {
-        name: _read_section(name, node, context)
-        for name, node in enabled.items()
-        if OWN_NAMESPACE not in node.mapping(name)
-    }
-    rivals, parts = tuple(sections.values()), []
+    rivals: dict[str, Layers] = {}
+    parts: list[Rule | Config] = []
     for name, node in enabled.items():
-        if name in sections:
-            section = dataclasses.replace(sections[name], rivals=rivals)
-            parts += [dataclasses.replace(rule, layers=section) for rule in section.rules]
-        else:
+        if OWN_NAMESPACE in node.mapping(name):
             parts.append(_read_own_section(node, context))
-    for warning in {str(warning): warning for warning in context.warnings}.values():
-        warnings.warn(warning, stacklevel=2)
+        else:
+            layers, rules = _read_section(name, node, context)
+            rivals[f"{name!r} ({node.where})"] = layers
+            section = Section(name, layers, node, rules, rivals)
+            parts += [dataclasses.replace(rule, layers=section) for rule in rules]
+    for message, category in context.warnings.items():
+        warnings.warn(message, category, stacklevel=2)
     return Config(*parts)
 
 
-def _features(given: Mapping[str, Any] | None) -> dict[str, Any]:
+def _features(given: Mapping[str, object] | None) -> dict[str, FeatureHook]:
     if not isinstance(given, Mapping | None):
         raise TypeError(f"features maps names to features, as in {{'Mine': Mine}}, not {given!r}.")
     for name in given or ():
         if name in FEATURES or name in RENAMED:
             raise ValueError(f"{name} is a built-in feature. Give yours another name.")
-    return {name: user_features.prepared(name, feature) for name, feature in (given or {}).items()}
+    return {name: FeatureHook.of(name, feature) for name, feature in (given or {}).items()}
 
 
-def _statistics(given: Any) -> dict[str, Statistic]:
+def _statistics(given: Iterable[object] | None) -> dict[str, Statistic]:
     given = [given] if isinstance(given, Statistic) else given or ()
     pairs = given.items() if isinstance(given, Mapping) else [(None, stat) for stat in given]
     named = {}
     for name, stat in pairs:
         if not isinstance(stat, Statistic):
             raise TypeError(f"statistics holds fd.Statistic(name, compute) values, not {stat!r}.")
-        name = name or stat.name
+        name = str(name or stat.name)
         if name in named or _is_built_in(name):
             raise ValueError(f"There is already a statistic {name!r}. Give yours another name.")
         named[name] = dataclasses.replace(stat, name=name)
@@ -103,7 +108,7 @@ def _is_built_in(name: str) -> bool:
         return False
 
 
-def _read_section(name: str, node: YamlNode, context: Context) -> Section:
+def _read_section(name: str, node: YamlNode, context: Context) -> tuple[Layers, tuple[Rule, ...]]:
     known = [*FEATURES, *context.features]
     features: list[tuple[str, YamlNode]] = []
     for key, item in node.mapping(name).items():
@@ -121,8 +126,7 @@ def _read_section(name: str, node: YamlNode, context: Context) -> Section:
             raise item.error(f"Unknown namespace or feature {key!r}. {nearest(key, valid)}")
     layers = read_layers(node.required(f"The section {name!r}", "layers", "{layer_types: all}"))
     # A Config without rules watches the defaults, so a section with none leaves an idle one.
-    rules = read_features(features, context) or [Rule()]
-    return Section(name, layers, node.where, source=node, rules=tuple(rules))
+    return layers, tuple(read_features(features, context) or [Rule()])
 
 
 def _unknown_feature(name: str, known: list[str]) -> str:
@@ -149,39 +153,28 @@ def _read_own_section(node: YamlNode, context: Context) -> Config:
             f"These rules have format {version.integer()}, and this fp8debug reads up to "
             f"{VERSION}. Upgrade fp8debug."
         )
-    keys = body.mapping(OWN_NAMESPACE, ("version", *SETTINGS, "rules"))
-    listed = lambda key: keys[key].items() if key in keys else ()
-    return Config(
-        *(_read_rule(item, context) for item in listed("rules")),
-        recipe=_read_recipe(keys["recipe"]) if "recipe" in keys else None,
-        attention="attention" in keys and keys["attention"].flag(),
-        strict="strict" in keys and keys["strict"].flag(),
-        kernels=list(map(_read_kernel, listed("kernels"))),
-    )
+    settings = body.fields(OWN_NAMESPACE, SETTINGS, others=["version", "rules"])
+    rules = body.mapping(OWN_NAMESPACE).get("rules", YamlNode([])).items()
+    return body.call(Config, *(_read_rule(rule, context) for rule in rules), **settings)
 
 
 def _read_kernel(node: YamlNode) -> Kernel:
-    keys = node.mapping("a kernel", ("name", "subscripts", "operands"))
-    name = node.required("A kernel", "name", "my_gemm").text()
-    subscripts = node.required("A kernel", "subscripts", "mk,kn->mn").text()
-    operands: Any = (
-        [n.integer() for n in keys["operands"].items()] if "operands" in keys else (0, 1)
-    )
-    with node.blamed():
-        return Kernel(name, subscripts, operands)
+    positions = lambda n: [item.integer() for item in n.items()]
+    readers = {"name": YamlNode.text, "subscripts": YamlNode.text, "operands": positions}
+    fields = node.fields("a kernel", readers)
+    node.required("A kernel", "name", "my_gemm")
+    node.required("A kernel", "subscripts", "mk,kn->mn")
+    return node.call(Kernel, **fields)
 
 
 def _read_rule(node: YamlNode, context: Context) -> Rule:
     kinds = {kind.__name__: kind for kind in RULE_KEYS}
     name = node.required("A rule", "rule", "Quantize").name("rule", kinds)
     kind = kinds[name]
-    keys = node.mapping(name, ("rule", *RULE_KEYS[kind]))
-    if kind is Quantize:
-        node.required(name, "recipe", "mxfp8")
     tensors = OPERANDS if kind is Quantize else TENSORS
-    readers = {
+    readers: Readers = {
         "layers": lambda n: read_layers(n) if isinstance(n.value, dict) else read_pattern(n),
-        "stats": lambda n: [stat for _, stat in entries.read_statistics(n, context)],
+        "stats": lambda n: entries.read_statistics(n, context),
         "recipe": _read_recipe,
         "tensors": lambda n: [item.name("tensor", tensors) for item in n.items()],
         "gemms": lambda n: [item.name("GEMM", GEMMS) for item in n.items()],
@@ -190,9 +183,11 @@ def _read_rule(node: YamlNode, context: Context) -> Rule:
         "keep_format": YamlNode.flag,
         "per_expert": YamlNode.flag,
     }
+    keys = node.mapping(name, ("rule", *RULE_KEYS[kind]))
+    if kind is Quantize:
+        node.required(name, "recipe", "mxfp8")
     fields = {key: readers[key](item) for key, item in keys.items() if key in readers}
-    with node.blamed():
-        return kind(**fields, **entries.read_schedule(keys))
+    return node.call(kind, **fields, **entries.read_schedule(node))
 
 
 def _read_recipe(node: YamlNode) -> Recipe | None:
@@ -201,6 +196,5 @@ def _read_recipe(node: YamlNode) -> Recipe | None:
     name = node.required("A recipe", "name", "mxfp8").name("recipe", RECIPE_NAMES)
     options = {key: item.data() for key, item in node.value.items() if key != "name"}
     for key, value in options.items():
-        with node.value[key].blamed():
-            recipes.recipe(name, **{key: value})
-    return recipes.recipe(name, **options)
+        node.value[key].call(recipes.recipe, name, **{key: value})
+    return node.call(recipes.recipe, name, **options)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import Any
 
-from fp8debug.config import document
 from fp8debug.config.document import YamlNode
 from fp8debug.config.features import RENAMED
 from fp8debug.config.kernels import Kernel
@@ -39,6 +37,8 @@ def to_yaml(config: Config | Rule) -> str:
               layers: '^up$'
               recipe: mxfp8
     """
+    from fp8debug.config import yaml_file
+
     config = Config(config)
     parts = _parts(config.rules)
     settings = {key: _plain(value) for key in SETTINGS if (value := getattr(config, key))}
@@ -54,7 +54,7 @@ def to_yaml(config: Config | Rule) -> str:
         else:
             body = {"version": VERSION, **settings, "rules": [_rule(rule) for rule in part]}
             sections[next(free_names)], settings = {"enabled": True, OWN_NAMESPACE: body}, {}
-    return document.write(YamlNode.of(sections))
+    return yaml_file.write(YamlNode.of(sections))
 
 
 def _parts(rules: tuple[Rule, ...]) -> list[Section | list[Rule]]:
@@ -82,17 +82,16 @@ def _parts(rules: tuple[Rule, ...]) -> list[Section | list[Rule]]:
     return parts
 
 
-def _source(section: Section) -> dict[str, Any]:
+def _source(section: Section) -> dict[str, YamlNode]:
     """The section as it was read, with today's names for the features that were renamed."""
-    assert section.source is not None
-    keys: dict[str, Any] = dict(section.source.mapping(section.name))
-    if TE_NAMESPACE in keys and isinstance(features := keys[TE_NAMESPACE].value, dict):
-        renamed = {old: new for old, new in RENAMED.items() if new not in features}
-        keys[TE_NAMESPACE] = {renamed.get(name, name): body for name, body in features.items()}
-    return keys
+    keys = section.source.mapping(section.name)
+    if TE_NAMESPACE not in keys or not isinstance(features := keys[TE_NAMESPACE].value, dict):
+        return keys
+    renamed = {old: new for old, new in RENAMED.items() if new not in features}
+    return keys | {TE_NAMESPACE: YamlNode({renamed.get(k, k): v for k, v in features.items()})}
 
 
-def _rule(rule: Rule) -> dict[str, Any]:
+def _rule(rule: Rule) -> dict[str, object]:
     if isinstance(rule, Quantize) and type(rule) is not Quantize:
         raise ValueError("YAML cannot hold a plan's calibration. Store the plan with plan.save.")
     if type(rule) not in RULE_KEYS:
@@ -108,13 +107,13 @@ def _rule(rule: Rule) -> dict[str, Any]:
     return {"rule": type(rule).__name__, **given}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Recipe):
         return {"name": value.name, **value.options} if value.options else value.name
     if isinstance(value, Kernel):
-        return {key: _plain(field) for key, field in dataclasses.asdict(value).items()}
+        return dataclasses.asdict(value)
     if isinstance(value, Statistic):
         return value.name
     if isinstance(value, Section | Layers):

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -12,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fp8debug.config.rules import HOOK_KEYWORDS
-from fp8debug.messages import nearest
+from fp8debug.config.rules import keywords_of
 from fp8debug.names import LayerId
 from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.host_copy import HostCopy
@@ -38,16 +36,7 @@ class _Hook(Probe):
 
     @cached_property
     def keywords(self) -> list[str]:
-        parameters = inspect.signature(self.hook).parameters.values()
-        if any(p.kind is p.VAR_KEYWORD for p in parameters):
-            return list(HOOK_KEYWORDS)
-        for p in parameters:
-            if p.name not in HOOK_KEYWORDS and p.default is p.empty and p.kind != p.VAR_POSITIONAL:
-                raise TypeError(
-                    f"The hook {self.hook!r} needs {p.name!r}, which Inspect does not pass. "
-                    f"{nearest(p.name, HOOK_KEYWORDS)}"
-                )
-        return [p.name for p in parameters if p.name in HOOK_KEYWORDS]
+        return keywords_of(self.hook)
 
     def arrays(self, whole: jax.Array, settings: jax.Array) -> dict[str, object]:
         """The arrays that the hook names. A copy is of the `[rows, columns]` view."""

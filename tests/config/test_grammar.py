@@ -214,6 +214,10 @@ def test_own_statistics_are_listed_by_name(load_features):
         (lambda tensr: None, "asks for 'tensr'.*Did you mean 'tensor'"),
         (type("Empty", (), {}), "must be a function, or define inspect_tensor"),
         (type("Modifies", (), {"modify_tensor": print}), "can only inspect"),
+        (
+            type("Old", (), {"inspect_tensor": print, "inspect_tensor_postquantize": print}),
+            "defines inspect_tensor_postquantize, .* deprecated. Define inspect_tensor",
+        ),
     ],
 )
 def test_an_unusable_feature_is_refused_at_load(load_features, mine, message):

@@ -132,20 +132,6 @@ def test_a_feature_that_decides_in_python_runs_on_the_host(load_features):
     assert sorted(seen) == [(1, X.max()), (3, X.max())]
 
 
-def test_the_older_postquantize_hook_still_runs(load_features):
-    class Old:
-        def inspect_tensor_postquantize(self, config, tensor_name, tensor, rowwise, gemm):
-            return {gemm: tensor.dequantize().sum(), "rowwise": rowwise}
-
-    with pytest.warns(
-        DeprecationWarning, match="postquantize is deprecated. Define inspect_tensor"
-    ):
-        config = load_features(feature("Old", "tensors: [weight, output]"), features={"Old": Old})
-    total = pytest.approx(rounded(W, E4M3).sum(), rel=1e-4)
-    want = {"fprop": total, "rowwise": 1, "dgrad_columnwise": total, "rowwise_columnwise": 0}
-    assert stats(config) == {"weight": want}
-
-
 @pytest.mark.parametrize(("recipe", "dtype"), [(FP6, "float32"), ("nvfp4", "bfloat16")])
 def test_dumps_reload_and_lose_no_microbatch(load_features, tmp_path, recipe, dtype):
     keys = "tensors: activation, high_precision_tensor: true, quantized_tensor: true, freq: 7"

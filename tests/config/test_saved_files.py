@@ -22,7 +22,7 @@ ALIKE = {
     "BOM": codecs.BOM_UTF8 + TEXT.encode(),
     "CRLF": TEXT.replace("\n", "\r\n").encode(),
     "CR": TEXT.replace("\n", "\r").encode(),
-    **{name: TEXT.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    **{name: f"\ufeff{TEXT}".encode(name) for name in ("utf-16-le", "utf-16-be")},
     **{word: TEXT.replace("true", word) for word in ("True", "TRUE", "yes", "On", "'true'")},
     **{word: TEXT.replace("1000", word) for word in ("1e3", "1.0E+3", "'1000'", "1_000")},
     "single values": TEXT.replace("[", "", 4).replace("]\n", "\n"),
@@ -59,6 +59,9 @@ REFUSED = {
     ":4: The alias \\*fc1 .* put quotes": TEXT.replace("[fc1]", "*fc1"),
     "Not valid YAML.*from line 4": TEXT.replace("[fc1]", "[fc1"),
     "does not allow the character 0x01": TEXT + "\x01",
+    ":12: .*the character 0x02": f"# {'é' * 99}\n{TEXT}\x02".encode("utf-16"),
+    ":1: .*0x00. Save the file as plain UTF-8": TEXT.encode("utf-16-le"),
+    ":1: .*Save the file as plain UTF-8": TEXT.encode("utf-32"),
     ":1: .*code fences": f"```yaml\n{TEXT}```\n",
     "found a list": "- 1\n",
     "limit for a config, 1,048,576 bytes": TEXT + "#" * 2**20,
@@ -74,6 +77,12 @@ REFUSED = {
 def test_is_refused_with_the_cause(load, message):
     with pytest.raises(ValueError, match=rf"debug\.yaml.*{message}"):
         load(REFUSED[message])
+
+
+def test_a_merged_key_has_the_line_that_it_stands_on(load):
+    base = "base:\n  enabled: false\n  log: &log\n    tensors: weight\n    start_step: soon\n"
+    with pytest.raises(ValueError, match=r"debug\.yaml:5: Expected a whole number"):
+        load(base + TEXT.replace("tensors: [weight]", "<<: *log"))
 
 
 def test_yaml_never_runs_code(load, tmp_path):

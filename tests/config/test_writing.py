@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import pytest
 
 import fp8debug as fd
-from fp8debug.cli import main
 
 EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "debug.yaml"
 RECIPES = [
@@ -76,6 +75,13 @@ def test_own_statistics_are_written_by_name(load):
     assert load(fd.to_yaml(config), statistics=[median]) == config
 
 
+def test_a_files_scalars_keep_their_spelling(load_features):
+    log = "LogTensorStats: {enabled: True, tensors: weight, stats: max, freq: 1e3}"
+    text = fd.to_yaml(load_features(log, layers="{exact_layer_names: [010, 'no', 2020-01-01]}"))
+    for line in "exact_layer_names: [010, 'no', 2020-01-01]", "enabled: True", "freq: 1e3":
+        assert f" {line}\n" in text
+
+
 def test_code_is_refused():
     scheme = type("Mine", (fd.Scheme,), {"quantize": None})()
     for rule in fd.Inspect(print), fd.Quantize(scheme):
@@ -84,7 +90,7 @@ def test_code_is_refused():
 
 
 def test_what_could_not_be_read_back_is_refused(monkeypatch):
-    monkeypatch.setattr("fp8debug.config.document.MAX_VALUES", 20)
+    monkeypatch.setattr("fp8debug.config.yaml_file.MAX_VALUES", 20)
     with pytest.raises(ValueError, match="limit for a config file"):
         fd.to_yaml(fd.Config(*[fd.Quantize(None)] * 3))
 
@@ -92,22 +98,3 @@ def test_what_could_not_be_read_back_is_refused(monkeypatch):
 def test_a_newer_format_is_refused(load):
     with pytest.raises(ValueError, match=r"yaml:4: These rules have format 2.*Upgrade"):
         load(fd.to_yaml(fd.Watch()).replace("version: 1", "version: 2"))
-
-
-def test_validate_says_what_a_file_does(capsys):
-    assert main(["validate", str(EXAMPLE), "--layer", "h_1/mlp/up", "--layer", "h_1/attn/q"]) == 0
-    said = capsys.readouterr().out
-    assert "log mse of the weight at steps 0, 1000, ..." in said
-    assert "dump the high-precision activation at step 500" in said
-    assert "leave the gradient, activation of wgrad unquantized" in said
-    assert "h_1/mlp/up: not selected" in said and "h_1/attn/q: Section 'attention'" in said
-
-
-def test_validate_exit_status(capsys, tmp_path):
-    assert main(["validate", str(EXAMPLE), "--layer", "h_0/attn/mlp"]) == 1
-    assert "selected by 2 sections" in capsys.readouterr().out
-    path = tmp_path / "own.yaml"
-    path.write_text(EXAMPLE.read_text().replace("DumpTensors", "Mine"))
-    assert main(["validate", str(path)]) == 2
-    assert "own.yaml:21: Unknown feature 'Mine'" in capsys.readouterr().err
-    assert main(["validate", str(path), "--feature", "Mine"]) == 0
