@@ -57,6 +57,17 @@ def test_only_compat_imports_what_is_private_to(library):
     assert users <= {"compat.py"}
 
 
+def test_ruamel_yaml_is_imported_only_to_read_or_write_a_config():
+    users = {
+        path.name
+        for path, tree in SOURCES.items()
+        for node in tree.body
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        and any({"ruamel", "yaml_file"} & set(name) for name in imported(node))
+    }
+    assert users == {"yaml_file.py"}
+
+
 def test_no_two_classes_share_a_name():
     classes = (node for tree in SOURCES.values() for node in ast.walk(tree))
     counts = collections.Counter(node.name for node in classes if isinstance(node, ast.ClassDef))

@@ -140,6 +140,14 @@ def test_a_damaged_or_newer_baseline_is_an_error(tmp_path):
             testing.assert_no_drift([record(1)], path)
 
 
+def test_a_baseline_holds_as_other_tools_save_it(tmp_path):
+    testing.assert_no_drift([record(1)], path := tmp_path / "b.json", update=True)
+    text = path.read_text().replace('"version": 1', '"version": 1.0').replace("\n", "\r\n")
+    for encoding in "utf-8-sig", "utf-16":
+        path.write_bytes(text.encode(encoding))
+        testing.assert_no_drift([record(1)], path)
+
+
 def test_a_recorder_merges_the_microbatches_of_a_step():
     recorder = testing.Recorder()
     watch = fd.Watch("l1_norm", tensors="output")

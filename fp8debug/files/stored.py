@@ -47,7 +47,7 @@ def locate_page(path: str | os.PathLike[str]) -> Location:
 
 def check_version(where: object, kind: str, found: object, newest: int) -> None:
     """Every earlier version of a format still opens, so only a later one is refused."""
-    if str(found) not in map(str, range(1, newest + 1)):
+    if str(found).removesuffix(".0") not in map(str, range(1, newest + 1)):
         raise ValueError(
             f"{where} has {kind} format {found}, and this fp8debug reads up to {newest}. "
             "Upgrade fp8debug."
