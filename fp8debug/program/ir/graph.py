@@ -3,11 +3,12 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.program.ir import source
@@ -18,6 +19,8 @@ from fp8debug.program.ir.flow import Flow, Frame, Scope
 Direction = Literal["forward", "backward"]
 # Beside operations, a value may come from `(ARGUMENT, index)` or from `(CONSTANT, index)`.
 ARGUMENT, CONSTANT = -1, -2
+# The operations that a walk may pass, as a set or as a test. None stands for all.
+Through = Container[Path] | Callable[[Path], bool] | None
 
 # Their derivatives reuse their own results.
 _OWN_RESIDUAL = {
@@ -49,6 +52,15 @@ class Node:
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
+
+    @property
+    def in_avals(self) -> list[ShapedArray]:
+        return [atom.aval for atom in self.eqn.invars]
+
+    @property
+    def aval(self) -> ShapedArray:
+        """The type of its first result."""
+        return self.eqn.outvars[0].aval
 
     @functools.cached_property
     def sources(self) -> frozenset[Path]:
@@ -127,6 +139,7 @@ class Graph:
         self.constants = dict(tracking.constants.values())  # the closed-over arrays
         self.results = [output.paths for output in outputs]
         self.whole_results = [output.whole for output in outputs]
+        self._named: dict[frozenset[str], frozenset[Path]] = {}
 
     @functools.cached_property
     def users(self) -> dict[Path, set[Path]]:
@@ -144,6 +157,23 @@ class Graph:
     def users_of(self, sources: Iterable[Path]) -> set[Path]:
         return {user for source in sources for user in self.users[source]}
 
+    def sources_of(self, paths: Iterable[Path]) -> set[Path]:
+        return {source for path in paths for source in self.nodes[path].sources}
+
+    def where(self, test: Callable[[Node], object]) -> frozenset[Path]:
+        return frozenset(path for path, node in self.nodes.items() if test(node))
+
+    def named(self, names: Iterable[str]) -> frozenset[Path]:
+        """The operations that have one of these primitives."""
+        if (key := frozenset(names)) not in self._named:
+            self._named[key] = self.where(lambda node: node.name in key)
+        return self._named[key]
+
+    def other_than(self, names: Iterable[str]) -> Callable[[Path], bool]:
+        """For a walk that ends at these primitives."""
+        ends = self.named(names)
+        return lambda path: path not in ends
+
     def main_operand(self, path: Path) -> int:
         """The operand that holds the data, as against a scale or a bound."""
         node = self.nodes[path]
@@ -156,34 +186,33 @@ class Graph:
 
         return max(range(len(node.operands)), key=bulk)
 
-    def upstream(
-        self, paths: Iterable[Path], through: Callable[[Path], bool] = lambda path: True
-    ) -> set[Path]:
+    def upstream(self, paths: Iterable[Path], through: Through = None) -> set[Path]:
         """The operations among `paths` and those that feed them, as far as `through` allows."""
         return self._spread(paths, lambda path: self.nodes[path].sources, through)
 
-    def downstream(
-        self, paths: Iterable[Path], through: Callable[[Path], bool] = lambda path: True
-    ) -> set[Path]:
+    def downstream(self, paths: Iterable[Path], through: Through = None) -> set[Path]:
         return self._spread(paths, lambda path: self.users[path], through)
 
+    def after(self, sources: Iterable[Path], through: Through = None) -> set[Path]:
+        """What is made from these values, which may be arguments, as far as `through` allows."""
+        return self.downstream(self.users_of(sources), through)
+
     def _spread(
-        self,
-        paths: Iterable[Path],
-        neighbours: Callable[[Path], Iterable[Path]],
-        through: Callable[[Path], bool],
+        self, paths: Iterable[Path], neighbours: Callable[[Path], Iterable[Path]], through: Through
     ) -> set[Path]:
+        through = self.nodes if through is None else through
+        may_pass = through.__contains__ if isinstance(through, Container) else through
         found, pending = set(), list(paths)
         while pending:
             path = pending.pop()
-            if path not in found and path in self.nodes and through(path):
+            if path not in found and path in self.nodes and may_pass(path):
                 found.add(path)
                 pending += neighbours(path)
         return found
 
     @functools.cached_property
     def transposed(self) -> frozenset[Path]:
-        return frozenset(path for path, node in self.nodes.items() if node.is_transposed)
+        return self.where(lambda node: node.is_transposed)
 
     @functools.cached_property
     def backward(self) -> frozenset[Path]:
@@ -215,7 +244,7 @@ class Graph:
         def is_outside(path: Path) -> bool:
             return path not in self.transposed and not self.nodes[path].is_under("jvp")
 
-        return self.downstream(self.users_of(self.transposed), is_outside)
+        return self.after(self.transposed, is_outside)
 
     @functools.cached_property
     def ends(self) -> frozenset[Path]:
