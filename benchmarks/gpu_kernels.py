@@ -18,7 +18,8 @@ import fp8debug as fd
 from fp8debug.config.rules import DEFAULT_STATS
 from fp8debug.display import Table
 from pallas_kernels import dispatch
-from pallas_kernels.tile import ELEMENT, Body
+from pallas_kernels.body import Body
+from pallas_kernels.tile import ELEMENT
 
 SHAPE, RAGGED = (8192, 8192), (50257, 768)
 RECIPES = ["fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8", "nvfp4"]
@@ -30,13 +31,13 @@ MANY += [f"{r}_{stat}" for r in (*TWO_PASSES, "mxfp8") for stat in ("underflows%
 class Copy(Body):
     outputs = ((ELEMENT, jnp.bfloat16),)
 
-    def step(self, tile, arrays, scalars, state):
+    def step(self, tile, arrays, given, state):
         return arrays, state
 
 
 def mosaic_copy(x):
     """XLA's own elementwise kernels can be slower than this, and would flatter the others."""
-    return dispatch.run(Copy(), (1, *SHAPE), [x[None]], None, "mosaic")
+    return dispatch.run(Copy(), (1, *SHAPE), [x[None]], [], "mosaic")
 
 
 def microseconds(fn, argument):

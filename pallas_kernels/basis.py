@@ -5,11 +5,11 @@ the Mosaic shell it is a pass of its own.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
-from pallas_kernels.tile import ELEMENT, Block, Shape, round_up
+from pallas_kernels.tile import ELEMENT, Block, Shape, padded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +28,12 @@ class Basis:
         """One of a body's outputs as the caller is to see it."""
         return y
 
-    def dtype_after(self, dtype: Any) -> Any:
+    def dtype_after(self, dtype: DTypeLike) -> DTypeLike:
         """The dtype that `leave` makes of this one."""
         return dtype
 
-    def padded(self, shape: tuple[int, ...]) -> Shape:
-        batch, rows, columns = shape
-        return batch, round_up(rows, self.block[0]), round_up(columns, self.block[1])
+    def padded(self, shape: Shape) -> Shape:
+        return padded(shape, self.block)
 
 
 UNCHANGED = Basis()

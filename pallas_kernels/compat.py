@@ -3,10 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
-import jax.core
 import numpy as np
 from jax._src import config as private_config
 from jax._src import core as private_core
@@ -14,13 +13,39 @@ from jax._src import custom_partitioning_sharding_rule as private_rules
 from jax._src import dispatch as private_dispatch
 from jax._src import sharding_impls, xla_bridge
 from jax._src.interpreters import mlir as private_mlir
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.extend.mlir.passmanager import PassManager
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 from jaxlib import xla_client
 
-_PARTITIONED = "fp8debug_partitioned"
+if TYPE_CHECKING:  # Importing Mosaic is slow, and waits for a GPU kernel.
+    from jax._src.pallas.mosaic_gpu.core import SomeLayout as SomeLayout
+    from jax.experimental.pallas.mosaic_gpu import RefType
+
+Function = Callable[..., Sequence[jax.Array]]
+Lowering = private_mlir.LoweringRuleContext
+Value = ir.Value
+Results = Sequence[Value]
+DEVICES, _PARTITIONED = "devices", "fp8debug_partitioned"
+
+
+class XlaDevice(Protocol):
+    """`jax.Device`. jaxlib ships no types for this class or the next."""
+
+    platform: str
+
+
+class XlaSharding(Protocol):
+    is_tiled: Callable[[], bool]
+    tile_assignment_dimensions: Callable[[], list[int]]
+    tile_assignment_devices: Callable[[], list[int]]
+
+
+# A device's program, and how its operands and its result are split.
+Partition = tuple[bytes, list[XlaSharding], XlaSharding]
 
 
 @contextlib.contextmanager
@@ -30,7 +55,7 @@ def usual_promotion() -> Iterator[None]:
         yield
 
 
-def ref_type(write: bool) -> Any:
+def ref_type(write: bool) -> "RefType":
     """How inline code uses a reference. Before JAX 0.12 it cannot say, and need not."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -38,7 +63,9 @@ def ref_type(write: bool) -> Any:
     return plgpu.RefType(**use)
 
 
-def kernel(body: Callable[..., None], out_type: Sequence[Any], ctas: int, interpret: bool) -> Any:
+def kernel(
+    body: Callable[..., None], out_type: Sequence[jax.ShapeDtypeStruct], ctas: int, interpret: bool
+) -> Function:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -66,27 +93,34 @@ def run_eagerly(primitive: core.Primitive) -> None:
     private_dispatch.simple_impl(primitive)
 
 
-def result_type(shape: Sequence[int], dtype: Any, inputs: Sequence[Any]) -> Any:
+def result_type(
+    shape: Sequence[int], dtype: DTypeLike, inputs: Sequence[ShapedArray]
+) -> ShapedArray:
     """The type of an unsharded result that varies over every mesh axis that an input does."""
     varying = frozenset().union(*(aval.mat.varying for aval in inputs))
     sharding = inputs[0].sharding.update(spec=jax.P(*[None] * len(shape)))
     mat = jax.sharding.ManualAxisType(varying=varying)
-    return jax.core.ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=mat)
+    return ShapedArray(tuple(shape), dtype, sharding=sharding, manual_axis_type=mat)
 
 
-def target_devices(ctx: Any) -> Sequence[Any]:
+def operand_types(ctx: Lowering) -> list[jax.ShapeDtypeStruct]:
+    arrays = (aval for aval in ctx.avals_in if isinstance(aval, ShapedArray))
+    return [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+def target_devices(ctx: Lowering) -> Sequence[XlaDevice]:
     """The devices of the backend that is being compiled for, which need not be the default one."""
     backend = ctx.module_context.backend
     return backend.devices() if backend else []
 
 
-def cuda_capability(device: Any) -> float | None:
+def cuda_capability(device: XlaDevice) -> float | None:
     """None for all but NVIDIA's GPUs. AMD's have the same attribute, with a name in it."""
     capability = getattr(device, "compute_capability", "")
     return float(capability) if capability[:1].isdigit() else None
 
 
-def lower_as(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
+def lower_as(function: Function, ctx: Lowering, *operands: Value) -> Results:
     """Lowers a primitive as `function`, which need not know that it is inside a `shard_map`."""
     plain = lambda avals: [a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in avals]
     ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
@@ -94,37 +128,46 @@ def lower_as(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
-def lower_apart(function: Callable[..., Any], ctx: Any, *operands: Any) -> Any:
+def lower_apart(function: Function, ctx: Lowering, *operands: Value) -> Results:
     """`lower_as`, as a unit that XLA optimizes once, however many calls the program makes of it."""
-    if getattr(ctx.module_context.axis_context, "num_devices", None) != 1:
+    if _device_count(ctx) != 1:
         return lower_as(function, ctx, *operands)  # XLA would partition each unit on its own.
     results = lower_as(jax.jit(function), ctx, *operands)
     marks = {"compilation_unit": "fp8debug", "inlineable": "false"}
-    results[0].owner.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
+    call = results[0].owner
+    assert not isinstance(call, ir.Block)
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
         {name: ir.StringAttr.get(value) for name, value in marks.items()}
     )
     return results
 
 
-def is_for_one_device(ctx: Any) -> bool:
+def _device_count(ctx: Lowering) -> int | None:
+    """None where the program says itself what each device does."""
+    return getattr(ctx.module_context.axis_context, "num_devices", None)
+
+
+def is_for_one_device(ctx: Lowering) -> bool:
     """Whether what is being lowered is the compiler's to leave whole, as in a `shard_map`."""
     context = ctx.module_context.axis_context
     if isinstance(context, sharding_impls.SPMDAxisContext):
         automatic = set(context.mesh.axis_names) - context.manual_axes
         return all(context.mesh.shape[axis] == 1 for axis in automatic)
-    return getattr(context, "num_devices", 1) == 1
+    return _device_count(ctx) in (1, None)
 
 
-def can_partition(ctx: Any) -> bool:
+def can_partition(ctx: Lowering) -> bool:
     """Whether this process will compile the program, with no axis of its mesh manual."""
     is_automatic = isinstance(ctx.module_context.axis_context, sharding_impls.ShardingContext)
     return is_automatic and not ctx.module_context.lowering_parameters.for_export
 
 
-def partitioned_call(ctx: Any, operands: Sequence[Any], name: str, rule: str) -> Any:
+def partitioned_call(ctx: Lowering, operands: Sequence[Value], name: str, rule: str) -> Results:
     """A call that the registered partitioner replaces. `rule` says which axes split alike."""
     (result,) = ctx.avals_out
-    types: list[Any] = [ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))]
+    types: list[ir.Type] = [
+        ir.RankedTensorType.get(result.shape, mlir.dtype_to_ir_type(result.dtype))
+    ]
     call = private_mlir.custom_call(
         _PARTITIONED, result_types=types, operands=operands, backend_config=name
     )
@@ -134,24 +177,20 @@ def partitioned_call(ctx: Any, operands: Sequence[Any], name: str, rule: str) ->
     return call.results
 
 
-def register_partitioner(partition: Callable[[bytes, Any], Any]) -> None:
+def register_partitioner(partition: Callable[[bytes, XlaSharding], Partition]) -> None:
     """`partition` gets a call's name, and the sharding of its first operand."""
-
-    def result_sharding(_shapes: Any, shardings: Any, _result: Any, name: bytes) -> Any:
-        return partition(name, shardings[0])[2]
-
     register = functools.partial(
         xla_client.register_custom_call_partitioner,
         _PARTITIONED,
         lambda sharding, _shape, _name: sharding,
         lambda _shapes, shardings, _result, _sharding, name: partition(name, shardings[0]),
-        result_sharding,
+        lambda _shapes, shardings, _result, name: partition(name, shardings[0])[2],
     )
     register()
     xla_bridge.register_plugin_callbacks(register)
 
 
-def device_grid(sharding: Any, rank: int, devices: int) -> np.ndarray:
+def device_grid(sharding: XlaSharding, rank: int, devices: int) -> np.ndarray:
     """The devices of a compiler's sharding: an axis for each of the array's, and one for copies."""
     if not sharding.is_tiled():
         return np.arange(devices).reshape(*[1] * rank, -1)
@@ -159,7 +198,7 @@ def device_grid(sharding: Any, rank: int, devices: int) -> np.ndarray:
     return np.reshape(sharding.tile_assignment_devices(), (*shards, -1))
 
 
-def grid_sharding(grid: np.ndarray) -> Any:
+def grid_sharding(grid: np.ndarray) -> XlaSharding:
     """The inverse of `device_grid`."""
     if grid.shape[-1] == grid.size:
         return xla_client.HloSharding.replicate()
@@ -167,29 +206,33 @@ def grid_sharding(grid: np.ndarray) -> Any:
     return xla_client.HloSharding.subgroup_with_device_ordering(np.array(grid, np.int64), copies)
 
 
-def device_program(
-    function: Callable[..., jax.Array],
-    types: Sequence[jax.ShapeDtypeStruct],
-    axis: str,
-    devices: int,
-    platform: str,
-    backend: Any,
-) -> bytes:
-    """What each device runs after partitioning. Its collectives go over `axis`: all devices."""
-    mesh: Any = jax.sharding.AbstractMesh((devices,), (axis,))
-    # The compiler calls this wherever it runs: under the user's mesh it would gain constraints.
-    with (
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        private_core.extend_axis_env_nd([(axis, devices)]),
-        usual_promotion(),
-    ):
-        module = private_mlir.build_mlir_module_helper(
-            jax.make_jaxpr(function)(*types),
-            name=_PARTITIONED,
-            platforms=(platform,),
-            backend=backend,
-            axis_context=sharding_impls.SPMDAxisContext(mesh, frozenset([axis])),
-        )
-    with module.context:  # Its source lines would not be in the table of the program around it.
-        PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
-    return private_mlir.module_to_bytecode(module)
+class Compiler(NamedTuple):
+    """What a partitioner must remember of a lowering, since it is called after that has ended."""
+
+    platform: str
+    backend: Any  # an `xla_client.Client`, or None
+    devices: int
+
+    @classmethod
+    def of(cls, ctx: Lowering, platform: str) -> "Compiler":
+        return cls(platform, ctx.module_context.backend, _device_count(ctx) or 1)
+
+    def device_program(self, function: Function, types: Sequence[jax.ShapeDtypeStruct]) -> bytes:
+        """What each device runs after partitioning. Its collectives go over the axis `DEVICES`."""
+        mesh: Any = jax.sharding.AbstractMesh((self.devices,), (DEVICES,))
+        # The compiler calls this wherever it runs: under the user's mesh it would gain constraints.
+        with (
+            jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+            private_core.extend_axis_env_nd([(DEVICES, self.devices)]),
+            usual_promotion(),
+        ):
+            module = private_mlir.build_mlir_module_helper(
+                jax.make_jaxpr(function)(*types),
+                name=_PARTITIONED,
+                platforms=(self.platform,),
+                backend=self.backend,
+                axis_context=sharding_impls.SPMDAxisContext(mesh, frozenset([DEVICES])),
+            )
+        with module.context:  # Its source lines would not be in the table of the program around it.
+            PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
+        return private_mlir.module_to_bytecode(module)

@@ -4,33 +4,39 @@ A kernel call is one primitive. So a jaxpr holds one equation for it, only the s
 ever traced, and JAX lowers it once for each shape, however many tensors share that shape.
 """
 
+import abc
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import batching, mlir
+from jax.typing import DTypeLike
 
 from pallas_kernels import compat, mosaic_layout, xla_shell
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.tile import ELEMENT, Body, Shape, blocked, covering, is_symbolic
+from pallas_kernels.body import Body, Given
+from pallas_kernels.compat import Lowering, Results, Value
+from pallas_kernels.limits import HOPPER, LARGEST_TILE, LONGEST_AXIS
+from pallas_kernels.summary import Summarize
+from pallas_kernels.tile import ELEMENT, Arrays, Block, Shape, blocked, covering, is_symbolic
 
 Implementation = Literal["auto", "mosaic", "xla", "interpret"]
-HOPPER = 9.0  # the oldest compute capability that runs the Mosaic shell
-LONGEST_AXIS = 2**31 - 2**29  # so that a position stays an int32, even in a tile past the edge
 
 
 class CompileTarget(NamedTuple):
     """What a program is compiled for: a platform such as "cpu" or "cuda", and its devices."""
 
     platform: str
-    devices: Sequence[Any] = ()
+    devices: Sequence[compat.XlaDevice] = ()
 
     @classmethod
-    def of(cls, device: Any) -> "CompileTarget":
+    def of(cls, device: compat.XlaDevice) -> "CompileTarget":
         return cls("cuda" if compat.cuda_capability(device) else device.platform, [device])
 
     @property
@@ -72,100 +78,124 @@ def check(body: Body, shape: Shape, impl: Implementation) -> None:
     resolve(body, impl, CompileTarget("cpu"))
     check_axes(shape)
     rows, columns = covering(body.blocks)
-    if rows * columns > xla_shell.LARGEST_TILE:
+    if rows * columns > LARGEST_TILE:
         raise ValueError(
             f"Blocks of {sorted(body.blocks - {ELEMENT})} need {rows:,} x {columns:,} elements at "
-            f"once, and the limit is {xla_shell.LARGEST_TILE:,}. Use a smaller block_size."
+            f"once, and the limit is {LARGEST_TILE:,}. Use a smaller block_size."
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Work(abc.ABC):
+    """The one parameter of a `primitive`, whose operands are a body's arrays and then numbers."""
+
+    body: Body
+    basis: Basis
+    impl: Implementation
+    outline: tuple[Given, ...]  # the body's `given`, with a zero where each number goes
+    mapped: int = dataclasses.field(default=0, kw_only=True)  # leading axes that `vmap` added
+
+    @abc.abstractmethod
+    def output_shape(self, block: Block, first: Sequence[int]) -> Sequence[int]:
+        """The shape of an output with a number for each block, given the first operand's."""
+
+    def results(self, first: Sequence[int]) -> list[tuple[Sequence[int], DTypeLike]]:
+        """The shape and dtype of each result, for one member of a `vmap`."""
+        if isinstance(self.body, Summarize):
+            return [((self.body.pooled_size,), jnp.int32)]
+        after = self.basis.dtype_after
+        return [(self.output_shape(b, first), after(dtype)) for b, dtype in self.body.outputs]
+
+    def given(self, numbers: Arrays) -> Sequence[Given]:
+        return jax.tree.structure(self.outline).unflatten(numbers)
+
+    def for_each_member(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+        return functools.reduce(lambda f, _: jax.vmap(f), range(self.mapped), function)
+
+
+def outline_of(given: Sequence[Given]) -> tuple[Given, ...]:
+    return jax.tree.map(lambda _: 0, tuple(given))
+
+
+def primitive(name: str, lower: Callable[..., Results]) -> core.Primitive:
+    """A primitive that is lowered by `lower(work, target, ctx, *operands)`."""
+
+    def result_types(*inputs: ShapedArray, work: Work) -> list[ShapedArray]:
+        leading, first = inputs[0].shape[: work.mapped], inputs[0].shape[work.mapped :]
+        return [compat.result_type((*leading, *s), t, inputs) for s, t in work.results(first)]
+
+    def batch(operands: Arrays, axes: Sequence[int | None], work: Work) -> tuple[Arrays, list[int]]:
+        pairs = list(zip(operands, axes, strict=True))
+        size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+        members = [
+            lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in pairs
+        ]
+        results = made.bind(*members, work=dataclasses.replace(work, mapped=work.mapped + 1))
+        return results, [0] * len(results)
+
+    def rule(platform: str, ctx: Lowering, *operands: Value, work: Work) -> Results:
+        return lower(work, CompileTarget(platform, compat.target_devices(ctx)), ctx, *operands)
+
+    made = core.Primitive(name)
+    made.multiple_results = True
+    compat.run_eagerly(made)
+    made.def_abstract_eval(result_types)
+    batching.primitive_batchers[made] = batch
+    for platform in (None, "cpu", "cuda", "tpu"):
+        mlir.register_lowering(made, functools.partial(rule, platform or "other"), platform)
+    return made
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch(Work):
+    """A body on the arrays of one device, which stand for a tensor of this shape."""
+
+    shape: Shape
+
+    def output_shape(self, block: Block, first: Sequence[int]) -> Shape:
+        return blocked(self.shape, block)
+
+    def run_on(self, target: CompileTarget, *operands: jax.Array) -> Arrays:
+        body, shape, basis, count = self.body, self.shape, self.basis, len(self.body.inputs)
+        arrays, given = operands[:count], self.given(operands[count:])
+        if resolve(body, self.impl, target) == "xla":
+            outputs, totals = xla_shell.run(body, shape, arrays, given, basis, target.platform)
+        else:
+            from pallas_kernels import mosaic_shell
+
+            arrays = [basis.enter(x) for x in arrays]
+            outputs, totals = mosaic_shell.run(body, shape, arrays, given, self.impl == "interpret")
+            outputs = [basis.leave(y) for y in outputs]
+        return [body.pool(totals)] if isinstance(body, Summarize) else outputs
+
+    def lower(self, target: CompileTarget, ctx: Lowering, *operands: Value) -> Results:
+        if target.platform != "cuda" and self.impl == "mosaic":
+            raise ValueError(
+                "implementation='mosaic' needs an NVIDIA GPU. Use 'interpret' to run the kernel "
+                "here."
+            )
+        lower = compat.lower_apart if target.platform == "cpu" else compat.lower_as
+        return lower(self.for_each_member(functools.partial(self.run_on, target)), ctx, *operands)
+
+
+kernel_p = primitive("fp8debug_kernel", Launch.lower)
 
 
 def run(
     body: Body,
     shape: Shape,
-    arrays: Sequence[jax.Array],
-    scalars: Any,
+    arrays: Arrays,
+    given: Sequence[Given],
     impl: Implementation,
     basis: Basis = UNCHANGED,
-) -> list[jax.Array]:
-    """The body's outputs, followed by its pooled totals if it has any. No gradient flows."""
+) -> Arrays:
+    """The body's outputs, or else its pooled totals. No gradient flows."""
     check(body, shape, impl)
+    launch = Launch(body, basis, impl, outline_of(given), shape)
     if 0 in shape:
-        return [jnp.zeros(size, dtype) for size, dtype in _results(body, shape, basis)]
-    numbers, tree = jax.tree.flatten(scalars)
-    operands = lax.stop_gradient([*arrays, *numbers])
-    params = {"body": body, "shape": shape, "basis": basis, "tree": tree, "impl": impl}
+        return [jnp.zeros(*result) for result in launch.results(shape)]
+    operands = lax.stop_gradient([*arrays, *jax.tree.leaves(given)])
     if impl == "interpret":  # Its callbacks cannot hide inside a primitive.
-        return _run_on(CompileTarget("cpu"), *operands, **params)
-    return kernel_p.bind(*operands, **params, mapped=0)
-
-
-def _results(body: Body, shape: Shape, basis: Basis) -> list[tuple[tuple[int, ...], Any]]:
-    outputs = [(blocked(shape, block), basis.dtype_after(dtype)) for block, dtype in body.outputs]
-    return [*outputs, *[((body.pooled_size,), jnp.int32)] * bool(body.totals)]
-
-
-def _run_on(
-    target: CompileTarget,
-    *operands: jax.Array,
-    body: Body,
-    shape: Shape,
-    basis: Basis,
-    tree: Any,
-    impl: Implementation,
-) -> list[jax.Array]:
-    arrays, scalars = operands[: len(body.inputs)], tree.unflatten(operands[len(body.inputs) :])
-    if resolve(body, impl, target) == "xla":
-        outputs, totals = xla_shell.run(body, shape, arrays, scalars, basis, target.platform)
-    else:
-        from pallas_kernels import mosaic_shell
-
-        arrays = [basis.enter(x) for x in arrays]
-        outputs, totals = mosaic_shell.run(body, shape, arrays, scalars, impl == "interpret")
-        outputs = [basis.leave(y) for y in outputs]
-    pooled = body.pool(totals)
-    return outputs if pooled is None else [*outputs, pooled]
-
-
-kernel_p = core.Primitive("fp8debug_kernel")
-kernel_p.multiple_results = True
-compat.run_eagerly(kernel_p)
-
-
-@kernel_p.def_abstract_eval
-def _result_types(
-    *inputs: Any, body: Body, shape: Shape, basis: Basis, mapped: int, **_: Any
-) -> list[Any]:
-    leading, results = inputs[0].shape[:mapped], _results(body, shape, basis)
-    return [compat.result_type(leading + size, dtype, inputs) for size, dtype in results]
-
-
-def _lower(platform: str, ctx: Any, *operands: Any, mapped: int, **params: Any) -> Any:
-    target = CompileTarget(platform, compat.target_devices(ctx))
-    if platform != "cuda" and params["impl"] == "mosaic":
-        raise ValueError(
-            "implementation='mosaic' needs an NVIDIA GPU. Use 'interpret' to run the kernel here."
-        )
-    function = functools.partial(_run_on, target, **params)
-    for _ in range(mapped):
-        function = jax.vmap(function)
-    return (compat.lower_apart if platform == "cpu" else compat.lower_as)(function, ctx, *operands)
-
-
-def members_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
-    """The operands of a call under `vmap`, each with the mapped axis in front."""
-    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    return [
-        lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(operands, axes, strict=True)
-    ]
-
-
-def _batch(operands: Sequence[Any], axes: Sequence[Any], *, mapped: int, **params: Any) -> Any:
-    results = kernel_p.bind(*members_first(operands, axes), mapped=mapped + 1, **params)
-    return results, [0] * len(results)
-
-
-batching.primitive_batchers[kernel_p] = _batch
-mlir.register_lowering(kernel_p, functools.partial(_lower, "other"))
-for _platform in ("cpu", "cuda", "tpu"):
-    mlir.register_lowering(kernel_p, functools.partial(_lower, _platform), platform=_platform)
+        return launch.run_on(CompileTarget("cpu"), *operands)
+    return kernel_p.bind(*operands, work=launch)

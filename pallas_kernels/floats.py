@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+Numbers = jax.Array | np.ndarray  # on the device, or on the host
 F32_MAX = float(np.finfo(np.float32).max)
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000  # also the exponent field; a larger magnitude is a NaN

@@ -7,7 +7,6 @@ so rounding is done here with float32 additions and integer operations.
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +22,10 @@ class Format:
     """A floating-point format of at most 16 bits. Its limits are read from its dtype."""
 
     name: str
-    dtype: Any = dataclasses.field(repr=False)
+    dtype: type[np.generic] = dataclasses.field(repr=False)
 
     @property
-    def info(self) -> Any:
+    def info(self) -> np.finfo:
         return ml_dtypes.finfo(self.dtype)
 
     @property
@@ -46,8 +45,8 @@ class Format:
         return 1 << (self.info.bits - 1)
 
     @property
-    def code_dtype(self) -> Any:
-        return jnp.uint8 if self.info.bits <= 8 else jnp.uint16
+    def code_dtype(self) -> type[np.unsignedinteger]:
+        return np.uint8 if self.info.bits <= 8 else np.uint16
 
     def code_of(self, value: float) -> int:
         return int(np.asarray(value, np.float32).astype(self.dtype).view(self.code_dtype))

@@ -4,12 +4,13 @@ An access is as wide as the array's row length lets it be aligned, up to 16 byte
 inside the array or wholly outside, and one that lies outside is skipped. Addresses have 64 bits.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import jax
 from jax.experimental.mosaic import gpu as mgpu
@@ -17,10 +18,12 @@ from jax.experimental.mosaic.gpu import utils
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, scf
 
+from pallas_kernels.compat import Value
 from pallas_kernels.mosaic_layout import Layout
-from pallas_kernels.mosaic_registers import Value, in_each_thread, regrouped, scalars
-from pallas_kernels.tile import Block, blocked
+from pallas_kernels.mosaic_registers import Vector, in_each_thread, regrouped, scalars
+from pallas_kernels.tile import Arrays, Block, blocked
 
+Memory: TypeAlias = "ir.Value[ir.MemRefType]"
 WIDEST_ACCESS = 16  # bytes
 
 
@@ -28,43 +31,47 @@ WIDEST_ACCESS = 16  # bytes
 class Window:
     """One tile of an array that has one number for each `block` of a tensor."""
 
+    ref: jax.Ref
     layout: Layout
     block: Block
-    place: Sequence[jax.Array]  # the matrix, and how many tiles down and across
-    left: Sequence[jax.Array]  # how many of the tile's rows and columns lie inside the tensor
+    place: Arrays  # the matrix, and how many tiles down and across
+    left: Arrays  # how many of the tile's rows and columns lie inside the tensor
 
-    def load(self, ref: Any) -> jax.Array:
+    def load(self) -> jax.Array:
         """Past the array's edges, the tile holds zeros."""
 
-        def emit(memory: Value, *where: list[Value]) -> list[Value]:
-            piece = ir.VectorType.get((self._length(ref),), memory.type.element_type)
-            return [_load(piece, *access) for access in self._accesses(memory, ref, where)]
+        def emit(memory: Memory, *where: list[Vector]) -> list[Vector]:
+            piece = ir.VectorType.get((self._length,), memory.type.element_type)
+            return [_load(piece, *access) for access in self._accesses(memory, where)]
 
-        return in_each_thread(emit, self.layout, self._where, (self.block, ref.dtype), [ref])
+        output = self.block, self.ref.dtype
+        return in_each_thread(emit, self.layout, self._where, output, [self.ref])[0]
 
-    def store(self, ref: Any, values: jax.Array) -> None:
-        def emit(memory: Value, vectors: list[Value], *where: list[Value]) -> None:
-            pieces = regrouped(vectors, self._length(ref))
-            for piece, access in zip(pieces, self._accesses(memory, ref, where), strict=True):
-                _store(piece, *access)
+    def store(self, values: jax.Array) -> None:
+        def emit(memory: Memory, vectors: list[Vector], *where: list[Vector]) -> None:
+            pieces, accesses = regrouped(vectors, self._length), self._accesses(memory, where)
+            for piece, (address, inside) in zip(pieces, accesses, strict=True):
+                with contextlib.nullcontext() if inside is None else mgpu.when(inside):
+                    llvm.store(piece, address)
 
-        in_each_thread(emit, self.layout, [(values, self.block), *self._where], None, [ref])
+        in_each_thread(emit, self.layout, [(values, self.block), *self._where], None, [self.ref])
 
     @property
     def _where(self) -> list[tuple[jax.Array, Block]]:
         return [(number, self.layout.whole) for number in (*self.place, *self.left)]
 
-    def _length(self, ref: Any) -> int:
+    @property
+    def _length(self) -> int:
         """How many numbers one access moves."""
         held = self.layout.held(self.block)[1]
-        return math.gcd(held, ref.shape[2], WIDEST_ACCESS // ref.dtype.itemsize)
+        return math.gcd(held, self.ref.shape[2], WIDEST_ACCESS // self.ref.dtype.itemsize)
 
     def _accesses(
-        self, memory: Value, ref: Any, where: Sequence[list[Value]]
+        self, memory: Memory, where: Sequence[list[Vector]]
     ) -> Iterator[tuple[Value, Value | None]]:
         """The address of each of a thread's accesses, and whether it lies inside, if it may not."""
         matrix, down, across, *left = (scalars(number)[0] for number in where)
-        _, rows, columns = ref.shape
+        _, rows, columns = self.ref.shape
         _, height, width = blocked((1, *self.layout.whole), self.block)
         corner = [self._thread_offset(dimension) for dimension in (0, 1)]
         tile = _dot([matrix, down, across], [rows * columns, height * columns, width])
@@ -73,7 +80,7 @@ class Window:
         ragged = [d for d, excess in enumerate([rows % height, columns % width]) if excess]
         room = {d: arith.subi(left[d], _times(corner[d], self.block[d])) for d in ragged}
         held = self.layout.held(self.block)
-        for at in itertools.product(range(held[0]), range(0, held[1], self._length(ref))):
+        for at in itertools.product(range(held[0]), range(0, held[1], self._length)):
             offset = mgpu.c(at[0] * columns + at[1], start.type)
             tests = [_exceeds(room[d], at[d] * self.block[d]) for d in ragged]
             inside = functools.reduce(arith.andi, tests) if tests else None
@@ -104,7 +111,7 @@ def _dot(indices: Sequence[Value], strides: Sequence[int]) -> Value:
     return functools.reduce(arith.addi, map(_times, wide, strides))
 
 
-def _load(piece: Any, address: Value, inside: Value | None) -> Value:
+def _load(piece: ir.VectorType, address: Value, inside: Value | None) -> Vector:
     if inside is None:
         return llvm.load(piece, address)
     choice = scf.IfOp(inside, [piece], has_else=True)
@@ -114,11 +121,3 @@ def _load(piece: Any, address: Value, inside: Value | None) -> Value:
     with ir.InsertionPoint(choice.else_block):
         scf.yield_([mgpu.c(0, piece)])
     return choice.result
-
-
-def _store(piece: Value, address: Value, inside: Value | None) -> None:
-    if inside is None:
-        llvm.store(piece, address)
-        return
-    with mgpu.when(inside):
-        llvm.store(piece, address)

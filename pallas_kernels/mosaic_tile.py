@@ -4,29 +4,29 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import formats, mosaic_pairs, mosaic_registers
+from pallas_kernels import formats
 from pallas_kernels.floats import choose
 from pallas_kernels.formats import E4M3, E5M2, Format
 from pallas_kernels.mosaic_layout import Layout, Owner
 from pallas_kernels.mosaic_memory import Window
-from pallas_kernels.mosaic_registers import Value
-from pallas_kernels.tile import ELEMENT, Block, Fold, Kind, Reduction, Shape, Tile, blocked
+from pallas_kernels.mosaic_registers import name_of, on_words, ptx
+from pallas_kernels.tile import ELEMENT, REDUCE, Block, Fold, Reduction, Shape, Tile, blocked
 
-_REDUCE = {"max": lax.reduce_max, "min": lax.reduce_min, "sum": lax.reduce_sum}
-_HARDWARE_FORMATS = (E4M3, E5M2)
+HARDWARE_FORMATS = (E4M3, E5M2)
 
 
 @dataclasses.dataclass
 class PallasTile(Tile):
-    """What the interpreter can run. Its arrays are padded to whole tiles, and have their axes."""
+    """What the interpreter can run. Its arrays are padded to whole tiles."""
 
     layout: Layout
     shape: Shape
@@ -48,17 +48,16 @@ class PallasTile(Tile):
             for at, count, extent, side in sides
         ]
 
-    def _window(self, block: Block) -> tuple[Any, ...]:
-        axes = self.layout.axes_of(block)
-        rows = sum(axis.dimension == 0 for axis in axes)
-        everything = [slice(None)] * len(axes)
-        return *self._place[:2], *everything[:rows], self._place[2], *everything[rows:]
+    def _window(self, block: Block) -> tuple[jax.Array, pl.Slice, pl.Slice]:
+        matrix, down, across = self._place
+        _, height, width = blocked((1, *self.whole), block)
+        return matrix, pl.Slice(down * height, height), pl.Slice(across * width, width)
 
-    def load(self, ref: Any, block: Block) -> jax.Array:
-        return ref[self._window(block)]
+    def load(self, ref: jax.Ref, block: Block) -> jax.Array:
+        return ref[self._window(block)].reshape(self.layout.shape_of(block))
 
-    def store(self, ref: Any, values: jax.Array, block: Block) -> None:
-        ref[self._window(block)] = values
+    def store(self, ref: jax.Ref, values: jax.Array, block: Block) -> None:
+        ref[self._window(block)] = values.reshape(blocked((1, *self.whole), block)[1:])
 
     def _laid_out(self, values: jax.Array, block: Block) -> jax.Array:
         return values
@@ -71,7 +70,7 @@ class PallasTile(Tile):
             values += 0.0
         cheapest_first = lambda axis: get_args(Owner).index(axis.owner)
         for axis in sorted((a for a in axes if a not in kept), key=cheapest_first):
-            values = _REDUCE[how](values, (axes.index(axis),))
+            values = REDUCE[how](values, (axes.index(axis),))
             axes.remove(axis)
         return values
 
@@ -117,74 +116,40 @@ class PallasTile(Tile):
 
 
 class CompiledTile(PallasTile):
-    """Takes its arrays as they are, and uses the GPU's own casts and its work on pairs."""
+    """Takes its arrays as they are, and uses the GPU's own casts and reciprocal."""
 
-    def load(self, ref: Any, block: Block) -> jax.Array:
-        return Window(self.layout, block, self._place, self._left).load(ref)
+    def load(self, ref: jax.Ref, block: Block) -> jax.Array:
+        return Window(ref, self.layout, block, self._place, self._left).load()
 
-    def store(self, ref: Any, values: jax.Array, block: Block) -> None:
-        Window(self.layout, block, self._place, self._left).store(ref, values)
+    def store(self, ref: jax.Ref, values: jax.Array, block: Block) -> None:
+        Window(ref, self.layout, block, self._place, self._left).store(values)
 
     def _laid_out(self, values: jax.Array, block: Block) -> jax.Array:
-        return plgpu.layout_cast(values, mosaic_registers.name_of(self.layout, block))
-
-    def widen(self, x: jax.Array) -> jax.Array:
-        return x if x.dtype == jnp.float32 else mosaic_pairs.widen(self.layout, x)
-
-    def amax(self, x: jax.Array, block: Block) -> jax.Array:
-        if x.dtype == jnp.float32:
-            return super().amax(x, block)
-        part = min(block[0], self.own[0]), min(block[1], self.own[1])
-        return self.fold("max", mosaic_pairs.amax(self.layout, x, part), part, block)
-
-    def magnitudes(self, x: jax.Array) -> jax.Array:
-        if x.dtype == jnp.float32:
-            return super().magnitudes(x)
-        return mosaic_pairs.amax(self.layout, x, self.own, keep_nan=True)
-
-    def which(self, x: jax.Array, kind: Kind) -> jax.Array:
-        if x.dtype == jnp.float32:
-            return super().which(x, kind)
-        return mosaic_pairs.count(self.layout, x, kind)
-
-    def lost(self, x: jax.Array, v: jax.Array, fmt: Format, dead: jax.Array | None) -> jax.Array:
-        if x.dtype == jnp.float32:
-            return super().lost(x, v, fmt, dead)
-        if fmt in _HARDWARE_FORMATS and dead is None:
-            rounded = v.astype(fmt.dtype).astype(jnp.float16)  # as `nearest` has it on its way
-        else:
-            wide = self.nearest(v, fmt) if dead is None else choose(dead, 0.0, self.nearest(v, fmt))
-            rounded = mosaic_pairs.upper_halves(self.layout, wide)
-        return mosaic_pairs.count_zeroed(self.layout, x, rounded)
+        return plgpu.layout_cast(values, name_of(self.layout, block))
 
     def reciprocal(self, x: jax.Array) -> jax.Array:
-        def emit(vectors: list[Value]) -> list[Value]:
-            exact = functools.partial(mosaic_registers.ptx, "rcp.rn.f32 $0, $1;")
-            found = [exact(word) for word in mosaic_registers.words(vectors)]
-            return mosaic_registers.from_words(found, jnp.float32)
-
         blocks = [block for block in self.layout.blocks if self.layout.shape_of(block) == x.shape]
         if len(blocks) != 1:  # The shape does not tell which threads hold `x`.
             return super().reciprocal(x)
-        result = blocks[0], jnp.float32
-        return mosaic_registers.in_each_thread(emit, self.layout, [(x, blocks[0])], result)
+        exact = lambda words: [ptx("rcp.rn.f32 $0, $1;", word) for word in words]
+        return on_words(exact, self.layout, [(x, blocks[0])], (blocks[0], jnp.float32))
 
     # The GPU's casts to FP8 saturate.
 
     def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:
-        if fmt not in _HARDWARE_FORMATS:
+        if fmt not in HARDWARE_FORMATS:
             return super().nearest(v, fmt)
         return jnp.abs(v.astype(fmt.dtype).astype(jnp.float16).astype(jnp.float32))
 
     def encode(self, v: jax.Array, fmt: Format) -> jax.Array:
-        if fmt not in _HARDWARE_FORMATS:
+        if fmt not in HARDWARE_FORMATS:
             return super().encode(v, fmt)
         return lax.bitcast_convert_type(v.astype(fmt.dtype), jnp.uint8)
 
     def decode(self, codes: jax.Array, fmt: Format) -> jax.Array:
         if not fmt.has_nan:
             return formats.decode_by_scaling(codes, fmt)
-        if fmt not in _HARDWARE_FORMATS:
+        if fmt not in HARDWARE_FORMATS:
             return super().decode(codes, fmt)
         return lax.bitcast_convert_type(codes, fmt.dtype).astype(jnp.float32)
 

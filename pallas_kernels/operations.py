@@ -6,15 +6,17 @@ In another `basis`, an array is first padded to that basis's whole blocks.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import dispatch, sharded
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.casting import DequantizeBody, Given, QuantizeBody, RoundTripBody
+from pallas_kernels.body import Given
+from pallas_kernels.casting import DequantizeBody, QuantizeBody, RoundTripBody
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.summary import AMAX, NOT_AMAX, Summarize
@@ -63,7 +65,7 @@ def quantize(
 ) -> list[Encoded]:
     """`x` under each of the quantizers, from one pass."""
     body = QuantizeBody(tuple(quantizers))
-    arrays = iter(dispatch.run(body, basis.padded(x.shape), [x], list(given), impl, basis))
+    arrays = iter(dispatch.run(body, basis.padded(Stack(x).shape), [x], given, impl, basis))
     return [
         Encoded(next(arrays), next(arrays) if q.block else None, g.scale and g.scale.inverse)
         for q, g in zip(quantizers, given, strict=True)
@@ -74,22 +76,22 @@ def dequantize(
     encoded: Encoded,
     quantizer: Quantizer,
     shape: Shape,
-    dtype: Any,
+    dtype: DTypeLike,
     impl: Implementation = "auto",
     basis: Basis = UNCHANGED,
 ) -> jax.Array:
     arrays = [array for array in encoded[:2] if array is not None]
     body = DequantizeBody(quantizer, jnp.dtype(dtype))
-    return dispatch.run(body, shape, arrays, encoded.tensor_scale, impl, basis)[0]
+    return dispatch.run(body, shape, arrays, [Given(inverse=encoded.tensor_scale)], impl, basis)[0]
 
 
 def round_trip(
     x: Stack,
     quantizer: Quantizer,
     given: Given,
-    dtype: Any,
+    dtype: DTypeLike,
     impl: Implementation = "auto",
     basis: Basis = UNCHANGED,
 ) -> jax.Array:
     """`x` quantized and dequantized. A NaN stays a NaN, even in a format that has none."""
-    return sharded.run(RoundTripBody(quantizer, jnp.dtype(dtype)), x, given, impl, basis)
+    return sharded.run(RoundTripBody(quantizer, jnp.dtype(dtype)), x, [given], impl, basis)

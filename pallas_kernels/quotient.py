@@ -4,8 +4,6 @@
 to compile the model. A GPU divides float64s exactly, and rounding that once more changes nothing.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,17 +11,18 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 
 from pallas_kernels import compat, floats
+from pallas_kernels.compat import Lowering, Results, Value
 
 
 def of(numerator: float, x: jax.Array) -> jax.Array:
     return quotient_p.bind(lax.stop_gradient(x), numerator=numerator)
 
 
-def _by_bits(ctx: Any, x: Any, *, numerator: float) -> Any:
+def _by_bits(ctx: Lowering, x: Value, *, numerator: float) -> Results:
     return compat.lower_as(lambda x: [floats.divide(numerator, x)], ctx, x)
 
 
-def _in_float64(ctx: Any, x: Any, *, numerator: float) -> Any:
+def _in_float64(ctx: Lowering, x: Value, *, numerator: float) -> Results:
     with jax.enable_x64(True):
         return compat.lower_as(lambda x: [jnp.float32(numerator / jnp.float64(x))], ctx, x)
 

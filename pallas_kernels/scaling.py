@@ -3,27 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from pallas_kernels import formats, quotient
-from pallas_kernels.floats import (
-    F32_MAX,
-    INFINITY,
-    MANTISSA,
-    SMALLEST_NORMAL,
-    choose,
-    constant_bits,
-    divide,
-    from_bits,
-    power_of_two,
-)
+from pallas_kernels import floats, quotient
+from pallas_kernels.floats import F32_MAX, INFINITY, MANTISSA, choose, constant_bits, from_bits
 from pallas_kernels.formats import E4M3, Format
-from pallas_kernels.tile import Block, Tile, blocked
+from pallas_kernels.tile import Block, Shape, Tile, blocked
 
+Decode = Callable[[jax.Array, Format], jax.Array]  # `formats.decode`, or a tile's
 _ONE = constant_bits(1)  # Twice this is the bits of 2^127.
 
 
@@ -37,7 +29,7 @@ class Scale(NamedTuple):
 class Scaling:
     """A scale for the whole tensor, one for each block, or both. Amaxes arrive as int32 bits."""
 
-    stored_dtype: ClassVar[Any] = jnp.float32
+    stored_dtype: ClassVar[DTypeLike] = jnp.float32
     zero_kills_block: ClassVar[bool] = False
 
     def needs_tensor_amax(self, block: Block | None) -> bool:
@@ -47,13 +39,13 @@ class Scaling:
         raise NotImplementedError
 
     def of_blocks(
-        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
     ) -> tuple[Scale, jax.Array]:
-        """The blocks' scales, and what is stored of them."""
+        """The blocks' scales, and what is stored of them. `dtype` is the input's."""
         raise NotImplementedError
 
-    def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
-        """The blocks' inverse scales, from what was stored. `decode` is `Tile.decode`."""
+    def inverse(self, decode: Decode, stored: jax.Array, tensor: jax.Array | None) -> jax.Array:
+        """The blocks' inverse scales, from what was stored and the tensor's inverse scale."""
         return stored
 
 
@@ -76,9 +68,9 @@ class FullRange(Scaling):
         return self._scale(amax, fmt, F32_MAX, quotient.of)
 
     def of_blocks(
-        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
     ) -> tuple[Scale, jax.Array]:
-        scale = self._scale(amax, fmt, float(jnp.finfo(input_dtype).max), divide)
+        scale = self._scale(amax, fmt, float(jnp.finfo(dtype).max), floats.divide)
         return scale, scale.inverse
 
     def _scale(
@@ -94,7 +86,7 @@ class FullRange(Scaling):
         amax = _or_else(amax, top)
         if self.power_of_two:
             power = _exponent_over(amax, top - MANTISSA)
-            return Scale(from_bits(2 * _ONE - power), power_of_two(power))
+            return Scale(from_bits(2 * _ONE - power), floats.power_of_two(power))
         overflows = amax < top - MANTISSA - _ONE
         multiplier = choose(overflows, on_overflow, divide(fmt.max, from_bits(amax)))
         return Scale(multiplier, divide(1.0, multiplier))
@@ -108,17 +100,17 @@ class SharedExponent(Scaling):
     stored_dtype = jnp.uint8
 
     def of_blocks(
-        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
     ) -> tuple[Scale, jax.Array]:
         top = constant_bits(fmt.max)
         power = _exponent_over(amax, top - MANTISSA if self.round_up else top & INFINITY)
         power = choose(amax == INFINITY, 2 * _ONE, power)
         # A block with an Inf wants 2^-127, which a CPU would flush, turning the Inf into NaN.
-        multiplier = from_bits(jnp.maximum(2 * _ONE - power, SMALLEST_NORMAL))
-        return Scale(multiplier, power_of_two(power)), power >> 23
+        multiplier = from_bits(jnp.maximum(2 * _ONE - power, floats.SMALLEST_NORMAL))
+        return Scale(multiplier, floats.power_of_two(power)), power >> 23
 
-    def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
-        return power_of_two(stored.astype(jnp.int32) << 23)
+    def inverse(self, decode: Decode, stored: jax.Array, tensor: jax.Array | None) -> jax.Array:
+        return floats.power_of_two(stored.astype(jnp.int32) << 23)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,23 +130,22 @@ class TwoLevel(Scaling):
         return Scale(scale * np.float32(1 / fmt.max), quotient.of(1.0, scale))
 
     def of_blocks(
-        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, input_dtype: Any
+        self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
     ) -> tuple[Scale, jax.Array]:
         assert tensor is not None
         byte = tile.encode(from_bits(amax) * tensor.multiplier, E4M3)
         inverse = self.inverse(tile.decode, byte, tensor.inverse)
-        return Scale(jnp.minimum(tile.reciprocal(inverse), F32_MAX), inverse), byte.astype(
-            jnp.int32
-        )
+        multiplier = jnp.minimum(tile.reciprocal(inverse), F32_MAX)
+        return Scale(multiplier, inverse), byte.astype(jnp.int32)
 
-    def inverse(self, decode: Any, stored: jax.Array, tensor_inverse: Any) -> jax.Array:
-        assert tensor_inverse is not None
-        return decode(stored, E4M3) * tensor_inverse
+    def inverse(self, decode: Decode, stored: jax.Array, tensor: jax.Array | None) -> jax.Array:
+        assert tensor is not None
+        return decode(stored, E4M3) * tensor
 
 
 def _or_else(amax: jax.Array, default: int) -> jax.Array:
     """Replaces an amax of zero or Inf. The sum wraps Inf around, so one comparison finds both."""
-    return choose(amax + SMALLEST_NORMAL <= SMALLEST_NORMAL, default, amax)
+    return choose(amax + floats.SMALLEST_NORMAL <= floats.SMALLEST_NORMAL, default, amax)
 
 
 def _exponent_over(amax: jax.Array, divisor: int) -> jax.Array:
@@ -169,7 +160,7 @@ def _exponent_over(amax: jax.Array, divisor: int) -> jax.Array:
 class Quantizer:
     """One way to quantize a matrix. A `block` of None is the whole tensor."""
 
-    format: formats.Format
+    format: Format
     block: Block | None
     scaling: Scaling
     stochastic: bool = False
@@ -188,12 +179,12 @@ class Quantizer:
         return 8 if self.format.info.bits == 4 else 1
 
     @property
-    def word_dtype(self) -> Any:
+    def word_dtype(self) -> DTypeLike:
         return jnp.uint32 if self.codes_per_word > 1 else self.format.code_dtype
 
     @property
     def T(self) -> "Quantizer":
         return dataclasses.replace(self, block=self.block and self.block[::-1])
 
-    def blocks_in(self, shape: tuple[int, int, int]) -> int:
+    def blocks_in(self, shape: Shape) -> int:
         return math.prod(blocked(shape, self.block)) if self.block else 1

@@ -10,29 +10,34 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.casting import Values
-from pallas_kernels.floats import INFINITY, MAGNITUDE, bits, constant_bits, from_bits, ordered
+from pallas_kernels import floats
+from pallas_kernels.body import Body, Given, Step, Values
+from pallas_kernels.floats import INFINITY, MAGNITUDE, Numbers, bits, from_bits, ordered
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.terms import Term, Terms
-from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Body, Reduction, Tile, covering
+from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Reduction, Tile, covering
 
 # Kept beside the terms: the unit's exponent, where a float32 has it; the centre; its weight.
 EXPONENT, CENTRE, WEIGHT = "exponent", "centre", "weight"
 ROUGH = "rough"  # with a term: its count as a float
+Field = Term | str | tuple[Term, str]
+Reading = dict[Field, Numbers | tuple[Numbers, Numbers]]
+Sum = TypeVar("Sum", jax.Array, np.ndarray, float)
 WORD = 2**24
 _MOMENTS = [Term(f"moment{k}") for k in (1, 2, 3, 4)]
 # Combines a vector over the devices that share a tensor, by "min" or by "sum".
 Across = Callable[[Reduction, jax.Array], jax.Array]
 
 
-def over_mesh(axes: Any, groups: Any = None) -> Across:
+def over_mesh(axes: str | Sequence[str], groups: list[list[int]] | None = None) -> Across:
     def across(how: Reduction, x: jax.Array) -> jax.Array:
         if how == "sum":
             return lax.psum(x, axes, axis_index_groups=groups)
@@ -57,7 +62,7 @@ def _shrink(
 ) -> jax.Array:
     """A sum in the units of a larger exponent. The floor keeps an Inf from turning into NaN."""
     fall = jnp.maximum(old - new, -(126 // (degree + (degree == 0))) << 23)
-    return total * from_bits(fall * degree + constant_bits(1))
+    return total * from_bits(fall * degree + floats.constant_bits(1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +84,9 @@ class Summarize(Body):
         return [term.block for term in self.terms if term.block]
 
     @cached_property
-    def _identity(self) -> dict[Any, Any]:
+    def _identity(self) -> dict[Field, np.generic]:
         """The totals of no elements. Their order is that of every list of totals."""
-        fields: dict[Any, Any] = {term: term.rule.identity for term in self.terms}
+        fields: dict[Field, np.generic] = {term: term.rule.identity for term in self.terms}
         if any(term.rule.degree for term in self.terms):
             fields[EXPONENT] = np.int32(1 << 23)
         if _MOMENTS[0] in self.terms:
@@ -89,16 +94,16 @@ class Summarize(Body):
         return fields
 
     @property
-    def totals(self) -> Sequence[Any]:
+    def totals(self) -> Sequence[np.dtype]:
         return [value.dtype for value in self._identity.values()]
 
-    def _kept_for(self, tile: Tile, field: Any) -> Block:
+    def _kept_for(self, tile: Tile, field: Field) -> Block:
         """The blocks for which a worker keeps a running total of this field."""
         if isinstance(field, Term) and field.rule.per_block and field.block:
             return covering([field.block, tile.own])
         return tile.whole if field == CENTRE else tile.own
 
-    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Any:
+    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Arrays:
         state = {field: jnp.asarray(value) for field, value in self._identity.items()}
         if CENTRE in state:
             values = Values(tile, load()[0], self.blocks)
@@ -108,10 +113,10 @@ class Summarize(Body):
             state[CENTRE] = mean * from_bits(exponent)
         return [tile.spread(v, tile.whole, self._kept_for(tile, f)) for f, v in state.items()]
 
-    def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
+    def step(self, tile: Tile, arrays: Arrays, given: Sequence[Given], state: Arrays) -> Step:
         old = dict(zip(self._identity, state, strict=True))
         new = dict(old)
-        t = Terms(tile, arrays[0], self.blocks, dict(zip(self.quantizers, scalars, strict=True)))
+        t = Terms(tile, arrays[0], self.blocks, dict(zip(self.quantizers, given, strict=True)))
         if EXPONENT in old:
             new[EXPONENT] = _exponent(t.amax(tile.own), old[EXPONENT])
             t.unit = tile.spread(_unit(new[EXPONENT]), tile.own)
@@ -123,7 +128,7 @@ class Summarize(Body):
             start = (term.block or tile.own) if term.rule.per_block else ELEMENT
             groups[start, self._kept_for(tile, term), term.block].append(term)
         for blocks, terms in groups.items():
-            folds = [(term.rule.how, term.rule.values(t, term.of)) for term in terms]
+            folds = [(term.rule.how, term.rule.values(t, term)) for term in terms]
             for term, folded in zip(terms, tile.fold_together(folds, *blocks), strict=True):
                 total = old[term]
                 if term.rule.degree:
@@ -131,7 +136,7 @@ class Summarize(Body):
                 new[term] = COMBINE[term.rule.how](total, folded)
         return [], list(new.values())
 
-    def finish(self, tile: Tile, state: Any) -> Arrays:
+    def finish(self, tile: Tile, state: Arrays) -> Arrays:
         totals = dict(zip(self._identity, state, strict=True))
         if EXPONENT in totals:
             own = totals[EXPONENT]
@@ -154,7 +159,7 @@ class Summarize(Body):
         return [term for term in self.terms if term.rule.is_count]
 
     @cached_property
-    def _pooled(self) -> dict[Any, Any]:
+    def _pooled(self) -> dict[Field, np.generic]:
         return self._identity | {(term, ROUGH): np.float32(0) for term in self._counts}
 
     @property
@@ -168,6 +173,7 @@ class Summarize(Body):
         return jnp.stack([bits(total) for total in (*totals, *counts)], axis=-1)
 
     def pool(self, parts: Arrays) -> jax.Array:
+        """Merges the workers' totals into one int32 vector of length `pooled_size`."""
         return self.merge(self.packed(parts))
 
     def merge(self, summaries: jax.Array, across: Across = lambda how, x: x) -> jax.Array:
@@ -194,7 +200,7 @@ class Summarize(Body):
         integers = lax.select(is_count, across("sum", counts), keys) if self._counts else keys
         return lax.select(is_float, bits(sums), integers)
 
-    def read(self, summary: Any, xp: Any = np) -> dict[Any, Any]:
+    def read(self, summary: Numbers, xp: ModuleType = np) -> Reading:
         """A summary's fields by term, on the device or the host. A count is (high, low)."""
         fields = {f: summary[i].view(x.dtype) for i, (f, x) in enumerate(self._pooled.items())}
         if EXPONENT in fields:
@@ -206,7 +212,7 @@ class Summarize(Body):
 
 
 def _about_one_centre(
-    sums: jax.Array, places: dict[Any, int], unit: jax.Array, across: Across
+    sums: jax.Array, places: dict[Field, int], unit: jax.Array, across: Across
 ) -> tuple[jax.Array, jax.Array]:
     """The parts' sums with their moments about the mean of their centres, and that mean."""
     own, weights = sums[:, places[CENTRE]], sums[:, places[WEIGHT]]
@@ -222,7 +228,7 @@ def _about_one_centre(
 AMAX, NOT_AMAX = Summarize((Term("amax"),)), Summarize((Term("not_amax"),))
 
 
-def recentre(sums: Sequence[Any], shift: Any) -> list[Any]:
+def recentre(sums: Sequence[Sum], shift: Sum) -> list[Sum]:
     """Turns the sums of d^0, d^1, ... into those of (d + shift)^0, (d + shift)^1, ..."""
     return [
         sum(math.comb(k, j) * sums[j] * shift ** (k - j) for j in range(k)) + sums[k]

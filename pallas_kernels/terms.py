@@ -5,19 +5,23 @@
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import floats, formats
-from pallas_kernels.casting import Cast, Given, Values
+from pallas_kernels.body import Cast, Given, Values
 from pallas_kernels.floats import INFINITY, MAGNITUDE, bits, choose
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.tile import ELEMENT, Block, Reduction, Tile, identity
+
+How = Literal["count", "sum", "max", "min"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,20 +42,20 @@ class Elementwise:
     """
 
     function: Callable[..., jax.Array]
-    how: Literal["count", "sum", "max", "min"]
+    how: How
     degree: int = 0
 
-    def values(self, t: "Terms", of: Quantizer | Block | None) -> jax.Array:
+    def values(self, t: "Terms", term: "Term") -> jax.Array:
         arguments = [t.x]
-        if isinstance(of, Quantizer):
-            arguments.append(formats.with_sign(t.cast(of).restored, t.x))
+        if isinstance(term.of, Quantizer):
+            arguments.append(formats.with_sign(t.cast(term).restored, t.x))
         found = self.function(*(x * t.unit if self.degree else x for x in arguments))
         if self.how == "count":
             return found if (inside := t.tile.inside()) is None else found & inside
         found = found.astype(jnp.float32)
         if self.how == "sum":
             return t.masked(found, 0.0)
-        return t.masked(floats.ordered(bits(found)), int(identity(self.how, jnp.int32)))
+        return t.masked(floats.ordered(bits(found)), term.rule.identity.item())
 
 
 class Term(NamedTuple):
@@ -85,15 +89,15 @@ class Terms(Values):
     unit: jax.Array  # for each element, a power of two that keeps fourth powers in range
     centre: jax.Array  # near the mean, so that sums of powers about it do not cancel
 
-    def __init__(self, tile: Tile, x: jax.Array, blocks: Any, given: dict[Quantizer, Given]):
+    def __init__(
+        self, tile: Tile, x: jax.Array, blocks: Iterable[Block], given: dict[Quantizer, Given]
+    ):
         super().__init__(tile, x, blocks)
-        self._given = given
-        self._casts: dict[Quantizer, Cast] = {}
+        self._cast = functools.cache(lambda quantizer: Cast(self, quantizer, given[quantizer]))
 
-    def cast(self, quantizer: Quantizer) -> Cast:
-        if quantizer not in self._casts:
-            self._casts[quantizer] = Cast(self, quantizer, self._given[quantizer])
-        return self._casts[quantizer]
+    def cast(self, term: Term) -> Cast:
+        """The tile under the quantizer that the term is about."""
+        return self._cast(term.of)
 
     def masked(self, values: jax.Array, outside: float, block: Block = ELEMENT) -> jax.Array:
         """Replaces what lies past the array's edges."""
@@ -103,7 +107,7 @@ class Terms(Values):
             inside = self.tile.fold("max", choose(inside, 1, 0), ELEMENT, block) > 0
         return choose(inside, values, outside)
 
-    @cached_property
+    @functools.cached_property
     def deviation(self) -> jax.Array:
         return self.masked(self.x * self.unit - self.centre * self.unit, 0.0)
 
@@ -112,8 +116,8 @@ class Terms(Values):
 class TermRule:
     """Extremes are int32 keys, counts are of booleans, and sums are float32."""
 
-    kind: Literal["count", "sum", "max", "min"]
-    values: Callable[[Terms, Any], jax.Array]
+    kind: How
+    values: Callable[[Terms, Term], jax.Array]
     degree: int = 0  # the sum is in units of 2^(degree * exponent); 0 for counts and extremes
     per_block: bool = False
 
@@ -126,7 +130,7 @@ class TermRule:
         return self.kind == "count"
 
     @property
-    def identity(self) -> Any:
+    def identity(self) -> np.generic:
         return identity(self.how, jnp.float32 if self.kind == "sum" else jnp.int32)
 
 
@@ -134,15 +138,16 @@ def _square(values: jax.Array) -> jax.Array:
     return values * values
 
 
-def _block_range(t: Terms, block: Block) -> jax.Array:
+def _block_range(t: Terms, term: Term) -> jax.Array:
     """Each block's largest over smallest magnitude, as a float with a nine-bit exponent."""
+    block = term.block or t.tile.own
     amax = t.amax(block)
     top, bottom = floats.normalized(amax), floats.normalized(t.smallest(block))
     key = ((top[0] - bottom[0] - 127) << 22) + (bits(top[1] / bottom[1]) >> 1)
     return choose(amax == 0, 0, choose(amax == INFINITY, MAGNITUDE, key))
 
 
-def block_range_in_bits(key: Any, xp: Any) -> Any:
+def block_range_in_bits(key: floats.Numbers, xp: ModuleType) -> floats.Numbers:
     """The log2 of the ratio that the term "block_range" holds."""
     finite = (key >> 22) + xp.log2(1 + (key & 0x3FFFFF) * 2.0**-22)
     return xp.where(key == MAGNITUDE, math.inf, finite)
@@ -159,33 +164,37 @@ def _unless_dead(cast: Cast, mask: jax.Array) -> jax.Array:
     return mask if dead is None else mask & ~dead
 
 
-def _underflows(t: Terms, quantizer: Quantizer) -> jax.Array:
-    cast = t.cast(quantizer)
+def _underflows(t: Terms, term: Term) -> jax.Array:
+    cast = t.cast(term)
     return t.tile.lost(t.loaded, cast.to_round, cast.format, _in_dead_block(cast))
 
 
-def _overflows(t: Terms, quantizer: Quantizer) -> jax.Array:
-    cast = t.cast(quantizer)
+def _overflows(t: Terms, term: Term) -> jax.Array:
+    cast = t.cast(term)
     return _unless_dead(cast, jnp.abs(cast.scaled) > cast.format.max * (1 + 2.0**-20))
 
 
-def _subnormals(t: Terms, quantizer: Quantizer) -> jax.Array:
-    cast = t.cast(quantizer)
+def _subnormals(t: Terms, term: Term) -> jax.Array:
+    cast = t.cast(term)
     return _unless_dead(cast, (cast.rounded > 0) & (cast.rounded < cast.format.smallest_normal))
 
 
-def _dead_blocks(t: Terms, quantizer: Quantizer) -> jax.Array:
+def _dead_blocks(t: Terms, term: Term) -> jax.Array:
     """Blocks that held something, and whose every value comes back as zero."""
-    cast = t.cast(quantizer)
+    cast = t.cast(term)
     largest = t.tile.fold("max", bits(cast.restored), ELEMENT, cast.block)
     return (largest == 0) & (t.amax(cast.block) != 0)
 
 
-def _scale_key(outside: int) -> Callable[[Terms, Quantizer], jax.Array]:
-    def values(t: Terms, quantizer: Quantizer) -> jax.Array:
-        cast = t.cast(quantizer)
+def _squared_error(t: Terms, term: Term) -> jax.Array:
+    return _square((t.cast(term).restored - jnp.abs(t.x)) * t.unit)
+
+
+def _scale_key(outside: int) -> Callable[[Terms, Term], jax.Array]:
+    def values(t: Terms, term: Term) -> jax.Array:
+        cast = t.cast(term)
         key = bits(cast.scale.inverse)
-        if quantizer.scaling.stored_dtype == jnp.uint8:
+        if cast.quantizer.scaling.stored_dtype == jnp.uint8:
             return choose(cast.stored == 0, outside, key)  # Blocks past the edges are zero too.
         return t.masked(key, outside, cast.block)
 
@@ -216,9 +225,7 @@ RULES: dict[str, TermRule] = {
     "overflows": TermRule("count", _overflows),
     "subnormals": TermRule("count", _subnormals),
     "dead_blocks": TermRule("count", _dead_blocks, per_block=True),
-    "squared_error": TermRule(
-        "sum", lambda t, q: _square((t.cast(q).restored - jnp.abs(t.x)) * t.unit), degree=2
-    ),
+    "squared_error": TermRule("sum", _squared_error, degree=2),
     "scale_min": TermRule("min", _scale_key(MAGNITUDE), per_block=True),
     "scale_max": TermRule("max", _scale_key(0), per_block=True),
 }

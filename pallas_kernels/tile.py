@@ -1,20 +1,20 @@
-"""The contract between a tile body and the shells that run it.
+"""What a shell offers a tile body.
 
 A body sees one tile of a `[batch, rows, columns]` array. Its values hold either one number for
 each element or one for each block, and it knows nothing else of their shape.
 """
 
 import abc
-import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import floats, formats
 from pallas_kernels.floats import INFINITY, MAGNITUDE, bits
@@ -28,16 +28,13 @@ Kind = Literal["nonzero", "nan", "inf"]
 Arrays = Sequence[jax.Array]
 Fold = tuple[Reduction, jax.Array]
 ELEMENT: Block = (1, 1)
-COMBINE: dict[Reduction, Callable[..., jax.Array]] = {
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "sum": jnp.add,
-}
+COMBINE = {"max": jnp.maximum, "min": jnp.minimum, "sum": jnp.add}
+REDUCE = {"max": lax.reduce_max, "min": lax.reduce_min, "sum": lax.reduce_sum}
 # Added to twice a float's bits, which have lost its sign, this wraps NaN around to the bottom.
 _NAN_LOWEST = np.uint32(0x80FFFFFF).view(np.int32)
 
 
-def identity(how: Reduction, dtype: Any) -> Any:
+def identity(how: Reduction, dtype: DTypeLike) -> np.generic:
     """Extremes are always taken on int32 keys."""
     return np.dtype(dtype).type({"max": -(2**31), "min": 2**31 - 1, "sum": 0}[how])
 
@@ -55,6 +52,17 @@ def round_up(size: int, multiple: int) -> int:
 def blocked(shape: Shape, block: Block) -> Shape:
     """The shape of an array with one number for each block."""
     return shape[0], -(-shape[1] // block[0]), -(-shape[2] // block[1])
+
+
+def padded(shape: Shape, block: Block) -> Shape:
+    """The shape grown to whole blocks."""
+    return shape[0], round_up(shape[1], block[0]), round_up(shape[2], block[1])
+
+
+def resized(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """`x` cut off, or filled up with zeros, at the end of each axis."""
+    ends = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
+    return x if x.shape == tuple(shape) else lax.pad(x, np.zeros((), x.dtype), ends)
 
 
 def is_symbolic(shape: Iterable[int]) -> bool:
@@ -83,7 +91,7 @@ class Stack(NamedTuple):
 
 
 class Tile(abc.ABC):
-    """What a shell offers a body. Past the array's edges, a tile holds zeros."""
+    """Past the array's edges, a tile holds zeros."""
 
     whole: Block  # the tile as one block; a value for it is a scalar
     own: Block  # the elements that one thread reduces without talking to another
@@ -161,57 +169,3 @@ class Tile(abc.ABC):
         vanishes = jnp.abs(v) <= float(fmt.info.smallest_subnormal) / 2
         vanishes = vanishes if dead is None else vanishes | dead
         return vanishes & self.which(x, "nonzero")
-
-
-@dataclasses.dataclass(frozen=True)
-class Body(abc.ABC):
-    """One operation. A worker calls `start` on its first tile, `step` on each, then `finish`.
-
-    Bodies are frozen and hashable, so that JAX lowers each of them once for each shape.
-    """
-
-    @property
-    def name(self) -> str:
-        return f"fp8debug_{type(self).__name__.lower()}"
-
-    @property
-    def inputs(self) -> Sequence[Block]:
-        """For each input array, the block that one of its numbers stands for."""
-        return [ELEMENT]
-
-    @property
-    def outputs(self) -> Sequence[tuple[Block, Any]]:
-        """The same for each output array, with its dtype."""
-        return []
-
-    @property
-    def totals(self) -> Sequence[Any]:
-        """The dtype of each scalar that `finish` returns."""
-        return []
-
-    @property
-    def inner_blocks(self) -> Iterable[Block]:
-        """Blocks that the body folds over, besides those of its arrays."""
-        return []
-
-    @functools.cached_property
-    def blocks(self) -> frozenset[Block]:
-        return frozenset([*self.inputs, *(block for block, _ in self.outputs), *self.inner_blocks])
-
-    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Any:
-        return None
-
-    @abc.abstractmethod
-    def step(self, tile: Tile, arrays: Arrays, scalars: Any, state: Any) -> tuple[Arrays, Any]:
-        """Returns the tile's part of each output, and the new state."""
-
-    def finish(self, tile: Tile, state: Any) -> Arrays:
-        return []
-
-    def pool(self, parts: Arrays) -> jax.Array | None:
-        """Merges the workers' totals into one int32 vector of length `pooled_size`."""
-        return None
-
-    @property
-    def pooled_size(self) -> int:
-        return 0

@@ -5,18 +5,18 @@ A loop visits the tiles, so a temporary is the size of a tile and not of the inp
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.basis import UNCHANGED, Basis
+from pallas_kernels.body import Body, Given, Step
 from pallas_kernels.floats import bits
-from pallas_kernels.tile import ELEMENT, Block, Body, Shape, blocked, covering, round_up
+from pallas_kernels.limits import LARGEST_TILE
+from pallas_kernels.tile import ELEMENT, Arrays, Block, Shape, blocked, covering, round_up
 from pallas_kernels.xla_tile import CpuTile, XlaTile
 
-LARGEST_TILE = 2**29  # so that the counts of two tiles add up within an int32
 CPU_TILE = 2**18  # fits the cache
 COMMON_SIDE = 256  # divides the widths of most models
 TPU_TILES, SMALLEST_TPU_TILE = 128, 2**16
@@ -50,7 +50,7 @@ def _common_size(shape: Shape, block: Block) -> Shape | None:
     return (1, rows, columns) if fits and math.prod(shape) <= 16 * CPU_TILE else None
 
 
-def _padded(x: jax.Array, corner: Sequence[Any], size: Shape) -> jax.Array:
+def _padded(x: jax.Array, corner: Arrays, size: Shape) -> jax.Array:
     """A slice that may run past the edges, where it holds zeros."""
     held = [min(s, extent) for s, extent in zip(size, x.shape, strict=True)]
     start = [jnp.minimum(c, n - h) for c, n, h in zip(corner, x.shape, held, strict=True)]
@@ -60,7 +60,7 @@ def _padded(x: jax.Array, corner: Sequence[Any], size: Shape) -> jax.Array:
 
 
 def _window(
-    x: jax.Array, corner: Sequence[Any], size: Shape, basis: Basis, on_cpu: bool, is_common: bool
+    x: jax.Array, corner: Arrays, size: Shape, basis: Basis, on_cpu: bool, is_common: bool
 ) -> jax.Array:
     """One tile of an input, in the basis."""
 
@@ -84,7 +84,7 @@ def _window(
     return lax.cond(always, read, lambda: jnp.zeros(size, x.dtype))
 
 
-def _write(output: jax.Array, part: jax.Array, corner: Sequence[Any], on_cpu: bool) -> jax.Array:
+def _write(output: jax.Array, part: jax.Array, corner: Arrays, on_cpu: bool) -> jax.Array:
     """Puts a tile in its place. One that runs past an edge is moved back, behind zeros.
 
     The zeros land on earlier tiles, so those must be written later.
@@ -108,8 +108,8 @@ def _write(output: jax.Array, part: jax.Array, corner: Sequence[Any], on_cpu: bo
 
 
 def run(
-    body: Body, shape: Shape, arrays: Sequence[jax.Array], scalars: Any, basis: Basis, platform: str
-) -> tuple[list[jax.Array], list[jax.Array]]:
+    body: Body, shape: Shape, arrays: Arrays, given: Sequence[Given], basis: Basis, platform: str
+) -> Step:
     """Returns the body's outputs, and each of its totals for every tile."""
     # The barrier stops XLA from undoing the cast that made a 16-bit input.
     arrays = lax.optimization_barrier(list(arrays))
@@ -119,7 +119,7 @@ def run(
     size = common or _tile_size(shape, unit, _tile_elements(platform, shape))
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
 
-    def visit(outputs: list[jax.Array], index: Any) -> tuple[list[jax.Array], Any]:
+    def visit(outputs: Arrays, index: jax.Array) -> tuple[Arrays, jax.Array]:
         strides = grid[1] * grid[2], grid[2], 1
         place = [
             lax.rem(lax.div(index, jnp.int32(stride)), jnp.int32(n)) if n > 1 else jnp.int32(0)
@@ -136,7 +136,7 @@ def run(
             )
             for x, block in zip(arrays, body.inputs, strict=True)
         ]
-        parts, state = body.step(tile, inputs, scalars, body.start(tile, lambda: inputs))
+        parts, totals = body.visit(tile, inputs, given)
         parts = [
             basis.leave(part.astype(dtype).reshape(blocked(size, block)))
             for part, (block, dtype) in zip(parts, body.outputs, strict=True)
@@ -145,8 +145,8 @@ def run(
             _write(output, part, corner(block), on_cpu)
             for output, part, (block, _) in zip(outputs, parts, body.outputs, strict=True)
         ]
-        totals = [bits(total) for total in body.finish(tile, state)]
-        return outputs, jnp.stack(totals) if totals else jnp.zeros(0, jnp.int32)
+        words = [bits(total) for total in totals]
+        return outputs, jnp.stack(words) if words else jnp.zeros(0, jnp.int32)
 
     outputs = [
         jnp.zeros(blocked(shape, block), basis.dtype_after(dtype)) for block, dtype in body.outputs

@@ -1,56 +1,67 @@
 """A tile as plain XLA operations: as an accelerator wants them, and as XLA:CPU vectorizes them."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.floats import MAGNITUDE, bits
-from pallas_kernels.tile import COMBINE, ELEMENT, Block, Fold, Reduction, Shape, Tile, identity
+from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Fold, Reduction, Tile, identity
 
+WITHIN = (-3, -1)  # the axes of `[..., rows, height, columns, width]` that lie within a block
 LINE = 2**12  # the most numbers that are added up in one run, which keeps a sum accurate
 FEW = 2**10  # elements, up to which one plain reduction is as fast, and compiles sooner
 
 
+def squeezed(shape: Sequence[int], axes: Collection[int]) -> tuple[list[int], list[int]]:
+    """A shape without its axes of one, which a TPU would pad, and where its `axes` (< 0) lie."""
+    kept = [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
+    return [shape[axis] for axis in kept], [i for i, axis in enumerate(kept) if axis in axes]
+
+
 def _reduce(folds: Sequence[Fold], shape: Sequence[int], axes: Sequence[int]) -> list[Fold]:
     """One variadic reduction of arrays seen in this shape, which XLA fuses with their making."""
-    if all(shape[axis] == 1 for axis in axes):
+    sizes, reduced = squeezed(shape, axes)
+    if not reduced:
         return list(folds)
-    kept = [axis for axis, size in enumerate(shape) if size > 1]
     hows: list[Reduction] = [how for how, _ in folds]
 
-    def combine(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> list[jax.Array]:
+    def combine(a: Arrays, b: Arrays) -> Arrays:
         return [COMBINE[how](p, q) for how, p, q in zip(hows, a, b, strict=True)]
 
-    results = lax.reduce(
-        [values.reshape([shape[axis] for axis in kept]) for _, values in folds],
-        [identity(how, values.dtype) for how, values in folds],
-        combine,
-        [i for i, axis in enumerate(kept) if axis in axes],
-    )
+    starts = [identity(how, values.dtype) for how, values in folds]
+    results = lax.reduce([values.reshape(sizes) for _, values in folds], starts, combine, reduced)
     return list(zip(hows, results, strict=True))
 
 
 @dataclasses.dataclass
 class XlaTile(Tile):
-    """The tile's matrices are stacked along its rows, so a value is a plain 2-D array."""
+    """A part of `size`, from `corner` on, of an array of `shape`."""
 
-    size: Shape
-    corner: Sequence[Any]
-    shape: Shape
+    size: Sequence[int]
+    corner: Sequence[jax.Array | int]
+    shape: Sequence[int]
 
     def __post_init__(self) -> None:
-        self.whole = self.own = (self.size[0] * self.size[1], self.size[2])
+        self.whole = self.own = math.prod(self.size[:-1]), self.size[-1]
+        self.stacked: Sequence[int] = self.whole  # The matrices lie along a value's rows.
 
-    def _count(self, block: Block) -> tuple[int, int]:
-        return self.whole[0] // block[0], self.whole[1] // block[1]
+    def _split(self, small: Block, large: Block) -> tuple[int, ...]:
+        """The small blocks in the large ones, as `[..., rows, height, columns, width]`."""
+        *outer, rows, columns = self.stacked
+        height, width = large[0] // small[0], large[1] // small[1]
+        return *outer, rows // large[0], height, columns // large[1], width
+
+    def shape_of(self, block: Block) -> tuple[int, ...]:
+        *outer, rows, columns = self.stacked
+        return () if block == self.whole else (*outer, rows // block[0], columns // block[1])
 
     def shaped(self, values: jax.Array, block: Block) -> jax.Array:
-        return values.reshape(() if block == self.whole else self._count(block))
+        return values.reshape(self.shape_of(block))
 
     def fold(self, how: Reduction, values: jax.Array, start: Block, end: Block) -> jax.Array:
         return self.fold_together([(how, values)], start, end)[0]
@@ -59,39 +70,34 @@ class XlaTile(Tile):
         self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
     ) -> list[jax.Array]:
         folds = [(how, v.astype(jnp.int32) if v.dtype == bool else v) for how, v in folds]
-        rows, columns = self._count(end)
-        shape = rows, end[0] // start[0], columns, end[1] // start[1]
         run = grain[1] if grain and start == ELEMENT else 1
-        return [self.shaped(values, end) for _, values in self._fold_blocks(folds, shape, run)]
+        folds = self._fold_blocks(folds, self._split(start, end), run)
+        return [self.shaped(values, end) for _, values in folds]
 
     def _fold_blocks(self, folds: list[Fold], shape: Sequence[int], run: int) -> list[Fold]:
         """Reduces `[rows, height, columns, width]`. Each `run` neighbours share their scale."""
-        return _reduce(folds, shape, (1, 3))
+        return _reduce(folds, shape, WITHIN)
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
-        rows, columns = self._count(start)
-        shape = rows, start[0] // end[0], columns, start[1] // end[1]
-        kept = [axis for axis, size in enumerate(shape) if size > 1]  # A TPU would pad the others.
-        held = [i for i, axis in enumerate(kept) if axis in (0, 2)]
-        sizes = [shape[axis] for axis in kept]
-        values = values.reshape([sizes[i] for i in held])
+        sizes, repeated = squeezed(self._split(end, start), WITHIN)
+        held = [axis for axis in range(len(sizes)) if axis not in repeated]
+        values = values.reshape([sizes[axis] for axis in held])
         return self.shaped(lax.broadcast_in_dim(values, sizes, held), end)
 
-    def _indices(self) -> list[jax.Array]:
-        iota = lambda axis: lax.broadcasted_iota(jnp.int32, self.size, axis)
-        return [self.shaped(iota(axis) + at, ELEMENT) for axis, at in enumerate(self.corner)]
+    def _index(self, axis: int) -> jax.Array:
+        iota = lax.broadcasted_iota(jnp.int32, self.size, axis)
+        return self.shaped(iota + self.corner[axis], ELEMENT)
 
     def position(self) -> tuple[jax.Array, jax.Array]:
-        matrix, row, column = self._indices()
-        return matrix * self.shape[1] + row, column
+        row, *inner, column = map(self._index, range(len(self.size)))
+        for index, extent in zip(inner, self.shape[1:-1], strict=True):
+            row = row * extent + index
+        return row, column
 
     def inside(self) -> jax.Array | None:
-        tests = [
-            index < extent
-            for index, extent, size in zip(self._indices(), self.shape, self.size, strict=True)
-            if extent % size
-        ]
-        return math.prod(tests[1:], start=tests[0]) if tests else None
+        ragged = [axis for axis, size in enumerate(self.size) if self.shape[axis] % size != 0]
+        tests = [self._index(axis) < self.shape[axis] for axis in ragged]
+        return functools.reduce(jnp.logical_and, tests) if tests else None
 
 
 def _stage(folds: Sequence[Fold], shape: Sequence[int], axes: Sequence[int]) -> list[Fold]:
@@ -116,9 +122,9 @@ def _along_lines(folds: Sequence[Fold], shape: Sequence[int]) -> list[Fold]:
     if len(sums) == len(folds):  # A float sum's twin must be an integer, and be used.
         # Not `abs`: XLA drops that of a square, though a NaN may have a sign.
         twin: Fold = "max", bits(folds[0][1]) & MAGNITUDE
-        (_, totals), (_, largest) = _stage([folds[0], twin], shape, (2, 3))
+        (_, totals), (_, largest) = _stage([folds[0], twin], shape, (-2, -1))
         return [("sum", jnp.where(largest == 0, 0, totals))]
-    return _stage(folds, shape, (2, 3))
+    return _stage(folds, shape, (-2, -1))
 
 
 def _fold_whole(folds: Sequence[Fold], height: int, width: int, run: int) -> list[Fold]:
@@ -126,7 +132,7 @@ def _fold_whole(folds: Sequence[Fold], height: int, width: int, run: int) -> lis
     run = run if run > 1 else line  # The innermost loop stays where the scale is constant.
     folds = _along_lines(folds, (height, width // line, line // run, run))
     lines = height * width // line
-    return _fold_whole(folds, 1, lines, 1) if lines > LINE else _stage(folds, (lines,), (0,))
+    return _fold_whole(folds, 1, lines, 1) if lines > LINE else _stage(folds, (lines,), (-1,))
 
 
 class CpuTile(XlaTile):
@@ -139,23 +145,23 @@ class CpuTile(XlaTile):
     def _fold_blocks(self, folds: list[Fold], shape: Sequence[int], run: int) -> list[Fold]:
         rows, height, columns, width = shape
         if math.prod(shape) <= FEW:
-            return _reduce(folds, shape, (1, 3))
+            return _reduce(folds, shape, WITHIN)
         if rows == columns == 1:
             return _fold_whole(folds, height, width, run)
         # A short reduction is unrolled, and then neighbouring blocks fill a vector.
         while (ways := math.gcd(height, 8)) > 1:
             height //= ways
-            folds = _stage(folds, (rows * height, ways, columns * width), (1,))
+            folds = _stage(folds, (rows * height, ways, columns * width), (-2,))
         while (ways := math.gcd(width, 4)) > 1:
             width //= ways
-            folds = _stage(folds, (rows * height, columns * width, ways), (2,))
-        return _stage(folds, (rows, height, columns, width), (1, 3))
+            folds = _stage(folds, (rows * height, columns * width, ways), (-1,))
+        return _stage(folds, (rows, height, columns, width), WITHIN)
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
         if start != self.whole and math.prod(self.whole) > FEW and values.dtype.itemsize == 4:
             # Written out, the blocks' values are computed in vectors, not one by one where used.
             twice = lax.broadcast(bits(values), (2,))
-            ((_, written),) = _stage([("max", twice)], (2, values.size), (0,))
+            ((_, written),) = _stage([("max", twice)], (2, values.size), (-2,))
             values = written.view(values.dtype)
         return super().spread(values, start, end)
 

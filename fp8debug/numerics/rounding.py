@@ -14,7 +14,7 @@ from fp8debug.numerics.shards import Axes
 from fp8debug.numerics.view import View
 from pallas_kernels import floats, operations, quotient
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.casting import Given
+from pallas_kernels.body import Given
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 from pallas_kernels.scaling import Quantizer, Scale

@@ -28,8 +28,8 @@ import fp8debug as fd
 from examples import gpt2_model
 from fp8debug.config.rules import DEFAULT_STATS
 from pallas_kernels import floats, mosaic_shell
-from pallas_kernels.dispatch import LONGEST_AXIS
 from pallas_kernels.formats import FORMATS
+from pallas_kernels.limits import LONGEST_AXIS
 from pallas_kernels.summary import Summarize
 from pallas_kernels.terms import Term
 

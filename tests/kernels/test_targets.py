@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import current, mxfp8, normal
 
 import fp8debug as fd
-from pallas_kernels import dispatch, xla_shell
+from pallas_kernels import limits, xla_shell
 from pallas_kernels.summary import Summarize
 from pallas_kernels.terms import Term
 
@@ -112,11 +112,10 @@ def test_a_tensor_past_2_to_the_32_elements_lowers(platform):
 
 def test_the_longest_axis_lowers_with_positions_that_fit_an_int32():
     for platform in ("cpu", "tpu", "rocm"):
-        for length in (dispatch.LONGEST_AXIS, dispatch.LONGEST_AXIS - 1):
+        for length in (limits.LONGEST_AXIS, limits.LONGEST_AXIS - 1):
             shape = 1, 1, length
-            side = xla_shell._tile_size(shape, (1, 24), xla_shell._tile_elements(platform, shape))[
-                2
-            ]
+            elements = xla_shell._tile_elements(platform, shape)
+            *_, side = xla_shell._tile_size(shape, (1, 24), elements)
             assert -(-length // side) * side < 2**31
     assert str(length) in lowered(everything, tensor_of((length,)), "tpu")
 
@@ -143,7 +142,7 @@ def test_what_an_int32_cannot_index_is_refused(fn, shape, message):
 
 
 def test_counts_past_32_bits_merge_exactly():
-    counts = np.random.default_rng(0).integers(xla_shell.LARGEST_TILE, size=1000, dtype=np.int32)
+    counts = np.random.default_rng(0).integers(limits.LARGEST_TILE, size=1000, dtype=np.int32)
     body = Summarize((Term("nans"),))
     high, low = body.read(np.asarray(body.pool([counts])))[Term("nans")]
     assert int(high) * 2**24 + int(low) == counts.sum(dtype=np.int64) > 2**37

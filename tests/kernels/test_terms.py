@@ -8,7 +8,7 @@ from devices import make_mesh
 from reference import mxfp8, normal
 
 from pallas_kernels import floats, operations
-from pallas_kernels.casting import Given
+from pallas_kernels.body import Given
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.formats import E4M3
 from pallas_kernels.scaling import Quantizer, SharedExponent

@@ -65,13 +65,15 @@ def _vmap(fn, times):
     return _vmap(jax.vmap(fn), times - 1) if times else fn
 
 
-def _run_kernel(operands, body, shape, basis, tree, impl, mapped):
+def _run_kernel(operands, work):
     """The shell hands its operands to the kernel as they are, but for the basis, and so do we."""
+    body, basis, impl, mapped = work.body, work.basis, work.impl, work.mapped
     assert impl in ("auto", "mosaic"), f"A GPU would not run Mosaic for implementation={impl!r}."
     arrays, scalars = operands[: len(body.inputs)], operands[len(body.inputs) :]
     operands = [*(on_gpu(_vmap(basis.enter, mapped), x) for x in arrays), *scalars]
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-    kernel, results = compiled(body, shape, tree, types, mapped)
+    tree = jax.tree.structure(work.outline)
+    kernel, results = compiled(body, work.shape, tree, types, mapped)
     buffers = [memory.Writable(math.prod(r.shape) * r.dtype.itemsize) for r in results]
     machine.launch(kernel, [*map(memory.Input, operands), *buffers])
     if not all(buffer.is_written.all() for buffer in buffers):

@@ -1,0 +1,153 @@
+"""The contract between a tile body and the shells, and the views of a tile that bodies share."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels import floats, formats
+from pallas_kernels.floats import MAGNITUDE, bits
+from pallas_kernels.scaling import Quantizer, Scale
+from pallas_kernels.tile import ELEMENT, Arrays, Block, Reduction, Tile, covering
+
+Output = tuple[Block, DTypeLike]  # an array with one number of this dtype for each such block
+Step = tuple[Arrays, Arrays]  # a tile's part of each output, and the running totals
+# Added to twice a float's bits, which have lost its sign, this wraps zero around to the top.
+_ZERO_HIGHEST = np.int32(0x7FFFFFFE)
+
+
+class Given(NamedTuple):
+    """What a quantizer needs from outside the tile."""
+
+    scale: Scale | None = None
+    seed: jax.Array | None = None
+    inverse: jax.Array | None = None  # all that is stored of `scale`, for dequantizing
+
+    def on_shard(self, shard: jax.Array) -> "Given":
+        """Each shard counts its positions from zero, so it needs a seed of its own."""
+        return self if self.seed is None else self._replace(seed=self.seed + 0x3C6EF372 * shard)
+
+
+@dataclasses.dataclass(frozen=True)
+class Body(abc.ABC):
+    """One operation. A worker calls `start` on its first tile, `step` on each, then `finish`.
+
+    Bodies are frozen and hashable, so that JAX lowers each of them once for each shape.
+    """
+
+    @property
+    def inputs(self) -> Sequence[Block]:
+        """For each input array, the block that one of its numbers stands for."""
+        return [ELEMENT]
+
+    @property
+    def outputs(self) -> Sequence[Output]:
+        return []
+
+    @property
+    def totals(self) -> Sequence[np.dtype]:
+        """The dtype of each scalar that `finish` returns."""
+        return []
+
+    @property
+    def inner_blocks(self) -> Iterable[Block]:
+        """Blocks that the body folds over, besides those of its arrays."""
+        return []
+
+    @cached_property
+    def blocks(self) -> frozenset[Block]:
+        return frozenset([*self.inputs, *(block for block, _ in self.outputs), *self.inner_blocks])
+
+    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Arrays:
+        return []
+
+    @abc.abstractmethod
+    def step(self, tile: Tile, arrays: Arrays, given: Sequence[Given], state: Arrays) -> Step:
+        """`given` has an entry for each of the body's quantizers."""
+
+    def finish(self, tile: Tile, state: Arrays) -> Arrays:
+        return []
+
+    def visit(self, tile: Tile, arrays: Arrays, given: Sequence[Given]) -> Step:
+        """All the work of a worker that has only this tile."""
+        outputs, state = self.step(tile, arrays, given, self.start(tile, lambda: arrays))
+        return outputs, self.finish(tile, state)
+
+
+class Values:
+    """A tile of the input. Each thing is computed once, and only if it is asked for."""
+
+    def __init__(self, tile: Tile, x: jax.Array, blocks: Iterable[Block]):
+        self.tile, self.loaded, self.x = tile, x, tile.widen(x)
+        self._blocks = sorted({*blocks, tile.own} - {ELEMENT})
+        self._folded: dict[tuple[Reduction, Block], jax.Array] = {}
+
+    def amax(self, block: Block) -> jax.Array:
+        """The bits of each block's largest magnitude, ignoring NaN."""
+        return self._fold("max", block, lambda inner: self.tile.amax(self.loaded, inner))
+
+    def smallest(self, block: Block) -> jax.Array:
+        """The bits of each block's smallest non-zero magnitude, or 0."""
+
+        def least_key(inner: Block) -> jax.Array:
+            return self.tile.fold("min", bits(self.x) * 2 + _ZERO_HIGHEST, ELEMENT, inner)
+
+        return ((self._fold("min", block, least_key) - _ZERO_HIGHEST) >> 1) & MAGNITUDE
+
+    def _fold(
+        self, how: Reduction, block: Block, from_elements: Callable[[Block], jax.Array]
+    ) -> jax.Array:
+        """Starts from the largest smaller block, so that nested blocks share their work."""
+        if (how, block) not in self._folded:
+            nested = [b for b in self._blocks if b != block and covering([b, block]) == block]
+            if inner := max(nested, key=np.prod, default=None):
+                folded = self.tile.fold(how, self._fold(how, inner, from_elements), inner, block)
+            else:
+                folded = from_elements(block)
+            self._folded[how, block] = folded
+        return self._folded[how, block]
+
+
+class Cast:
+    """A tile under one quantizer."""
+
+    def __init__(self, values: Values, quantizer: Quantizer, given: Given):
+        self.values, self.tile, self.quantizer = values, values.tile, quantizer
+        self.format, self.seed = quantizer.format, given.seed
+        self.block = quantizer.block or self.tile.whole
+        if quantizer.block:
+            self.scale, self.stored = quantizer.scaling.of_blocks(
+                self.tile, values.amax(self.block), self.format, given.scale, values.loaded.dtype
+            )
+        else:
+            assert given.scale is not None
+            self.scale = given.scale
+
+    @cached_property
+    def scaled(self) -> jax.Array:
+        return self.values.x * self.tile.spread(self.scale.multiplier, self.block)
+
+    @cached_property
+    def to_round(self) -> jax.Array:
+        if self.seed is None:
+            return self.scaled
+        noise = floats.uniform(*self.tile.position(), self.seed)
+        return formats.stochastic(self.scaled, self.format, noise)
+
+    @cached_property
+    def rounded(self) -> jax.Array:
+        """The magnitude of each code's value."""
+        return self.tile.nearest(self.to_round, self.format)
+
+    @cached_property
+    def restored(self) -> jax.Array:
+        """The magnitude of each dequantized value."""
+        # `abs` changes no number. It stops the product from fusing with a later subtraction,
+        # which would skip its rounding and report an error where there is none.
+        return jnp.abs(self.rounded * self.tile.spread(self.scale.inverse, self.block))
