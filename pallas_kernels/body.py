@@ -114,7 +114,7 @@ class Values:
         return self._folded[how, block]
 
 
-class Cast:
+class CastValues:
     """A tile under one quantizer."""
 
     def __init__(self, values: Values, quantizer: Quantizer, given: Given):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels import formats
-from pallas_kernels.body import Body, Cast, Given, Output, Step, Values
+from pallas_kernels.body import Body, CastValues, Given, Output, Step, Values
 from pallas_kernels.floats import choose
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.tile import ELEMENT, Arrays, Block, Tile
@@ -38,7 +38,7 @@ class QuantizeBody(Body):
         values = Values(tile, arrays[0], [q.block for q in self.quantizers if q.block])
         outputs = []
         for quantizer, own in zip(self.quantizers, given, strict=True):
-            cast = Cast(values, quantizer, own)
+            cast = CastValues(values, quantizer, own)
             codes = tile.encode(cast.to_round, cast.format)
             if quantizer.codes_per_word > 1:
                 codes = tile.fold("sum", codes << _nibble_shift(tile), ELEMENT, (1, 8))
@@ -86,7 +86,7 @@ class RoundTripBody(Body):
         return [self.quantizer.block or ELEMENT]
 
     def step(self, tile: Tile, arrays: Arrays, given: Sequence[Given], state: Arrays) -> Step:
-        cast = Cast(Values(tile, arrays[0], self.blocks), self.quantizer, given[0])
+        cast = CastValues(Values(tile, arrays[0], self.blocks), self.quantizer, given[0])
         restored = formats.with_sign(cast.restored, cast.values.x)
         if not cast.format.has_negative_zero:
             restored = choose(cast.rounded == 0, 0.0, restored)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import floats, formats
-from pallas_kernels.body import Cast, Given, Values
+from pallas_kernels.body import CastValues, Given, Values
 from pallas_kernels.floats import INFINITY, MAGNITUDE, bits, choose
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.tile import ELEMENT, Block, Reduction, Tile, identity
@@ -93,9 +93,11 @@ class Terms(Values):
         self, tile: Tile, x: jax.Array, blocks: Iterable[Block], given: dict[Quantizer, Given]
     ):
         super().__init__(tile, x, blocks)
-        self._cast = functools.cache(lambda quantizer: Cast(self, quantizer, given[quantizer]))
+        self._cast = functools.cache(
+            lambda quantizer: CastValues(self, quantizer, given[quantizer])
+        )
 
-    def cast(self, term: Term) -> Cast:
+    def cast(self, term: Term) -> CastValues:
         """The tile under the quantizer that the term is about."""
         return self._cast(term.of)
 
@@ -153,13 +155,13 @@ def block_range_in_bits(key: floats.Numbers, xp: ModuleType) -> floats.Numbers:
     return xp.where(key == MAGNITUDE, math.inf, finite)
 
 
-def _in_dead_block(cast: Cast) -> jax.Array | None:
+def _in_dead_block(cast: CastValues) -> jax.Array | None:
     if not cast.quantizer.scaling.zero_kills_block:
         return None
     return cast.tile.spread(cast.stored, cast.block) == 0
 
 
-def _unless_dead(cast: Cast, mask: jax.Array) -> jax.Array:
+def _unless_dead(cast: CastValues, mask: jax.Array) -> jax.Array:
     dead = _in_dead_block(cast)
     return mask if dead is None else mask & ~dead
 
