@@ -18,7 +18,7 @@ import optax
 from small_models import BATCH, MODELS, WIDTH, Knobs
 
 import fp8debug as fd
-from fp8debug.report.findings import find
+from fp8debug.report.findings import judge
 from fp8debug.report.timeline import Timeline
 
 STEPS, LONG_STEPS, LONG_FREQ = 80, 600, 20
@@ -127,7 +127,7 @@ def judged(folder, name, course, seed):
     if not (losses := run / "losses.json").exists():
         with fd.RunWriter(run) as writer:
             losses.write_text(json.dumps(train(name, course, seed, writer)))
-    return find(Timeline(fd.load_run(run))), json.loads(losses.read_text())
+    return judge(Timeline(fd.load_run(run))).findings, json.loads(losses.read_text())
 
 
 def count_wrong(folder, seeds, verbose):

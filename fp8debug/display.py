@@ -52,6 +52,15 @@ def spaced(groups: Iterable[Parts]) -> Parts:
     return [part for group in map(list, groups) if group for part in ("", *group)][1:]
 
 
+def html_line(text: str, style: str) -> str:
+    return f'<div style="{style}">{html.escape(printable(text))}</div>'
+
+
+def html_block(children: Iterable[str], style: str = "") -> str:
+    """The classes keep MathJax from reading a layer's name as a formula."""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(children)}</div>'
+
+
 class Displayed:
     """A result that states its parts once. A dataclass of this kind needs `repr=False`."""
 
@@ -62,11 +71,8 @@ class Displayed:
         return as_text(self._parts())
 
     def _repr_html_(self) -> str:
-        start = '<div style="white-space:pre-wrap;min-height:.7em">'
-        line = lambda text: f"{start}{html.escape(printable(text))}</div>"
-        parts = (part.html() if isinstance(part, Table) else line(part) for part in self._parts())
-        # The classes keep MathJax from reading a layer's name as a formula.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        line = lambda text: html_line(text, "white-space:pre-wrap;min-height:.7em")
+        return html_block(p.html() if isinstance(p, Table) else line(p) for p in self._parts())
 
 
 @contextlib.contextmanager

@@ -1,16 +1,17 @@
 """Faults in plain words, as the report and the analyses return them."""
 
 import dataclasses
-import html
 import os
 import textwrap
 from collections.abc import Sequence
 from typing import overload
 
+from fp8debug.display import html_block, html_line
 from fp8debug.files import stored
 from fp8debug.messages import printable
 
-_NO_FORMULAS = "tex2jax_ignore mathjax_ignore"  # or MathJax would read a name with a $ as one
+_LINE = "margin:.3em 0;overflow-wrap:anywhere"
+_CARD = "border-left:3px solid #c0392b;padding:.1em .8em;margin:1em 0"
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -87,7 +88,8 @@ class Finding(Occurrence):
         others: The further places that show the same fault, each with its own measure.
         source: The line of your code, as `file.py:12`.
         argument: The path of an argument, such as `args[0]['w']`.
-        size: The size of a call's fault, as a fraction. `stat` says of what.
+        size: For a call, the size of the fault as a fraction; `stat` says of what. For a run, the
+            worst value of `stat` during the fault, in its own unit, and None for NaN, Inf or zeros.
         size_without: The same in a run without the rounding that is blamed.
         is_bound: Whether `size` is only the most that it could be.
     """
@@ -110,20 +112,10 @@ class Finding(Occurrence):
             lines.append(f"Also in {named}{more}.")
         return [*lines, f"Try: {self.remedy}"]
 
-    def _repr_html_(self) -> str:
-        return _card(self._paragraphs())
-
-
-def _card(paragraphs: Sequence[str]) -> str:
-    headline, *rest = paragraphs
-    lines = _line(headline, "font-weight:600") + "".join(map(_line, rest))
-    style = "border-left:3px solid #c0392b;padding:.1em .8em;margin:1em 0"
-    return f'<div class="{_NO_FORMULAS}" style="{style}">{lines}</div>'
-
-
-def _line(text: str, style: str = "") -> str:
-    style = f"margin:.3em 0;overflow-wrap:anywhere;{style}"
-    return f'<div style="{style}">{html.escape(printable(text))}</div>'
+    def _repr_html_(self, number: str = "") -> str:
+        headline, *rest = self._paragraphs()
+        first = html_line(number + headline, f"{_LINE};font-weight:600")
+        return html_block([first, *(html_line(text, _LINE) for text in rest)], _CARD)
 
 
 def _wrapped(text: str) -> str:
@@ -163,13 +155,9 @@ class Findings(Sequence[Finding]):
         return "\n\n".join([*(listed or ["No findings."]), *([notes] if notes else [])])
 
     def _repr_html_(self) -> str:
-        cards = []
-        for i, finding in enumerate(self, 1):
-            headline, *rest = finding._paragraphs()
-            cards.append(_card([f"{i}. {headline}", *rest]))
-        notes = (_line(f"Note: {note}", "opacity:.75") for note in self.notes)
-        body = "".join([*(cards or [_line("No findings.")]), *notes])
-        return f'<div class="{_NO_FORMULAS}">{body}</div>'
+        cards = [finding._repr_html_(f"{i}. ") for i, finding in enumerate(self, 1)]
+        notes = (html_line(f"Note: {note}", f"{_LINE};opacity:.75") for note in self.notes)
+        return html_block([*(cards or [html_line("No findings.", _LINE)]), *notes])
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Writes the findings and the notes as one HTML page that needs nothing else.

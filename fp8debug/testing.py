@@ -24,10 +24,9 @@ from fp8debug.files import stored
 from fp8debug.files.stored import Location, locate
 from fp8debug.messages import check_name, nearest
 from fp8debug.names import LayerId
-from fp8debug.numerics.record import Record
+from fp8debug.numerics.record import Record, each_record
 from fp8debug.program.call import Function
 from fp8debug.program.processes import from_each_process
-from fp8debug.runs.arguments import each_record
 
 __all__ = [
     "Recorder",

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ import numpy as np
 from pallas_kernels.summary import recentre
 
 TOP_CHANNELS = 8
+_Values = Sequence[np.ndarray]
+_Merge = Callable[[_Values, _Values], _Values]
 
 
 class Partial(NamedTuple):
@@ -40,23 +43,23 @@ class Partial(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
-    merge: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]]
+    merge: _Merge
     finish: Callable[..., Any] = lambda xp, value: value  # xp is numpy or jax.numpy
 
 
-def _each(*combine: Callable[[Any, Any], Any]) -> Any:
+def _each(*combine: Callable[..., np.ndarray]) -> _Merge:
     return lambda a, b: [f(x, y) for f, x, y in zip(combine, a, b, strict=True)]
 
 
-def _merge_means(a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+def _merge_means(a: _Values, b: _Values) -> _Values:
     count = a[1] + b[1]
     return (a[0] * a[1] + b[0] * b[1]) / count, count
 
 
-def _merge_moments(a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+def _merge_moments(a: _Values, b: _Values) -> _Values:
     """Each side is (centre, unit, n, sum of d, sum of d^2, ...), where d = (x - centre) / unit."""
     centre = a[0] + (b[0] - a[0]) * b[2] / (a[2] + b[2])
-    unit = max(a[1], b[1])
+    unit = np.maximum(a[1], b[1])
     rebase = lambda part: recentre(
         [total * (part[1] / unit) ** k for k, total in enumerate(part[2:])],
         np.float64(part[0] - centre) / unit,
@@ -64,26 +67,28 @@ def _merge_moments(a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
     return centre, unit, *map(np.add, rebase(a), rebase(b))
 
 
-def _std(xp: Any, centre: Any, unit: Any, n: Any, first: Any, second: Any) -> Any:
+def _std(xp: ModuleType, *moments: np.ndarray) -> np.ndarray:
+    _, unit, n, first, second = moments
     spread = xp.maximum(second - first * first / n, 0)
     return xp.where(n > 1, xp.sqrt(spread / (n - 1)) * unit, math.nan)
 
 
-def _kurtosis(xp: Any, centre: Any, unit: Any, *sums: Any) -> Any:
+def _kurtosis(xp: ModuleType, *moments: np.ndarray) -> np.ndarray:
+    _, _, *sums = moments
     n, _, second, _, fourth = recentre(sums, -sums[1] / sums[0])
     return xp.where(second <= 0, 0, fourth / second * n / second)
 
 
-def _top_channels(xp: Any, amax: Any) -> Any:
+def _top_channels(xp: ModuleType, amax: np.ndarray) -> np.ndarray:
     return xp.argsort(xp.where(xp.isnan(amax), -math.inf, -amax), stable=True)[:TOP_CHANNELS]
 
 
-def _channel_ratios(xp: Any, amax: Any) -> Any:
+def _channel_ratios(xp: ModuleType, amax: np.ndarray) -> np.ndarray:
     top = amax[_top_channels(xp, amax)]
     return xp.where(top == 0, 1, top / xp.median(amax))
 
 
-def _merge_channels(a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+def _merge_channels(a: _Values, b: _Values) -> _Values:
     width = max(len(a[0]), len(b[0]))  # Attention's channels are positions, whose number varies.
     return [np.maximum(*(np.pad(side[0], (0, width - len(side[0]))) for side in (a, b)))]
 

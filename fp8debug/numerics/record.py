@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
+import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypedDict, TypeGuard
 
 import numpy as np
 
@@ -17,6 +18,31 @@ _COUNTS = frozenset({"nan_count", "inf_count"})
 # What tells two tensors apart. Counts are mostly 0, and a mean near 0 is mostly rounding.
 _TELLING = frozenset(OF_VALUES) - _COUNTS - {"mean"}
 _MOST_MODELS = 16  # Past this many values of one constant, repeats are no longer looked for.
+
+Where = tuple[str, str]  # a layer and a tensor
+Context = Mapping[str, object]  # It may come from any file, so `listed` reads it with care.
+
+
+class Listed(TypedDict, total=False):
+    """What is read of a site, or of a skipped matmul, as a context lists it."""
+
+    name: str
+    layers: Sequence[str]
+    weight_shape: Sequence[int]
+    activation_dtype: str
+    primitive: str
+    source: str
+    reason: str
+
+
+def listed(context: Context | None, key: str) -> list[Listed]:
+    """A context's "sites" or "skipped" matmuls. Older runs and made-up records may lack them."""
+
+    def is_entry(entry: object) -> TypeGuard[Listed]:
+        return isinstance(entry, dict)
+
+    entries = (context or {}).get(key)
+    return list(filter(is_entry, entries)) if isinstance(entries, list | tuple) else []
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +77,7 @@ class Record:
     quantized: bool = False
     constant: bool = False
     unavailable: tuple[str, ...] = ()
-    context: Mapping[str, Any] | None = None
+    context: Context | None = None
     rollbacks: int = 0
 
     @functools.cached_property
@@ -65,27 +91,36 @@ class Record:
         return f"Record({where}, stats={self.stats}{missing})"
 
 
+def each_record(given: Iterable[Record]) -> Iterator[Record]:
+    """Refuses what users pass in place of records, and says how to get those."""
+    if isinstance(given, str | os.PathLike):
+        raise TypeError(f"Expected records, not a path. Pass fd.load_run({str(given)!r}).")
+    for record in given if isinstance(given, Iterable) else [given]:
+        if not isinstance(record, Record):
+            raise TypeError(
+                "Expected records, such as snapshot.records() or a loaded run, and found a "
+                f"{type(record).__name__}."
+            )
+        yield record
+
+
 def join(parts: Iterable[Record]) -> Record:
     """The record of the parts of one tensor.
 
     A constant tensor that comes again adds nothing. One that turns out to differ, as when two
     models share a name, is merged like any other part, and the result is no longer `constant`.
     """
-    return functools.reduce(_add, functools.reduce(_absorb, parts, []))
-
-
-def _absorb(parts: list[Record], new: Record) -> list[Record]:
-    """As few parts as `join` to the same: one, or one for each of a constant's distinct values."""
-    if not parts:
-        return [new]
-    if parts[0].constant:
-        for i, seen in enumerate(parts):
-            if is_repeat(seen, new):
-                fuller = dataclasses.replace(seen, partials=_either(seen, new))
-                return [*parts[:i], fuller, *parts[i + 1 :]]
-        if len(parts) < _MOST_MODELS:
-            return [*parts, new]
-    return [*parts[:-1], _add(parts[-1], new)]
+    first = next(parts := iter(parts))
+    distinct = [first]  # one, or one for each of a constant's values
+    for new in parts:
+        repeats = (i for i, seen in enumerate(distinct) if is_repeat(seen, new))
+        if first.constant and (i := next(repeats, None)) is not None:
+            distinct[i] = dataclasses.replace(distinct[i], partials=_either(distinct[i], new))
+        elif first.constant and len(distinct) < _MOST_MODELS:
+            distinct.append(new)
+        else:
+            distinct[-1] = _add(distinct[-1], new)
+    return functools.reduce(_add, distinct)
 
 
 def _either(a: Record, b: Record) -> dict[str, Partial]:
@@ -106,7 +141,7 @@ def is_repeat(a: Record, b: Record) -> bool:
     return a.count == b.count and all(_is_close(a.stats[name], b.stats[name]) for name in shared)
 
 
-def _is_close(x: Any, y: Any) -> bool:
+def _is_close(x: float | np.ndarray, y: float | np.ndarray) -> bool:
     """Two programs may sum one tensor in different orders."""
     if isinstance(x, float) and isinstance(y, float):
         return math.isclose(x, y, rel_tol=1e-4) or (math.isnan(x) and math.isnan(y))
@@ -143,7 +178,7 @@ def _sizes(record: Record) -> set[tuple[str, int]]:
     """Its function's weights. Attention's, and how often one is used, vary with the input."""
     return {
         (re.sub(r"#\d+$", "", layer), math.prod(site.get("weight_shape", ())))
-        for site in (record.context or {}).get("sites", ())
+        for site in listed(record.context, "sites")
         for layer in site.get("layers", ())
         if not re.search(r"\bbmm\d", layer)
     }
@@ -186,7 +221,7 @@ def merge(records: Iterable[Record]) -> list[Record]:
         >>> record.count, record.stats
         (16, {'mean': 2.0})
     """
-    return join_each(latest(records))
+    return join_each(latest(each_record(records)))
 
 
 def join_each(groups: list[list[Record]]) -> list[Record]:
@@ -197,20 +232,18 @@ def join_each(groups: list[list[Record]]) -> list[Record]:
     return merged
 
 
+def numbers(record: Record) -> dict[str, float]:
+    """Its statistics that are no arrays."""
+    return {name: value for name, value in record.stats.items() if isinstance(value, float)}
+
+
 def print_records(records: list[Record]) -> None:
     """The default sink: a compact table of the statistics that are numbers."""
-    numbers = [{k: v for k, v in r.stats.items() if isinstance(v, float)} for r in records]
-    names = list(
-        dict.fromkeys(
-            n for r, row in zip(records, numbers, strict=True) for n in [*row, *r.unavailable]
-        )
-    )
-    rows = [
-        (
-            *("-" if r.step is None else r.step, r.layer, r.tensor),
-            *(row.get(name, "n/a" if name in r.unavailable else "") for name in names),
-        )
-        for r, row in zip(records, numbers, strict=True)
+    rows = [numbers(r) | {n: "n/a" for n in r.unavailable if n not in r.stats} for r in records]
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [
+        ("-" if r.step is None else r.step, r.layer, r.tensor, *(row.get(n, "") for n in names))
+        for r, row in zip(records, rows, strict=True)
     ]
-    if rows:
-        print(Table(("step", "layer", "tensor", *names), rows, text_columns=3), flush=True)
+    if lines:
+        print(Table(("step", "layer", "tensor", *names), lines, text_columns=3), flush=True)

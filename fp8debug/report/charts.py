@@ -4,7 +4,6 @@ import base64
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,38 +12,30 @@ from fp8debug.numerics.distribution import BINS
 from fp8debug.report import limits
 from fp8debug.report.findings import harm_ranking
 from fp8debug.report.timeline import Series, Timeline
-from fp8debug.runs import run as runs
 from pallas_kernels.formats import FORMATS
 
-MAX_BYTES = 5_500_000  # of the statistics over time, as the page holds them
-MAX_COLUMNS = 5_000
-MAX_CELLS = 8_000_000  # series x statistics x columns, which the browser unpacks
-MAX_TRACKS = 60_000  # series x statistics
-MAX_SERIES = 10_000
-MAX_HISTOGRAMS = 2_000
 _NOT_LOGGED = 0x7FC00001  # a NaN that no statistic is
 
 _Place = tuple[str | None, str]  # a layer and a tensor
-Json = dict[str, Any]
 
 
 def is_worse_low(stat: str) -> bool:
     return "sqnr_db" in stat or stat == "min" or "scale_inv_min" in stat
 
 
-def data(timeline: Timeline, findings: Findings) -> tuple[Json, list[str]]:
+def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, object], list[str]]:
     """What the page's script draws from, and a note on whatever had to be left out."""
     flagged = _flagged(timeline, findings)
     ranks = {place: rank for rank, place in enumerate(flagged)}
-    room = max(min(MAX_SERIES, MAX_TRACKS // max(len(timeline.numbers), 1)), 1)
+    room = max(min(limits.MAX_SERIES, limits.MAX_TRACKS // max(len(timeline.numbers), 1)), 1)
     urgent = sorted(timeline.series, key=lambda s: ranks.get((s.layer, s.tensor), len(ranks)))
     chosen = set(urgent := urgent[:room])
     shown = [series for series in timeline.series if series in chosen]
     index: dict[_Place, int] = {(series.layer, series.tensor): i for i, series in enumerate(shown)}
-    has_histogram = runs.rows_with_array(timeline.run, "exponent_histogram")
+    has_histogram = timeline.rows.has_array("exponent_histogram")
     drawn = [series for series in urgent if has_histogram[series.rows].any()]
 
-    def focus(finding: Finding) -> Json:
+    def focus(finding: Finding) -> dict[str, object]:
         series = index.get((finding.layer, finding.tensor))
         moment = _moment(timeline, finding.since)
         return {"series": series, "stat": finding.stat, "limit": finding.limit, "moment": moment}
@@ -59,8 +50,10 @@ def data(timeline: Timeline, findings: Findings) -> tuple[Json, list[str]]:
             f"The charts and the table show {len(shown):,} of {len(timeline.series):,} tensors. "
             "The findings cover all of them."
         )
-    if len(drawn) > MAX_HISTOGRAMS:
-        omitted.append(f"Histograms are kept for {MAX_HISTOGRAMS:,} of {len(drawn):,} tensors.")
+    if len(drawn) > limits.MAX_HISTOGRAMS:
+        omitted.append(
+            f"Histograms are kept for {limits.MAX_HISTOGRAMS:,} of {len(drawn):,} tensors."
+        )
     return {
         "series": [
             [s.layer, s.tensor, _recipes(timeline, s), flagged.get((s.layer, s.tensor))]
@@ -76,7 +69,7 @@ def data(timeline: Timeline, findings: Findings) -> tuple[Json, list[str]]:
                 "series": index[s.layer, s.tensor],
                 **_histogram(timeline, s, s.rows[has_histogram[s.rows]]),
             }
-            for s in drawn[:MAX_HISTOGRAMS]
+            for s in drawn[: limits.MAX_HISTOGRAMS]
         ],
         "formats": {
             name: [math.log2(x) for x in (f.info.smallest_subnormal, f.smallest_normal, f.max)]
@@ -109,7 +102,7 @@ def _recipes(timeline: Timeline, series: Series) -> str:
     def described(spell: Series) -> str:
         if spell.quantized or not spell.recipe:
             return spell.recipe
-        is_measured = any(timeline.column(name).logged[spell.rows].any() for name in bare)
+        is_measured = timeline.has(spell, *bare).any()
         return f"none (what if {spell.recipe})" if is_measured else "none"
 
     first, *later = timeline.spells(series)
@@ -117,12 +110,12 @@ def _recipes(timeline: Timeline, series: Series) -> str:
     return ", then ".join([described(first), *changes])
 
 
-def _over_time(timeline: Timeline, shown: Sequence[Series]) -> Json:
+def _over_time(timeline: Timeline, shown: Sequence[Series]) -> dict[str, object]:
     """Every logged value if they fit, and else the worst of each `width` moments."""
     rows = np.concatenate([series.rows for series in shown])
     owners = np.repeat(np.arange(len(shown)), [len(series.rows) for series in shown])
 
-    def stat(name: str, width: int) -> Json:
+    def stat(name: str, width: int) -> dict[str, object]:
         logged = timeline.column(name).logged[rows]
         values, owner = _values(timeline, name, rows[logged]), owners[logged]
         columns = -(-timeline.moments // width)
@@ -141,14 +134,16 @@ def _over_time(timeline: Timeline, shown: Sequence[Series]) -> Json:
             "last": _packed(_cells(values[last], owner[last], len(shown))),
         }
 
-    most = min(MAX_COLUMNS, MAX_CELLS // (len(shown) * len(timeline.numbers) or 1) or 1)
+    most = min(
+        limits.MAX_COLUMNS, limits.MAX_CELLS // (len(shown) * len(timeline.numbers) or 1) or 1
+    )
     width = -(-timeline.moments // most)
     while True:
         stats = [stat(name, width) for name in timeline.numbers]
-        size = sum(len(each["cells"]) + len(each["offsets"]) for each in stats)
-        if size <= MAX_BYTES or width >= timeline.moments:
+        size = sum(len(str(each[key])) for each in stats for key in ("cells", "offsets"))
+        if size <= limits.MAX_BYTES or width >= timeline.moments:
             return {"width": width, "stats": stats}
-        width = math.ceil(width * size / MAX_BYTES)
+        width = math.ceil(width * size / limits.MAX_BYTES)
 
 
 def _values(timeline: Timeline, name: str, rows: np.ndarray) -> np.ndarray:
@@ -184,13 +179,14 @@ def _packed(array: np.ndarray) -> str:
     return base64.b64encode(zlib.compress(planes.tobytes(), 4)).decode()
 
 
-def _histogram(timeline: Timeline, series: Series, rows: np.ndarray) -> dict[str, Any]:
+def _histogram(timeline: Timeline, series: Series, rows: np.ndarray) -> dict[str, object]:
     """The first and the latest histogram. Once all is NaN, the latest that still shows values."""
     finite = rows[~timeline.nonfinite[rows]]
     first, last = (finite if len(finite) else rows)[[0, -1]]
 
-    def shares(row: int) -> dict[str, Any]:
-        [counts] = runs.arrays(timeline.run, "exponent_histogram", [row])
+    def shares(row: int) -> dict[str, object]:
+        [counts] = timeline.rows.arrays("exponent_histogram", [row])
+        assert counts is not None
         share = [float(f"{x:.3g}") for x in 100 * counts / max(counts.sum(), 1)]
         filled = np.flatnonzero(counts[1 : BINS - 1]) + 1
         low, high = (int(filled[0]), int(filled[-1]) + 1) if len(filled) else (128, 128)
@@ -204,7 +200,7 @@ def _histogram(timeline: Timeline, series: Series, rows: np.ndarray) -> dict[str
 
     spell = next(spell for spell in timeline.spells(series) if last in spell.rows)
     use = limits.use_of(spell, None)
-    amax, scale_inv = (timeline.at(name, last) for name in ("cur_amax", "scale_inv_max"))
+    amax, scale_inv = (timeline.at(name, int(last)) for name in ("cur_amax", "scale_inv_max"))
     stored = scale_inv * FORMATS[use.format].max if use.may_lag and use.format else math.nan
     return {
         "last": shares(last),

@@ -4,11 +4,11 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from fp8debug.numerics.recipes import OPERANDS
+from fp8debug.numerics.record import listed
 from fp8debug.report import limits
 from fp8debug.report.timeline import (
     COUNT_NONFINITE,
@@ -16,10 +16,8 @@ from fp8debug.report.timeline import (
     Series,
     Timeline,
     attention_product,
-    listed,
     site_of,
 )
-from fp8debug.runs.run import rows_of
 
 NAMED = 3  # how many places a note names
 _ALWAYS = "always"
@@ -31,13 +29,6 @@ _NEEDS = {
     "clipping": "overflows%",
     "noise": "sqnr_db",
 }
-
-
-class Gap(NamedTuple):
-    """Something that was not checked, in each of `places`."""
-
-    note: str
-    places: Sequence[str]
 
 
 def some(timeline: Timeline, places: Sequence[str]) -> str:
@@ -70,14 +61,15 @@ def has_checked(timeline: Timeline) -> bool:
     return any(found.any() for found in itertools.chain(counted, seen))
 
 
-def gaps(timeline: Timeline) -> list[Gap]:
+def gaps(timeline: Timeline) -> dict[str, list[str]]:
+    """A note on each thing that was not checked, and all the places of that."""
     found = collections.defaultdict(dict)
     for what, place, remedy in (*_skipped(timeline), *_unlogged(timeline), *_unseen(timeline)):
         found[what, remedy][place] = None
-    return [
-        Gap(f"{what}: {some(timeline, list(places))}. {remedy}".strip(), list(places))
+    return {
+        f"{what}: {some(timeline, list(places))}. {remedy}".strip(): list(places)
         for (what, remedy), places in found.items()
-    ]
+    }
 
 
 _Entry = tuple[str, str, str]  # what was not checked, one place of that, and a remedy
@@ -107,8 +99,8 @@ def _unlogged(timeline: Timeline) -> Iterator[_Entry]:
 
 def _unseen(timeline: Timeline) -> Iterator[_Entry]:
     """The checks that a logged tensor lacks the statistics for, always or for a time."""
-    rows = rows_of(timeline.run)
-    logged = np.unique(timeline.moment[timeline.rows(timeline.series)])
+    rows = timeline.rows
+    logged = np.unique(timeline.moment[timeline.mask(timeline.series)])
 
     @functools.cache  # Most tensors share one schedule.
     def blind(moments: bytes) -> list[str]:
@@ -136,10 +128,7 @@ def _unseen(timeline: Timeline) -> Iterator[_Entry]:
 
 def _seen(timeline: Timeline, series: Series) -> dict[str, np.ndarray]:
     """For each check that applies to the series, which of its records have what it needs."""
-
-    def has(*stats: str) -> np.ndarray:
-        return np.any([timeline.column(stat).logged[series.rows] for stat in stats], axis=0)
-
+    has = functools.partial(timeline.has, series)
     nans, infs = map(has, COUNT_NONFINITE)
     seen = {"NaN and Inf": has(*SHOW_NONFINITE) | (nans & infs), "growth": has("cur_amax", "max")}
     if series.tensor in ("activation", "gradient"):
@@ -152,7 +141,7 @@ def _seen(timeline: Timeline, series: Series) -> dict[str, np.ndarray]:
                 # A what-if says nothing of the recipe that is in use.
                 if limits.use_of(spell, request.prefix).is_real or not spell.quantized:
                     own = np.searchsorted(series.rows, spell.rows)
-                    seen[check][own] |= timeline.column(request.name).logged[spell.rows]
+                    seen[check][own] |= timeline.has(spell, request.name)
     return seen
 
 

@@ -10,13 +10,10 @@ import numpy as np
 
 from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.numerics.record import Record
+from fp8debug.report import limits
 from fp8debug.report.timeline import COUNT_NONFINITE, Timeline
-from fp8debug.runs import run as runs
 from fp8debug.runs.rows import NO_STEP
-
-# What "the runs agree" needs: this share of the shorter run's steps, and at those steps this share
-# of each run's records.
-LEAST_STEPS, LEAST_RECORDS = 0.1, 0.5
+from fp8debug.runs.run import as_run
 
 
 class Difference(NamedTuple):
@@ -106,7 +103,7 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
     """
     if not 0 <= rtol < 2:
         raise ValueError(f"rtol must be at least 0 and less than 2, such as 1e-3, not {rtol!r}.")
-    both = Timeline(runs.as_run(a)), Timeline(runs.as_run(b))
+    both = Timeline(as_run(a)), Timeline(as_run(b))
     left, right = _pairs(*both)
     names = [name for name in both[0].stats if name in both[1].stats]
     apart, blamed = np.full(len(left), -1.0), np.zeros(len(left), int)
@@ -153,12 +150,12 @@ def _check_overlap(
     too_little = "The runs have too little in common to say whether they agree."
     logged = [_labels(side) for side in both]
     shared = set(logged[0]) & set(logged[1])
-    if len(shared) < LEAST_STEPS * min(map(len, logged)):
+    if len(shared) < limits.LEAST_STEPS * min(map(len, logged)):
         raise ValueError(f"{too_little} {_unshared(*both)} Log both at the same steps.")
     for label, side, rows in zip("AB", both, pairs, strict=True):
         moments = [moment for moment in range(side.moments) if side.label(moment) in shared]
         due = np.flatnonzero(np.isin(side.moment, moments) & ~side.abandoned)
-        if is_telling.sum() < LEAST_RECORDS * len(due):
+        if is_telling.sum() < limits.LEAST_RECORDS * len(due):
             row = np.setdiff1d(due, rows[is_telling])[0]
             lacks = "no statistic, or only counts of 0" if row in rows else "no record"
             raise ValueError(
@@ -198,11 +195,10 @@ def _unshared(a: Timeline, b: Timeline) -> str:
 def _pairs(a: Timeline, b: Timeline) -> tuple[np.ndarray, np.ndarray]:
     """The records of each that have the same step, layer and tensor. Calls pair off in order."""
     steps = np.union1d(a.steps, b.steps)
-    places = [runs.rows_of(side.run).places for side in (a, b)]
-    numbered = {place: i for i, place in enumerate(dict.fromkeys([*places[0], *places[1]]))}
+    numbered = {place: i for i, place in enumerate(dict.fromkeys([*a.rows.places, *b.rows.places]))}
 
     def keys(side: Timeline) -> np.ndarray:
-        rows = runs.rows_of(side.run)
+        rows = side.rows
         step, call = rows.index["step"], side.moment - len(side.steps)
         moment = np.where(step == NO_STEP, len(steps) + call, np.searchsorted(steps, step))
         place = np.array([numbered[place] for place in rows.places], int)[rows.index["place"]]
@@ -219,11 +215,11 @@ def _distance(
     """For each pair of records, and -1 where either lacks the statistic."""
     a, b = both
     if a.stats[name] and b.stats[name]:
-        x, y = runs.column(a.run, name), runs.column(b.run, name)
+        x, y = a.rows.column(name), b.rows.column(name)
         # Between 0% and 0.01% lies one value in 10,000, and not everything.
         distance = _relative(x.values[left], y.values[right], least=100 if "%" in name else 0)
         return np.where(x.logged[left] & y.logged[right], distance, -1)
-    pairs = zip(runs.arrays(a.run, name, left), runs.arrays(b.run, name, right), strict=True)
+    pairs = zip(a.rows.arrays(name, left), b.rows.arrays(name, right), strict=True)
     return np.array([-1 if x is None or y is None else _of_arrays(x, y) for x, y in pairs], float)
 
 

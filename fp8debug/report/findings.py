@@ -1,7 +1,9 @@
 """What is wrong with a run, in plain words and worst first."""
 
 import collections
+import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from fp8debug.findings import Finding, Findings, Occurrence
 from fp8debug.numerics.statistics import HARM
 from fp8debug.report import coverage, limits
 from fp8debug.report.checks import growth, nonfinite, quantization, zeros
-from fp8debug.report.checks.signs import Excuse, Symptom
+from fp8debug.report.checks.signs import Excuse, Sign
 from fp8debug.report.timeline import Timeline
 
 # Causes come before their effects, and among the causes whichever began first leads.
@@ -23,25 +25,24 @@ _GROWING = ("outlier", "attention", "growth")
 _Harm = dict[str, list[tuple[str, float]]]
 
 
-def find(timeline: Timeline) -> Findings:
+class Verdict(NamedTuple):
+    findings: Findings
+    gaps: dict[str, list[str]]  # all the places of each note on what was not checked
+
+
+def judge(timeline: Timeline) -> Verdict:
     left = _left_behind(timeline)
     timeline = timeline.without(timeline.abandoned)
     routine = nonfinite.routine_overflows(timeline)
     judged = timeline.without(routine)
-    signs = list(nonfinite.excuse(timeline, routine))
+    seen = list(nonfinite.excuse(timeline, routine))
     for module in (nonfinite, growth, quantization, zeros):
-        signs += module.check(judged)
-    faults = _ranked(timeline, [sign for sign in signs if isinstance(sign, Symptom)])
-    harm = harm_ranking(timeline)
-    share = coverage.share(timeline)
-    notes = (
-        *timeline.run.notes,
-        *left,
-        *([] if share in ("", "100%") else [f"Only {share} of the weight FLOPs can be watched."]),
-        *(gap.note for gap in coverage.gaps(timeline)),
-        *_excused(timeline, signs),
-    )
-    return Findings(tuple(_finding(timeline, fault, harm) for fault in faults), notes)
+        seen += module.check(judged)
+    faults = _ranked([sign for sign in seen if isinstance(sign, Sign)])
+    harm, share, gaps = harm_ranking(timeline), coverage.share(timeline), coverage.gaps(timeline)
+    unseen = [] if share in ("", "100%") else [f"Only {share} of the weight FLOPs can be watched."]
+    notes = (*timeline.run.notes, *left, *unseen, *gaps, *_excused(timeline, seen))
+    return Verdict(Findings(tuple(_told(timeline, fault, harm) for fault in faults), notes), gaps)
 
 
 def _left_behind(timeline: Timeline) -> Iterator[str]:
@@ -54,49 +55,49 @@ def _left_behind(timeline: Timeline) -> Iterator[str]:
         )
 
 
-def _ranked(timeline: Timeline, symptoms: Sequence[Symptom]) -> list[list[Symptom]]:
-    """The symptoms gathered into faults, each with its leading symptom first."""
+def _ranked(signs: Sequence[Sign]) -> list[list[Sign]]:
+    """The signs gathered into faults, each with its leading sign first."""
     alike = collections.defaultdict(list)
-    for symptom in symptoms:
-        is_by_title = symptom.kind in ("stale_scale", "underflow")
-        alike[symptom.title if is_by_title else symptom.kind, symptom.is_what_if].append(symptom)
-    growing = [symptom for symptom in symptoms if symptom.kind in _GROWING]
+    for sign in signs:
+        finding = sign.finding
+        is_by_title = finding.kind in ("stale_scale", "underflow")
+        alike[finding.title if is_by_title else finding.kind, finding.is_what_if].append(sign)
+    growing = [sign for sign in signs if sign.finding.kind in _GROWING]
 
-    def rank(fault: list[Symptom]) -> tuple[object, ...]:
-        lead = fault[0]
-        tier = _TIERS[lead.kind]
-        if lead.kind in _GROWING and lead is not _source(growing):
+    def rank(fault: list[Sign]) -> tuple[object, ...]:
+        lead, kind = fault[0], fault[0].finding.kind
+        tier = _TIERS[kind]
+        if kind in _GROWING and lead is not _source(growing):
             # It grew because another tensor did. Outliers are still worth a look of their own.
-            tier = _ECHOES if lead.kind == "growth" else _CAUSES + 0.25
-        if lead.kind == "dead" and not lead.series.is_backward:
+            tier = _ECHOES if kind == "growth" else _CAUSES + 0.25
+        if kind == "dead" and not lead.series.is_backward:
             tier = _CAUSES  # A gradient of zero may be an effect of underflow, and this is not.
         # A delayed scale always trails a tensor that grows, and then clips a little.
-        is_trailing = lead.kind == "stale_scale" and all(
-            "overflows%" in symptom.stat and symptom.size < limits.FAR_CLIPPED for symptom in fault
+        is_trailing = kind == "stale_scale" and all(
+            "overflows%" in s.finding.stat and s.severity < limits.FAR_CLIPPED for s in fault
         )
-        start = (timeline.moment[lead.row], lead.series.turn, lead.kind in _GROWING)
-        what_if = 0.5 if lead.is_what_if else 0
-        return tier + what_if, is_trailing, start if int(tier) == _CAUSES else (), -lead.size
+        start = (lead.moment, lead.series.turn, kind in _GROWING)
+        what_if = 0.5 if lead.finding.is_what_if else 0
+        return tier + what_if, is_trailing, start if int(tier) == _CAUSES else (), -lead.severity
 
-    return sorted((_lead_first(timeline, fault) for fault in alike.values()), key=rank)
+    return sorted(map(_lead_first, alike.values()), key=rank)
 
 
-def _source(growing: Sequence[Symptom]) -> Symptom:
+def _source(growing: Sequence[Sign]) -> Sign:
     """A slow rise has no sharp onset, and its echoes downstream are at least as large as it is."""
-    enough = min(limits.SOURCE_SHARE * max(symptom.size for symptom in growing), limits.GROWTH)
-    large = [symptom for symptom in growing if symptom.size >= enough]
-    return min(large, key=lambda symptom: symptom.series.turn)
+    enough = min(limits.SOURCE_SHARE * max(sign.severity for sign in growing), limits.GROWTH)
+    return min((s for s in growing if s.severity >= enough), key=lambda s: s.series.turn)
 
 
-def _lead_first(timeline: Timeline, fault: list[Symptom]) -> list[Symptom]:
+def _lead_first(fault: list[Sign]) -> list[Sign]:
     """A fault that spreads is told from where it began, and any other from where it is worst."""
-    fault = sorted(fault, key=lambda s: (s.is_past, -s.size))
-    if fault[0].kind in ("underflow", "noise"):
+    fault = sorted(fault, key=lambda s: (s.is_past, -s.severity))
+    if (kind := fault[0].finding.kind) in ("underflow", "noise"):
         return fault
-    if fault[0].kind in _GROWING:
+    if kind in _GROWING:
         source = _source(fault)
         return sorted(fault, key=lambda s: s is not source)
-    return sorted(fault, key=lambda s: (s.is_past, timeline.moment[s.row], s.series.turn))
+    return sorted(fault, key=lambda s: (s.is_past, s.moment, s.series.turn))
 
 
 def harm_ranking(timeline: Timeline) -> _Harm:
@@ -109,45 +110,29 @@ def harm_ranking(timeline: Timeline) -> _Harm:
     return {name: scores for name, scores in ranking.items() if scores}
 
 
-def _finding(timeline: Timeline, fault: Sequence[Symptom], harm: _Harm) -> Finding:
+def _told(timeline: Timeline, fault: Sequence[Sign], harm: _Harm) -> Finding:
+    """The leading sign's finding, with its layer's rank by harm and the other signs under it."""
     lead, *rest = fault
-    series, detail = lead.series, lead.detail
-    if lead.use:
-        is_own = lead.use == limits.use_of(series, None)
-        scores = harm.get(f"{lead.use.recipe}_{HARM}", harm.get(HARM, []) if is_own else [])
-        if series.layer in (layers := [layer for layer, _ in scores]):
-            detail += (
-                f" By harm, the layer ranks {layers.index(series.layer) + 1} of {len(layers)}."
-            )
-    others = (
-        Occurrence(
-            layer=s.series.layer,
-            tensor=s.series.tensor,
-            since=timeline.when(s.row),
-            detail=s.figure,
-        )
-        for s in rest
-    )
-    return Finding(
-        kind=lead.kind,
-        layer=series.layer,
-        tensor=series.tensor,
-        step=timeline.step(timeline.moment[lead.row]),
-        since=timeline.when(lead.row),
-        title=lead.title,
-        detail=detail,
-        remedy=lead.remedy,
-        is_what_if=lead.is_what_if,
-        stat=lead.stat,
-        limit=lead.limit,
-        others=tuple(others),
-    )
+    series, detail = lead.series, lead.finding.detail
+    if (request := timeline.known.get(lead.finding.stat)) and request.needs_recipe:
+        use = limits.use_of(series, request.prefix)
+        own = harm.get(HARM, []) if use == limits.use_of(series, None) else []
+        layers = [layer for layer, _ in harm.get(f"{use.recipe}_{HARM}", own)]
+        if series.layer in layers:
+            rank = layers.index(series.layer) + 1
+            detail += f" By harm, the layer ranks {rank} of {len(layers)}."
+    return dataclasses.replace(lead.finding, detail=detail, others=tuple(map(_in_brief, rest)))
 
 
-def _excused(timeline: Timeline, signs: Sequence[Symptom | Excuse]) -> Iterator[str]:
+def _in_brief(sign: Sign) -> Occurrence:
+    facts = {f.name: getattr(sign.finding, f.name) for f in dataclasses.fields(Occurrence)}
+    return dataclasses.replace(Occurrence(**facts), detail=sign.figure)
+
+
+def _excused(timeline: Timeline, seen: Sequence[Sign | Excuse]) -> Iterator[str]:
     """A note for each reason. A tensor that has a finding needs no excuse."""
-    faulty = {str(sign.series) for sign in signs if isinstance(sign, Symptom)}
-    excuses = [s for s in signs if isinstance(s, Excuse) and str(s.series) not in faulty]
+    faulty = {str(sign.series) for sign in seen if isinstance(sign, Sign)}
+    excuses = [s for s in seen if isinstance(s, Excuse) and str(s.series) not in faulty]
     alike = collections.defaultdict(list)
     for excuse in sorted(excuses, key=lambda e: (timeline.moment[e.row], e.series.turn)):
         alike[excuse.reason].append(excuse)

@@ -1,4 +1,4 @@
-"""Every threshold of the findings, and what is ordinary in each format.
+"""Every limit of the findings, the page and the diff, and what is ordinary in each format.
 
 The table in docs/report-reference.md has the same names and values, which a test checks.
 """
@@ -70,6 +70,19 @@ SCALED_GRADIENT = 256  # Only a loss scale brings a gradient's amax this near to
 SCALE_SEARCH = 24  # steps, as in halving from 2^24
 SKIPPED_IN_A_ROW = 3
 SKIPPED_SHARE = 25  # percent of the logged steps
+
+# What "the runs agree" needs: this share of the shorter run's steps, and at those steps this share
+# of each run's records.
+LEAST_STEPS = 0.1
+LEAST_RECORDS = 0.5
+
+# What the page holds, so that any run fits in a few megabytes and opens at once.
+MAX_BYTES = 5_500_000  # of the statistics over time
+MAX_COLUMNS = 5_000
+MAX_CELLS = 8_000_000  # series x statistics x columns, which the browser unpacks
+MAX_TRACKS = 60_000  # series x statistics
+MAX_SERIES = 10_000
+MAX_HISTOGRAMS = 2_000
 
 _UNDERFLOW_OF_FORMAT = {
     "e2m1": UNDERFLOW_E2M1,

@@ -10,7 +10,7 @@ from fp8debug.findings import Findings
 from fp8debug.report.charts import is_worse_low
 from fp8debug.report.checks import quantization
 from fp8debug.report.checks.quantization import StatReading
-from fp8debug.report.checks.signs import Symptom
+from fp8debug.report.checks.signs import Sign
 from fp8debug.report.limits import Use
 from fp8debug.report.timeline import Timeline
 
@@ -61,7 +61,7 @@ def contenders(timeline: Timeline, findings: Findings) -> list[Contender]:
 
 
 def _is_over(reading: StatReading) -> bool:
-    return any(isinstance(sign, Symptom) for sign in quantization.underflow(reading))
+    return any(isinstance(sign, Sign) for sign in quantization.underflow(reading))
 
 
 def _spread(readings: Sequence[StatReading]) -> Spread:

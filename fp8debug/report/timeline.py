@@ -1,21 +1,22 @@
 """A run seen as one series in time for each tensor of each layer, in forward order."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterable
+from typing import NamedTuple, Self, overload
 
 import numpy as np
 
 from fp8debug.names import LayerId
 from fp8debug.numerics import statistics
 from fp8debug.numerics.recipes import TENSORS
-from fp8debug.runs import run as runs
+from fp8debug.numerics.record import listed
 from fp8debug.runs.rows import NO_STEP, groups
-from fp8debug.runs.run import Run
+from fp8debug.runs.run import Run, rows_of
 
 COUNT_NONFINITE = ("nan_count", "inf_count")
 SHOW_NONFINITE = ("cur_amax", "max", "min", "mean", "l1_norm", "l2_norm")
@@ -51,31 +52,28 @@ class Series:
 class Track(NamedTuple):
     """A statistic of a series: the records that have it, and its values there."""
 
-    rows: Any  # Both are NumPy arrays, whose stubs take every element for another array.
-    values: Any
+    rows: np.ndarray
+    values: np.ndarray
 
 
 class Timeline:
     """A moment is a logged step. Records without a step come after those, one moment a call."""
 
     def __init__(self, run: Run):
-        self.run, self.stats = run, runs.stats(run)
-        self.column = functools.cache(functools.partial(runs.column, run))
-        rows = runs.rows_of(run)
+        self.run, self.rows = run, (rows := rows_of(run))
+        self.stats, self.column = rows.stats, functools.cache(rows.column)
         self.counts = rows.index["count"]
         step, place = rows.index["step"], rows.index["place"]
         self.abandoned = np.isin(step, rows.abandoned)
         stepped = np.searchsorted(step, NO_STEP)
         self.steps, moments = np.unique(step[:stepped], return_inverse=True)
-        self.moment: Any = np.concatenate([moments, np.zeros(len(step) - stepped, int)])
+        self.moment = np.concatenate([moments, np.zeros(len(step) - stepped, int)])
         for _, calls in groups(place[stepped:]):
             self.moment[stepped + calls] = len(self.steps) + np.arange(len(calls))
         self.moments = int(self.moment.max(initial=-1)) + 1
         # Each moment's step. Calls count on from the last step.
         first_call = self.steps[-1] + 1 if len(self.steps) else 0
-        self.times: Any = np.append(
-            self.steps, first_call + np.arange(self.moments - len(self.steps))
-        )
+        self.times = np.append(self.steps, first_call + np.arange(self.moments - len(self.steps)))
 
         self.sites = list(dict.fromkeys(_layers_of_sites(run)))  # watched or not
         logged = dict.fromkeys(layer for layer, _ in rows.places)
@@ -89,7 +87,7 @@ class Timeline:
         for number, found in groups(place):
             layer, tensor = rows.places[number]
             use = self._uses[self._use[found[-1]]]
-            context = rows.layouts[rows.index["layout"][found[-1]]].context
+            context = rows.layouts[int(rows.index["layout"][found[-1]])].context
             prefix = None if context is None else rows.contexts[context].get("prefix")
             prefix = f"{prefix}/" if prefix else ""
             self.series.append(Series(layer, tensor, *use, depths[layer], found, prefix))
@@ -117,7 +115,7 @@ class Timeline:
         recipe, quantized = self._uses[self._use[rows[-1]]]
         return dataclasses.replace(series, recipe=recipe, quantized=quantized, rows=rows)
 
-    def rows(self, series: Iterable[Series]) -> np.ndarray:
+    def mask(self, series: Iterable[Series]) -> np.ndarray:
         """Which records are of these series."""
         found = np.zeros(len(self.run), bool)
         for each in series:
@@ -134,19 +132,25 @@ class Timeline:
         """Those of `numbers` that are fp8debug's, and not the user's own."""
         found = {}
         for name in self.numbers:
-            try:
+            with contextlib.suppress(ValueError):
                 found[name] = statistics.parse(name)
-            except ValueError:
-                continue
         return found
 
     def requests(self, base: str) -> list[statistics.Request]:
         """The run's statistics of this base, under any recipe and in either orientation."""
         return [request for request in self.known.values() if request.base == base]
 
-    def at(self, stat: str, rows: Any) -> Any:
+    @overload
+    def at(self, stat: str, rows: int) -> float: ...
+    @overload
+    def at(self, stat: str, rows: np.ndarray) -> np.ndarray: ...
+    def at(self, stat: str, rows: int | np.ndarray) -> float | np.ndarray:
         """A statistic of these records: NaN where it was not logged."""
         return self.column(stat).values[rows]
+
+    def has(self, series: Series, *stats: str) -> np.ndarray:
+        """Which of its records have any of these statistics."""
+        return np.any([self.column(stat).logged[series.rows] for stat in stats], axis=0)
 
     def step(self, moment: int) -> int | None:
         return int(self.steps[moment]) if moment < len(self.steps) else None
@@ -158,8 +162,8 @@ class Timeline:
     def when(self, row: int) -> str:
         return self.label(self.moment[row])
 
-    def time(self, rows: Any) -> Any:
-        return self.times[self.moment[rows]]
+    def time(self, row: int) -> int:
+        return int(self.times[self.moment[row]])
 
     @functools.cached_property
     def nonfinite(self) -> np.ndarray:
@@ -199,19 +203,9 @@ def attention_product(layer: str) -> str | None:
     return ("scores", "values")[int(found[1]) % 2] if found else None
 
 
-def listed(context: Mapping[str, Any], key: str) -> list[Mapping[str, Any]]:
-    """A context's sites, or its skipped matmuls. Older runs and made-up records may lack them."""
-    entries = context.get(key)
-    return [e for e in entries if isinstance(e, dict)] if isinstance(entries, list | tuple) else []
-
-
 def _layers_of_sites(run: Run) -> Iterable[str]:
+    """Neighbouring sites of one scan take turns: up@0, down@0, up@1, down@1."""
     for context in run.contexts:
         stacks = [site.get("layers") or [site.get("name")] for site in listed(context, "sites")]
-        yield from map(str, _interleaved(stacks))
-
-
-def _interleaved(stacks: Sequence[Sequence[Any]]) -> Iterable[str]:
-    """Neighbouring sites of one scan take turns: up@0, down@0, up@1, down@1."""
-    for _, together in itertools.groupby(stacks, len):
-        yield from itertools.chain.from_iterable(zip(*together, strict=True))
+        for _, together in itertools.groupby(stacks, len):
+            yield from (str(layer) for turn in zip(*together, strict=True) for layer in turn)

@@ -9,7 +9,7 @@ from fp8debug.findings import Findings
 from fp8debug.numerics.record import Record
 from fp8debug.report import charts, coverage, recipes
 from fp8debug.report.checks.signs import number
-from fp8debug.report.findings import find
+from fp8debug.report.findings import judge
 from fp8debug.report.timeline import Timeline
 from fp8debug.runs.run import as_run
 
@@ -48,7 +48,7 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
             "logged step has run, and that jax.effects_barrier() was called."
         )
     timeline = Timeline(run)
-    findings = find(timeline)
+    findings, gaps = judge(timeline)
     is_judged = bool(findings) or coverage.has_checked(timeline)
     data, omitted = charts.data(timeline, findings)
     pages = jinja2.Environment(
@@ -66,7 +66,7 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         findings=findings,
         is_judged=is_judged,
         notes=[*findings.notes, *omitted],
-        gaps=dict(coverage.gaps(timeline)),
+        gaps=gaps,
         share=coverage.share(timeline),
         contenders=recipes.contenders(timeline, findings),
         compared=recipes.COMPARED,

@@ -8,19 +8,20 @@ import base64
 import json
 import math
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from fp8debug.numerics.distribution import BINS
 from fp8debug.numerics.partials import Partial
-from fp8debug.numerics.record import Record
+from fp8debug.numerics.record import Context, Record
+from fp8debug.runs import limits
 
+T = TypeVar("T")
 FORMAT = "fp8debug-run"
 VERSION = 3
 NONFINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-MOST_VALUES = 2**23  # in all the arrays of one record, since zlib can inflate a thousandfold
 
 
 class Field(NamedTuple):
@@ -41,7 +42,7 @@ class Field(NamedTuple):
     @property
     def most_values(self) -> int:
         """Of one of its arrays. Only channels can outnumber a histogram's bins."""
-        return MOST_VALUES if self.kind.startswith("top_channel") else BINS
+        return limits.MOST_VALUES if self.kind.startswith("top_channel") else BINS
 
 
 class RecordLayout(NamedTuple):
@@ -88,18 +89,18 @@ def take_apart(record: Record, context: int | None) -> tuple[RecordLayout, list[
 
 
 def check_size(values: int) -> None:
-    if values > MOST_VALUES:
-        raise ValueError(f"A record's arrays hold more than {MOST_VALUES:,} values")
+    if values > limits.MOST_VALUES:
+        raise ValueError(f"A record's arrays hold more than {limits.MOST_VALUES:,} values")
 
 
 def partials_of(
-    layout: RecordLayout, numbers: Sequence[float], arrays: Sequence[str]
+    layout: RecordLayout, numbers: np.ndarray, arrays: Sequence[str]
 ) -> dict[str, Partial]:
     return {
         name: Partial(
             field.kind,
             tuple(map(unpack, arrays[array : array + field.arrays]))
-            or tuple(map(np.float64, numbers[number : number + field.numbers])),
+            or tuple(numbers[number : number + field.numbers]),
         )
         for name, (field, number, array) in layout.spans().items()
     }
@@ -112,7 +113,7 @@ def _pack(array: np.ndarray) -> str:
     return f"f{stored.itemsize}:{base64.b64encode(zlib.compress(stored.tobytes(), 1)).decode()}"
 
 
-def unpack(text: str, most: int = MOST_VALUES) -> np.ndarray:
+def unpack(text: str, most: int = limits.MOST_VALUES) -> np.ndarray:
     dtype, inflater = np.dtype({"f4:": "<f4", "f8:": "<f8"}[text[:3]]), zlib.decompressobj()
     raw = inflater.decompress(base64.b64decode(text[3:]), most * dtype.itemsize + 1)
     if not inflater.eof:
@@ -128,23 +129,31 @@ def spelt(number: float) -> float | int | str:
     return "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"
 
 
-class Contexts:
-    """Numbers the distinct contexts, without reading a shared one again for every record."""
+def once_for_each(work: Callable[[Context], T]) -> Callable[[Context | None], T | None]:
+    """For work on a context that many records share, and that is too large to read for each."""
+    recent: dict[int, tuple[Context, T]] = {}  # Holds each context, so that its id stays its own.
 
-    def __init__(self) -> None:
-        self.values: list[Mapping[str, Any]] = []
-        self._by_text: dict[str, int] = {}
-        self._recent: dict[int, tuple[Any, int]] = {}  # Holds each object, so its id stays its own.
-
-    def index(self, context: Mapping[str, Any] | None) -> int | None:
+    def cached(context: Context | None) -> T | None:
         if context is None:
             return None
-        if id(context) not in self._recent:
-            text = json.dumps(dict(context), default=str)
-            if text not in self._by_text:
-                self._by_text[text] = len(self.values)
-                self.values.append(json.loads(text, parse_constant=str))
-            if len(self._recent) >= 16:
-                self._recent.clear()
-            self._recent[id(context)] = context, self._by_text[text]
-        return self._recent[id(context)][1]
+        if (known := recent.get(id(context))) is None:
+            if len(recent) >= 16:
+                recent.clear()
+            known = recent[id(context)] = context, work(context)
+        return known[1]
+
+    return cached
+
+
+def numbering(distinct: list[Context]) -> Callable[[Context | None], int | None]:
+    """What gives a context's index in `distinct`, to which it adds a new one as plain data."""
+    by_text: dict[str, int] = {}
+
+    def index(context: Context) -> int:
+        text = json.dumps(dict(context), default=str)
+        if text not in by_text:
+            by_text[text] = len(distinct)
+            distinct.append(json.loads(text, parse_constant=str))
+        return by_text[text]
+
+    return once_for_each(index)

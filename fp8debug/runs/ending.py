@@ -19,11 +19,8 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from fp8debug import compat
+from fp8debug.runs import limits
 from fp8debug.runs.sigterm import Interceptor
-
-POLL_SECONDS = 0.05
-# How long a stuck store or device may delay SIGTERM. A handler needs the time for its own work.
-PATIENCE_SECONDS, HANDLERS_PATIENCE_SECONDS = 25.0, 5.0
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -101,12 +98,12 @@ def _interceptor() -> Interceptor | None:
 
 def _await_sigterm(interceptor: Interceptor) -> None:
     while not interceptor.poll():
-        time.sleep(POLL_SECONDS)
+        time.sleep(limits.POLL_SECONDS)
     try:
         if interceptor.is_fatal:
-            _start(lambda: _flush_all(*before_death)).join(PATIENCE_SECONDS)
+            _start(lambda: _flush_all(*before_death)).join(limits.PATIENCE_SECONDS)
         else:
-            _start(_flush_all).join(HANDLERS_PATIENCE_SECONDS)
+            _start(_flush_all).join(limits.HANDLERS_PATIENCE_SECONDS)
     except RuntimeError:  # No thread can start once Python is exiting.
         _flush_all()
     interceptor.pass_on()

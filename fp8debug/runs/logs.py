@@ -18,11 +18,7 @@ from pathlib import Path
 
 from fp8debug.files import stored
 from fp8debug.files.stored import Location
-from fp8debug.runs import ending
-
-UPLOAD_SECONDS = 30.0
-SEGMENT_BYTES = 2**23  # This much is sent without waiting for the time.
-BACKLOG_BYTES = 2**28
+from fp8debug.runs import ending, limits
 
 # From a segment's number, and whether the folder is in reach, to its file's name and first bytes.
 Begin = Callable[[int, bool], tuple[str, bytes]]
@@ -34,9 +30,8 @@ class BacklogError(OSError):
     """A piece was refused, since too much is waiting."""
 
     def __init__(self, folder: Location):
-        super().__init__(
-            f"Records are lost: {BACKLOG_BYTES >> 20} MiB already wait to be written to {folder}."
-        )
+        most = limits.BACKLOG_BYTES >> 20
+        super().__init__(f"Records are lost: {most} MiB already wait to be written to {folder}.")
 
 
 def prepare(folder: Location) -> Location:
@@ -63,7 +58,7 @@ def _say_waiting(folder: Location, error: OSError) -> None:
     with contextlib.suppress(Warning):  # Nothing is lost, so even -W error must not stop here.
         warnings.warn(
             f"Cannot write to {folder}: {error}. Training goes on, and up to "
-            f"{BACKLOG_BYTES >> 20} MiB wait in memory for the next try.",
+            f"{limits.BACKLOG_BYTES >> 20} MiB wait in memory for the next try.",
             stacklevel=1,
         )
 
@@ -84,7 +79,7 @@ class DiskLog:
             try:
                 self.flush()
             except OSError as error:
-                if self._size >= BACKLOG_BYTES:
+                if self._size >= limits.BACKLOG_BYTES:
                     self._pieces.pop()
                     raise BacklogError(self._folder) from error
                 if not self._size:
@@ -163,11 +158,11 @@ class UploadedLog:
 
     def append(self, data: bytes) -> None:
         with self._lock:
-            if self._size >= BACKLOG_BYTES:
+            if self._size >= limits.BACKLOG_BYTES:
                 raise BacklogError(self._folder)
             self._pieces.append(data)
             self._size += len(data)
-            if self._size >= SEGMENT_BYTES and not self._is_failing:
+            if self._size >= limits.SEGMENT_BYTES and not self._is_failing:
                 self._is_due.set()
             if self._thread.ident is None and not ending.has_begun.is_set():
                 with contextlib.suppress(RuntimeError):  # Python is exiting, and will flush.
@@ -190,7 +185,7 @@ class UploadedLog:
                 if not self._is_failing:
                     _say_waiting(self._folder, error)
                 self._is_failing = True
-            self._is_due.wait(UPLOAD_SECONDS)
+            self._is_due.wait(limits.UPLOAD_SECONDS)
             self._is_due.clear()
 
     def _send(self) -> None:

@@ -7,12 +7,10 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 
 from fp8debug.files.stored import Location
-from fp8debug.numerics.record import Record, is_repeat
-from fp8debug.runs import reader
-from fp8debug.runs.rollbacks import Where
+from fp8debug.numerics.record import Record, Where, is_repeat
+from fp8debug.runs import limits, reader
 
 _NAME = re.compile(r"records-(?P<attempt>\d+)-(?P<first>p(?P<process>\d+)-(?P<id>\w+)-0+\.)?")
-_UNTRAINED = 1  # Up to this step, a job that starts again has the weights that it had before.
 
 
 class Neighbours:
@@ -38,7 +36,7 @@ class Neighbours:
         earlier = self._unknown(names)
         openings = (reader.opening(file) for file in earlier.values())
         stored = {(r.step, r.layer, r.tensor): r for run in openings for r in run}
-        early = (r for r in self._first if r.step is not None and r.step <= _UNTRAINED)
+        early = (r for r in self._first if r.step is not None and r.step <= limits.UNTRAINED)
         pairs = [(old, r) for r in early if (old := stored.get((r.step, r.layer, r.tensor)))]
         for old, new in pairs:
             if what := _difference(old, new):
@@ -63,7 +61,8 @@ class Neighbours:
         with contextlib.suppress(OSError):  # Writing meets that too, and deals with it.
             for writer, file in self._unknown(f.name for f in self._folder.iterdir()).items():
                 run = reader.opening(file)
-                if not run or datetime.fromisoformat(run.headers[0]["started"]) > self._last_call:
+                started = (datetime.fromisoformat(str(h["started"])) for h in run.headers)
+                if not run or next(started) > self._last_call:
                     continue
                 self._cleared.add(writer)
                 if any((record.layer, record.tensor) in self._places for record in run):

@@ -1,14 +1,12 @@
 """Names for the layers of several models that log to one run."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any
+import functools
+from collections.abc import Iterable
 
-from fp8debug.numerics.record import Record
-from fp8debug.runs.arguments import each_record
+from fp8debug.numerics.record import Context, Record, each_record, listed
+from fp8debug.runs.encoding import once_for_each
 from fp8debug.runs.sinks import Sink
-
-Context = Mapping[str, Any] | None
 
 
 def prefixed(prefix: str, sink: Sink) -> Sink:
@@ -26,16 +24,11 @@ def prefixed(prefix: str, sink: Sink) -> Sink:
             "prefixed takes a name and a sink, as in prefixed('teacher', writer), not "
             f"{prefix!r} and {sink!r}."
         )
-
-    # Each context is renamed once, and is held so that its id stays its own.
-    contexts: dict[int, tuple[Context, Context]] = {}
+    renamed = once_for_each(functools.partial(under, prefix))
 
     def rename(record: Record) -> Record:
-        if (known := contexts.get(id(record.context))) is None:
-            if len(contexts) >= 16:
-                contexts.clear()
-            known = contexts[id(record.context)] = record.context, under(prefix, record.context)
-        return dataclasses.replace(record, layer=f"{prefix}/{record.layer}", context=known[1])
+        layer = f"{prefix}/{record.layer}"
+        return dataclasses.replace(record, layer=layer, context=renamed(record.context))
 
     def send(records: Iterable[Record]) -> None:
         sink([rename(record) for record in each_record(records)])
@@ -45,15 +38,13 @@ def prefixed(prefix: str, sink: Sink) -> Sink:
 
 def under(prefix: str, context: Context) -> Context:
     """The report orders layers by the context's sites, so those get the new names too."""
-    if context is None:
-        return None
     sites = [
         {
             **site,
-            "name": f"{prefix}/{site['name']}",
+            "name": f"{prefix}/{site.get('name')}",
             "layers": [f"{prefix}/{layer}" for layer in site.get("layers") or ()],
         }
-        for site in context.get("sites", ())
+        for site in listed(context, "sites")
     ]
     whole = f"{prefix}/{context['prefix']}" if "prefix" in context else prefix
     return {**context, "prefix": whole, "sites": sites}

@@ -9,22 +9,23 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from fp8debug.files import stored
 from fp8debug.messages import plural, printable
 from fp8debug.numerics.partials import KINDS, Partial
-from fp8debug.runs import encoding
+from fp8debug.numerics.record import Where
+from fp8debug.runs import encoding, limits
 from fp8debug.runs.encoding import Field, RecordLayout
 from fp8debug.runs.prefix import under
 from fp8debug.runs.resumption import Stretch, abandoned, current
-from fp8debug.runs.rollbacks import Rollbacks, Where
+from fp8debug.runs.rollbacks import Rollbacks
 from fp8debug.runs.rows import NO_STEP, Builder
 from fp8debug.runs.run import Run, collisions, rows_of
 
-_OPENING_LINES = 20_000
+T = TypeVar("T")
 _decode = json.JSONDecoder().decode  # Unlike json.loads, it guesses no encoding for each line.
 
 
@@ -87,8 +88,8 @@ def _load(path: stored.Location, found: _Found) -> tuple[Run, list[str]]:
                 readers[header["id"]].read(file, header["segment"], lines)
             elif len(losses) == known:
                 losses.append(f"{file} is empty: its writer was killed, or its disk was full.")
-    keep, replaced = current(builder, found.stretches)
-    left = abandoned(builder, found.stretches, keep)
+    keep, replaced = current(builder.parts().index, found.stretches)
+    left = abandoned(builder.parts().index, found.stretches, keep)
     try:
         rows = dataclasses.replace(builder.merged(keep), abandoned=left)
     except ValueError as error:
@@ -107,7 +108,7 @@ def opening(file: stored.Location) -> Run:
     """The first call in a writer's first file, as far as it can be read."""
     found, headers = _Found(), []
     with next(stored.open_each([file])) as stream, contextlib.suppress(ValueError, StopIteration):
-        lines = itertools.islice(_lines(file, stream, found.losses), _OPENING_LINES)
+        lines = itertools.islice(_lines(file, stream, found.losses), limits.OPENING_LINES)
         headers.append(_header(file, *next(lines)))
         _Reader(headers[0], found).read(file, 0, _of_one_call(lines))
     return Run(found.builder.merged(), headers=headers)
@@ -249,18 +250,18 @@ class _Reader:
                 tuple(_typed(name, str) for name in line["unavailable"]),
                 self._contexts[line["context"]],
             )
-            limits = [field.most_values for field in layout.fields for _ in range(field.arrays)]
+            most = [field.most_values for field in layout.fields for _ in range(field.arrays)]
             index = self._builder.layout(layout)
-            self._layouts[line["layout"]] = index, layout.sizes, limits, layout.context
+            self._layouts[line["layout"]] = index, layout.sizes, most, layout.context
         else:
             context = _typed(line["value"], dict)
             context = under(self._prefix, context) if self._prefix else context
-            self._contexts[line["context"]] = self._builder.contexts.index(context)
+            self._contexts[line["context"]] = self._builder.context(context)
 
     def _record(self, line: dict[str, Any]) -> None:
         step, layer, tensor, numbers = line["step"], line["layer"], line["tensor"], line["numbers"]
-        layout, sizes, limits, context = self._layouts[line["layout"]]
-        arrays = _arrays(line["arrays"], limits) if "arrays" in line else ()
+        layout, sizes, most, context = self._layouts[line["layout"]]
+        arrays = _arrays(line["arrays"], most) if "arrays" in line else ()
         if (
             (len(numbers), len(arrays)) != sizes
             or type(layer) is not str
@@ -277,20 +278,21 @@ class _Reader:
             self._origin = origin
         self._call.add(place)
         try:
-            self._builder.add(step, place, layout, line["count"], numbers, arrays)
+            self._builder.add((step, place, layout, line["count"], numbers, arrays))
         except TypeError:  # Rare, so not looked for beforehand.
             numbers = [encoding.NONFINITE.get(n, n) for n in numbers]
-            self._builder.add(step, place, layout, line["count"], numbers, arrays)
+            self._builder.add((step, place, layout, line["count"], numbers, arrays))
 
 
-def _typed(value: Any, kind: type) -> Any:
+def _typed(value: object, kind: type[T]) -> T:
     if type(value) is not kind:
         raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
     return value
 
 
-def _field(entry: list[Any]) -> Field:
-    field = Field(*itertools.starmap(_typed, zip(entry, (str, str, int, int), strict=True)))
+def _field(entry: list[object]) -> Field:
+    name, kind, numbers, arrays = entry
+    field = Field(_typed(name, str), _typed(kind, str), _typed(numbers, int), _typed(arrays, int))
     if field.kind not in KINDS:
         raise ValueError(f"unknown kind {field.kind!r}, perhaps of a newer fp8debug")
     if not 0 <= min(field[2:]) <= max(field[2:]) <= 16:
@@ -301,10 +303,10 @@ def _field(entry: list[Any]) -> Field:
     return field
 
 
-def _arrays(entries: list[Any], limits: Sequence[int]) -> list[str]:
+def _arrays(entries: list[object], sizes: Sequence[int]) -> list[str]:
     """Each is unpacked to show damage now, while the line is known."""
     texts = [_typed(entries[entry] if type(entry) is int else entry, str) for entry in entries]
     size_of, total = functools.cache(lambda *array: encoding.unpack(*array).size), 0
-    for text, most in zip(texts, limits, strict=True):
+    for text, most in zip(texts, sizes, strict=True):
         encoding.check_size(total := total + size_of(text, most))
     return texts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8debug.messages import plural
-from fp8debug.runs.rows import NO_STEP, Builder
+from fp8debug.runs.rows import NO_STEP, keys_of
 
 
 class Stretch(NamedTuple):
@@ -26,20 +26,20 @@ class Stretch(NamedTuple):
         return self.attempt, self.inner, self.rollbacks
 
 
-def current(builder: Builder, stretches: Sequence[Stretch]) -> tuple[np.ndarray, list[str]]:
+def current(index: np.ndarray, stretches: Sequence[Stretch]) -> tuple[np.ndarray, list[str]]:
     """Which parts count, and notes on the rest: for each record, what each process logged last.
 
     Where the number of processes changed, so did their shares, and all older parts are replaced.
     """
     ages = {age: i for i, age in enumerate(sorted({s.age for s in stretches}))}
-    if len(ages) < 2 or not len(builder):
-        return np.ones(len(builder), bool), []
-    launches = _launches(stretches, builder.steps())
-    lengths = np.diff([s.start for s in stretches], append=len(builder))
+    if len(ages) < 2 or not len(index):
+        return np.ones(len(index), bool), []
+    launches = _launches(stretches, index["step"])
+    lengths = np.diff([s.start for s in stretches], append=len(index))
     facts = [(ages[s.age], s.process, s.processes, *launches[s.attempt]) for s in stretches]
     age, process, processes, launch, ranks = np.repeat(facts, lengths, axis=0).T
 
-    keys = builder.keys()
+    keys = keys_of(index)
     keep = processes == _largest(np.where(age == _largest(age, keys), processes, -1), keys)
     shares = np.unique(keys * (process.max() + 1) + process, return_inverse=True)[1]
     keep &= age == _largest(np.where(keep, age, -1), shares)
@@ -59,12 +59,12 @@ def current(builder: Builder, stretches: Sequence[Stretch]) -> tuple[np.ndarray,
     return keep & ~is_gone, notes
 
 
-def abandoned(builder: Builder, stretches: Sequence[Stretch], keep: np.ndarray) -> list[int]:
+def abandoned(index: np.ndarray, stretches: Sequence[Stretch], keep: np.ndarray) -> list[int]:
     """The steps that the run went back from, and has not logged again."""
-    steps, places = builder.steps(), builder.places()
-    is_left = np.zeros(len(builder), bool)
+    steps, places = index["step"], index["place"]
+    is_left = np.zeros(len(index), bool)
     resumed_at: dict[int, np.ndarray] = {}  # for each process and place, over its later stretches
-    ends = [s.start for s in stretches[1:]] + [len(builder)]
+    ends = [s.start for s in stretches[1:]] + [len(index)]
     latest_first = sorted(zip(stretches, ends, strict=False), key=lambda pair: pair[0][1:3])[::-1]
     for _, group in itertools.groupby(latest_first, lambda pair: pair[0][1:3]):
         own = [(stretch.process, slice(stretch.start, end)) for stretch, end in group]

@@ -10,13 +10,8 @@ Functions that share a sink count apart, so only layers that are logged together
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
 
-from fp8debug.numerics.record import Record
-
-NEIGHBOURS = 2  # A step with more later ones than this is taken to be whole.
-REMEMBERED = 8  # steps of each tensor; no part is later than this
-
-Where = tuple[str, str]  # a layer and a tensor
-_Parts = dict[int, int]  # how many each of a tensor's recent steps has
+from fp8debug.numerics.record import Record, Where
+from fp8debug.runs import limits
 
 
 class Rollbacks:
@@ -42,7 +37,7 @@ class Rollbacks:
             logged |= self._bits.get(place) or self._bits.setdefault(place, 1 << len(self._bits))
             recent = attempt.recent.setdefault(place, {})
             recent[step] = recent.get(step, 0) + 1
-            if len(recent) > REMEMBERED:
+            if len(recent) > limits.REMEMBERED:
                 del recent[next(iter(recent))]
         attempt.logged[step] = logged
         return attempt.number
@@ -56,7 +51,8 @@ class _Course:
     rollbacks: int  # of its first call
     usual: dict[Where, set[int]]  # the parts to a step before it began
     logged: dict[int, int] = dataclasses.field(default_factory=dict)  # each step's tensors, as bits
-    recent: dict[Where, _Parts] = dataclasses.field(default_factory=dict)
+    # For each tensor, how many parts each of its recent steps has.
+    recent: dict[Where, dict[int, int]] = dataclasses.field(default_factory=dict)
 
     def is_over(self, place: Where, step: int) -> bool:
         if step not in (recent := self.recent[place]):
@@ -65,12 +61,12 @@ class _Course:
             return False
         if len(usual := self.rhythm(place, but=step)) == 1:
             return recent[step] >= max(usual)
-        return later > NEIGHBOURS
+        return later > limits.NEIGHBOURS
 
     def rhythm(self, place: Where, but: int | None = None) -> set[int]:
         """The numbers of parts that the tensor's whole steps had."""
         recent = self.recent[place]
-        whole = sorted(recent)[: -NEIGHBOURS - 1]
+        whole = sorted(recent)[: -limits.NEIGHBOURS - 1]
         return {recent[step] for step in whole if step != but} or self.usual.get(place, set())
 
 

@@ -1,32 +1,25 @@
 """A whole run in memory: a sequence of merged records, which also reads as columns."""
 
-import copy
 import csv
 import functools
 import io
+import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
 
 from fp8debug.display import Displayed, Parts, Table
 from fp8debug.files import stored
 from fp8debug.messages import plural
-from fp8debug.numerics.partials import KINDS, Partial
-from fp8debug.numerics.record import Record, collision, latest
-from fp8debug.runs import encoding
-from fp8debug.runs.arguments import each_record
-from fp8debug.runs.rows import NO_STEP, Builder, Rows, groups
+from fp8debug.numerics.record import Record, collision, each_record, latest
+from fp8debug.runs.rows import NO_STEP, Builder, Rows
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _LABELS = ("step", "layer", "tensor", "recipe", "quantized", "count")
-
-
-class Column(NamedTuple):
-    """A statistic of every record. `values` is NaN where it is NaN, and where not `logged`."""
-
-    values: np.ndarray
-    logged: np.ndarray
 
 
 class Run(Displayed, Sequence[Record]):
@@ -45,7 +38,7 @@ class Run(Displayed, Sequence[Record]):
         self,
         rows: Rows,
         name: str = "",
-        headers: Sequence[Mapping[str, Any]] = (),
+        headers: Sequence[Mapping[str, object]] = (),
         notes: Sequence[str] = (),
     ):
         self._rows, self.name, self.headers, self.notes = rows, name, tuple(headers), tuple(notes)
@@ -70,13 +63,12 @@ class Run(Displayed, Sequence[Record]):
         span = ends and f", {plural('step', len(steps))} {ends}"
         layers = len({layer for layer, _ in self._rows.places})
         title = f"Run of {len(self):,} records: {layers:,} {plural('layer', layers)}{span}"
-        kinds = [
-            (name, "number" if is_number else "array") for name, is_number in stats(self).items()
-        ]
+        stats = self._rows.stats.items()
+        kinds = [(name, "number" if is_number else "array") for name, is_number in stats]
         listed = [Table(("statistic", "type"), kinds, text_columns=2)] if kinds else []
         return [title, *listed, *self.notes]
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> "pd.DataFrame":
         """The run as a table. It needs `fp8debug[pandas]`.
 
         Returns:
@@ -87,14 +79,13 @@ class Run(Displayed, Sequence[Record]):
             import pandas as pd
         except ImportError:
             raise ImportError("to_pandas needs pandas: pip install 'fp8debug[pandas]'.") from None
-        columns: dict[str, Any] = self._labels(slice(None))
-        columns["step"] = pd.array(columns["step"], dtype="Int64")
-        for name, is_number in stats(self).items():
-            values = column(self, name).values if is_number else None
-            if values is None:
-                values = pd.Series(list(arrays(self, name, range(len(self)))), dtype=object)
-            columns[_heading(name)] = values
-        return pd.DataFrame(columns)
+        rows, labels = self._rows, self._labels(slice(None))
+        arrays = lambda name: pd.Series([*rows.arrays(name, range(len(self)))], dtype=object)
+        stats = {
+            _heading(name): rows.column(name).values if is_number else arrays(name)
+            for name, is_number in rows.stats.items()
+        }
+        return pd.DataFrame({**labels, "step": pd.array(labels["step"], dtype="Int64"), **stats})
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Writes the table of `to_pandas`, with an empty cell where a statistic was not logged.
@@ -105,14 +96,14 @@ class Run(Displayed, Sequence[Record]):
         Args:
             path: The file to write, or its URL.
         """
-        names = stats(self)
-        numbers = {name: column(self, name) for name, is_number in names.items() if is_number}
+        names = self._rows.stats
+        numbers = {name: self._rows.column(name) for name in names if names[name]}
 
-        def cells(name: str, rows: slice) -> list[Any]:
+        def cells(name: str, rows: slice) -> list[float | str]:
             if name in numbers:
                 values, logged = (part[rows].tolist() for part in numbers[name])
                 return [value if known else "" for value, known in zip(values, logged, strict=True)]
-            found = arrays(self, name, range(len(self))[rows])
+            found = self._rows.arrays(name, range(len(self))[rows])
             return ["" if a is None else f"[{' '.join(map(str, a.tolist()))}]" for a in found]
 
         as_text = functools.cache(_as_text)
@@ -130,7 +121,7 @@ class Run(Displayed, Sequence[Record]):
             stream.flush()
             stored.write(path, content.getvalue())
 
-    def _labels(self, rows: slice) -> dict[str, list[Any]]:
+    def _labels(self, rows: slice) -> dict[str, list[int | str | None]]:
         index = self._rows.index[rows]
         places = [self._rows.places[place] for place in index["place"].tolist()]
         layouts = [self._rows.layouts[layout] for layout in index["layout"].tolist()]
@@ -142,10 +133,6 @@ class Run(Displayed, Sequence[Record]):
             "quantized": [layout.quantized for layout in layouts],
             "count": index["count"].tolist(),
         }
-
-    @functools.cached_property
-    def _by_layout(self) -> list[tuple[encoding.RecordLayout, np.ndarray]]:
-        return [(self._rows.layouts[i], rows) for i, rows in groups(self._rows.index["layout"])]
 
 
 def collisions(rows: Rows) -> list[str]:
@@ -167,59 +154,11 @@ def as_run(records: Iterable[Record]) -> Run:
     if isinstance(records, Run):
         return records
     builder = Builder()
-    builder.extend(part for parts in latest(each_record(records)) for part in parts)
+    for part in itertools.chain.from_iterable(latest(each_record(records))):
+        builder.add(builder.encoded(part))
     if (rows := builder.merged()).collided:
         raise ValueError(collision(rows.record(rows.collided[0])))
     return Run(rows)
-
-
-def stats(run: Run) -> dict[str, bool]:
-    """The name of each statistic in the run, and whether its value is one number."""
-    found: dict[str, bool] = {}
-    for layout, _ in run._by_layout:
-        for field in layout.fields:
-            found[field.name] = found.get(field.name, True) and field.is_number
-    return found
-
-
-def column(run: Run, name: str, part: int | None = None) -> Column:
-    """A statistic that is a number, or with `part` that number of its partial."""
-    values, logged = np.full(len(run), np.nan), np.zeros(len(run), bool)
-    for layout, rows in run._by_layout:
-        field, first, _ = layout.spans().get(name, (None, 0, 0))
-        if field is None or not field.is_number or (part is not None and part >= field.numbers):
-            continue
-        starts = run._rows.index["start"][rows] + first
-        numbers = [run._rows.numbers[starts + i] for i in range(field.numbers)]
-        if field.arrays or part is not None:
-            values[rows] = numbers[part or 0]
-        else:
-            with np.errstate(all="ignore"):
-                values[rows] = KINDS[field.kind].finish(np, *numbers)
-        logged[rows] = True
-    return Column(values, logged)
-
-
-def rows_with_array(run: Run, name: str) -> np.ndarray:
-    """Which records have a statistic whose partial is an array."""
-    found = np.zeros(len(run), bool)
-    for layout, rows in run._by_layout:
-        found[rows] = any(field.name == name and field.arrays for field in layout.fields)
-    return found
-
-
-def arrays(run: Run, name: str, rows: Iterable[int]) -> Iterator[Any]:
-    """The value in these records of a statistic made from arrays, or None where it is not."""
-    spans = [layout.spans().get(name) for layout in run._rows.layouts]
-    for row in rows:
-        _, _, layout, _, _, packed = run._rows.index[row].item()
-        field, _, first = spans[layout] or (None, 0, 0)
-        if field is None or not field.arrays:
-            yield None
-        else:
-            packed = run._rows.arrays[int(packed)][first : first + field.arrays]
-            # A copy, since a few top channels are a view that would keep all of them alive.
-            yield copy.copy(Partial(field.kind, tuple(map(encoding.unpack, packed))).value())
 
 
 def rows_of(run: Run) -> Rows:

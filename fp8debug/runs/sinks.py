@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -22,15 +22,25 @@ import numpy as np
 from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.distribution import BINS
-from fp8debug.numerics.record import Record, join_each, latest, merge, tells_models_apart
-from fp8debug.runs import ending, logs, mlflow_run, wandb_run
-from fp8debug.runs.arguments import each_record
-from fp8debug.runs.rollbacks import REMEMBERED, Rollbacks, Where, calls
+from fp8debug.numerics.record import (
+    Record,
+    Where,
+    each_record,
+    join_each,
+    latest,
+    merge,
+    numbers,
+    tells_models_apart,
+)
+from fp8debug.runs import ending, limits, logs, trackers
+from fp8debug.runs.rollbacks import Rollbacks, calls
 
-Sink = Callable[[list[Record]], Any]
+Sink = Callable[[list[Record]], object]
 
 
-class _Closing:
+class Closing:
+    """A sink that a `with` block closes."""
+
     def close(self) -> None:
         raise NotImplementedError
 
@@ -41,7 +51,7 @@ class _Closing:
         self.close()
 
 
-class Tee(_Closing):
+class Tee(Closing):
     """A sink that passes records to several. If one raises, the rest still get them first.
 
     Args:
@@ -72,7 +82,7 @@ def _each(actions: Iterable[Callable[[], object]]) -> None:
             stack.callback(action)
 
 
-class _ByStep(_Closing):
+class _ByStep(Closing):
     """Merges a step's parts, and writes it once `hold` later steps have begun, or at the end.
 
     If a part comes later still, its tensor is written again, merged with the parts before it.
@@ -128,7 +138,7 @@ class _ByStep(_Closing):
             place = record.layer, record.tensor
             recent = self._recent.setdefault(place, {})
             recent[when] = self._held.setdefault(step, {})[place] = record
-            if len(recent) > REMEMBERED:
+            if len(recent) > limits.REMEMBERED:
                 del recent[next(iter(recent))]
 
     def _write_all_but(self, newest: int) -> None:
@@ -150,7 +160,7 @@ class _ByStep(_Closing):
 
 
 def _numbers(records: Iterable[Record]) -> Iterable[tuple[Record, str, float]]:
-    return ((r, k, v) for r in records for k, v in r.stats.items() if isinstance(v, float))
+    return ((record, *item) for record in records for item in numbers(record).items())
 
 
 def flatten(records: Iterable[Record]) -> dict[str, float]:
@@ -173,7 +183,7 @@ def flatten(records: Iterable[Record]) -> dict[str, float]:
         >>> fd.flatten(snapshot.records())
         {'proj/weight/cur_amax': 2.0, 'proj/weight/underflows_pct': 0.0}
     """
-    records = merge(each_record(records))
+    records = merge(records)
     if len(steps := {record.step for record in records}) > 1:
         raise ValueError(
             f"flatten takes one step's records, and these are of {len(steps)} steps. "
@@ -208,13 +218,13 @@ class MetricWriter(_ByStep):
             so that its microbatches are merged. With 0 it is written at once.
     """
 
-    def __init__(self, log: Callable[..., Any], *, hold: int = 2):
+    def __init__(self, log: Callable[..., object], *, hold: int = 2):
         if not callable(log):
             raise TypeError(f"MetricWriter takes a function such as wandb.log, not {log!r}.")
         super().__init__(hold)
-        if in_wandb := wandb_run.bound(log):
+        self._tracker = trackers.stand_in(log)
+        if isinstance(self._tracker, trackers.InWandbRun):
             self._hold = min(hold, 1)  # Any longer, and a step would miss its own row.
-        self._tracker = in_wandb or mlflow_run.bound(log)
         self._log = self._tracker or log
 
     def _write(self, step: int, records: list[Record]) -> None:
@@ -348,7 +358,7 @@ def _event(**fields: object) -> bytes:
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, event))
 
 
-def _histogram(counts: np.ndarray) -> dict[str, Any]:
+def _histogram(counts: np.ndarray) -> dict[str, object]:
     """Of log2 |x|, over the values that have one: neither zero, nor Inf or NaN."""
     filled = np.flatnonzero(counts[1 : BINS - 1]) + 1
     if not len(filled):

@@ -9,29 +9,30 @@ import time
 import uuid
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any, Self
 
 import jax
 
 import fp8debug
 from fp8debug.files import stored
 from fp8debug.numerics.record import (
+    Context,
     Record,
+    Where,
     collision,
+    each_record,
     is_repeat,
     refuse_two_models,
     tells_models_apart,
 )
 from fp8debug.runs import encoding, logs
-from fp8debug.runs.arguments import each_record
 from fp8debug.runs.neighbours import Neighbours
-from fp8debug.runs.rollbacks import Rollbacks, Where, calls
+from fp8debug.runs.rollbacks import Rollbacks, calls
+from fp8debug.runs.sinks import Closing
 
 _encode = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-Line = dict[str, Any]
 
 
-class RunWriter:
+class RunWriter(Closing):
     """A sink that stores a run in a folder, for `load_run` and `fp8debug report`.
 
     Call it with records, or pass it as `sink=` to `instrument`. On a disk nothing is buffered. To a
@@ -100,13 +101,7 @@ class RunWriter:
                 attempt, self._attempt = self._attempt, None
                 if attempt:
                     attempt.close()
-                    self._is_new = self._is_new and not attempt.has_joined
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+                    self._is_new = self._is_new and not attempt.neighbours.has_joined
 
 
 class _Attempt:
@@ -114,25 +109,31 @@ class _Attempt:
 
     def __init__(self, folder: stored.Location, process: int, processes: int, may_be_rank: bool):
         own_id = uuid.uuid4().hex[:8]
-        self._neighbours = Neighbours(folder, process, own_id, may_be_rank)
-        self._head = _Head(own_id, process, processes, self._neighbours)
-        self._contexts = encoding.Contexts()
-        self._contexts_written = self._lost = 0
+        self.neighbours = Neighbours(folder, process, own_id, may_be_rank)
+        self._header = _header(own_id, process, processes)
+        self._contexts: list[Context] = []
+        self._context = encoding.numbering(self._contexts)
         self._layouts: dict[encoding.RecordLayout, int] = {}
+        self._declared = b"", 0, 0  # the lines so far, and how many contexts and layouts they hold
         self._rollbacks = Rollbacks()
         self._last: dict[Where, tuple[object, Record]] = {}  # each tensor's latest part, and when
-        self._has_weights = False
+        self._has_weights, self._lost = False, 0
         # A process that knows of others has a number of its own.
-        check = self._neighbours.check if processes == 1 else lambda: None
-        self._log = logs.start(folder, self._head.begin, check)
+        check = self.neighbours.check if processes == 1 else lambda: None
+        self._log = logs.start(folder, self._begin, check)
 
-    @property
-    def has_joined(self) -> bool:
-        return self._neighbours.has_joined
+    def _begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
+        """A segment repeats the declarations, so that it can be read without the others."""
+        if self._header["attempt"] is None:  # Only now, so that the uploading thread asks a store.
+            # The time is above any attempt that a store out of reach may hold.
+            self._header["attempt"] = self.neighbours.join() if is_in_reach else int(time.time())
+        header = self._header | {"segment": segment}
+        name = "records-{attempt:04}-p{process}-{id}-{segment:06}.jsonl".format_map(header)
+        return name, _encoded(header) + self._declared[0]
 
     def append(self, records: list[Record]) -> None:
         self._refuse_two_models(records)
-        self._neighbours.note(records)
+        self.neighbours.note(records)
         lost, self._lost = self._lost, 0
         try:
             self._store(records, lost)
@@ -164,68 +165,51 @@ class _Attempt:
             self._last |= {place: (when, record) for place, record in call.items()}
 
     def _store(self, records: list[Record], lost: int) -> None:
-        layouts, lines = dict(self._layouts), [{"lost": lost}] if lost else []
-        for record in records:
-            context = self._contexts.index(record.context)
-            layout, numbers, arrays = encoding.take_apart(record, context)
-            lines.append(_line(record, layouts.setdefault(layout, len(layouts)), numbers, arrays))
-        contexts = list(enumerate(self._contexts.values))[self._contexts_written :]
-        declarations = _encoded(
-            *({"context": index, "value": value} for index, value in contexts),
-            *({"layout": layouts[k], **k._asdict()} for k in list(layouts)[len(self._layouts) :]),
+        lines = _encoded(*([{"lost": lost}] if lost else []), *map(self._line, records))
+        declared, contexts, layouts = self._declared
+        new = _encoded(
+            *({"context": i, "value": c} for i, c in [*enumerate(self._contexts)][contexts:]),
+            *({"layout": i, **k._asdict()} for k, i in [*self._layouts.items()][layouts:]),
         )
-        self._log.append(declarations + _encoded(*lines))
-        self._head.declarations += declarations
-        self._layouts, self._contexts_written = layouts, len(self._contexts.values)
+        self._log.append(new + lines)
+        self._declared = declared + new, len(self._contexts), len(self._layouts)
 
-
-class _Head:
-    """What each segment starts with, so that it can be read without the others."""
-
-    def __init__(self, own_id: str, process: int, processes: int, neighbours: Neighbours):
-        self.declarations, self._neighbours = b"", neighbours
-        self._header: Line = {
-            "format": encoding.FORMAT,
-            "version": encoding.VERSION,
-            "id": own_id,
-            "segment": 0,
-            "attempt": None,
-            "process": process,
-            "processes": processes,
-            "started": datetime.now(UTC).isoformat(),
-            "device": jax.local_devices()[0].device_kind,
-            "versions": {
-                "fp8debug": fp8debug.__version__,
-                "python": platform.python_version(),
-                **{name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
-            },
+    def _line(self, record: Record) -> dict[str, object]:
+        layout, numbers, arrays = encoding.take_apart(record, self._context(record.context))
+        line = {
+            "step": None if record.step is None else int(record.step),
+            "layer": record.layer,
+            "tensor": record.tensor,
+            "layout": self._layouts.setdefault(layout, len(self._layouts)),
+            "count": int(record.count),
+            "numbers": list(map(encoding.spelt, numbers)),
         }
-
-    def begin(self, segment: int, is_in_reach: bool) -> tuple[str, bytes]:
-        if self._header["attempt"] is None:  # Only now, so that the uploading thread asks a store.
-            # The time is above any attempt that a store out of reach may hold.
-            self._header["attempt"] = self._neighbours.join() if is_in_reach else int(time.time())
-        header = self._header | {"segment": segment}
-        name = "records-{attempt:04}-p{process}-{id}-{segment:06}.jsonl".format_map(header)
-        return name, _encoded(header) + self.declarations
+        if record.rollbacks:
+            line["rollbacks"] = int(record.rollbacks)
+        if arrays:
+            first = map(arrays.index, arrays)
+            line["arrays"] = [arrays[i] if i == j else j for i, j in enumerate(first)]
+        return line
 
 
-def _line(record: Record, layout: int, numbers: list[float], arrays: list[str]) -> Line:
-    line = {
-        "step": None if record.step is None else int(record.step),
-        "layer": record.layer,
-        "tensor": record.tensor,
-        "layout": layout,
-        "count": int(record.count),
-        "numbers": list(map(encoding.spelt, numbers)),
+def _header(own_id: str, process: int, processes: int) -> dict[str, object]:
+    return {
+        "format": encoding.FORMAT,
+        "version": encoding.VERSION,
+        "id": own_id,
+        "segment": 0,
+        "attempt": None,
+        "process": process,
+        "processes": processes,
+        "started": datetime.now(UTC).isoformat(),
+        "device": jax.local_devices()[0].device_kind,
+        "versions": {
+            "fp8debug": fp8debug.__version__,
+            "python": platform.python_version(),
+            **{name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpy")},
+        },
     }
-    if record.rollbacks:
-        line["rollbacks"] = int(record.rollbacks)
-    if arrays:
-        first = map(arrays.index, arrays)
-        line["arrays"] = [arrays[i] if i == j else j for i, j in enumerate(first)]
-    return line
 
 
-def _encoded(*lines: Line) -> bytes:
+def _encoded(*lines: object) -> bytes:
     return "".join(_encode(line) + "\n" for line in lines).encode()

@@ -106,7 +106,7 @@ def test_a_step_is_read_exactly(show, large):
 
 
 def test_a_thinned_run_names_the_step_of_each_value(show, monkeypatch):
-    monkeypatch.setattr("fp8debug.report.charts.MAX_COLUMNS", 2)
+    monkeypatch.setattr("fp8debug.report.limits.MAX_COLUMNS", 2)
     page = show(course("std", [1, 2, 3, 4, 9, 5], {"nan_count": 0}))
     assert texts(page, "#detail output") == ["step 4: 9, the highest of step 3 to step 5"]
     assert "highest of 3 logged steps" in texts(page, "#heat-caption")[0]

@@ -68,6 +68,24 @@ def test_limits_know_the_format(stat, recipe, tensor, share, is_found):
     assert bool(findings(course(stat, [share] * 4, recipe=recipe, tensor=tensor))) == is_found
 
 
+@pytest.mark.parametrize(
+    ("stat", "values", "size"),
+    [
+        ("underflows%", [0, 30, 40, 35], 40),
+        ("overflows%", [0, 50, 60, 55], 60),
+        ("sqnr_db", [31, 9, 7, 8], 7),
+        ("cur_amax", [1, 1, 1, 1, 500, 900, 900, 900], 900),
+        ("cur_amax", [1, 1, 0, 0, 0], None),
+        ("cur_amax", [1, math.nan], None),
+    ],
+)
+def test_each_place_has_the_worst_value_of_its_statistic(stat, values, size):
+    [found] = findings(course(stat, values), course(stat, values, layer="fc2"))
+    [other] = found.others
+    assert (found.stat, found.size) == (other.stat, other.size) == (stat, size)
+    assert (other.step, other.limit) == (found.step, found.limit)
+
+
 def test_a_what_if_is_marked_and_follows_what_really_happens():
     imagined = course("underflows%", [90] * 3, layer="a", quantized=False)
     real = course("underflows%", [9] * 3, {"nvfp4_underflows%": 99}, layer="b")

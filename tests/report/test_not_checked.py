@@ -67,6 +67,14 @@ def test_a_layer_that_logged_for_part_of_the_run(steps, when):
     assert f"b weight {when}" in notes[1]
 
 
+def test_steps_that_the_run_went_back_from_leave_no_gap_on_the_page(tmp_path):
+    with fd.RunWriter(tmp_path) as writer:
+        writer([*layer("a", range(5)), *layer("a", range(5, 10), {"cur_amax": 1})])
+        writer(layer("a", [3, 4], rollbacks=1))
+    fd.write_report(fd.load_run(tmp_path), tmp_path / "r.html")
+    assert "not everything was checked" not in (tmp_path / "r.html").read_text()
+
+
 def test_a_statistic_that_stopped():
     [note] = findings(layer("a", range(5)), layer("a", range(5, 10), {"cur_amax": 1})).notes
     assert note.startswith("Not checked for underflow, clipping, noise in part of the run")

@@ -11,7 +11,7 @@ from runs.made import HOSTILE, course, described, stated
 import fp8debug as fd
 from fp8debug.cli import main
 from fp8debug.numerics.partials import Partial
-from fp8debug.report import charts
+from fp8debug.report import limits
 
 
 def stored(folder, records):
@@ -76,9 +76,9 @@ def test_names_stay_text(tmp_path, capsys):
     assert "\x1b" not in printed and "\\x1b[31m" in printed
 
 
-@pytest.mark.parametrize(("room", "is_thinned"), [(charts.MAX_BYTES, False), (4000, True)])
+@pytest.mark.parametrize(("room", "is_thinned"), [(limits.MAX_BYTES, False), (4000, True)])
 def test_a_run_that_does_not_fit_keeps_its_worst_steps(tmp_path, monkeypatch, room, is_thinned):
-    monkeypatch.setattr(charts, "MAX_BYTES", room)
+    monkeypatch.setattr(limits, "MAX_BYTES", room)
     values = np.random.default_rng(0).uniform(1, 9, 1000).astype("f4")
     values[[7, 502, 503]] = 99, math.inf, math.nan
     records = [stated(3 * i, {"my": x, "sqnr_db": -x}) for i, x in enumerate(values)]
@@ -96,7 +96,7 @@ def test_a_run_that_does_not_fit_keeps_its_worst_steps(tmp_path, monkeypatch, ro
 
 
 def test_too_many_tensors_keep_those_with_findings_and_say_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(charts, "MAX_SERIES", 2)
+    monkeypatch.setattr(limits, "MAX_SERIES", 2)
     records = [stated(0, {"nan_count": i == 4}, layer=str(i)) for i in range(5)]
     fd.write_report(records, tmp_path / "r.html")
     assert [layer for layer, *_ in data_of(tmp_path / "r.html")["series"]] == ["0", "4"]

@@ -4,7 +4,7 @@ import numpy as np
 
 import fp8debug as fd
 from fp8debug.numerics.partials import Partial
-from fp8debug.report.findings import find
+from fp8debug.report.findings import judge
 from fp8debug.report.timeline import Timeline
 from fp8debug.runs.run import as_run
 
@@ -46,7 +46,7 @@ def course(name, values, also=None, **where):
 
 
 def findings(*courses):
-    return find(Timeline(as_run(record for records in courses for record in records)))
+    return judge(Timeline(as_run(record for records in courses for record in records))).findings
 
 
 def assert_same(found, expected):

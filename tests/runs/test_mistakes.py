@@ -12,6 +12,7 @@ TAKERS = {
     "MetricWriter": lambda given: fd.MetricWriter(print)(given),
     "Tee": lambda given: fd.Tee(print)(given),
     "prefixed": lambda given: fd.prefixed("teacher", print)(given),
+    "merge": fd.merge,
     "flatten": fd.flatten,
     "write_report": lambda given: fd.write_report(given, "report.html"),
     "diff_runs": lambda given: fd.diff_runs(RECORDS, given),

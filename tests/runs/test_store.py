@@ -21,7 +21,7 @@ from runs.made import HOSTILE, assert_same, described, stated
 
 import fp8debug as fd
 from fp8debug.numerics.partials import KINDS, Partial
-from fp8debug.runs import encoding, logs
+from fp8debug.runs import limits
 
 
 def write(folder, *calls, **options):
@@ -249,7 +249,7 @@ def test_a_full_disk_loses_nothing_if_it_clears(tmp_path, first):
 
 @pytest.mark.filterwarnings("ignore:Cannot write")
 def test_a_disk_that_stays_full_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(logs, "BACKLOG_BYTES", 1)
+    monkeypatch.setattr(limits, "BACKLOG_BYTES", 1)
     with fd.RunWriter(tmp_path) as writer, disk_full_at(0):
         writer([described([1.0], 0)])
         with pytest.raises(OSError, match="Records are lost"):
@@ -284,7 +284,7 @@ def test_a_small_file_cannot_take_much_memory(tmp_path):
 )
 def test_channels_are_bounded_however_a_record_holds_them(tmp_path, monkeypatch, parts):
     write(tmp_path, parts)
-    monkeypatch.setattr(encoding, "MOST_VALUES", 1000)
+    monkeypatch.setattr(limits, "MOST_VALUES", 1000)
     with pytest.raises(ValueError, match=f"{tmp_path}.*more than 1,000 values"):
         fd.load_run(tmp_path)
     with pytest.raises(ValueError, match="more than 1,000 values"):

@@ -22,7 +22,7 @@ import fp8debug as fd
 from fp8debug import testing
 from fp8debug.cli import main
 from fp8debug.files import stored, urls
-from fp8debug.runs import logs
+from fp8debug.runs import limits
 
 RELEASED = pathlib.Path(__file__).parents[1] / "released" / "0.1.0" / "files"
 
@@ -63,7 +63,7 @@ def files(url):
 
 def in_segments(store, url, calls, monkeypatch):
     """Stores each call as a segment."""
-    monkeypatch.setattr(logs, "SEGMENT_BYTES", 1)
+    monkeypatch.setattr(limits, "SEGMENT_BYTES", 1)
     with fd.RunWriter(url) as writer:
         for records in calls:
             writer(records)
@@ -121,7 +121,7 @@ def test_tensorboard_and_te_logs_in_segments(flaky, tmp_path, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     store, url = flaky
-    monkeypatch.setattr(logs, "SEGMENT_BYTES", 1)
+    monkeypatch.setattr(limits, "SEGMENT_BYTES", 1)
     for make in fd.TensorBoardWriter, fd.TELogWriter:
         for steps in (0, 1), (2,):
             with make(f"{url}/{make.__name__}", hold=0) as sink:
@@ -188,7 +188,7 @@ def test_a_store_that_fails_now_and_then_loses_and_doubles_nothing(flaky, monkey
     store, url = flaky
     rng = random.Random(seed)
     store.fails = lambda: rng.random() < 0.4
-    monkeypatch.setattr(logs, "UPLOAD_SECONDS", 0.001)
+    monkeypatch.setattr(limits, "UPLOAD_SECONDS", 0.001)
     parts = [described([i + 1.0], i // 2, recipe=str(i // 20), rich=True) for i in range(60)]
     with warnings.catch_warnings(action="ignore"), fd.RunWriter(url) as writer:
         for part in parts:
@@ -217,7 +217,7 @@ def test_training_does_not_wait_for_the_store(flaky):
 
 def test_a_crash_loses_only_what_came_since_the_last_upload(flaky, monkeypatch):
     store, url = flaky
-    monkeypatch.setattr(logs, "UPLOAD_SECONDS", 0.01)
+    monkeypatch.setattr(limits, "UPLOAD_SECONDS", 0.01)
     with fd.RunWriter(url) as writer:
         for step in range(3):
             writer([described([1.0], step)])
@@ -228,8 +228,8 @@ def test_a_crash_loses_only_what_came_since_the_last_upload(flaky, monkeypatch):
 def test_a_long_outage_is_bounded_and_its_loss_recorded(flaky, monkeypatch):
     store, url = flaky
     store.fails = lambda: True
-    monkeypatch.setattr(logs, "BACKLOG_BYTES", 1)
-    monkeypatch.setattr(logs, "UPLOAD_SECONDS", 0.001)
+    monkeypatch.setattr(limits, "BACKLOG_BYTES", 1)
+    monkeypatch.setattr(limits, "UPLOAD_SECONDS", 0.001)
     with pytest.warns(UserWarning) as said, fd.RunWriter(url) as writer:
         writer([described([1.0], 0)])
         for step in range(1, 4):

@@ -1,1 +1,1 @@
-"""The checks. Each takes a `Timeline`, and yields its symptoms and what it excused."""
+"""The checks. Each takes a `Timeline`, and yields the signs of faults and what it excused."""

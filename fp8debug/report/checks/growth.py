@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from typing import Any
 
 import numpy as np
 
+from fp8debug.findings import Finding
 from fp8debug.report import limits, remedies
-from fp8debug.report.checks.signs import Excuse, Signs, Symptom, number, top_channel
+from fp8debug.report.checks.signs import Excuse, Sign, Signs, number, placed, top_channel
 from fp8debug.report.timeline import Series, Timeline, attention_product
 
 _SPIKE = "An amax spiked at one logged step, and came back."
@@ -22,9 +23,9 @@ class _Rise:
 
     series: Series
     stat: str
-    rows: Any
-    amax: Any
-    steady: Any  # the amax without its spikes
+    rows: np.ndarray
+    amax: np.ndarray
+    steady: np.ndarray  # the amax without its spikes
     early: int  # how many records count as the start
 
     @property
@@ -64,7 +65,7 @@ class _Rise:
         near = after[np.abs(after - self.peak).argmin()]
         is_inside = known[0] < near < known[-1]
         now = _median_of_three(values[known])[known == near][0] if is_inside else values[near]
-        return float(np.median(values[before])), float(now), self.rows[near]
+        return float(np.median(values[before])), float(now), int(self.rows[near])
 
 
 def check(timeline: Timeline) -> Signs:
@@ -76,7 +77,7 @@ def check(timeline: Timeline) -> Signs:
 
 def _judge(
     timeline: Timeline, series: Series, peers: float, crest: np.ndarray
-) -> Symptom | Excuse | None:
+) -> Sign | Excuse | None:
     if not (rises := _rises(timeline, series)):
         return None
     if series.tensor == "output" and attention_product(series.layer) == "scores":
@@ -85,28 +86,28 @@ def _judge(
             if rise.factor >= enough and rise.amax.max() >= limits.ATTENTION_SCORE:
                 sign = "Scores this large make the softmax one-hot, and lose much when rounded."
                 title, remedy = "Attention scores grow", remedies.FOR_ATTENTION
-                return _symptom(timeline, rise, "attention", title, remedy, sign)
+                return _sign(timeline, rise, "attention", title, remedy, sign)
     for rise, enough in zip(rises, limits.OUTLIER_GROWTH, strict=True):
         if rise.factor >= enough and (found := _outlier_sign(timeline, rise, crest)):
             title, sign = found
-            is_named = bool(timeline.column("top_channel").logged[series.rows].any())
+            is_named = bool(timeline.has(series, "top_channel").any())
             remedy = remedies.for_outliers(series, is_named)
-            return _symptom(timeline, rise, "outlier", title, remedy, sign)
+            return _sign(timeline, rise, "outlier", title, remedy, sign)
     if rise := next((rise for rise in rises if rise.factor >= limits.GROWTH), None):
         if not rise.is_sudden and rise.steady.max() < limits.PAST_PEERS * peers:
             return Excuse(_CAUGHT_UP, series, rise.rows[rise.onset])
         if not rise.is_sudden and series.is_backward and timeline.is_float16:
             return Excuse(_LOSS_SCALE, series, rise.rows[rise.onset])
         title = "Values jump" if rise.is_sudden else "Values keep growing"
-        return _symptom(timeline, rise, "growth", title, remedies.for_growth(series))
+        return _sign(timeline, rise, "growth", title, remedies.for_growth(series))
     rise = rises[0]
     if (spikes := rise.amax > limits.GROWTH * rise.steady.max()).any():
-        return Excuse(_SPIKE, series, rise.rows[spikes.argmax()])
+        return Excuse(_SPIKE, series, int(rise.rows[spikes.argmax()]))
     return None
 
 
 def _amax_stat(timeline: Timeline, series: Series) -> str:
-    return "cur_amax" if timeline.column("cur_amax").logged[series.rows].any() else "max"
+    return "cur_amax" if timeline.has(series, "cur_amax").any() else "max"
 
 
 def _rises(timeline: Timeline, series: Series) -> tuple[_Rise, ...]:
@@ -140,13 +141,7 @@ def _peers(timeline: Timeline) -> dict[str, float]:
 
 def _crest(timeline: Timeline) -> np.ndarray:
     """Each record's amax over its root mean square. An SQNR's partial holds the norm, for free."""
-
-    def first_known(*columns: np.ndarray) -> np.ndarray:
-        found, *others = columns
-        for other in others:
-            found = np.where(np.isnan(found), other, found)
-        return found
-
+    first_known = lambda *each: functools.reduce(lambda a, b: np.where(np.isnan(a), b, a), each)
     amax, largest, norm, std = (
         timeline.column(name).values for name in ("cur_amax", "max", "l2_norm", "std")
     )
@@ -178,9 +173,9 @@ def _outlier_sign(timeline: Timeline, rise: _Rise, crest: np.ndarray) -> tuple[s
     return None
 
 
-def _symptom(
+def _sign(
     timeline: Timeline, rise: _Rise, kind: str, title: str, remedy: str, sign: str = ""
-) -> Symptom:
+) -> Sign:
     onset, peak = (timeline.when(rise.rows[i]) for i in (rise.onset, rise.peak))
     factor = rise.amax[rise.peak] / rise.start
     grown = f"{number(factor)}-fold, from {number(rise.start)} to {number(rise.amax[rise.peak])}."
@@ -189,17 +184,10 @@ def _symptom(
         detail = f"At {peak} its amax grew {grown}"
     if rise.onset == len(rise.rows) - 1:
         detail += " That is its last finite record, so it may be a spike or the start of a blow-up."
-    return Symptom(
-        kind=kind,
-        series=rise.series,
-        row=rise.rows[rise.onset],
-        size=factor,
-        title=title,
-        detail=f"{detail} {sign}".strip(),
-        remedy=remedy,
-        stat=rise.stat,
-        figure=f"amax up {number(factor)}-fold",
-    )
+    detail, size = f"{detail} {sign}".strip(), float(rise.amax[rise.peak])
+    found = Finding(kind=kind, title=title, detail=detail, remedy=remedy, stat=rise.stat, size=size)
+    figure = f"amax up {number(factor)}-fold"
+    return placed(timeline, rise.series, rise.rows[rise.onset], found, figure, factor)
 
 
 def _median_of_three(values: np.ndarray) -> np.ndarray:

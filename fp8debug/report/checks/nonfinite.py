@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from fp8debug.findings import Finding
 from fp8debug.report import limits, remedies
-from fp8debug.report.checks.signs import Excuse, Signs, Symptom, stretches
+from fp8debug.report.checks.signs import Excuse, Sign, Signs, placed, stretches
 from fp8debug.report.timeline import COUNT_NONFINITE, SHOW_NONFINITE, Series, Timeline
 
 _LOSS_SCALING = (
@@ -14,10 +15,10 @@ _LOSS_SCALING = (
 
 def routine_overflows(timeline: Timeline) -> np.ndarray:
     """The backward pass's records at each step that a healthy dynamic loss scale skips."""
-    backward = timeline.rows(s for s in timeline.series if s.is_backward)
+    backward = timeline.mask(s for s in timeline.series if s.is_backward)
     if not timeline.is_float16 or not backward.any():
         return np.zeros_like(backward)
-    forward = timeline.rows(timeline.series) & ~backward
+    forward = timeline.mask(timeline.series) & ~backward
     bad, amax = timeline.nonfinite, timeline.column("cur_amax").values
     moments = np.unique(timeline.moment[backward])
 
@@ -47,7 +48,7 @@ def routine_overflows(timeline: Timeline) -> np.ndarray:
 
 def _overflows_in_fp16(timeline: Timeline) -> np.ndarray:
     spells = (spell for series in timeline.series for spell in timeline.spells(series))
-    in_fp16 = timeline.rows(s for s in spells if s.quantized and s.recipe.endswith(":fp16"))
+    in_fp16 = timeline.mask(s for s in spells if s.quantized and s.recipe.endswith(":fp16"))
     return in_fp16 & (timeline.column("overflows%").values > 0)
 
 
@@ -58,7 +59,7 @@ def excuse(timeline: Timeline, routine: np.ndarray) -> Signs:
 
 
 def check(timeline: Timeline) -> Signs:
-    rows = timeline.rows(timeline.series)
+    rows = timeline.mask(timeline.series)
     if not (rows & timeline.nonfinite).any():
         return
     logged, bad = (np.unique(timeline.moment[r]) for r in (rows, rows & timeline.nonfinite))
@@ -69,21 +70,18 @@ def check(timeline: Timeline) -> Signs:
         course = f"It comes and goes, at {len(bad):,} logged steps."
     for series in timeline.series:
         if (found := timeline.nonfinite[series.rows]).any():
-            yield _symptom(timeline, series, int(series.rows[found.argmax()]), course)
+            yield _sign(timeline, series, int(series.rows[found.argmax()]), course)
 
 
-def _symptom(timeline: Timeline, series: Series, row: int, course: str) -> Symptom:
+def _sign(timeline: Timeline, series: Series, row: int, course: str) -> Sign:
     names = [name for name in COUNT_NONFINITE + SHOW_NONFINITE if timeline.column(name).logged[row]]
     values = {name: timeline.at(name, row) for name in names}
     counts = {"NaN": values.get("nan_count", 0), "Inf": values.get("inf_count", 0)}
     held = " and ".join(f"{n:,.0f} {what}" for what, n in counts.items() if n > 0)
     what = "NaN" if counts["NaN"] > 0 or np.isnan(list(values.values())).any() else "Inf"
     shown = [name for name in names if not np.isfinite(values[name])]
-    return Symptom(
+    finding = Finding(
         kind="nonfinite",
-        series=series,
-        row=row,
-        size=0,
         title=f"{what} appears",
         detail=(
             f"It is the first watched tensor that is not finite: at {timeline.when(row)} it holds "
@@ -91,5 +89,5 @@ def _symptom(timeline: Timeline, series: Series, row: int, course: str) -> Sympt
         ),
         remedy=remedies.for_nonfinite(series, timeline.is_float16),
         stat=(shown or [name for name in names if values[name] > 0])[0],
-        figure=what,
     )
+    return placed(timeline, series, row, finding, what)

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Generator
-from typing import Any
 
 import numpy as np
 
+from fp8debug.findings import Finding
 from fp8debug.report import limits, remedies
-from fp8debug.report.checks.signs import Excuse, Signs, Symptom, number, stretches, top_channel
+from fp8debug.report.checks.signs import Excuse, Sign, Signs, number, placed, stretches, top_channel
 from fp8debug.report.limits import Use
 from fp8debug.report.timeline import Series, Timeline, attention_product
 from pallas_kernels.formats import FORMATS
@@ -26,8 +26,8 @@ class StatReading:
     series: Series
     stat: str
     use: Use
-    rows: Any
-    values: Any
+    rows: np.ndarray
+    values: np.ndarray
 
     def sibling(self, base: str) -> np.ndarray:
         """Another statistic of the same recipe and copy."""
@@ -42,9 +42,10 @@ class StatReading:
             return f"ever since {first}"
         return f"at {bad.sum():,} of {len(bad):,} logged steps, from {first} to {last}"
 
-    def symptom(self, bad: np.ndarray, **fields: Any) -> Symptom:
+    def sign(self, bad: np.ndarray, finding: Finding, figure: str, severity: float) -> Sign:
+        finding = dataclasses.replace(finding, stat=self.stat, is_what_if=not self.use.is_real)
         row = self.rows[bad.argmax()]
-        return Symptom(series=self.series, row=row, stat=self.stat, use=self.use, **fields)
+        return placed(self.timeline, self.series, row, finding, figure, severity)
 
 
 def readings(timeline: Timeline, spell: Series, base: str) -> list[StatReading]:
@@ -62,28 +63,31 @@ def check(timeline: Timeline) -> Signs:
         *earlier, latest = timeline.spells(series)
         yield from _of_spell(timeline, latest)
         for sign in (sign for spell in earlier for sign in _of_spell(timeline, spell)):
-            if isinstance(sign, Symptom):
+            if isinstance(sign, Sign):
                 remedy = remedies.for_a_past_recipe(latest, timeline.when(latest.rows[0]))
-                sign = dataclasses.replace(sign, remedy=remedy, is_past=True)
+                finding = dataclasses.replace(sign.finding, remedy=remedy)
+                sign = sign._replace(finding=finding, is_past=True)
             yield sign
 
 
 def _of_spell(timeline: Timeline, spell: Series) -> Signs:
-    has_symptom = False
+    has_sign = False
     for base, judge in (("overflows%", _clipping), ("underflows%", underflow), ("sqnr_db", _noise)):
-        if judge is _noise and has_symptom:
+        if judge is _noise and has_sign:
             return
         found = readings(timeline, spell, base)
         # Where a tensor's own recipe was measured, the faults of other recipes are no news.
         for reading in [each for each in found if each.use.is_real] or found:
             signs = list(judge(reading))
             yield from signs
-            if any(isinstance(sign, Symptom) for sign in signs):
-                has_symptom = True
+            if any(isinstance(sign, Sign) for sign in signs):
+                has_sign = True
                 break
 
 
-def _lasting(reading: StatReading, bad: Any, grave: Any) -> Generator[Excuse, None, Any]:
+def _lasting(
+    reading: StatReading, bad: np.ndarray, grave: np.ndarray
+) -> Generator[Excuse, None, np.ndarray]:
     """Returns `bad`, less a new scale's first steps; or nowhere, if the rest is only a blip."""
     if settled := bad.any() and reading.use.may_lag and _settling(reading, bad):
         yield Excuse(_SETTLING, reading.series, reading.rows[bad.argmax()])
@@ -132,9 +136,9 @@ def _clipping(reading: StatReading) -> Signs:
     if not bad.any():
         return
     first, worst = bad.argmax(), np.where(bad, share, -1).argmax()
-    verb = "are clipped" if limit else "overflow to Inf"
+    size, verb = float(share[worst]), "are clipped" if limit else "overflow to Inf"
     verb = verb if use.is_real else f"would {verb.replace('are', 'be')}"
-    detail = f"Up to {number(share[worst])}% of its values {verb} under {use}, {reading.span(bad)}."
+    detail = f"Up to {number(size)}% of its values {verb} under {use}, {reading.span(bad)}."
     if limit and np.isfinite(sqnr[worst]) and use.format:
         detail += (
             f" That leaves a signal-to-noise ratio of {sqnr[worst]:.1f} dB, where "
@@ -144,16 +148,15 @@ def _clipping(reading: StatReading) -> Signs:
     if use.may_lag and after > before:
         detail += f" Its amax rose from {number(before)} to {number(after)}"
         detail += ", and the scale was still made for the old one."
-    yield reading.symptom(
-        bad,
+    finding = Finding(
         kind="stale_scale" if use.may_lag else "overflow",
-        size=share[worst] / max(limit, 1),
         title="A stale scale clips values" if use.may_lag else "Values beyond the format's range",
         detail=detail,
         remedy=remedies.for_clipping(reading.series, use),
-        figure=f"{number(share[worst])}% overflow",
+        size=size,
         limit=limit,
     )
+    yield reading.sign(bad, finding, f"{number(size)}% overflow", size / max(limit, 1))
 
 
 def _is_beside_a_softmax(reading: StatReading) -> bool:
@@ -188,7 +191,7 @@ def underflow(reading: StatReading) -> Signs:
     lost = share / 100 * timeline.counts[reading.rows]
     if not (bad := (share > use.underflow_limit) & (lost >= limits.FEWEST_LOST)).any():
         return
-    reason, limit, is_harmless = _harmless(reading)
+    reason, ordinary, is_harmless = _harmless(reading)
     if (excused := bad & is_harmless).any():
         yield Excuse(reason, series, reading.rows[excused.argmax()])
     bad &= ~is_harmless
@@ -196,11 +199,10 @@ def underflow(reading: StatReading) -> Signs:
     if not bad.any():
         return
     worst = np.where(bad, share, -1).argmax()
-    row = reading.rows[worst]
+    row, size, limit = reading.rows[worst], float(share[worst]), float(ordinary[worst])
     detail = (
-        f"Up to {number(share[worst])}% of its values {'are' if use.is_real else 'would be'} "
-        f"rounded to zero under {use}, {reading.span(bad)}. Under {limit[worst]:g}% is ordinary "
-        "there."
+        f"Up to {number(size)}% of its values {'are' if use.is_real else 'would be'} rounded to "
+        f"zero under {use}, {reading.span(bad)}. Under {limit:g}% is ordinary there."
     )
     kind, title = "underflow", f"{series.tensor.capitalize()}s underflow"
     remedy = remedies.for_underflow(series, use, _better(reading, row))
@@ -209,16 +211,8 @@ def underflow(reading: StatReading) -> Signs:
         detail, remedy = f"{detail} {slack}", remedies.for_slack(series, use)
     elif timeline.at("top_channel_ratio", row) >= limits.CHANNEL_RATIO:
         detail += f" {top_channel(timeline, row)}."
-    yield reading.symptom(
-        bad,
-        kind=kind,
-        size=share[worst] / use.underflow_limit,
-        title=title,
-        detail=detail,
-        remedy=remedy,
-        figure=f"{number(share[worst])}% underflow",
-        limit=float(limit[worst]),
-    )
+    finding = Finding(kind=kind, title=title, detail=detail, remedy=remedy, size=size, limit=limit)
+    yield reading.sign(bad, finding, f"{number(size)}% underflow", size / use.underflow_limit)
 
 
 def _better(reading: StatReading, row: int) -> tuple[float, Use] | None:
@@ -260,13 +254,11 @@ def _noise(reading: StatReading) -> Signs:
     bad = yield from _lasting(reading, reading.values < limit, np.zeros(len(reading.rows), bool))
     if not bad.any():
         return
-    worst = reading.values[bad].min()
+    worst = float(reading.values[bad].min())
     ends = ("underflows%", "overflows%")
     unwatched = [base for base in ends if np.isnan(reading.sibling(base)).all()]
-    yield reading.symptom(
-        bad,
+    finding = Finding(
         kind="noise",
-        size=limit - worst,
         title="Rounding error is large",
         detail=(
             f"Its signal-to-noise ratio {'falls' if use.is_real else 'would fall'} to "
@@ -274,6 +266,7 @@ def _noise(reading: StatReading) -> Signs:
             "is ordinary there."
         ),
         remedy=remedies.for_noise(reading.series, use, unwatched),
-        figure=f"{worst:.1f} dB",
+        size=worst,
         limit=limit,
     )
+    yield reading.sign(bad, finding, f"{worst:.1f} dB", limit - worst)

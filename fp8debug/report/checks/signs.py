@@ -6,30 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp8debug.report.limits import Use
+from fp8debug.findings import Finding
 from fp8debug.report.timeline import Series, Timeline
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Symptom:
-    """A fault as one tensor shows it. Like symptoms make one finding."""
+class Sign(NamedTuple):
+    """One tensor's finding, and what ranks it. Like signs make one finding of the run."""
 
-    kind: str
-    series: Series
-    row: int  # the record in which it first shows
-    size: float  # how far past the limit, to rank the symptoms of one kind
-    title: str
-    detail: str
-    remedy: str
-    stat: str  # the statistic that shows it best
+    finding: Finding
     figure: str  # a few words, for when it is listed under another
-    limit: float | None = None
-    use: Use | None = None
+    series: Series
+    moment: int  # at which it first shows
+    severity: float  # how far past the limit, among the signs of its kind
     is_past: bool = False  # under a recipe that the tensor no longer has
-
-    @property
-    def is_what_if(self) -> bool:
-        return self.use is not None and not self.use.is_real
 
 
 class Excuse(NamedTuple):
@@ -40,7 +29,17 @@ class Excuse(NamedTuple):
     row: int
 
 
-Signs = Iterator[Symptom | Excuse]
+Signs = Iterator[Sign | Excuse]
+
+
+def placed(
+    timeline: Timeline, series: Series, row: int, finding: Finding, figure: str, severity: float = 0
+) -> Sign:
+    """The sign of a fault that first shows in this record."""
+    moment = timeline.moment[row]
+    when = {"step": timeline.step(moment), "since": timeline.label(moment)}
+    finding = dataclasses.replace(finding, layer=series.layer, tensor=series.tensor, **when)
+    return Sign(finding, figure, series, moment, severity)
 
 
 def number(value: float) -> str:
