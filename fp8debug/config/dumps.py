@@ -14,6 +14,7 @@ from fp8debug.config.rules import hook_signature
 from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.numerics.host_copy import HostCopy
+from fp8debug.numerics.quantized import QuantizedArray, on_host
 
 VERSION = 1
 _KEY = "fp8debug.dump"
@@ -29,8 +30,8 @@ class Dump:
     tensor: str
     step: int | None
     high_precision: np.ndarray | None
-    rowwise: HostCopy | None
-    columnwise: HostCopy | None
+    rowwise: QuantizedArray | None
+    columnwise: QuantizedArray | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,6 +106,6 @@ def load_dump(path: str | os.PathLike[str]) -> Dump:
     copies = {}
     for orientation, recipe in about["recipes"].items():
         data, scale_inv, values = (arrays[f"{orientation}.{k}"] for k in _COPY_ARRAYS)
-        copies[orientation] = HostCopy(data, scale_inv, values, data.dtype, recipe)
+        copies[orientation] = on_host(HostCopy(data, scale_inv, values=values), recipe, orientation)
     identity = about["layer"], about["tensor"], about["step"]
     return Dump(*identity, arrays.get("high_precision"), *map(copies.get, _ORIENTATIONS))

@@ -1,17 +1,15 @@
 """Checks of what users pass to the tensor functions."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from fp8debug.numerics.recipes import AnyRecipe, is_delayed
 from fp8debug.numerics.rounding import INPUT_DTYPES
 
 
-def tensor(x: Any) -> jax.Array:
+def tensor(x: object) -> jax.Array:
     """`x` as an array that the kernels take. Narrower floats widen exactly."""
     x = jnp.asarray(x)
     if x.dtype in INPUT_DTYPES:
@@ -24,7 +22,7 @@ def tensor(x: Any) -> jax.Array:
     )
 
 
-def check_scale(scale: Any, recipe: AnyRecipe) -> None:
+def check_scale(scale: ArrayLike | None, recipe: AnyRecipe) -> None:
     if is_delayed(recipe) and scale is None:
         raise ValueError(
             "fp8_delayed_scaling quantizes with a stored scale: pass scale=. It starts at 1.0; "

@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from fp8debug import compat
 from fp8debug.numerics import rounding
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.summarizer import Source, Summarizer
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.summary import AMAX, Summarize
@@ -28,17 +30,23 @@ _WIDTH, _SMALL_CHUNK = 1024, 2**14
 def suits(x: jax.Array, summarizer: Summarizer) -> bool:
     if not compat.is_eager() or summarizer.impl != "auto" or list(summarizer.passes) != [Source()]:
         return False
-    height, width = covering(summarizer.passes[Source()].blocks)
+    height, width = covering(_body(summarizer).blocks)
     is_on_host = [device.platform for device in x.devices()] == ["cpu"]
     return is_on_host and height == 1 and math.gcd(summarizer.shape[2], _WIDTH) % width == 0
 
 
-def measure(x: jax.Array, scale: object, summarizer: Summarizer) -> np.ndarray:
+def _body(summarizer: Summarizer) -> Summarize:
+    body = summarizer.passes[Source()]
+    assert isinstance(body, Summarize)
+    return body
+
+
+def measure(x: jax.Array, scale: ArrayLike | None, summarizer: Summarizer) -> np.ndarray:
     """What `Summarizer.measure` gives."""
-    body, numbers = summarizer.passes[Source()], np.asarray(x).reshape(-1)
+    body, numbers = _body(summarizer), np.asarray(x).reshape(-1)
     size = CPU_TILE if numbers.size > CPU_TILE // 2 else _SMALL_CHUNK
 
-    def over_chunks(body: Summarize, amax: jax.Array | np.ndarray) -> jax.Array:
+    def over_chunks(body: Summarize, amax: Array) -> Array:
         summary = np.zeros(body.pooled_size, np.int32)
         for start in range(0, numbers.size, size):
             part = numbers[start : start + size]
@@ -46,7 +54,7 @@ def measure(x: jax.Array, scale: object, summarizer: Summarizer) -> np.ndarray:
             summary = _add(
                 body, summary, not start, whole.reshape(-1, _WIDTH), part.size, amax, scale
             )
-        return summary  # pyright: ignore
+        return summary
 
     with jax.default_device(x.device):
         amax = np.zeros(1, np.int32)

@@ -6,13 +6,14 @@ total for each column.
 
 import dataclasses
 import functools
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fp8debug.numerics import shards
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.view import View
 from pallas_kernels import dispatch, floats
 from pallas_kernels.summary import WORD
@@ -58,7 +59,7 @@ class Histogram:
         high, low = jnp.split(summaries.sum(0), 2)
         return jnp.concatenate([high + low // WORD, low % WORD])
 
-    def read(self, summary: Any, xp: Any) -> dict[Term, Any]:
+    def read(self, summary: Array, xp: ModuleType) -> dict[Term, tuple[Array, Array]]:
         return {Term("histogram"): (summary[:BINS], summary[BINS:])}
 
 
@@ -88,8 +89,8 @@ class Channels:
     def merge(self, summaries: jax.Array) -> jax.Array:
         return summaries.max(0)
 
-    def read(self, summary: Any, xp: Any) -> dict[Term, Any]:
+    def read(self, summary: Array, xp: ModuleType) -> dict[Term, Array]:
         return {Term("channels"): summary.view(jnp.float32)}
 
 
-ARRAYS = {"histogram": Histogram, "channels": Channels}
+ARRAYS: dict[object, type[Histogram | Channels]] = {"histogram": Histogram, "channels": Channels}

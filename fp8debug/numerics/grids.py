@@ -1,24 +1,34 @@
-"""The values that a quantized block can take, in plain `jnp`, with scales that the caller chooses.
+"""The values that a quantized block can take, in plain array code.
 
-The kernels find each scale from its block's amax. This serves what they lack: integers, a scale for
-a whole row, and scales that were searched for.
+The kernels find each scale from its block's amax. This serves what they lack: integers, zero
+points, a scale for a whole row, scales that were searched for, and decoding in NumPy.
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.numerics.measures import Array, ArrayT, namespace
 from pallas_kernels import formats
 from pallas_kernels.formats import E4M3, FORMATS
 from pallas_kernels.scaling import FullRange, Scaling, SharedExponent, TwoLevel
 from pallas_kernels.tile import Block, Shape, blocked
 
-INTEGERS = {"int8": 8, "int4": 4}  # They are symmetric, so the lowest code is unused.
+INTEGERS = {"int8": 8, "int4": 4}  # Without a zero point, the lowest code is unused.
 ROW: Block = (1, 2**30)  # longer than any row
+
+
+class Codes(NamedTuple):
+    """They stand for `(data - zero_point) * scale_inv`, with one of each for a block."""
+
+    data: jax.Array
+    scale_inv: jax.Array
+    zero_point: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +36,7 @@ class Grid:
     format: str
     block: Block | None  # None is the whole tensor
     scaling: Scaling
+    asymmetric: bool = False  # integers only
 
     @property
     def bits(self) -> int:
@@ -47,6 +58,7 @@ class Grid:
 
     def scale_inv(self, amax: jax.Array, tensor_amax: jax.Array) -> jax.Array:
         """What the recipe's rule gives blocks of this amax."""
+        assert not self.asymmetric, "An amax alone does not fix such a scale."
         exact = amax / self.top
         match self.scaling:
             case TwoLevel():
@@ -59,23 +71,61 @@ class Grid:
                 return jnp.ldexp(1.0, exponent - (mantissa == 0.5))
         return exact
 
+    def quantize(self, x: jax.Array) -> Codes:
+        """A matrix. Each block's extremes map to the extreme codes, so nothing clips."""
+        blocks = in_blocks(x, block := self.block or x.shape)
+        if not self.asymmetric:
+            amax = jnp.abs(blocks).max((1, 3), initial=0)
+            scale_inv = self.scale_inv(amax, amax.max(initial=0))
+            codes = self.nearest(x, spread(scale_inv, block, x.shape))
+            dtype = jnp.int8 if self.format in INTEGERS else FORMATS[self.format].dtype
+            return Codes(codes.astype(dtype), scale_inv)
+        # The range holds zero, so that zero has a code of its own.
+        low, high = blocks.min((1, 3), initial=0), blocks.max((1, 3), initial=0)
+        steps, lowest = 2**self.bits - 1, -self.top - 1
+        scale_inv = high / steps - low / steps  # Their difference could overflow.
+        divisor = jnp.where(scale_inv == 0, jnp.inf, scale_inv)
+        zero_point = lowest - jnp.round(low / divisor)
+        codes = jnp.round(x / spread(divisor, block, x.shape)) + spread(zero_point, block, x.shape)
+        narrow = lambda codes: codes.clip(lowest, self.top).astype(jnp.int8)
+        return Codes(narrow(codes), scale_inv, narrow(zero_point))
+
     def scale_bytes(self, shape: Shape) -> int:
         """Of a tensor that is `[batch, rows, columns]`."""
         if self.bits == 16:
             return 0
         blocks = math.prod(blocked(shape, self.block)) if self.block else 0
         has_tensor_scale = not self.block or self.scaling.needs_tensor_amax(self.block)
-        return blocks * jnp.dtype(self.scaling.stored_dtype).itemsize + 4 * has_tensor_scale
+        each = jnp.dtype(self.scaling.stored_dtype).itemsize + self.asymmetric
+        return blocks * each + 4 * has_tensor_scale
 
 
-def in_blocks(x: jax.Array | np.ndarray, block: Sequence[int]) -> jax.Array:
+def dequantize(
+    data: ArrayT, scale_inv: Array, zero_point: Array | None, block: Block | None
+) -> ArrayT:
+    """The float32 values of a matrix of codes, computed by the library that holds them."""
+    xp, (rows, columns) = namespace(data), data.shape
+    blocks = in_blocks(xp.asarray(data, np.float32), block or data.shape)
+    if zero_point is not None:
+        blocks = blocks - zero_point.astype(np.float32)[:, None, :, None]
+    values = blocks * scale_inv[:, None, :, None]
+    return values.reshape(math.prod(values.shape[:2]), math.prod(values.shape[2:]))[:rows, :columns]
+
+
+def sides(block: Sequence[int], shape: Sequence[int]) -> Block:
+    """A block's rows and columns in a tensor of this shape, which it does not outgrow."""
+    return min(block[0], shape[-2] or 1), min(block[1], shape[-1] or 1)
+
+
+def in_blocks(x: ArrayT, block: Sequence[int]) -> ArrayT:
     """`[..., rows, columns]` as `[..., blocks, rows, blocks, columns]`, padded with zeros."""
-    (*batch, rows, columns), (high, wide) = x.shape, map(min, block, x.shape[-2:])
-    padded = jnp.pad(x, [*[(0, 0)] * len(batch), (0, -rows % high), (0, -columns % wide)])
-    return padded.reshape(*batch, -(-rows // high), high, -(-columns // wide), wide)
+    xp, (*batch, rows, columns), (high, wide) = namespace(x), x.shape, sides(block, x.shape)
+    if rows % high or columns % wide:
+        x = xp.pad(x, [*[(0, 0)] * len(batch), (0, -rows % high), (0, -columns % wide)])
+    return xp.reshape(x, (*batch, -(-rows // high), high, -(-columns // wide), wide))
 
 
 def spread(scales: jax.Array, block: Sequence[int], shape: Sequence[int]) -> jax.Array:
     """One number for each block, repeated for each element of a tensor of this shape."""
-    (rows, columns), (high, wide) = shape[-2:], map(min, block, shape[-2:])
+    (rows, columns), (high, wide) = shape[-2:], sides(block, shape)
     return scales.repeat(high, -2).repeat(wide, -1)[..., :rows, :columns]

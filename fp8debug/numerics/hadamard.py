@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from fp8debug.numerics.recipes import Method
 from pallas_kernels.basis import UNCHANGED, Basis
@@ -38,7 +39,7 @@ class HadamardBasis(Basis):
     """
 
     columnwise: bool
-    dtype: Any
+    dtype: np.dtype
 
     @property
     def block(self) -> Block:
@@ -53,16 +54,25 @@ class HadamardBasis(Basis):
     def leave(self, y: jax.Array) -> jax.Array:
         return unrotate(y, self.columnwise).astype(self.dtype) if _holds_values(y.dtype) else y
 
-    def dtype_after(self, dtype: Any) -> Any:
+    def dtype_after(self, dtype: np.dtype) -> np.dtype:
         return self.dtype if _holds_values(dtype) else dtype
 
 
-def basis(method: Method, dtype: Any = jnp.float32) -> Basis:
+def basis(method: Method, dtype: DTypeLike = jnp.float32) -> Basis:
     """The basis in which a method quantizes. Values come back from a rotation in `dtype`."""
     return HadamardBasis(method.columnwise, jnp.dtype(dtype)) if method.rotated else UNCHANGED
 
 
-def _holds_values(dtype: Any) -> bool:
+def check_groups(method: Method | None, shape: Sequence[int]) -> None:
+    """For a lone tensor, as `[batch, rows, columns]`. At a site it is padded."""
+    if method and method.rotated and (rows := shape[1 if method.columnwise else 2]) % GROUP:
+        raise ValueError(
+            f"NVFP4 rotates its columnwise copy in groups of {GROUP} rows, and this "
+            f"has {rows}. Pad it, or use fd.recipe('nvfp4', random_hadamard_transform=False)."
+        )
+
+
+def _holds_values(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 

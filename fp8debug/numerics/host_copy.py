@@ -1,51 +1,44 @@
-"""A quantized copy for the host, which needs no JAX to be read.
+"""Codes and scales that NumPy decodes: a `QuantizedArray`'s storage where JAX cannot serve.
 
-A callback that starts a JAX computation while several devices wait for it never returns. So all
-that a host hook may ask of a `QuantizedArray` is computed on the device beforehand.
+A callback that starts a JAX computation while several devices wait for it never returns. And on a
+CPU, XLA takes a subnormal for zero, and would compile for each shape of a checkpoint.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 
-from fp8debug.numerics import storage
-from fp8debug.numerics.quantized import QuantizedArray
-from fp8debug.numerics.recipes import Scheme
+from fp8debug.numerics import grids
+from fp8debug.numerics.measures import Array
+from pallas_kernels.dispatch import Implementation
+from pallas_kernels.tile import Block
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class HostCopy:
-    """`data`, `scale_inv` and `dequantize()` are those of a `QuantizedArray`, as NumPy arrays."""
+    """It has either a `block`, and is decoded on demand, or the `values` that JAX decoded."""
 
-    _codes: Any = dataclasses.field(repr=False)
-    scale_inv: Any = dataclasses.field(repr=False)
-    _values: Any = dataclasses.field(repr=False)
-    _data_dtype: np.dtype = dataclasses.field(metadata={"static": True}, repr=False)
-    recipe: Any = dataclasses.field(metadata={"static": True})  # from a dump file, its repr
-
-    @classmethod
-    def of(cls, q: QuantizedArray) -> "HostCopy":
-        codes, quantizer = storage._codes(q._copy).reshape(q.shape), q._copy.method.quantizer
-        dtype = codes.dtype if isinstance(quantizer, Scheme) else quantizer.format.dtype
-        return cls(codes, q.scale_inv, q.dequantize(), np.dtype(dtype), q.recipe)
-
-    @property
-    def data(self) -> np.ndarray:
-        return self._codes.view(self._data_dtype)
+    codes: Array  # unpacked
+    scale_inv: Array
+    zero_point: Array | None = None
+    tensor_scale: Array | None = None
+    values: Array | None = None
+    block: Block | None = dataclasses.field(default=None, metadata={"static": True})
+    # What the codes are the bits of. XLA has no FP6, so those travel as bytes.
+    code_dtype: np.dtype | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._values.shape
+        return self.codes.shape
 
     @property
-    def dtype(self) -> np.dtype:
-        return self._values.dtype
+    def data(self) -> Array:
+        return self.codes.view(self.code_dtype or self.codes.dtype)
 
-    def dequantize(self) -> np.ndarray:
-        return self._values
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._values, dtype, copy=copy)
+    def decode(self, dtype: np.dtype, _: Implementation) -> np.ndarray:
+        if self.values is not None:
+            return np.asarray(self.values, dtype)
+        values = grids.dequantize(self.data, self.scale_inv, self.zero_point, self.block)
+        return np.asarray(values, dtype)

@@ -4,16 +4,19 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from fp8debug.messages import typed
 from fp8debug.numerics import arguments, storage
-from fp8debug.numerics.recipes import AnyRecipe
+from fp8debug.numerics.host_copy import HostCopy
+from fp8debug.numerics.measures import Array
+from fp8debug.numerics.recipes import AnyRecipe, Method
 from fp8debug.numerics.storage import Copy
 from pallas_kernels.dispatch import Implementation
 
@@ -21,7 +24,7 @@ _STATIC = {"static": True}
 
 
 def _forward(op: Callable[..., Any], reflected: bool = False) -> Callable[..., jax.Array]:
-    def method(*operands: Any) -> jax.Array:
+    def method(*operands: object) -> jax.Array:
         plain = [x.dequantize() if isinstance(x, QuantizedArray) else x for x in operands]
         return op(*plain[:: -1 if reflected else 1])
 
@@ -34,9 +37,10 @@ class QuantizedArray:
     """Made by `fd.quantize`. A pytree that `jnp` functions and Flax layers take as an array.
 
     Arithmetic dequantizes, and returns a plain array. `lax` functions need `jnp.asarray(q)`.
+    One that a dump or a hook on the host gives holds NumPy arrays, and returns them.
 
     Attributes:
-        recipe: The recipe or `Scheme` that it was quantized with.
+        recipe: The recipe or `Scheme` that it was quantized with. From a file, it is text.
         dtype: The dtype of the array that it stands for. That of the codes is `data.dtype`.
 
     Example:
@@ -46,14 +50,14 @@ class QuantizedArray:
         (66, [96.0, 96.0])
     """
 
-    _rowwise: Copy | None
-    _columnwise: Copy | None
-    recipe: AnyRecipe = dataclasses.field(metadata=_STATIC)
+    _rowwise: Copy | HostCopy | None
+    _columnwise: Copy | HostCopy | None
+    recipe: AnyRecipe | str = dataclasses.field(metadata=_STATIC)
     dtype: np.dtype = dataclasses.field(metadata=_STATIC)
     _implementation: Implementation = dataclasses.field(default="auto", metadata=_STATIC)
 
     @property
-    def _copy(self) -> Copy:
+    def _copy(self) -> Copy | HostCopy:
         copy = self._rowwise or self._columnwise
         assert copy is not None
         return copy
@@ -81,24 +85,31 @@ class QuantizedArray:
     @property
     def nbytes(self) -> int:
         """What the codes and scales of all copies take."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        is_on_host = isinstance(self._copy, HostCopy)  # which may hold the values too
+        stored = (self.data, self.scale_inv, self.zero_point) if is_on_host else self
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(stored))
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Array:
         """The codes, unpacked, in the narrow dtype. XLA has no FP6, so those are a NumPy array."""
-        return storage.data(self._copy)
+        return self._copy.data
 
     @property
-    def scale_inv(self) -> jax.Array:
+    def scale_inv(self) -> Array:
         """One float32 for each block of the `[rows, columns]` view."""
-        return storage.scale_inv(self._copy)
+        return self._copy.scale_inv
 
     @property
-    def tensor_scale(self) -> jax.Array | None:
-        """The float32 scale of the whole tensor, if there is one. `scale_inv` includes it."""
-        return storage.tensor_scale(self._copy)
+    def zero_point(self) -> Array | None:
+        """Under an asymmetric recipe, the code that stands for zero in each block."""
+        return self._copy.zero_point
 
-    def dequantize(self, dtype: Any = None) -> jax.Array:
+    @property
+    def tensor_scale(self) -> Array | None:
+        """The float32 scale of the whole tensor, if there is one. `scale_inv` includes it."""
+        return self._copy.tensor_scale
+
+    def dequantize(self, dtype: DTypeLike | None = None) -> Array:
         """The values that the codes and scales stand for.
 
         Args:
@@ -108,18 +119,20 @@ class QuantizedArray:
             A plain array of this shape. A rotated copy is rotated back.
         """
         dtype = jnp.dtype(self.dtype if dtype is None else dtype)
-        return storage.decode(self._copy, dtype, self._implementation)
+        return self._copy.decode(dtype, self._implementation)
 
     @property
     def T(self) -> Any:
         """The transpose, never quantized again. Above two dimensions it is a plain array."""
-        if self.ndim != 2:
+        if self.ndim != 2 or isinstance(self._copy, HostCopy):
             return self if self.ndim < 2 else self.dequantize().T
-        turn = lambda copy: copy and storage.transpose(copy)
+        turn = lambda copy: copy and copy.transposed()
         rowwise, columnwise = turn(self._columnwise), turn(self._rowwise)
         return dataclasses.replace(self, _rowwise=rowwise, _columnwise=columnwise)
 
-    def update(self, x: Any, scale: Any = None, key: jax.Array | None = None) -> "QuantizedArray":
+    def update(
+        self, x: "TensorLike", scale: ArrayLike | None = None, key: jax.Array | None = None
+    ) -> "QuantizedArray":
         """Quantizes new values as this array's were.
 
         Args:
@@ -131,18 +144,21 @@ class QuantizedArray:
             A new `QuantizedArray` with this recipe and orientation.
         """
         x = arguments.tensor(x)
-        methods = [copy and copy.method for copy in (self._rowwise, self._columnwise)]
+        first, copies = self._copy, (self._rowwise, self._columnwise)
+        if isinstance(first, HostCopy):
+            raise ValueError("A copy on the host cannot quantize. Use fd.quantize.")
+        methods = [copy.method if isinstance(copy, Copy) else None for copy in copies]
         if scale is None:
-            scale = storage.delayed_scale(self._copy)
+            scale = first.shared(first.delayed_scale)
         again = lambda x, scale, key: quantized(
             x, self.recipe, methods, scale, key, self._implementation
         )
-        if mapped := storage.mapped_axes(self._copy):  # Each member of a stack has its own scales.
+        if mapped := first.mapped_axes:  # Each member of a stack has its own scales.
             scale = None if scale is None else jnp.broadcast_to(scale, mapped)
             key = None if key is None else jax.random.split(key, mapped)
         return functools.reduce(lambda f, _: jax.vmap(f), mapped, again)(x, scale, key)
 
-    def astype(self, dtype: Any) -> jax.Array:
+    def astype(self, dtype: DTypeLike) -> Array:
         """Is `dequantize`, for code that expects an array.
 
         Args:
@@ -159,13 +175,13 @@ class QuantizedArray:
         Returns:
             The same codes and scales, in buffers of their own.
         """
-        return jax.tree.map(jnp.copy, self)
+        return jax.tree.map(lambda leaf: leaf.copy(), self)
 
     def __jax_array__(self) -> jax.Array:
-        return self.dequantize()
+        return jnp.asarray(self.dequantize())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.dequantize(), dtype)
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.dequantize(), dtype, copy=copy or None)
 
     def __getattr__(self, name: str) -> Any:
         if name in _ARRAY_METHODS:
@@ -175,11 +191,12 @@ class QuantizedArray:
     def __len__(self) -> int:
         return len(np.broadcast_to(0, self.shape))
 
-    def __iter__(self) -> Iterator[jax.Array]:
+    def __iter__(self) -> Iterator[Array]:
         return iter(self.dequantize())
 
     def __repr__(self) -> str:
-        if not hasattr(self._copy.encoded.words, "shape"):  # as in a tree of shardings
+        # The leaves may be no arrays, as in a tree of shardings.
+        if not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(self)):
             return f"QuantizedArray({self.recipe!r}, {self.orientation})"
         described = f"{typed(self.dtype, self.shape)}, {self.recipe!r}, {self.orientation}"
         return f"QuantizedArray({described}, {self.nbytes:,} bytes)"
@@ -202,6 +219,7 @@ class QuantizedArray:
     __eq__, __ne__ = _forward(operator.eq), _forward(operator.ne)  # pyright: ignore
 
 
+TensorLike = ArrayLike | QuantizedArray | Sequence[object]
 _ARRAY_METHODS = {
     *("reshape", "transpose", "swapaxes", "squeeze", "ravel", "flatten", "take", "mT", "at"),
     *("sum", "mean", "std", "var", "min", "max", "argmin", "argmax", "dot", "item", "tolist"),
@@ -209,8 +227,30 @@ _ARRAY_METHODS = {
 
 
 def quantized(
-    x: jax.Array, recipe: AnyRecipe, methods: Any, scale: Any, key: Any, impl: Implementation
+    x: jax.Array,
+    recipe: AnyRecipe | str,
+    methods: Sequence[Method | None],
+    scale: ArrayLike | None,
+    key: jax.Array | None,
+    impl: Implementation,
 ) -> QuantizedArray:
     """`methods` are those of the rowwise and the columnwise copy, or None for one not wanted."""
     rowwise, columnwise = storage.encode(x, scale, key, tuple(methods), impl)
     return QuantizedArray(rowwise, columnwise, recipe, x.dtype, impl)
+
+
+def on_host(
+    copy: HostCopy, recipe: AnyRecipe | str, orientation: str = "rowwise"
+) -> QuantizedArray:
+    """An array that is read with no JAX computation."""
+    copies = (None, copy) if orientation == "columnwise" else (copy, None)
+    dtype = np.dtype(np.float32) if copy.values is None else copy.values.dtype
+    return QuantizedArray(*copies, recipe, dtype)
+
+
+def for_host(q: QuantizedArray) -> QuantizedArray:
+    """With all that a callback may ask of it computed beforehand, on the device."""
+    copy = q._copy
+    assert isinstance(copy, Copy)
+    parts = copy.codes, q.scale_inv, q.zero_point, q.tensor_scale, q.dequantize()
+    return on_host(HostCopy(*parts, code_dtype=copy.code_dtype), q.recipe, q.orientation)

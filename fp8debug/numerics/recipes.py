@@ -3,14 +3,14 @@
 import abc
 import dataclasses
 import numbers
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from fp8debug.messages import check_name
-from fp8debug.numerics import grids
 from fp8debug.numerics.grids import INTEGERS, ROW, Grid
 from pallas_kernels import floats
 from pallas_kernels.formats import FORMATS
@@ -68,36 +68,21 @@ class Scheme(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class GridScheme(Scheme):
-    """The recipes that no kernel has. A block's amax maps to the largest code, so nothing clips.
-
-    Without a grid, it is an operand that its recipe leaves as it is.
-    """
-
-    grid: Grid | None
+class Unrounded(Scheme):
+    """For an operand that its recipe leaves as it is."""
 
     def quantize(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if not (grid := self.grid):
-            return x, jnp.ones((1, 1), jnp.float32)
-        block = grid.block or x.shape
-        amax = jnp.abs(grids.in_blocks(x, block)).max((1, 3))
-        scale_inv = grid.scale_inv(amax, amax.max())
-        codes = grid.nearest(x, grids.spread(scale_inv, block, x.shape))
-        dtype = jnp.int8 if grid.format in INTEGERS else FORMATS[grid.format].dtype
-        return codes.astype(dtype), scale_inv
+        return x, jnp.ones((1, 1), jnp.float32)
 
     def dequantize(self, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
-        if not self.grid:
-            return data
-        scales = grids.spread(scale_inv, self.grid.block or data.shape, data.shape)
-        return data.astype(jnp.float32) * scales
+        return data
 
 
 @dataclasses.dataclass(frozen=True)
 class Method:
     """One copy of one tensor: its quantizer (whose block is for rowwise) and its direction."""
 
-    quantizer: Quantizer | Scheme
+    quantizer: Quantizer | Grid | Scheme  # a `Grid` where no kernel has the recipe
     columnwise: bool = False
     rotated: bool = False  # by the Hadamard transform, in the direction of the blocks
 
@@ -106,9 +91,20 @@ class Method:
         return dataclasses.replace(self, columnwise=not self.columnwise)
 
     @property
+    def block(self) -> Block | None:
+        """In its direction. None is the whole tensor, or whatever a scheme does."""
+        block = None if isinstance(self.quantizer, Scheme) else self.quantizer.block
+        return (block[1], block[0]) if block and self.columnwise else block
+
+    @property
+    def kernel(self) -> Quantizer | None:
+        """The quantizer, if the kernels run it."""
+        return self.quantizer if isinstance(self.quantizer, Quantizer) else None
+
+    @property
     def oriented(self) -> Quantizer:
-        assert isinstance(self.quantizer, Quantizer)
-        return self.quantizer.T if self.columnwise else self.quantizer
+        assert self.kernel is not None
+        return self.kernel.T if self.columnwise else self.kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +125,7 @@ class Recipe:
     amax_history_len: int = 1024
     amax_compute_algo: str = "max"
     margin: float = 0
+    asymmetric: bool = False
 
     @property
     def is_delayed(self) -> bool:
@@ -168,7 +165,7 @@ class Recipe:
         return {"scale": jnp.ones((), jnp.float32), "amax_history": history}
 
     def update_state(
-        self, state: Mapping[str, jax.Array], amax: Any, tensor: str = "activation"
+        self, state: Mapping[str, jax.Array], amax: ArrayLike, tensor: str = "activation"
     ) -> dict[str, jax.Array]:
         """Advances delayed scaling's state by one step.
 
@@ -191,12 +188,15 @@ class Recipe:
         return {"scale": jnp.where(keep, state["scale"], scale), "amax_history": history}
 
 
+_ScalingOf = Callable[[Recipe], Scaling]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Family:
     recipe: Recipe  # with its defaults
     options: tuple[str, ...]
     formats: tuple[str, ...]
-    scaling: Callable[[Recipe], Scaling]
+    scaling: _ScalingOf
 
 
 _FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
@@ -207,13 +207,19 @@ _shared_exponent = lambda r: SharedExponent(r.scale_rounding == "up")
 
 
 def _served(
-    name: str, weights_name: str | None, format: str, block: Block, scaling: Any, **options: Any
+    name: str,
+    weights_name: str | None,
+    format: str,
+    block: Block,
+    scaling: _ScalingOf,
+    *options: str,
 ) -> list[_Family]:
     """A recipe for inference, and its twin that quantizes only the weight."""
     valid = _FP8 if format in _FP8 else (format,)
-    both = Recipe(name, (format,) * 3, (block,) * 3, **options)
+    rounding = "floor" if "scale_rounding" in options else "up"  # Servers keep to the OCP rule.
+    both = Recipe(name, (format,) * 3, (block,) * 3, scale_rounding=rounding)
     twin = dataclasses.replace(both, name=weights_name, formats=(UNROUNDED, format, UNROUNDED))
-    return [_Family(r, tuple(options), valid, scaling) for r in (both, twin) if r.name]
+    return [_Family(r, options, valid, scaling) for r in (both, twin) if r.name]
 
 
 _FAMILIES = {
@@ -253,25 +259,28 @@ _FAMILIES = {
         _Family(Recipe("fp16", ("fp16",) * 3, _WHOLE), (), ("fp16",), lambda r: Supplied()),
         _Family(Recipe("bf16", ("bf16",) * 3, _WHOLE), (), ("bf16",), lambda r: Supplied()),
         *_served("nvfp4_serving", "nvfp4_weights", "e2m1", (1, 16), lambda r: TwoLevel()),
-        *_served(
-            "mxfp4", "mxfp4_weights", "e2m1", (1, 32), _shared_exponent, scale_rounding="floor"
-        ),
+        *_served("mxfp4", "mxfp4_weights", "e2m1", (1, 32), _shared_exponent, "scale_rounding"),
         *_served("fp8_per_channel", "fp8_weights", "e4m3", ROW, _full_range),
-        *_served("int8_per_channel", None, "int8", ROW, _full_range),
-        *_served("int8_groups", "int8_weights", "int8", (1, 128), _full_range),
-        *_served("int4_groups", "int4_weights", "int4", (1, 128), _full_range),
+        *_served("int8_per_channel", None, "int8", ROW, _full_range, "asymmetric"),
+        *_served("int8_groups", "int8_weights", "int8", (1, 128), _full_range, "asymmetric"),
+        *_served("int4_groups", "int4_weights", "int4", (1, 128), _full_range, "asymmetric"),
     )
 }
 RECIPE_NAMES = tuple(_FAMILIES)
 TRAINED_IN_FP8 = ("fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8")
 AnyRecipe = Recipe | Scheme
 
-_is_number = lambda value: isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 _FLAG = (lambda value: isinstance(value, bool), "True or False")
-_VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
+_VALID: dict[str, tuple[Callable[[object], bool], str]] = {
     "power_2_scale": _FLAG,
     "random_hadamard_transform": _FLAG,
     "stochastic_rounding": _FLAG,
+    "asymmetric": _FLAG,
     "amax_epsilon": (lambda v: _is_number(v) and 0 <= v < floats.F32_MAX, "a number, 0 or more"),
     "scale_rounding": (lambda v: v in ("up", "floor"), "'up' or 'floor'"),
     "amax_history_len": (lambda v: type(v) is int and v >= 1, "an integer, 1 or more"),
@@ -280,7 +289,13 @@ _VALID: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def recipe(name: str, *, format: Any = None, block: Any = None, **options: Any) -> Recipe:
+def recipe(
+    name: str,
+    *,
+    format: str | Mapping[str, str] | None = None,
+    block: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    **options: float | str,
+) -> Recipe:
     """Makes a recipe: how a matmul's activation, weight and gradient are each quantized.
 
     Args:
@@ -317,7 +332,7 @@ def recipe(name: str, *, format: Any = None, block: Any = None, **options: Any) 
     return dataclasses.replace(family.recipe, formats=formats, blocks=blocks, **options)
 
 
-def _per_operand(value: Any, defaults: tuple[Any, ...]) -> tuple[Any, ...]:
+def _per_operand(value: object, defaults: Sequence[object]) -> Sequence[object]:
     if not isinstance(value, Mapping):
         return defaults if value is None else (value,) * 3
     for tensor in value:
@@ -325,12 +340,12 @@ def _per_operand(value: Any, defaults: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(value.get(t, default) for t, default in zip(OPERANDS, defaults, strict=True))
 
 
-def _block(block: Any, default: Recipe) -> Block | None:
+def _block(block: object, default: Recipe) -> Block | None:
     if default.blocks[0] in (None, ROW):
         if block != default.blocks[0]:
             other = "int8_groups" if "int8" in default.formats else "fp8_block_scaling"
             raise ValueError(f"{default.name} has no blocks. For blocks use {other}.")
-        return block
+        return default.blocks[0]
     sides = tuple(block) if isinstance(block, list | tuple) else ()
     if len(sides) != 2 or not all(type(s) is int and 1 <= s <= MAX_BLOCK_SIDE for s in sides):
         raise ValueError(
@@ -361,7 +376,7 @@ def grid(of: AnyRecipe | None, tensor: str) -> Grid | None:
     i = OPERANDS.index(tensor)
     if not isinstance(of, Recipe) or of.formats[i] == UNROUNDED:
         return None
-    return Grid(of.formats[i], of.blocks[i], _FAMILIES[of.name].scaling(of))
+    return Grid(of.formats[i], of.blocks[i], _FAMILIES[of.name].scaling(of), of.asymmetric)
 
 
 def method(
@@ -372,7 +387,7 @@ def method(
         return Method(of, columnwise)
     own = grid(of, tensor)
     if not own or own.format in INTEGERS or own.block == ROW:
-        return Method(GridScheme(own), columnwise)
+        return Method(own or Unrounded(), columnwise)
     quantizer = Quantizer(FORMATS[own.format], own.block, own.scaling, stochastic)
     rotated = columnwise and of.random_hadamard_transform and tensor != "weight"
     return Method(quantizer, columnwise, rotated)

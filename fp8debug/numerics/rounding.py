@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
-from fp8debug.numerics import hadamard, shards
+from fp8debug.numerics import grids, hadamard, shards
+from fp8debug.numerics.grids import Codes
 from fp8debug.numerics.recipes import Method, Scheme
 from fp8debug.numerics.shards import Axes
 from fp8debug.numerics.view import View
@@ -21,9 +23,10 @@ from pallas_kernels.scaling import Quantizer, Scale
 from pallas_kernels.tile import ELEMENT, Stack, covering
 
 INPUT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
+_Matrices = TypeVar("_Matrices", jax.Array, Codes)
 
 
-def settings(scale: Any = None, seed: Any = None) -> jax.Array:
+def settings(scale: ArrayLike | None = None, seed: ArrayLike | None = None) -> jax.Array:
     """The delayed scale and the seed of stochastic rounding, as one int32 vector."""
     scale = jnp.asarray(1 if scale is None else scale, jnp.float32).reshape(())
     return jnp.stack([floats.bits(scale), jnp.asarray(0 if seed is None else seed, jnp.int32)])
@@ -36,7 +39,7 @@ def seed_of(key: jax.Array) -> jax.Array:
 def given(
     x: Stack,
     quantizers: Iterable[Quantizer],
-    settings: Any,
+    settings: jax.Array,
     axes: Axes,
     impl: Implementation,
     basis: Basis = UNCHANGED,
@@ -48,7 +51,7 @@ def given(
 
 
 def from_amax(
-    amax: Callable[[], jax.Array], quantizers: Iterable[Quantizer], settings: Any, axes: Axes
+    amax: Callable[[], jax.Array], quantizers: Iterable[Quantizer], settings: jax.Array, axes: Axes
 ) -> dict[Quantizer, Given]:
     def scale(quantizer: Quantizer) -> Scale | None:
         if quantizer.needs_tensor_amax:
@@ -65,28 +68,36 @@ def from_amax(
     return {quantizer: needs(quantizer) for quantizer in quantizers}
 
 
-def by_scheme(matrices: jax.Array, method: Method) -> tuple[jax.Array, jax.Array]:
-    """A user's scheme on `[batch, rows, columns]`: the data and the inverse scales."""
-    scheme, x = method.quantizer, turned(matrices.astype(jnp.float32), method)
-    assert isinstance(scheme, Scheme)
+def to_codes(matrices: jax.Array, method: Method) -> Codes:
+    """Quantizes `[batch, rows, columns]` by a grid or a user's scheme, which no kernel has."""
+    quantizer, x = method.quantizer, _turned(matrices.astype(jnp.float32), method)
+    assert not isinstance(quantizer, Quantizer)
+    is_own = isinstance(quantizer, Scheme)
+    codes = _by_scheme(x, quantizer) if is_own else jax.vmap(quantizer.quantize)(x)
+    # Without the barrier, XLA:GPU may delete a cast to FP8 together with the cast back.
+    return _turned(codes._replace(data=lax.optimization_barrier(codes.data)), method)
+
+
+def _by_scheme(x: jax.Array, scheme: Scheme) -> Codes:
     data, scale_inv = jax.vmap(scheme.quantize)(x)
     if data.shape != x.shape or scale_inv.ndim != 3:
         raise ValueError(
             f"{scheme.name}.quantize must return data of shape {x.shape[1:]} and 2-D scales "
             f"(use keepdims=True), not {data.shape[1:]} and {scale_inv.shape[1:]}."
         )
-    # Without the barrier, XLA:GPU may delete a cast to FP8 together with the cast back.
-    return turned(lax.optimization_barrier(data), method), turned(scale_inv, method)
+    return Codes(data, scale_inv)
 
 
-def from_scheme(data: jax.Array, scale_inv: jax.Array, method: Method) -> jax.Array:
-    assert isinstance(method.quantizer, Scheme)
-    restore = jax.vmap(method.quantizer.dequantize)
-    return turned(restore(turned(data, method), turned(scale_inv, method)), method)
+def from_codes(codes: Codes, method: Method) -> jax.Array:
+    quantizer, codes = method.quantizer, _turned(codes, method)
+    if isinstance(quantizer, Scheme):
+        return _turned(jax.vmap(quantizer.dequantize)(codes.data, codes.scale_inv), method)
+    restore = functools.partial(grids.dequantize, block=quantizer.block)
+    return _turned(jax.vmap(restore)(*codes), method)
 
 
-def turned(matrices: jax.Array, method: Method) -> jax.Array:
-    return matrices.mT if method.columnwise else matrices
+def _turned(matrices: _Matrices, method: Method) -> _Matrices:
+    return jax.tree.map(jnp.matrix_transpose, matrices) if method.columnwise else matrices
 
 
 @functools.partial(jax.jit, static_argnames=("method", "view", "impl", "dtype"))
@@ -97,15 +108,15 @@ def round_trip(
     method: Method,
     view: View,
     impl: Implementation = "auto",
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """What is left of `x` after quantizing it, in `dtype` or its own. No gradient flows."""
     dtype = x.dtype if dtype is None else jnp.dtype(dtype)
     if x.size == 0:
         return x.astype(dtype)
-    if isinstance(method.quantizer, Scheme):
+    if not method.kernel:
         whole = shards.gather(view.matrices(shards.replicated(lax.stop_gradient(x))), view)
-        restored = from_scheme(*by_scheme(whole, method), method).astype(dtype)
+        restored = from_codes(to_codes(whole, method), method).astype(dtype)
         return view.restore(shards.own_part(restored, view, view.shape(x.shape)), x.shape)
     if view.is_stored_transposed:  # Turning the blocks is free; turning the tensor is not.
         view, method = view.T, method.T

@@ -105,7 +105,9 @@ class OnShards:
         result = self.local(Stack(gather(view.matrices(x), view, cut)), settings, axes)
         return view.restore(own_part(result, view, shape), x.shape) if self.elementwise else result
 
-    def _explicit(self, x: jax.Array, settings: jax.Array, sharding: jax.NamedSharding) -> Any:
+    def _explicit(
+        self, x: jax.Array, settings: jax.Array, sharding: jax.NamedSharding
+    ) -> jax.Array:
         mesh, order = sharding.mesh, self.view.order
         spec = [tuple(jax.tree.leaves(entry)) for entry in sharding.spec]
         shards = [math.prod(mesh.shape[name] for name in spec[axis]) for axis in order]

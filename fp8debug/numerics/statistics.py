@@ -1,20 +1,45 @@
-"""Every statistic: its name, the terms it needs, and how they become a mergeable `Partial`."""
+"""Every statistic: its name, the terms it needs, and how they become a mergeable `Partial`.
+
+A new statistic is one entry of `OF_VALUES` or of `OF_QUANTIZATION`, and its name then works in
+`fd.stats`, `Watch`, YAML files and stored runs. Its *terms* are sums, counts and extremes, which
+the kernels take in the pass that all statistics share. A new term is an `Elementwise`:
+
+    "negative%": _percent(Elementwise(lambda x: x < 0, "count")),
+    "mean_abs_cubed": _mean(Elementwise(lambda x: abs(x * x * x), "sum", degree=3)),
+
+In `OF_QUANTIZATION` its function takes each value and what comes back of it:
+
+    "mean_abs_error": _mean(Elementwise(lambda x, back: abs(back - x), "sum", degree=1)),
+
+The function must give 0 or False for a zero, since padding holds zeros. For the share of zeros,
+count the others. Where `_percent`, `_mean`, `_sum` and `_extreme` do not serve, write a
+`Definition`: it reads any terms from `Totals`, and names one of `partials.KINDS`, which says how
+two parts merge. docs/statistics.md has a row for each statistic.
+"""
 
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from fp8debug.messages import check_name, nearest
-from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.recipes import RECIPE_NAMES
 from pallas_kernels.floats import INFINITY, MAGNITUDE, SMALLEST_NORMAL, ordered
-from pallas_kernels.terms import Elementwise, block_range_in_bits
+from pallas_kernels.summary import CENTRE, EXPONENT, WORD
+from pallas_kernels.terms import Elementwise, Term, block_range_in_bits
 from pallas_kernels.tile import Block
 
+TermName = str | Elementwise  # A string is one of the kernels' own `RULES`.
+Places = Mapping[TermName, Sequence[tuple[int, Term]]]  # the passes that hold each, and as what
+Number = jax.Array | np.float64
 BLOCKWISE = "max_blockwise_dynamic_range"
 MERGES = ("mean", "sum", "min", "max", "norm", "ratio")
 
@@ -46,86 +71,138 @@ class Statistic:
 
 
 @dataclasses.dataclass(frozen=True)
+class Totals:
+    """The terms of one statistic, in `xp`: NumPy's float64, or JAX's float32."""
+
+    xp: ModuleType
+    passes: Sequence[Mapping[Any, Any]]  # what each found, by its term
+    places: Places
+    size: Number  # in elements
+    blocks: Number
+
+    def number(self, value: jax.Array) -> Number:
+        return np.float64(value) if self.xp is np else jnp.asarray(value, jnp.float32)
+
+    def as_float(self, key: ArrayLike) -> Number:
+        return self.number(self.xp.asarray(key, np.int32).view(np.float32))
+
+    def _get(self, name: TermName, field: str | None = None) -> jax.Array:
+        index, term = self.places[name][0]
+        return self.passes[index][field or term]
+
+    def key(self, name: TermName) -> jax.Array:
+        """An extreme, as an int32. Where it was taken in both orientations, the larger."""
+        keys = (self.passes[index][term] for index, term in self.places[name])
+        return functools.reduce(self.xp.maximum, keys)
+
+    def count(self, name: TermName) -> Number:
+        high, low = self._get(name)
+        return self.number(high) * WORD + self.number(low)
+
+    def sum(self, name: TermName, over: Number | float = 1) -> Number:
+        """Divided by `over` before it leaves its units, and so before it can overflow."""
+        degree = self.places[name][0][1].rule.degree
+        units = [self.unit(name)] * degree if degree else []
+        return math.prod(units, start=self.raw(name) / over)
+
+    def raw(self, name: TermName) -> Number:
+        """As it is kept: for a sum of degree k, in units of `unit(name) ** k`."""
+        return self.number(self._get(name))
+
+    def unit(self, name: TermName) -> Number:
+        return self.as_float(self._get(name, EXPONENT) << 23)
+
+    def centre(self, name: TermName) -> Number:
+        return self.number(self._get(name, CENTRE))
+
+
+@dataclasses.dataclass(frozen=True)
 class Definition:
-    """`partial` takes a `summarizer.Totals`, and runs on the device or on the host."""
+    """`values` gives those of a `Partial` of this `kind`. It runs on the device or on the host."""
 
-    terms: tuple[str | Elementwise, ...]
-    partial: Callable[[Any], Partial]
-
-
-def _unless_nan(t: Any, value: Any) -> Any:
-    return t.xp.where(t.key("top") > INFINITY, math.nan, value)
+    kind: str
+    terms: tuple[TermName, ...]
+    values: Callable[[Totals], Sequence[Number]]
 
 
-def _extreme(name: str) -> Definition:
-    value = lambda t: _unless_nan(t, t.as_float(ordered(t.key(name))))
-    return Definition((name, "top"), lambda t: Partial(name, (value(t),)))
+def _percent(term: TermName) -> Definition:
+    """The share of the elements that a term counts."""
+    return Definition("percent", (term,), lambda t: [t.count(term), t.size])
 
 
-def _percent(term: str | Elementwise) -> Definition:
-    return Definition((term,), lambda t: Partial("percent", (t.count(term), t.size)))
+def _count(term: TermName) -> Definition:
+    return Definition("sum", (term,), lambda t: [t.count(term)])
 
 
-def _norm(t: Any, term: str) -> Any:
-    return t.xp.sqrt(t.sum(term)) * t.unit(term)
+def _sum(term: TermName) -> Definition:
+    return Definition("sum", (term,), lambda t: [t.sum(term)])
+
+
+def _mean(term: TermName) -> Definition:
+    return Definition("mean", (term,), lambda t: [t.sum(term, over=t.size), t.size])
+
+
+def _extreme(kind: str, term: TermName) -> Definition:
+    """`kind` is "min" or "max", as the term is."""
+    value = lambda t: _unless_nan(t, t.as_float(ordered(t.key(term))))
+    return Definition(kind, (term, "top"), lambda t: [value(t)])
+
+
+def _largest_magnitude(term: str) -> Definition:
+    return Definition("max", (term,), lambda t: [t.as_float(t.key(term))])
+
+
+def _norms(kind: str, *terms: str) -> Definition:
+    return Definition(kind, terms, lambda t: [t.xp.sqrt(t.raw(n)) * t.unit(n) for n in terms])
 
 
 def _moments(kind: str, order: int) -> Definition:
     terms = tuple(f"moment{k + 1}" for k in range(order))
-    sums = lambda t: (t.centre(terms[0]), t.unit(terms[0]), t.size, *map(t.sum, terms))
-    return Definition(terms, lambda t: Partial(kind, sums(t)))
+    sums = lambda t: [t.centre(terms[0]), t.unit(terms[0]), t.size, *map(t.raw, terms)]
+    return Definition(kind, terms, sums)
 
 
-def _log2(t: Any, key: Any) -> Any:
+def _unless_nan(t: Totals, value: Number) -> Number:
+    return t.xp.where(t.key("top") > INFINITY, math.nan, value)
+
+
+def _log2(t: Totals, key: jax.Array) -> Number:
     """From a magnitude's bits, since the CPU reads a subnormal as zero."""
     tiny = t.xp.log2(t.number(key)) - 149
     return t.xp.where(key < SMALLEST_NORMAL, tiny, t.xp.log2(t.as_float(key)))
 
 
-def _dynamic_range(t: Any) -> Partial:
+def _dynamic_range(t: Totals) -> list[Number]:
     below = t.key("smallest")
     smallest = t.xp.where(below >= INFINITY, INFINITY, t.xp.minimum(below, INFINITY) + 1)
-    return Partial("range", (_log2(t, t.key("top")), _log2(t, smallest)))
+    return [_log2(t, t.key("top")), _log2(t, smallest)]
 
 
-def _blockwise(t: Any) -> Partial:
-    return Partial("max", (_unless_nan(t, block_range_in_bits(t.key("block_range"), t.xp)),))
+def _blockwise(t: Totals) -> list[Number]:
+    return [_unless_nan(t, block_range_in_bits(t.key("block_range"), t.xp))]
 
 
-def _scale_min(t: Any) -> Partial:
+def _scale_min(t: Totals) -> list[Number]:
     key = t.key("scale_min")
-    return Partial("positive_min", (t.as_float(t.xp.where(key == MAGNITUDE, 0, key)),))
-
-
-def _mse(t: Any) -> Partial:
-    unit = t.unit("squared_error")
-    return Partial("mean", (t.sum("squared_error") / t.size * unit * unit, t.size))
-
-
-def _array(kind: str, term: str) -> Definition:
-    return Definition((term,), lambda t: Partial(kind, (t.array(term),)))
+    return [t.as_float(t.xp.where(key == MAGNITUDE, 0, key))]
 
 
 OF_VALUES: dict[str, Definition] = {
-    "min": _extreme("min"),
-    "max": _extreme("max"),
-    "cur_amax": Definition(("top",), lambda t: Partial("max", (t.as_float(t.key("top")),))),
-    "mean": Definition(
-        ("sum",), lambda t: Partial("mean", (t.sum("sum") / t.size * t.unit("sum"), t.size))
-    ),
-    "l1_norm": Definition(
-        ("sum_abs",), lambda t: Partial("sum", (t.sum("sum_abs") * t.unit("sum_abs"),))
-    ),
-    "l2_norm": Definition(("sum_squares",), lambda t: Partial("norm", (_norm(t, "sum_squares"),))),
+    "min": _extreme("min", "min"),
+    "max": _extreme("max", "max"),
+    "cur_amax": _largest_magnitude("top"),
+    "mean": _mean("sum"),
+    "l1_norm": _sum("sum_abs"),
+    "l2_norm": _norms("norm", "sum_squares"),
     "std": _moments("std", 2),
     "kurtosis": _moments("kurtosis", 4),
-    "dynamic_range": Definition(("top", "smallest"), _dynamic_range),
-    BLOCKWISE: Definition(("top", "block_range"), _blockwise),
-    "nan_count": Definition(("nans",), lambda t: Partial("sum", (t.count("nans"),))),
-    "inf_count": Definition(("infs",), lambda t: Partial("sum", (t.count("infs"),))),
-    "exponent_histogram": _array("histogram", "histogram"),
+    "dynamic_range": Definition("range", ("top", "smallest"), _dynamic_range),
+    BLOCKWISE: Definition("max", ("top", "block_range"), _blockwise),
+    "nan_count": _count("nans"),
+    "inf_count": _count("infs"),
+    "exponent_histogram": Definition("histogram", ("histogram",), lambda t: [t.count("histogram")]),
     **{
-        name: _array(name, "channels")
+        name: Definition(name, ("channels",), lambda t: [t.raw("channels")])
         for name in ("top_channel", "top_channel_ratio", "top_channels", "top_channel_ratios")
     },
 }
@@ -134,21 +211,14 @@ OF_QUANTIZATION: dict[str, Definition] = {
     "overflows%": _percent("overflows"),
     "subnormals%": _percent("subnormals"),
     "dead_blocks%": Definition(
-        ("dead_blocks",), lambda t: Partial("percent", (t.count("dead_blocks"), t.blocks))
+        "percent", ("dead_blocks",), lambda t: [t.count("dead_blocks"), t.blocks]
     ),
-    "scale_inv_min": Definition(("scale_min",), _scale_min),
-    "scale_inv_max": Definition(
-        ("scale_max",), lambda t: Partial("max", (t.as_float(t.key("scale_max")),))
-    ),
-    "mse": Definition(("squared_error",), _mse),
-    "sqnr_db": Definition(
-        ("sum_squares", "squared_error"),
-        lambda t: Partial("decibels", (_norm(t, "sum_squares"), _norm(t, "squared_error"))),
-    ),
+    "scale_inv_min": Definition("positive_min", ("scale_min",), _scale_min),
+    "scale_inv_max": _largest_magnitude("scale_max"),
+    "mse": _mean("squared_error"),
+    "sqnr_db": _norms("decibels", "sum_squares", "squared_error"),
 }
-_UNLISTED = {
-    "finite_amax": Definition(("amax",), lambda t: Partial("max", (t.as_float(t.key("amax")),)))
-}
+_UNLISTED = {"finite_amax": _largest_magnitude("amax")}
 # Needs a matmul's three operands at once, so only `Watch` offers it, on the gradient.
 HARM = "harm"
 
@@ -172,16 +242,13 @@ class Request:
         return (OF_VALUES | OF_QUANTIZATION | _UNLISTED)[self.base]
 
 
-_QUANTIZED = re.compile(
-    rf"(?:({'|'.join(RECIPE_NAMES)})_)?({'|'.join([*OF_QUANTIZATION, HARM])})(_columnwise)?"
-)
 _BLOCKWISE = re.compile(rf"{BLOCKWISE}_block_size_(\d+)_dims_(\d+)(_max_over_orientations)?")
 
 
-def parse(stat: Any, tensor: str = "activation") -> Request:
+def parse(stat: object, tensor: str = "activation") -> Request:
     """Reads a logged name, or Transformer Engine's `{max_blockwise_dynamic_range: {...}}`."""
     if stat == BLOCKWISE or (isinstance(stat, Mapping) and list(stat) == [BLOCKWISE]):
-        options = {} if isinstance(stat, str) else stat[BLOCKWISE] or {}
+        options = (stat[BLOCKWISE] if isinstance(stat, Mapping) else None) or {}
         if not isinstance(options, Mapping):
             raise ValueError(f"{BLOCKWISE} takes a mapping such as {{block_size: 32, dims: 1}}.")
         both = tensor in ("activation", "weight")
@@ -190,9 +257,10 @@ def parse(stat: Any, tensor: str = "activation") -> Request:
             check_name(f"{BLOCKWISE} key", key, defaults)
         return _blockwise_request(**(defaults | dict(options)))
     if isinstance(stat, str):
+        recipes, bases = "|".join(RECIPE_NAMES), "|".join([*OF_QUANTIZATION, HARM])
         if stat in OF_VALUES:
             return Request(stat, stat)
-        if match := _QUANTIZED.fullmatch(stat):
+        if match := re.fullmatch(rf"(?:({recipes})_)?({bases})(_columnwise)?", stat):
             return Request(stat, match[2], match[1], bool(match[3]))
         if match := _BLOCKWISE.fullmatch(stat):
             return _blockwise_request(int(match[1]), int(match[2]), bool(match[3]))
@@ -210,7 +278,8 @@ def _blockwise_request(block_size: int, dims: int, max_over_orientations: bool) 
         )
     suffix = "_max_over_orientations" if max_over_orientations else ""
     block = (block_size if dims == 2 else 1, block_size)
-    blocks: Any = tuple(dict.fromkeys([block, block[::-1]] if max_over_orientations else [block]))
+    turned = (block[1], block[0]) if max_over_orientations else block
+    blocks = tuple(dict.fromkeys([block, turned]))
     return Request(
         f"{BLOCKWISE}_block_size_{block_size}_dims_{dims}{suffix}", BLOCKWISE, blocks=blocks
     )

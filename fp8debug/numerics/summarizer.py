@@ -7,9 +7,10 @@ mergeable partials, on the device in float32 or on the host in float64.
 import collections
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
 from functools import cached_property
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +18,23 @@ import numpy as np
 from jax import lax
 
 from fp8debug.numerics import distribution, hadamard, recipes, rounding, shards
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.recipes import AnyRecipe, Method, Recipe, Scheme
-from fp8debug.numerics.statistics import Request
+from fp8debug.numerics.statistics import Definition, Places, Request, TermName, Totals
 from fp8debug.numerics.view import View
 from pallas_kernels import operations
 from pallas_kernels.basis import UNCHANGED
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.scaling import Quantizer
-from pallas_kernels.summary import CENTRE, EXPONENT, WORD, Summarize, over_mesh
+from pallas_kernels.summary import Summarize, over_mesh
 from pallas_kernels.terms import Elementwise, Term
 from pallas_kernels.tile import Shape, Stack, covering, round_up
 
 # A request, and the quantization that it is about. PROGRAM is one that the user's program makes.
 PROGRAM = "program"
 Item = tuple[Request, Method | str | None]
+Pass = Summarize | distribution.Histogram | distribution.Channels
 
 
 class Outcome(NamedTuple):
@@ -46,18 +48,20 @@ class Outcome(NamedTuple):
 class Source(NamedTuple):
     """The array that a pass reads: the tensor, its rotation, or something made from an outcome."""
 
-    kind: str = "tensor"
+    kind: TermName = "tensor"
     of: Method | str | None = None
 
 
+_OF_TENSOR = ("sum_squares", "top")  # Such terms of a quantization are about its input alone.
 # Where a term about someone else's quantization comes from.
-_DERIVED: dict[str | Elementwise, tuple[str, str]] = {
+_DERIVED: dict[TermName, tuple[str, str]] = {
     "underflows": ("lost", "nonzero"),
     "overflows": ("clipped", "nonzero"),
     "squared_error": ("error", "sum_squares"),
     "scale_min": ("scale_inv", "min"),
     "scale_max": ("scale_inv", "top"),
 }
+_OF_OUTCOME = {*_DERIVED, *_OF_TENSOR}
 
 
 def method_for(
@@ -71,22 +75,21 @@ def method_for(
         raise ValueError(
             f"{request.name}: {about.name} is the same in both orientations. Drop _columnwise."
         )
-    if isinstance(about, Scheme) and not (
-        set(request.definition.terms) <= {*_DERIVED, "sum_squares"} - {"overflows"}
-    ):
+    named = {term for term in request.definition.terms if isinstance(term, str)}
+    if isinstance(about, Scheme) and not named <= _OF_OUTCOME - {"overflows"}:
         raise ValueError(
             f"{request.name} needs the element format, which the scheme {about.name} does not "
             "state. A scheme has underflows%, mse, sqnr_db, scale_inv_min and scale_inv_max."
         )
     method = recipes.method(about, tensor, request.columnwise, stochastic and not request.prefix)
-    if isinstance(method.quantizer, Scheme) and request.base in ("subnormals%", "dead_blocks%"):
+    if not method.kernel and not named <= _OF_OUTCOME:
         raise ValueError(f"{about.name} has no {request.base} of the {tensor}. Use underflows%.")
     return method
 
 
 def can_audit(request: Request) -> bool:
     """Whether the request can be answered for a quantization that the program makes itself."""
-    return set(request.definition.terms) <= {*_DERIVED, "sum_squares"} and not request.columnwise
+    return set(request.definition.terms) <= _OF_OUTCOME and not request.columnwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,34 +100,37 @@ class Summarizer:
     impl: Implementation = "auto"
     is_backward: bool = False  # its amax crosses devices with those of the backward pass
 
-    def _places(self, item: Item, name: str | Elementwise) -> list[tuple[Source, Term]]:
-        """The passes that hold one of an item's terms."""
-        request, method = item
+    def _places(
+        self, request: Request, method: Method | str | None, name: TermName
+    ) -> list[tuple[Source, Term]]:
+        """The passes that hold one of a request's terms."""
         turn = self.view.is_stored_transposed  # Turning the blocks is free; the tensor, not.
         if isinstance(name, str) and name in distribution.ARRAYS:
             return [(Source(name), Term(name))]
         if name == "block_range":
             # Beyond the sizes that the kernels know, a block need not outgrow the tensor.
-            fit = lambda b: tuple(
-                s if s <= 128 else min(s, n) for s, n in zip(b, self.shape[1:], strict=True)
-            )
-            blocks: list[Any] = [fit(block)[:: -1 if turn else 1] for block in request.blocks]
-            return [(Source(), Term(name, block)) for block in blocks]
+            fit = lambda side, axis: side if side <= 128 else min(side, self.shape[axis])
+            blocks = [(fit(rows, 1), fit(columns, 2)) for rows, columns in request.blocks]
+            return [(Source(), Term(name, (c, r) if turn else (r, c))) for r, c in blocks]
         if method is None:
             return [(Source(), Term(name))]
-        if isinstance(method, str) or isinstance(method.quantizer, Scheme):
+        if isinstance(method, str) or not method.kernel:
+            if isinstance(name, Elementwise):
+                return [
+                    (Source(name, method), Term("nonzero" if name.how == "count" else name.how))
+                ]
             kind, term = _DERIVED.get(name, ("tensor", name))
             return [(Source(kind, method if name in _DERIVED else None), Term(term))]
         source = Source("rotated", method) if method.rotated else Source()
         quantizer = (method.T if turn else method).oriented
-        return [(source, Term(name, None if name == "sum_squares" else quantizer))]
+        return [(source, Term(name, None if name in _OF_TENSOR else quantizer))]
 
     @cached_property
-    def passes(self) -> dict[Source, Any]:
+    def passes(self) -> dict[Source, Pass]:
         terms = collections.defaultdict(list)
-        for item in self.items if 0 not in self.shape else ():
-            for name in item[0].definition.terms:
-                for source, term in self._places(item, name):
+        for request, method in self.items if 0 not in self.shape else ():
+            for name in request.definition.terms:
+                for source, term in self._places(request, method, name):
                     terms[source].append(term)
         return {
             source: distribution.ARRAYS[source.kind](self.view, self.shape)
@@ -132,6 +138,13 @@ class Summarizer:
             else Summarize.of(found)
             for source, found in terms.items()
         }
+
+    @cached_property
+    def _parts(self) -> list[tuple[Pass, slice]]:
+        """Each pass, and where its part of a summary lies."""
+        ends = itertools.accumulate(body.pooled_size for body in self.passes.values())
+        pairs = zip(self.passes.values(), ends, strict=True)
+        return [(body, slice(end - body.pooled_size, end)) for body, end in pairs]
 
     @property
     def size(self) -> int:
@@ -142,28 +155,29 @@ class Summarizer:
     def measure(self, x: jax.Array, settings: jax.Array, own: Outcome | None = None) -> jax.Array:
         """`own` is what the program's own cast did to `x`, where an item is about that."""
         x, own = lax.stop_gradient((x, own))
-        outcome = functools.cache(lambda method: self._by_scheme(x, method))
+        outcome = functools.cache(lambda method: self._outcome(x, method))
         parts = [jnp.zeros(0, jnp.int32)]
         for source, body in self.passes.items():
-            if source.kind in distribution.ARRAYS:
+            if not isinstance(body, Summarize):
                 parts.append(body.measure(x))
             elif source.kind in ("tensor", "rotated"):
+                assert not isinstance(source.of, str)
                 parts.append(self._summarize(x, settings, self.view, body, source.of))
             else:
-                seen = (x, self.view, own) if source.of == PROGRAM else outcome(source.of)
+                seen = (x, self.view, own) if own and source.of == PROGRAM else outcome(source.of)
                 array, view = _derive(source.kind, *seen)
                 parts.append(self._summarize(array, settings, view, body, None))
         return jnp.concatenate(parts)
 
-    def _by_scheme(self, x: jax.Array, method: Method) -> tuple[jax.Array, View, Outcome]:
+    def _outcome(self, x: jax.Array, method: Method) -> tuple[jax.Array, View, Outcome]:
         whole = shards.gather(self.view.matrices(shards.replicated(x)), self.view)
-        data, scale_inv = rounding.by_scheme(whole, method)
-        clipped = jnp.zeros(whole.shape, bool)  # Only a `GridScheme` is asked.
-        outcome = Outcome(rounding.from_scheme(data, scale_inv, method), scale_inv, clipped)
+        codes = rounding.to_codes(whole, method)
+        clipped = jnp.zeros(whole.shape, bool)  # A grid clips nothing, and a scheme is not asked.
+        outcome = Outcome(rounding.from_codes(codes, method), codes.scale_inv, clipped)
         return whole, View.of(3, batch=[0]), outcome
 
     def _summarize(
-        self, x: jax.Array, settings: jax.Array, view: View, body: Summarize, rotated: Any
+        self, x: jax.Array, settings: jax.Array, view: View, body: Summarize, rotated: Method | None
     ) -> jax.Array:
         if view.is_stored_transposed:
             view, rotated = view.T, rotated and rotated.T
@@ -181,100 +195,53 @@ class Summarizer:
 
     def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
         """The summary of two tensors of this shape, on the device."""
-        both, parts, start = jnp.stack([a, b]), [a[:0]], 0
-        for body in self.passes.values():
-            parts.append(body.merge(both[:, start : start + body.pooled_size]))
-            start += body.pooled_size
-        return jnp.concatenate(parts)
+        both = jnp.stack([a, b])
+        return jnp.concatenate([a[:0], *(body.merge(both[:, part]) for body, part in self._parts)])
 
-    def read(self, summary: Any, xp: Any = np, runs: int = 1) -> dict[str, Partial]:
+    def read(self, summary: Array, xp: ModuleType = np, runs: int = 1) -> dict[str, Partial]:
         """`runs` is how many tensors were merged into the summary."""
         if 0 in self.shape:
             return {request.name: Partial("empty") for request, _ in self.items}
-        fields, start = {}, 0
-        for source, body in self.passes.items():
-            fields[source] = body.read(summary[start : start + body.pooled_size], xp)
-            start += body.pooled_size
+        found, partials = [body.read(summary[part], xp) for body, part in self._parts], {}
+        number = np.float64 if xp is np else jnp.float32
         with np.errstate(all="ignore"):
-            return {
-                request.name: request.definition.partial(
-                    Totals(xp, fields, places, runs * elements, runs * blocks)
-                )
-                for (request, _), places, (elements, blocks) in self._readings
-            }
+            for name, definition, places, extent in self._readings:
+                totals = Totals(xp, found, places, *(number(1.0 * runs * n) for n in extent))
+                partials[name] = Partial(definition.kind, tuple(definition.values(totals)))
+        return partials
 
     @cached_property
-    def _readings(self) -> list[tuple[Item, dict[Any, Any], tuple[int, int]]]:
-        places = lambda item: {name: self._places(item, name) for name in item[0].definition.terms}
-        return [(item, places(item), self._extent(item[1])) for item in self.items]
+    def _readings(self) -> list[tuple[str, Definition, Places, tuple[int, int]]]:
+        """All that reading needs of each item, found once: it is done at every logged step."""
+        readings, sources = [], list(self.passes)
+        for request, method in self.items:
+            places = {
+                name: [(sources.index(s), term) for s, term in self._places(request, method, name)]
+                for name in request.definition.terms
+            }
+            readings.append((request.name, request.definition, places, self._extent(method)))
+        return readings
 
     def _extent(self, method: Method | str | None) -> tuple[int, int]:
         """How many elements and blocks a quantization sees. Rotation fills its padding."""
         batch, rows, columns = self.shape
-        if not isinstance(method, Method) or not isinstance(method.quantizer, Quantizer):
+        if not isinstance(method, Method) or not method.kernel:
             return batch * rows * columns, 1
         rows = round_up(rows, hadamard.GROUP) if method.rotated else rows
         return batch * rows * columns, method.oriented.blocks_in((batch, rows, columns))
 
 
-def _derive(kind: str, x: jax.Array, view: View, outcome: Any) -> tuple[jax.Array, View]:
+def _derive(kind: TermName, x: jax.Array, view: View, outcome: Outcome) -> tuple[jax.Array, View]:
     if kind == "scale_inv":
         scales = jnp.abs(outcome.scale_inv.astype(jnp.float32))
         return scales, dataclasses.replace(View.of(scales.ndim), row_mesh=sum(view.meshes, ()))
     if kind == "clipped":
+        assert outcome.clipped is not None
         return outcome.clipped.astype(jnp.bfloat16), view
     x, restored = x.astype(jnp.float32), outcome.restored.astype(jnp.float32)
+    if isinstance(kind, Elementwise):
+        return kind.function(x, restored).astype(jnp.float32), view
     if kind == "lost":
         return ((x != 0) & (restored == 0)).astype(jnp.bfloat16), view
     # Magnitudes, and then the sign, so that the subtraction cannot fuse with the scaling.
     return jnp.abs(restored) - jnp.where(restored < 0, -x, x), view
-
-
-@dataclasses.dataclass(frozen=True)
-class Totals:
-    """The terms of one statistic, in NumPy's float64 or JAX's float32."""
-
-    xp: Any
-    fields: Mapping[Source, Mapping[Any, Any]]
-    places: Mapping[str, Sequence[tuple[Source, Term]]]
-    elements: int
-    block_count: int
-
-    def number(self, value: Any) -> Any:
-        return np.float64(value) if self.xp is np else jnp.asarray(value, jnp.float32)
-
-    @property
-    def size(self) -> Any:
-        return self.number(1.0 * self.elements)
-
-    @property
-    def blocks(self) -> Any:
-        return self.number(1.0 * self.block_count)
-
-    def as_float(self, key: Any) -> Any:
-        return self.number(self.xp.asarray(key, np.int32).view(np.float32))
-
-    def _get(self, name: str, field: Any = None) -> Any:
-        source, term = self.places[name][0]
-        return self.fields[source][field or term]
-
-    def key(self, name: str) -> Any:
-        """An extreme. Where it was taken in both orientations, the larger."""
-        keys = (self.fields[source][term] for source, term in self.places[name])
-        return functools.reduce(self.xp.maximum, keys)
-
-    def count(self, name: str) -> Any:
-        high, low = self._get(name)
-        return self.number(high) * WORD + self.number(low)
-
-    def sum(self, name: str) -> Any:
-        return self.number(self._get(name))
-
-    def unit(self, name: str) -> Any:
-        return self.as_float(self._get(name, EXPONENT) << 23)
-
-    def centre(self, name: str) -> Any:
-        return self.number(self._get(name, CENTRE))
-
-    def array(self, name: str) -> Any:
-        return self.count(name) if name == "histogram" else self.number(self._get(name))

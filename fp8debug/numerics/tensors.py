@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import backend
+from jax.typing import ArrayLike
 
 from fp8debug.messages import check_name
-from fp8debug.numerics import arguments, chunks, recipes, rounding, statistics, storage
+from fp8debug.numerics import arguments, chunks, hadamard, recipes, rounding, statistics
 from fp8debug.numerics.partials import KINDS
-from fp8debug.numerics.quantized import QuantizedArray, quantized
+from fp8debug.numerics.quantized import QuantizedArray, TensorLike, quantized
 from fp8debug.numerics.recipes import AnyRecipe, Method
 from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.summarizer import Summarizer, method_for
@@ -23,13 +23,14 @@ from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
 
 DEFAULT_RECIPE = "fp8_current_scaling"
+Asked = str | Statistic | Mapping[str, Mapping[str, int] | None]
 
 
 def quantize(
-    x: Any,
+    x: TensorLike,
     recipe: str | AnyRecipe,
     orientation: str = "rowwise",
-    scale: Any = None,
+    scale: ArrayLike | None = None,
     key: jax.Array | None = None,
     *,
     tensor: str = "activation",
@@ -72,10 +73,10 @@ def quantize(
 
 
 def fake_quantize(
-    x: Any,
+    x: TensorLike,
     recipe: str | AnyRecipe,
     orientation: str = "rowwise",
-    scale: Any = None,
+    scale: ArrayLike | None = None,
     key: jax.Array | None = None,
     *,
     tensor: str = "activation",
@@ -110,19 +111,24 @@ def fake_quantize(
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _fake_quantize(x: jax.Array, scale: Any, key: Any, method: Method, impl: Any) -> jax.Array:
+def _fake_quantize(
+    x: jax.Array,
+    scale: ArrayLike | None,
+    key: jax.Array | None,
+    method: Method,
+    impl: Implementation,
+) -> jax.Array:
     view = View.of(x.ndim)
-    if method.rotated:
-        storage.check_rotatable(view.shape(x.shape)[1])
+    hadamard.check_groups(method, view.shape(x.shape))
     settings = rounding.settings(scale, None if key is None else rounding.seed_of(key))
     return rounding.straight_through(x, rounding.round_trip(x, settings, method, view, impl))
 
 
 def stats(
-    x: Any,
-    stats: Sequence[Any] | str,
+    x: TensorLike,
+    stats: Asked | Sequence[Asked],
     recipe: str | AnyRecipe | None = None,
-    scale: Any = None,
+    scale: ArrayLike | None = None,
     *,
     tensor: str = "activation",
     implementation: Implementation = "auto",
@@ -160,24 +166,26 @@ def stats(
         arguments.check_scale(scale, own)
     view = View.of(x.ndim)
     items = tuple((r, method_for(r, tensor, own, recipe is not None)) for r in requests)
-    if any(method and method.rotated for _, method in items):
-        storage.check_rotatable(view.shape(x.shape)[1])
-    summarizer = _survey(items, view, view.shape(x.shape), implementation)
+    for _, method in items:
+        hadamard.check_groups(method, view.shape(x.shape))
+    summarizer = _summarizer(items, view, view.shape(x.shape), implementation)
     found = (_finished_on_host if chunks.suits(x, summarizer) else _finished)(x, scale, summarizer)
     return {s.name: _own(s, x) if isinstance(s, Statistic) else found[s.name] for s in parsed}
 
 
-_survey = functools.lru_cache(256)(Summarizer)  # It plans its passes once.
+_summarizer = functools.lru_cache(256)(Summarizer)  # It plans its passes once.
 
 
-def _finished_on_host(x: jax.Array, scale: Any, summarizer: Summarizer) -> dict[str, jax.Array]:
+def _finished_on_host(
+    x: jax.Array, scale: ArrayLike | None, summarizer: Summarizer
+) -> dict[str, jax.Array]:
     partials = summarizer.read(chunks.measure(x, scale, summarizer))
     with np.errstate(over="ignore"):
         found = {name: np.float32(partial.value()) for name, partial in partials.items()}
     return jax.device_put(found, x.sharding if x.committed else None)
 
 
-def _check_answerable(request: statistics.Request, x: Any, tensor: str) -> None:
+def _check_answerable(request: statistics.Request, x: TensorLike, tensor: str) -> None:
     if request.base == statistics.HARM:
         raise ValueError(
             f"{request.name} needs a whole matmul. Use it in Watch, or fd.sensitivity."
@@ -198,13 +206,15 @@ def _own(statistic: Statistic, x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 @usual_promotion()
-def _finished(x: jax.Array, scale: Any, summarizer: Summarizer) -> dict[str, jax.Array]:
+def _finished(
+    x: jax.Array, scale: ArrayLike | None, summarizer: Summarizer
+) -> dict[str, jax.Array]:
     partials = summarizer.read(summarizer.measure(x, rounding.settings(scale)), jnp)
     return {name: KINDS[kind].finish(jnp, *values) for name, (kind, values) in partials.items()}
 
 
 def implementation_for(
-    recipe: str | AnyRecipe, tensor: str = "activation", *, device: Any = None
+    recipe: str | AnyRecipe, tensor: str = "activation", *, device: object = None
 ) -> str:
     """Which shell `implementation="auto"` picks for a recipe.
 
@@ -221,8 +231,7 @@ def implementation_for(
         >>> fd.implementation_for("mxfp8", device=jax.devices("cpu")[0])
         'xla'
     """
-    quantizer = recipes.method(recipes.as_recipe(recipe), tensor).quantizer
-    if isinstance(quantizer, recipes.Scheme):
+    if not (quantizer := recipes.method(recipes.as_recipe(recipe), tensor).kernel):
         return "xla"
     target = dispatch.CompileTarget.of(device or backend.get_default_device())
     return dispatch.resolve(RoundTripBody(quantizer, jnp.float32), "auto", target)

@@ -14,9 +14,8 @@ from jax import lax
 from fp8debug.config.rules import keywords_of
 from fp8debug.names import LayerId
 from fp8debug.numerics import recipes, shards
-from fp8debug.numerics.host_copy import HostCopy
 from fp8debug.numerics.partials import Partial
-from fp8debug.numerics.quantized import QuantizedArray, quantized
+from fp8debug.numerics.quantized import QuantizedArray, for_host, quantized
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.numerics.summarizer import Outcome
 from fp8debug.watch.probes import Measurement, Probe, only_grouped_rows
@@ -161,7 +160,7 @@ class HostHook(_Hook):
         self, whole: jax.Array, settings: jax.Array, step: jax.Array
     ) -> Mapping[str, object]:
         arrays = self.arrays(whole, settings).items()
-        return {k: HostCopy.of(v) if isinstance(v, QuantizedArray) else v for k, v in arrays}
+        return {k: for_host(v) if isinstance(v, QuantizedArray) else v for k, v in arrays}
 
     def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
         raise ValueError(

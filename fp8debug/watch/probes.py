@@ -13,7 +13,7 @@ from jax import lax
 from fp8debug.config.schedule import Schedule
 from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
-from fp8debug.numerics.recipes import Method
+from fp8debug.numerics.recipes import MAX_BLOCK_SIDE, Method
 from fp8debug.numerics.statistics import Request
 from fp8debug.numerics.summarizer import PROGRAM, Outcome, Summarizer
 from fp8debug.numerics.view import View
@@ -187,8 +187,8 @@ class ExpertStatistics(Statistics):
 def fill_for(request: Request, method: Method | str | None) -> experts.Fill:
     """What a buffer's spare rows must hold, to leave this statistic as it is."""
     if request.base in ("scale_inv_min", "scale_inv_max"):
-        block = getattr(method.oriented, "block", None) if isinstance(method, Method) else None
-        return (block or (1, 1))[0]
+        block = method.block if isinstance(method, Method) else None
+        return 1 if not block or block[0] > MAX_BLOCK_SIDE else block[0]  # That is a whole column.
     return {"min": 1, "max": 1, "std": "mean", "kurtosis": "mean"}.get(request.base, "zeros")  # pyright: ignore
 
 

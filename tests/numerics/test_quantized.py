@@ -86,7 +86,7 @@ def test_update_keeps_the_delayed_scale_unless_given_another():
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (0, 32), (3, 0), (5,), (2, 0, 4)])
-@pytest.mark.parametrize("recipe", ["fp8_current_scaling", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["fp8_current_scaling", "nvfp4", "fp8_per_channel"])
 def test_degenerate_shapes(shape, recipe):
     x = jnp.full(shape, 3.0, jnp.bfloat16)
     q = fd.quantize(x, recipe)
@@ -162,3 +162,52 @@ def test_each_member_of_a_stack_is_updated_with_its_own_scale():
     xs = np.stack([X, 1e-9 * X])
     stacked = jax.vmap(lambda x: fd.quantize(x, "fp8_current_scaling"))(xs)
     assert_array_equal(stacked.update(xs[::-1]), [current(x) for x in xs[::-1]])
+
+
+@pytest.mark.parametrize(("name", "bits"), [("int8_per_channel", 8), ("int4_groups", 4)])
+def test_an_asymmetric_recipe_has_zero_points(name, bits):
+    x = np.concatenate([X + 2, abs(X[:1]), -abs(X[:1]), 0 * X[:1]])
+    low, high = x.min(1, keepdims=True, initial=0), x.max(1, keepdims=True, initial=0)
+    step = (high.astype(float) - low) / (2**bits - 1)
+    recipe = fd.recipe(name, asymmetric=True)
+    q = fd.quantize(x, recipe)
+    assert_allclose(q.scale_inv, step, rtol=1e-6)
+    assert (q.data.min(), q.data.max()) == (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    assert_array_equal(q, (np.float32(q.data) - q.zero_point) * q.scale_inv)
+    assert (abs(q - x) <= 0.5001 * step).all()
+    for same in (fd.fake_quantize(x, recipe), fd.quantize(x.T, recipe, "columnwise").T, q.T.T):
+        assert_allclose(same, q, rtol=1e-6)
+    errors = [fd.stats(x, "mse", r)["mse"] for r in (recipe, name)]
+    assert (
+        errors[0] == pytest.approx(np.mean((q - x) ** 2).item(), rel=1e-4) and errors[0] < errors[1]
+    )
+    assert fd.quantize(x, name).zero_point is None
+
+
+@pytest.mark.parametrize("orientation", ["rowwise", "columnwise"])
+def test_integer_arrays_are_stacked_and_sliced_too(orientation):
+    recipe, xs = fd.recipe("int4_groups", block=(1, 16), asymmetric=True), np.stack([X, 9 - X])
+    quantize = lambda x: fd.quantize(x, recipe, orientation)
+    want = [np.asarray(quantize(x)) for x in xs]
+    assert_allclose(jax.vmap(quantize)(xs), want, rtol=1e-6)
+    assert_allclose(jax.lax.map(lambda q: q.dequantize(), quantize(xs)), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    ["nvfp4", fd.recipe("mxfp8", format="e2m3"), fd.recipe("int4_groups", asymmetric=True)],
+    ids=str,
+)
+def test_a_hook_on_the_host_gets_the_same_array_in_numpy(recipe):
+    seen = []
+    hook = lambda rowwise_quantized_tensor: seen.append(rowwise_quantized_tensor)
+    config = fd.Config(fd.Inspect(hook, tensors="activation", on_host=True), recipe=recipe)
+    fd.collect(lambda w, x: x @ w, config)(normal(1, 44, 8), X)[1].records()
+    (got,), want = seen, fd.quantize(X, recipe)
+    assert isinstance(got, fd.QuantizedArray) and got.recipe == want.recipe
+    for read in (lambda q: q.data, lambda q: q.scale_inv, lambda q: q - X, lambda q: q.T):
+        assert type(read(got)) is np.ndarray
+        assert_allclose(np.float32(read(got)), np.float32(read(want)), atol=1e-6)
+    assert_array_equal(got.zero_point, want.zero_point)
+    with pytest.raises(ValueError, match="on the host"):
+        got.update(X)

@@ -16,7 +16,7 @@ from fp8debug.numerics.summarizer import Summarizer, method_for
 from fp8debug.numerics.view import View
 from pallas_kernels import xla_shell
 from pallas_kernels.summary import Summarize
-from pallas_kernels.terms import Term
+from pallas_kernels.terms import Elementwise, Term
 
 THREE = ("fp8_current_scaling", "mxfp8", "nvfp4")
 each = lambda stat: [f"{recipe}_{stat}" for recipe in THREE]
@@ -216,3 +216,30 @@ def test_chunks_of_a_host_array_add_up_to_it(shape):
     want["mse"] = np.mean((reference.current(rows) - rows) ** 2)
     want["mxfp8_mse"] = np.mean((reference.mxfp8(rows) - rows) ** 2)
     assert fd.stats(x, list(want)) == pytest.approx(want, rel=1e-4)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "int8_per_channel"])
+def test_a_new_statistic_is_one_entry(monkeypatch, recipe):
+    """Those of the module's docstring, as they are written there."""
+    entries = [line for line in statistics.__doc__.splitlines() if line.startswith('    "')]
+    for name, definition in eval("{" + "".join(entries) + "}", vars(statistics)).items():
+        table = statistics.OF_QUANTIZATION if "error" in name else statistics.OF_VALUES
+        monkeypatch.setitem(table, name, definition)
+    x = normal(0, 7, 50) * np.float32(1e12)
+    want = {
+        "negative%": 100 * np.mean(x < 0),
+        "mean_abs_cubed": np.mean(abs(x.astype(float)) ** 3),
+        "mean_abs_error": np.mean(abs(np.asarray(fd.fake_quantize(x, recipe)) - x)),
+    }
+    assert fd.stats(x, list(want), recipe) == pytest.approx(want, rel=1e-4)
+    config = fd.Config(fd.Watch(list(want), tensors="activation"), recipe=recipe)
+    watched = fd.collect(lambda w, x: x @ w, config)
+    parts = [watched(normal(1, 50, 4), part, step=0)[1].records()[0] for part in (x[:3], x[3:])]
+    assert fd.merge(parts)[0].stats == pytest.approx(want, rel=1e-4)
+
+
+def test_no_term_sees_padding():
+    for arity, table in enumerate([statistics.OF_VALUES, statistics.OF_QUANTIZATION], 1):
+        terms = (term for definition in table.values() for term in definition.terms)
+        for term in (term for term in terms if isinstance(term, Elementwise)):
+            assert not term.function(*[jnp.float32(0)] * arity), "Zeros must give 0 or False."

@@ -70,3 +70,11 @@ def test_no_block_or_scale_spans_two_experts(product, recipe, reference):
         wgrad, dgrad = reference(x.T) @ reference(g.T).T, reference(g) @ reference(W[expert]).T
         for got, want in ((grads["experts"][expert], wgrad), (dx[RUNS[expert]], dgrad)):
             np.testing.assert_allclose(got, want, atol=1e-5 * abs(want).max())
+
+
+def test_the_extreme_scales_of_an_integer_recipe():
+    watch = fd.Watch(["scale_inv_min", "scale_inv_min_columnwise"], tensors="activation")
+    watched = fd.collect(loss_with(lax.ragged_dot), fd.Config(watch, recipe="int8_per_channel"))
+    (record,) = watched({"experts": W}, X, SIZES)[1].records()
+    want = [abs(X[RUNS[0]]).max(axis).min() / 127 for axis in (1, 0)]
+    assert list(record.stats.values()) == pytest.approx(want, 1e-5)

@@ -83,6 +83,8 @@ def _settings(recipe: AnyRecipe) -> dict[str, Any]:
     types, only_tile = _TYPES.get(recipe.name, ({}, None))
     if not isinstance(recipe, Recipe) or not set(recipe.formats) <= {*types, UNROUNDED}:
         raise ValueError(f"qwix has no counterpart of {recipe!r}. Plan with another recipe.")
+    if recipe.asymmetric:
+        raise ValueError(f"The export to qwix has no zero points. Plan without them: {recipe!r}.")
     tiles = {block and block[1] for block in recipe.blocks}
     if len(tiles) > 1 or (only_tile and tiles != {only_tile}):
         raise ValueError(f"qwix cannot make the blocks of {recipe!r}. Use the default blocks.")

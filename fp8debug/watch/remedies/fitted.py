@@ -56,6 +56,7 @@ class FittedRecipe:
             stages.append(stage)
         names = [stage.name for stage in stages]
         grid = None if fitting.weight is None else recipes.grid(recipe, "weight")
+        grid = None if grid and grid.asymmetric else grid  # The roundings fit no zero points.
         searches = bool(grid and grid.block and ScaleSearch.name in wanted)
         if searches or (grid and Gptq.name in wanted):
             scales, fitting = ScaleSearch.fit(fitting, TARGETS if searches else TARGETS[:1])
