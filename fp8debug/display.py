@@ -2,9 +2,12 @@
 
 import contextlib
 import html
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar, overload
 
 from fp8debug.messages import printable
+
+T = TypeVar("T")
 
 
 class Table:
@@ -73,6 +76,22 @@ class Displayed:
     def _repr_html_(self) -> str:
         line = lambda text: html_line(text, "white-space:pre-wrap;min-height:.7em")
         return html_block(p.html() if isinstance(p, Table) else line(p) for p in self._parts())
+
+
+class Listing(Sequence[T]):
+    """A result that reads as the sequence of what it `found`."""
+
+    found: tuple[T, ...]
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[T]: ...
+    def __getitem__(self, index: int | slice) -> T | Sequence[T]:
+        return self.found[index]
+
+    def __len__(self) -> int:
+        return len(self.found)
 
 
 @contextlib.contextmanager

@@ -3,10 +3,8 @@
 import dataclasses
 import os
 import textwrap
-from collections.abc import Sequence
-from typing import overload
 
-from fp8debug.display import html_block, html_line
+from fp8debug.display import Listing, html_block, html_line
 from fp8debug.files import stored
 from fp8debug.messages import printable
 
@@ -123,7 +121,7 @@ def _wrapped(text: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Findings(Sequence[Finding]):
+class Findings(Listing[Finding]):
     """What `diagnose` and `write_report` return: a sequence of findings, worst first.
 
     It is false when it is empty. Print it to read it.
@@ -135,16 +133,6 @@ class Findings(Sequence[Finding]):
 
     found: tuple[Finding, ...]
     notes: tuple[str, ...]
-
-    @overload
-    def __getitem__(self, index: int) -> Finding: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Finding]: ...
-    def __getitem__(self, index: int | slice) -> Finding | Sequence[Finding]:
-        return self.found[index]
-
-    def __len__(self) -> int:
-        return len(self.found)
 
     def __repr__(self) -> str:
         listed = [

@@ -17,7 +17,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import fp8debug as fd
-from fp8debug.config.rules import Config, Rule
+from fp8debug.config.rules import Config, ConfigRule
 from fp8debug.debug.accuracy.api import compiled_against_eager
 from fp8debug.display import as_text
 from fp8debug.files import stored
@@ -247,7 +247,7 @@ class Recorder:
         self._records.extend(records)
 
     def instrument(
-        self, fn: Callable[..., T], config: Config | Rule | None = None, **options: Any
+        self, fn: Callable[..., T], config: Config | ConfigRule | None = None, **options: Any
     ) -> Callable[..., T]:
         """Instruments a function, with this recorder as its sink.
 
@@ -305,7 +305,7 @@ def _merged(records: Iterable[Record]) -> list[Record]:
 def _narrowed(
     records: list[Record], layers: str, tensors: str | Sequence[str] | None
 ) -> list[Record]:
-    rule = Rule(layers=layers)
+    rule = ConfigRule(layers=layers)
     bare = lambda name: LayerId.parse(name).path
     chosen = [record for record in records if rule.selects([bare(record.layer), record.layer])]
     if not chosen:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from fp8debug.config.dumps import DumpHook
-from fp8debug.config.rules import Config, Inspect, Quantize, Rule, Watch
+from fp8debug.config.rules import Config, ConfigRule, Inspect, Quantize, Watch
 from fp8debug.config.schedule import LAST_STEP, Schedule
 from fp8debug.config.selectors import Section
 from fp8debug.messages import plural
@@ -24,7 +24,7 @@ def describe(config: Config) -> Iterator[str]:
         yield "Attention's two products count as layers."
 
 
-def describe_layers(rule: Rule) -> str:
+def describe_layers(rule: ConfigRule) -> str:
     if isinstance(rule.layers, Section):
         return f"Section {rule.layers.name!r}, for {rule.layers.layers!r}"
     return "Every layer" if rule.layers is None else f"Layers that match {rule.layers!r}"
@@ -37,7 +37,7 @@ def _recipe(recipe: AnyRecipe | str) -> str:
     return f"{recipe.name} ({options})" if options else recipe.name
 
 
-def _effect(rule: Rule) -> str:
+def _effect(rule: ConfigRule) -> str:
 
     if not isinstance(rule, Watch | Quantize | Inspect):
         return "nothing: no feature is in effect"

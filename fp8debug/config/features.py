@@ -7,7 +7,7 @@ from fp8debug.config import entries
 from fp8debug.config.document import YamlNode
 from fp8debug.config.dumps import DumpHook
 from fp8debug.config.entries import SCHEDULE_KEYS, TENSOR_KEYS, Context
-from fp8debug.config.rules import GEMMS, Inspect, Quantize, Rule, Watch
+from fp8debug.config.rules import GEMMS, ConfigRule, Inspect, Quantize, Watch
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes, statistics
 from fp8debug.numerics.recipes import OPERANDS, TENSORS
@@ -146,7 +146,7 @@ FEATURES: dict[str, Callable[[str, YamlNode, Context], Iterator[Effect]]] = {
 }
 
 
-def read_features(features: Iterable[tuple[str, YamlNode]], context: Context) -> list[Rule]:
+def read_features(features: Iterable[tuple[str, YamlNode]], context: Context) -> list[ConfigRule]:
     """The rules of one section's features, whose names are known to be valid."""
     effects: list[Effect] = []
     for name, node in features:
@@ -175,7 +175,7 @@ def _decided(changes: Iterable[tuple[YamlNode, Quantize]]) -> list[Quantize]:
     return sorted(rules, key=lambda rule: not rule.only_under)
 
 
-def _joined(rules: Iterable[Watch | Inspect | Quantize]) -> list[Rule]:
+def _joined(rules: Iterable[Watch | Inspect | Quantize]) -> list[ConfigRule]:
     """Neighbours that differ only in their tensors become one rule."""
     joined = []
     for rule in rules:

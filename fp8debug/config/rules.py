@@ -34,7 +34,7 @@ class Selector(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rule:
+class ConfigRule:
     layers: str | Selector | None = None
 
     def __post_init__(self) -> None:
@@ -66,7 +66,7 @@ class Rule:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Scheduled(Rule):
+class _Scheduled(ConfigRule):
     tensors: Sequence[str] = OPERANDS
     freq: int = 1
     start_step: int | None = None
@@ -129,7 +129,7 @@ class Watch(_Scheduled):
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(Rule):
+class Quantize(ConfigRule):
     """A rule that emulates a recipe, by rounding the operands of matmuls. The later rule wins.
 
     Args:
@@ -237,7 +237,7 @@ class Config:
         kernels: Declares calls to be matmuls.
     """
 
-    rules: tuple[Rule, ...]
+    rules: tuple[ConfigRule, ...]
     recipe: AnyRecipe | None
     attention: bool
     strict: bool
@@ -245,7 +245,7 @@ class Config:
 
     def __init__(
         self,
-        *rules: "Rule | Config",
+        *rules: "ConfigRule | Config",
         recipe: str | AnyRecipe | None = None,
         attention: bool = False,
         strict: bool = False,
@@ -254,14 +254,14 @@ class Config:
         declared = [kernels] if isinstance(kernels, Kernel) else list(kernels)
         if not all(isinstance(kernel, Kernel) for kernel in declared):
             raise TypeError(f"kernels is a list of fd.Kernel, not {kernels!r}.")
-        flat: list[Rule] = []
+        flat: list[ConfigRule] = []
         inherited = None
         for rule in rules:
             if isinstance(rule, Config):
                 flat += rule.rules
                 inherited, attention = rule.recipe or inherited, attention or rule.attention
                 strict, declared = strict or rule.strict, [*declared, *rule.kernels]
-            elif isinstance(rule, Rule):
+            elif isinstance(rule, ConfigRule):
                 flat.append(rule)
             else:
                 raise TypeError(f"A Config holds Watch, Quantize, Inspect or Config, not {rule!r}.")
@@ -270,7 +270,7 @@ class Config:
         vars(self).update(settings, rules=tuple(flat), kernels=tuple(declared))
 
 
-def as_config(config: Config | Rule | None) -> Config:
+def as_config(config: Config | ConfigRule | None) -> Config:
     """With no config, or no rules in it, the default statistics are watched."""
     config = Config() if config is None else Config(config)
     return config if config.rules else Config(config, Watch())

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from fp8debug.config.document import YamlNode
-from fp8debug.config.rules import Rule
+from fp8debug.config.rules import ConfigRule
 from fp8debug.names import LayerId
 
 KEYS = ("exact_layer_names", "layer_name_regex_pattern", "layer_types", "layer_numbers")
@@ -54,7 +54,7 @@ class Section:
     layers: Layers
     # What the file said, and the rules that came of it, so that it can be written back as it was.
     source: YamlNode = dataclasses.field(compare=False)
-    rules: tuple[Rule, ...] = dataclasses.field(compare=False)
+    rules: tuple[ConfigRule, ...] = dataclasses.field(compare=False)
     # The layers of every section of the file, this one included, by its name and line.
     rivals: Mapping[str, Layers] = dataclasses.field(compare=False)
 
@@ -92,7 +92,7 @@ def read_layers(node: YamlNode) -> Layers:
 
 def read_pattern(node: YamlNode) -> str:
     pattern = node.text("a regular expression, in quotes if it starts with [ or {")
-    node.call(Rule, layers=pattern)  # which checks it
+    node.call(ConfigRule, layers=pattern)  # which checks it
     return pattern
 
 

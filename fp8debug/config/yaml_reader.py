@@ -10,7 +10,7 @@ from fp8debug.config.document import Readers, YamlNode
 from fp8debug.config.entries import SCHEDULE_KEYS, Context
 from fp8debug.config.features import FEATURES, RENAMED, read_features
 from fp8debug.config.kernels import Kernel
-from fp8debug.config.rules import GEMMS, Config, Quantize, Rule, Watch
+from fp8debug.config.rules import GEMMS, Config, ConfigRule, Quantize, Watch
 from fp8debug.config.selectors import Layers, Section, read_layers, read_pattern
 from fp8debug.config.user_features import FeatureHook
 from fp8debug.files import stored
@@ -64,7 +64,7 @@ def load_config(
     if not enabled:
         raise root.error("The file has no enabled section. Give one `enabled: true`.")
     rivals: dict[str, Layers] = {}
-    parts: list[Rule | Config] = []
+    parts: list[ConfigRule | Config] = []
     for name, node in enabled.items():
         if OWN_NAMESPACE in node.mapping(name):
             parts.append(_read_own_section(node, context))
@@ -108,7 +108,9 @@ def _is_built_in(name: str) -> bool:
         return False
 
 
-def _read_section(name: str, node: YamlNode, context: Context) -> tuple[Layers, tuple[Rule, ...]]:
+def _read_section(
+    name: str, node: YamlNode, context: Context
+) -> tuple[Layers, tuple[ConfigRule, ...]]:
     known = [*FEATURES, *context.features]
     features: list[tuple[str, YamlNode]] = []
     for key, item in node.mapping(name).items():
@@ -126,7 +128,7 @@ def _read_section(name: str, node: YamlNode, context: Context) -> tuple[Layers, 
             raise item.error(f"Unknown namespace or feature {key!r}. {nearest(key, valid)}")
     layers = read_layers(node.required(f"The section {name!r}", "layers", "{layer_types: all}"))
     # A Config without rules watches the defaults, so a section with none leaves an idle one.
-    return layers, tuple(read_features(features, context) or [Rule()])
+    return layers, tuple(read_features(features, context) or [ConfigRule()])
 
 
 def _unknown_feature(name: str, known: list[str]) -> str:
@@ -167,7 +169,7 @@ def _read_kernel(node: YamlNode) -> Kernel:
     return node.call(Kernel, **fields)
 
 
-def _read_rule(node: YamlNode, context: Context) -> Rule:
+def _read_rule(node: YamlNode, context: Context) -> ConfigRule:
     kinds = {kind.__name__: kind for kind in RULE_KEYS}
     name = node.required("A rule", "rule", "Quantize").name("rule", kinds)
     kind = kinds[name]

@@ -6,14 +6,14 @@ import itertools
 from fp8debug.config.document import YamlNode
 from fp8debug.config.features import RENAMED
 from fp8debug.config.kernels import Kernel
-from fp8debug.config.rules import Config, Quantize, Rule
+from fp8debug.config.rules import Config, ConfigRule, Quantize
 from fp8debug.config.selectors import Layers, Section
 from fp8debug.config.yaml_reader import OWN_NAMESPACE, RULE_KEYS, SETTINGS, TE_NAMESPACE, VERSION
 from fp8debug.numerics.recipes import Recipe, Scheme
 from fp8debug.numerics.statistics import Statistic
 
 
-def to_yaml(config: Config | Rule) -> str:
+def to_yaml(config: Config | ConfigRule) -> str:
     """The text of a config file. Sections that came from a file keep Transformer Engine's format.
 
     That format has no word for a recipe, or for rules that overlap, so rules made in Python go
@@ -57,12 +57,12 @@ def to_yaml(config: Config | Rule) -> str:
     return yaml_file.write(YamlNode.of(sections))
 
 
-def _parts(rules: tuple[Rule, ...]) -> list[Section | list[Rule]]:
+def _parts(rules: tuple[ConfigRule, ...]) -> list[Section | list[ConfigRule]]:
     """In order: the untouched sections of one file, and the runs of other rules between them.
 
     Sections of two files may select the same layer, which in one file would be an error.
     """
-    parts: list[Section | list[Rule]] = []
+    parts: list[Section | list[ConfigRule]] = []
     written: dict[str, Section] = {}
     for section, group in itertools.groupby(rules, lambda rule: rule.layers):
         group = list(group)
@@ -74,7 +74,7 @@ def _parts(rules: tuple[Rule, ...]) -> list[Section | list[Rule]]:
         ):
             written[section.name] = section
             parts.append(section)
-        elif active := [rule for rule in group if type(rule) is not Rule]:
+        elif active := [rule for rule in group if type(rule) is not ConfigRule]:
             if parts and isinstance(last := parts[-1], list):
                 last += active
             else:
@@ -91,7 +91,7 @@ def _source(section: Section) -> dict[str, YamlNode]:
     return keys | {TE_NAMESPACE: YamlNode({renamed.get(k, k): v for k, v in features.items()})}
 
 
-def _rule(rule: Rule) -> dict[str, object]:
+def _rule(rule: ConfigRule) -> dict[str, object]:
     if isinstance(rule, Quantize) and type(rule) is not Quantize:
         raise ValueError("YAML cannot hold a plan's calibration. Store the plan with plan.save.")
     if type(rule) not in RULE_KEYS:

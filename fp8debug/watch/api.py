@@ -9,7 +9,7 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.compat import Arrays
-from fp8debug.config.rules import Config, Inspect, Rule, Watch, as_config
+from fp8debug.config.rules import Config, ConfigRule, Inspect, Watch, as_config
 from fp8debug.numerics.record import print_records
 from fp8debug.program.call import Function
 from fp8debug.program.derivative import with_gradients
@@ -28,7 +28,7 @@ from fp8debug.watch.treatment import treat
 from fp8debug.watch.wrapping import Wrapping, snapshot
 
 T = TypeVar("T")
-AnyConfig = Config | Rule | None
+AnyConfig = Config | ConfigRule | None
 _check_scaling, _next_scaling = scaling.check, scaling.updated
 
 

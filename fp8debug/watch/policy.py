@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from fp8debug.config.rules import GEMMS, Config, Inspect, Quantize, Rule, Watch
+from fp8debug.config.rules import GEMMS, Config, ConfigRule, Inspect, Quantize, Watch
 from fp8debug.numerics import recipes, statistics
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Recipe
 from fp8debug.numerics.statistics import HARM, Request, Statistic
@@ -16,14 +16,14 @@ from fp8debug.watch.remedies.fitted import Calibrated
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    rules: Sequence[Rule]
+    rules: Sequence[ConfigRule]
     default: AnyRecipe  # what a bare statistic is about where nothing is quantized
     used: dict[tuple[str, str], AnyRecipe | None]  # by (GEMM, operand)
     seed: int = 0
     trained_with: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, rules: Sequence[Rule], config: Config, layer: str) -> "Policy":
+    def of(cls, rules: Sequence[ConfigRule], config: Config, layer: str) -> "Policy":
         policy = cls(rules, config.recipe or recipes.recipe(DEFAULT_RECIPE), {})
         for rule in (rule for rule in rules if isinstance(rule, Quantize)):
             if not policy.admits(rule):
@@ -99,7 +99,7 @@ def quantizes(config: Config) -> bool:
 def needing_gradients(matmuls: Matmuls, config: Config) -> Iterator[Gemm]:
     """The sites that must have a backward pass, even if training leaves them alone."""
 
-    def looks_back(rule: Rule) -> bool:
+    def looks_back(rule: ConfigRule) -> bool:
         if isinstance(rule, Quantize):
             return isinstance(rule.recipe, Recipe) and rule.recipe.is_delayed
         return isinstance(rule, Watch | Inspect) and not set(rule.tensors).isdisjoint(BACKWARD)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.config.rules import GEMMS, Config, Rule
+from fp8debug.config.rules import GEMMS, Config, ConfigRule
 from fp8debug.config.schedule import Schedule
 from fp8debug.messages import nearest
 from fp8debug.numerics import statistics
@@ -117,7 +117,7 @@ def _cured(treatment: Treatment, gemm: Gemm, applies: np.ndarray) -> Treatment:
     return dataclasses.replace(treatment, measuring=measuring, cures=cures)
 
 
-def _refuse_unused(rule: Rule, names: Sequence[str], warn: Warn) -> None:
+def _refuse_unused(rule: ConfigRule, names: Sequence[str], warn: Warn) -> None:
     offer = nearest(rule.layers, names)
     if isinstance(rule.layers, str):
         raise ValueError(f"{type(rule).__name__}(layers={rule.layers!r}) matches no site. {offer}")

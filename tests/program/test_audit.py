@@ -384,3 +384,18 @@ def test_stored_codes_have_a_size_only_once_they_are_scaled():
     with pytest.warns(UserWarning, match="unavailable"):
         _, snapshot = fd.collect(lambda p, x: x @ jnp.float32(p["w"]) * 0.5, watch)(params, X)
     assert snapshot.records()[0].unavailable == ("cur_amax",)
+
+
+def test_the_audit_and_diagnose_see_the_same_cast_by_way_of_a_wider_integer():
+    w, x = normal(0, 16, 8), normal(1, 4, 16)
+
+    def model(w, x):
+        codes = jnp.clip(jnp.round(w * 200), -127, 127).astype(jnp.int32).astype(jnp.int8)
+        return x @ (codes.astype(jnp.float32) / 200)
+
+    error = np.clip(np.round(np.float64(w) * 200), -127, 127) / 200 - w
+    _, snapshot = fd.collect(model, fd.Watch(["mse"], tensors="weight"))(w, x)
+    assert snapshot.records()[0].stats["mse"] == pytest.approx(np.mean(error**2), rel=1e-4)
+    (found,) = fd.diagnose(model, w, x)
+    assert found.kind == "overflow"
+    assert found.size == pytest.approx(np.linalg.norm(error) / np.linalg.norm(w), rel=0.01)

@@ -214,6 +214,12 @@ def shard_axes(eqn: Eqn) -> tuple[str, ...]:
     return tuple(a for a in eqn.params["mesh"].axis_names if a in eqn.params["newly_manual_axes"])
 
 
+def split_axes(eqn: Eqn, spec: jax.P) -> list[tuple[int, str]]:
+    """(an array's axis, a mesh axis) for each split that one of a `shard_map`'s specs makes."""
+    pairs = ((axis, name) for axis, entry in enumerate(spec) for name in jax.tree.leaves(entry))
+    return [(axis, name) for axis, name in pairs if name in shard_axes(eqn)]
+
+
 CONTAINERS: dict[str, Container] = {
     "jit": Container(Control.CALL, _only_body, _rebuild_jit),
     "closed_call": Container(Control.CALL, _only_body, _rebuild_call),

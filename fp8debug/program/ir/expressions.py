@@ -222,9 +222,6 @@ class Expressions(Flow[Expression]):
         number = numbers[0] if is_same else self._number("either", inputs[0].number, *numbers)
         return self._made(facts[0].aval, number)
 
-    def widen(self, entered: Expression, produced: Expression) -> Expression:
-        return entered
-
 
 def _adjusted(eqn: Eqn, inputs: Sequence[Expression]) -> int | None:
     """The root of the one operand that the others only adjust, as a scale or a limit does."""

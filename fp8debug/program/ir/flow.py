@@ -73,13 +73,17 @@ class Flow(Generic[T]):
     def operation(self, scope: Scope, inputs: list[T]) -> list[T]:
         raise NotImplementedError
 
+    def join(self, facts: Sequence[T]) -> T:
+        """What holds for a value that may be any one of these. By default, the first."""
+        return facts[0]
+
     def either(self, facts: Sequence[T], scope: Scope, inputs: list[T]) -> T:
-        """A container's result that is any one of these. `inputs` are the container's."""
-        raise NotImplementedError
+        """The same for a container's result. `inputs` are the container's."""
+        return self.join(facts)
 
     def widen(self, entered: T, produced: T) -> T:
         """What holds for a carry in every iteration. It must stop changing."""
-        raise NotImplementedError
+        return self.join([entered, produced])
 
     def enter(self, fact: T, frame: Frame, position: int, inputs: list[T]) -> T:
         return fact

@@ -114,11 +114,8 @@ class _Tracking(Flow[_Sources]):
     def container(self, scope: Scope, inputs: list[_Sources], outputs: list[_Sources]) -> None:
         self.containers[scope.path] = Node(scope, tuple(x.paths for x in inputs))
 
-    def either(self, facts: Sequence[_Sources], scope: Scope, inputs: list[_Sources]) -> _Sources:
+    def join(self, facts: Sequence[_Sources]) -> _Sources:
         return _Sources(frozenset().union(*(fact.paths for fact in facts)))
-
-    def widen(self, entered: _Sources, produced: _Sources) -> _Sources:
-        return _Sources(entered.paths | produced.paths)
 
     def leave(self, fact: _Sources, frame: Frame, position: int) -> _Sources:
         return fact if frame.control in (Control.CALL, Control.CUSTOM) else _Sources(fact.paths)

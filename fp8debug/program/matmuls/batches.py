@@ -79,8 +79,5 @@ class _Products(Flow[Sources]):
             sources = frozenset([_AFTER_MATMUL])
         return [sources] * len(scope.eqn.outvars)
 
-    def either(self, facts: Sequence[Sources], scope: Scope, inputs: list[Sources]) -> Sources:
+    def join(self, facts: Sequence[Sources]) -> Sources:
         return frozenset().union(*facts)
-
-    def widen(self, entered: Sources, produced: Sources) -> Sources:
-        return entered | produced

@@ -130,7 +130,7 @@ class Finder(Flow[Origin]):
             weight = max(_matrices(inputs), key=lambda w: w.size, default=None)
             flops = _estimated_flops(inputs, operands)
             self.found[scope.path] = Matmul(scope, None, operands, (), 0, reason, weight, flops)
-        return origins.follow(scope, inputs, operands)
+        return origins.follow(scope, inputs, self.expressions.equations[scope.path])
 
     def _matmul(
         self, scope: Scope, form: Form, inputs: list[Origin], operands: Sequence[Expression]
@@ -146,7 +146,7 @@ class Finder(Flow[Origin]):
         if reason in (reasons.WEIGHTS_ONLY, reasons.CONSTANTS) or (
             reason is reasons.NOT_A_GEMM and not scope.is_transposed
         ):
-            return origins.follow(scope, inputs, operands)
+            return origins.follow(scope, inputs, self.expressions.equations[scope.path])
         output = Origin(
             data=Data.ARRAY,
             upstream=frozenset([scope.path]),
@@ -244,11 +244,8 @@ def _estimated_flops(inputs: Sequence[Origin], operands: Sequence[Expression]) -
 
 def _splits(frame: Frame, specs: str, position: int, aval: ShapedArray) -> list[tuple[int, str]]:
     """Each mesh axis that splits an array, after the array's axis, counted from the end."""
-    manual, spec = containers.shard_axes(frame.eqn), tuple(frame.eqn.params[specs][position])
-    pairs = (
-        (i - aval.ndim, axis) for i, entry in enumerate(spec) for axis in jax.tree.leaves(entry)
-    )
-    return [(i, axis) for i, axis in pairs if axis in manual]
+    pairs = containers.split_axes(frame.eqn, frame.eqn.params[specs][position])
+    return [(axis - aval.ndim, name) for axis, name in pairs]
 
 
 def _sharded(origin: Origin, frame: Frame, position: int) -> Origin:

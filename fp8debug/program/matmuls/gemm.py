@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from fp8debug.program.ir.expressions import Expression
 from fp8debug.program.matmuls import geometry
 from fp8debug.program.matmuls.audit import Audit
 from fp8debug.program.matmuls.forms import Convolution
-from fp8debug.program.matmuls.geometry import Tensor
+from fp8debug.program.matmuls.geometry import FORWARD, Tensor
 from fp8debug.program.matmuls.matmul import Iteration, Loop, Matmul
 from fp8debug.program.matmuls.pairing import Role
 
@@ -38,6 +39,12 @@ class Gemm:
     audit: Audit | None = None
     # The site's forward inputs, where a backward GEMM can reach them: some probes need all three.
     forward_inputs: tuple[Expression, ...] = ()
+
+    @classmethod
+    def of(cls, site: Matmul, role: Role = "fprop") -> Self:
+        """A GEMM in the site's own equation."""
+        loops = {loop.path: i for i, loop in enumerate(site.loops)}
+        return cls(site, site, role, site.side, loops, FORWARD)
 
     @property
     def path(self) -> Path:
@@ -153,13 +160,11 @@ class Gemm:
         return compat.bind(eqn.replace(params=eqn.params | exact), inputs)
 
     def forward(self) -> "Gemm":
-        loops = {loop.path: i for i, loop in enumerate(self.site.loops)}
-        return Gemm(self.site, self.site, "fprop", self.site.side, loops)
+        return Gemm.of(self.site)
 
     def derivative(self, role: Role) -> "Gemm":
         """A backward GEMM of the site that no equation holds. It takes the forward one's inputs."""
-        forward = self.forward()
-        return _Derivative(self.site, self.site, role, forward.side, forward.site_loops)
+        return _Derivative.of(self.site, role)
 
 
 class _Derivative(Gemm):

@@ -16,7 +16,6 @@ from fp8debug.program.ir.graph import Graph
 from fp8debug.program.matmuls import finder, pairing, reasons
 from fp8debug.program.matmuls.audit import Audit, audit_of
 from fp8debug.program.matmuls.gemm import Gemm
-from fp8debug.program.matmuls.geometry import FORWARD
 from fp8debug.program.matmuls.matmul import Matmul
 from fp8debug.program.matmuls.pairing import Reading
 from fp8debug.program.matmuls.parameters import Parameters
@@ -54,7 +53,7 @@ class Matmuls:
         forward = finder.named([m for m in readable if not m.scope.is_transposed], attention)
         late = [m for m in readable if m.scope.is_transposed]
         usable = [m for m in forward if m.form and m.form.views(m.side)]
-        gemms, others = [_forward(site) for site in forward], [m for m in found if not m.form]
+        gemms, others = [Gemm.of(site) for site in forward], [m for m in found if not m.form]
         for matmul, readings in pairing.readings(usable, late).items():
             loops = pairing.loops_of_site(matmul, readings[0].site) if len(readings) == 1 else None
             if loops is None:
@@ -95,7 +94,7 @@ class Matmuls:
         )
         late = [g.matmul for g in self.watchable if g.matmul is not g.site]
         others = [*self.others, *(replace(m, reason=reasons.IN_DERIVATIVE) for m in late)]
-        return replace(self, gemms=list(map(_forward, sites)), others=others)
+        return replace(self, gemms=list(map(Gemm.of, sites)), others=others)
 
 
 def _matmuls(jaxpr: Jaxpr, backward: BackwardPass | None, flow: finder.Finder) -> list[Matmul]:
@@ -167,11 +166,6 @@ def _is_live(scope: Scope, graph: Graph, expressions: Expressions) -> bool:
     if not own:
         return scope.path in graph.live
     return not graph.ends.isdisjoint(graph.downstream([scope.path], may_follow))
-
-
-def _forward(site: Matmul) -> Gemm:
-    loops = {loop.path: i for i, loop in enumerate(site.loops)}
-    return Gemm(site, site, "fprop", site.side, loops, FORWARD)
 
 
 def _why_unpaired(matmul: Matmul, readings: Sequence[Reading], sites: Sequence[Matmul]) -> Reason:

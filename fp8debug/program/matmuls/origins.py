@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fp8debug.compat import Eqn
+from fp8debug.program.casts.recognizer import is_first_cast
 from fp8debug.program.ir import te_casts
 from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.dtypes import is_float, is_narrow
-from fp8debug.program.ir.expressions import Expression
+from fp8debug.program.ir.expressions import Expression, Wiring
 from fp8debug.program.ir.flow import Scope
 from fp8debug.program.ir.primitives import SAME_NUMBERS, Nature, mesh_axes, nature_of
 from fp8debug.program.matmuls import parameters, stacks
@@ -115,15 +116,15 @@ def either(origins: Sequence[Origin]) -> Origin:
     return replace(origin, weight=weight)
 
 
-def follow(scope: Scope, inputs: Sequence[Origin], operands: Sequence[Expression]) -> list[Origin]:
+def follow(scope: Scope, inputs: Sequence[Origin], wiring: Wiring) -> list[Origin]:
     """The origins of the outputs of an equation that is neither a matmul nor a container."""
-    eqn = scope.eqn
+    eqn, operands = scope.eqn, wiring.inputs
     if nature_of(eqn) is Nature.BARRIER:
         return list(inputs)
     origin = replace(
         join(inputs),
         addends=_addends(eqn, inputs),
-        is_rounded=_is_rounded(eqn, inputs, operands),
+        is_rounded=any(map(is_first_cast, wiring.outputs)) or _is_rounded(eqn, inputs, operands),
     )
     origin = replace(origin, varies=_varies(eqn, origin.varies))
     origin = replace(origin, is_codes=_is_codes(eqn, origin, inputs, operands))

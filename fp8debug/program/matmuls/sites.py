@@ -3,12 +3,11 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import overload
+from collections.abc import Callable
 
 import numpy as np
 
-from fp8debug.display import Displayed, Parts, Table
+from fp8debug.display import Displayed, Listing, Parts, Table
 from fp8debug.messages import plural, printable, typed
 from fp8debug.program.matmuls import reasons
 from fp8debug.program.matmuls.inventory import Matmuls
@@ -51,7 +50,7 @@ class Skipped:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Sites(Displayed, Sequence[Site]):
+class Sites(Displayed, Listing[Site]):
     """The sites of a function in trace order, and the matmuls that were `skipped`.
 
     `coverage` is the share of weight-matmul FLOPs that is watched, from 0 to 1.
@@ -60,16 +59,6 @@ class Sites(Displayed, Sequence[Site]):
     found: tuple[Site, ...]
     skipped: tuple[Skipped, ...]
     coverage: float
-
-    @overload
-    def __getitem__(self, index: int) -> Site: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Site]: ...
-    def __getitem__(self, index: int | slice) -> Site | Sequence[Site]:
-        return self.found[index]
-
-    def __len__(self) -> int:
-        return len(self.found)
 
     def _parts(self) -> Parts:
         rows = [

@@ -13,6 +13,7 @@ from jax import lax
 
 from fp8debug.compat import Eqn
 from fp8debug.program.ir import containers
+from fp8debug.program.ir.axes import rearranged
 from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.flow import Flow, Frame, Scope
 from fp8debug.program.ir.primitives import Nature, nature_of
@@ -48,9 +49,8 @@ class SplitAxes(Flow[Splits]):
 
     def enter(self, fact: Splits, frame: Frame, position: int, inputs: list[Splits]) -> Splits:
         if frame.control is Control.SHARDS:
-            manual, spec = containers.shard_axes(frame.eqn), frame.eqn.params["in_specs"][position]
-            named = ((name, axis) for axis, e in enumerate(spec) for name in jax.tree.leaves(e))
-            return {**fact, **{name: Edge(axis) for name, axis in named if name in manual}}
+            pairs = containers.split_axes(frame.eqn, frame.eqn.params["in_specs"][position])
+            return {**fact, **{name: Edge(axis) for axis, name in pairs}}
         if position in frame.body.stacked:
             return _moved(fact, lambda at: at._replace(axis=at.axis - 1) if at.axis else None)
         return fact
@@ -80,8 +80,8 @@ def _moved(splits: Splits, move: Callable[[Edge], Edge | None]) -> Splits:
     return {key if isinstance(key, str) else place: place for key, place in moved if place}
 
 
-def _followed(splits: Splits, axes: Mapping[int, int]) -> Splits:
-    return _moved(splits, lambda at: at._replace(axis=axes[at.axis]) if at.axis in axes else None)
+def _followed(splits: Splits, moves: Mapping[int, int]) -> Splits:
+    return _moved(splits, lambda at: at._replace(axis=moves[at.axis]) if at.axis in moves else None)
 
 
 def _reshaped(splits: Splits, before: _Shape, after: _Shape) -> Splits:
@@ -117,10 +117,8 @@ def _moves(eqn: Eqn, operand: int, after: _Shape) -> Mapping[int, int]:
     """Which axis of the result each of an operand's becomes."""
     name, params = eqn.primitive.name, eqn.params
     before: _Shape = eqn.invars[operand].aval.shape
-    if name == "transpose":
-        return {old: new for new, old in enumerate(params["permutation"])}
-    if name == "broadcast_in_dim":
-        return dict(enumerate(params["broadcast_dimensions"]))
+    if (moved := rearranged(eqn)) is not None:
+        return moved
     if name in FORMS and (form := FORMS[name](eqn)) and operand in form.operands:
         if isinstance(form, Convolution):  # An image keeps its batch, and a kernel gives channels.
             return {own: result for result, own in form.kept(operand).items()}

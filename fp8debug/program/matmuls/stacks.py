@@ -4,12 +4,12 @@ Where a place in the stack cannot be known, the matrix gets no number, and never
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from fp8debug.compat import Eqn
+from fp8debug.program.ir.axes import overlap, rearranged, spans
 from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.expressions import Expression
 from fp8debug.program.ir.primitives import Nature, mesh_axes, nature_of
@@ -76,11 +76,8 @@ def moved(eqn: Eqn, axes: Axes, operands: Sequence[Expression], output: int) -> 
     """The axes of one output of an equation whose first operand has these."""
     name, params = eqn.primitive.name, eqn.params
     before, after = operands[0].aval.shape, eqn.outvars[output].aval.shape
-    if name == "transpose":
-        return tuple(axes[i] for i in params["permutation"])
-    if name == "broadcast_in_dim":
-        source = {new: old for old, new in enumerate(params["broadcast_dimensions"])}
-        kept = {new: axes[old] for new, old in source.items() if before[old] == after[new]}
+    if (moves := rearranged(eqn)) is not None:
+        kept = {new: axes[old] for old, new in moves.items() if before[old] == after[new]}
         return tuple(kept.get(i, Axis()) for i in range(len(after)))
     if name == "unstack":
         return tuple(axis for i, axis in enumerate(axes) if i != params["axis"])
@@ -165,14 +162,9 @@ def _gathered(eqn: Eqn, axes: Axes, operands: Sequence[Expression]) -> Axes:
 
 def _reshaped(axes: Axes, before: Sequence[int], after: Sequence[int]) -> Axes:
     """An axis that is regrouped is counted anew, if all of what it is made from is there."""
-
-    def spans(shape: Sequence[int]) -> list[tuple[int, int]]:
-        return [(math.prod(shape[:i]), math.prod(shape[: i + 1])) for i in range(len(shape))]
-
     old, result = spans(before), []
     for size, (start, end) in zip(after, spans(after), strict=True):
-        parts = [i for i, (first, last) in enumerate(old) if first < end and start < last]
-        parts = [i for i in parts if before[i] > 1]
+        parts = [i for i, span in enumerate(old) if overlap(span, (start, end))]
         if (start, end) in old:
             same = old.index((start, end))
             result.append(axes[same])

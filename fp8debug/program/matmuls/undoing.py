@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -30,6 +30,7 @@ from fp8debug.program.casts.cast_scales import (
     terms_of,
 )
 from fp8debug.program.casts.operands import OwnCast, laid_out
+from fp8debug.program.ir.axes import overlap, rearranged, spans
 from fp8debug.program.ir.expressions import Expression, Expressions
 from fp8debug.program.ir.primitives import Nature, named
 from fp8debug.program.matmuls.matmul import Matmul
@@ -293,18 +294,9 @@ def _varying(scale: Expression, routes: Collection[Route]) -> set[int]:
 
 def _moved(axes: set[int], step: Expression) -> set[int]:
     """The axes of a step's result that these of its operand go into."""
-    params = step.eqn.params if step.eqn else {}
-    if step.primitive == "transpose":
-        return {params["permutation"].index(axis) for axis in axes}
-    if step.primitive == "broadcast_in_dim":
-        return {params["broadcast_dimensions"][axis] for axis in axes}
+    if (moves := rearranged(step.eqn)) is not None:
+        return {moves[axis] for axis in axes}
     if step.primitive not in ("reshape", "squeeze"):
         return axes
-    before, after = list(_spans(step.inputs[0])), enumerate(_spans(step))
-    meet = lambda a, b: max(a[0], b[0]) < min(a[1], b[1])
-    return {new for new, span in after if any(meet(span, before[old]) for old in axes)}
-
-
-def _spans(array: Expression) -> Iterator[tuple[int, int]]:
-    """For each axis, how many pieces the array is cut into before it and with it."""
-    return itertools.pairwise(np.cumprod([1, *array.aval.shape]).tolist())
+    before, after = spans(step.inputs[0].aval.shape), enumerate(spans(step.aval.shape))
+    return {new for new, span in after if any(overlap(span, before[old]) for old in axes)}
