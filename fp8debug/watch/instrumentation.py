@@ -50,7 +50,7 @@ class Lane:
     scales: dict[str, jax.Array]  # the delayed ones
     choice: np.ndarray | None  # which treatment this iteration has
     position: np.ndarray | None  # a number for the iteration, which seeds its stochastic rounding
-    cure: np.ndarray | None  # the iteration's place among a treatment's cures
+    fitted_index: np.ndarray | None  # the iteration's place among a treatment's fitted recipes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,7 +105,7 @@ class Instrumentation:
                 step, opened, own = _here((traced, list(gates.values()), lane))
                 seed = _seed(treatment, own.position, step, each.gemm, inputs)
                 now = dict(zip(gates, opened, strict=True))
-                state = State(step, now, seed, own.scales, own.words, own.cure)
+                state = State(step, now, seed, own.scales, own.words, own.fitted_index)
                 product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, at.known))
                 words = _like(product.words, lane.words)
                 return product.outputs, dataclasses.replace(lane, words=words)
@@ -211,9 +211,9 @@ def _blank(each: Treated) -> Words:
 def _lane(each: Treated, state: Scaling | None, step: jax.Array | None) -> Lane:
     choice = each.choice if len(each.treatments) > 1 else None
     places = np.arange(each.choice.size, dtype=np.int32).reshape(each.choice.shape)
-    cure = places if any(treatment.cures for treatment in each.treatments) else None
+    index = places if any(treatment.fitted for treatment in each.treatments) else None
     scales = scaling.in_use(each, state, low_bits(step))
-    return Lane(varying(_blank(each)), scales, choice, _positions(each), cure)
+    return Lane(varying(_blank(each)), scales, choice, _positions(each), index)
 
 
 def _here(tree: T) -> T:

@@ -28,9 +28,8 @@ class Measuring:
     probes: tuple[Probe, ...]
     # The stages of a backward GEMM that the program does not have, but whose result is watched.
     absent: tuple[Stage, ...] = ()
-    cures: FittedRecipes | None = (
-        None  # a plan's remedies, which change the operands that are quantized
-    )
+    # A plan's remedies, which change the operands that are quantized.
+    fitted: FittedRecipes | None = None
 
     def of(self, tensor: str) -> list[Probe]:
         return [probe for probe in self.probes if probe.tensor == tensor]
@@ -48,8 +47,8 @@ class Measuring:
                 # rounds differently. So this one is made again.
                 apart = lax.optimization_barrier({k: tensors[k] for k in operands})
                 return _in_true_units(name, call, lax.stop_gradient(proceed(apart).outputs[0]))
-            if name in operands and self.cures:
-                given, rounded = self.cures.operands(call, {k: tensors[k] for k in operands})
+            if name in operands and self.fitted:
+                given, rounded = self.fitted.operands(call, {k: tensors[k] for k in operands})
                 return given[name], Outcome(rounded[name], jnp.ones(()))
             return self._seen(name, call, tensors)
 

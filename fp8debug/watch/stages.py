@@ -22,6 +22,7 @@ from fp8debug.watch.steps import Gates
 Words = dict[str, jax.Array]  # for each measured tensor, the int32 vector of its probes
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
     step: jax.Array | None = None
@@ -29,7 +30,7 @@ class State:
     seed: jax.Array | None = None  # of stochastic rounding
     scales: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)  # the delayed ones
     words: Words = dataclasses.field(default_factory=dict)  # from a while loop's earlier runs
-    cure: ArrayLike | None = 0  # which of the GEMM's `FittedRecipes` applies
+    fitted_index: ArrayLike | None = 0  # which of the GEMM's `FittedRecipes` applies
 
     def settings(self, tensor: str) -> jax.Array:
         return rounding.settings(self.scales.get(tensor), self.seed)

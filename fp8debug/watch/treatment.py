@@ -60,11 +60,11 @@ class Treatment:
     delayed: tuple[tuple[str, Recipe], ...]  # the layer's operands that keep a delayed scale
     facts: tuple[Facts, ...]  # of each tensor that is logged
     calibrated: Calibrated | None = None
-    cures: FittedRecipes | None = None  # from that rule, for each iteration; they do the quantizing
+    fitted: FittedRecipes | None = None  # that rule's, for each iteration; they do the quantizing
 
     @property
     def stages(self) -> list[Stage]:
-        return [self.measuring, *[self.cures or self.quantizing] * bool(self.quantizing.methods)]
+        return [self.measuring, *[self.fitted or self.quantizing] * bool(self.quantizing.methods)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,22 +99,22 @@ def treat(gemms: Sequence[Gemm], config: Config, warn: Warn) -> list[Treated]:
                 unused = {i: rule for i, rule in unused.items() if i not in selected}
             choice[iteration] = by_rules[selected]
         if any(by_rules):
-            cured = tuple(_cured(each, gemm, choice == i) for each, i in treatments.items())
-            treated.append(Treated(gemm, cured, choice))
+            fitted = tuple(_fitted(each, gemm, choice == i) for each, i in treatments.items())
+            treated.append(Treated(gemm, fitted, choice))
     for rule in unused.values():
         _refuse_unused(rule, sorted(every_name), warn)
     return treated
 
 
-def _cured(treatment: Treatment, gemm: Gemm, applies: np.ndarray) -> Treatment:
+def _fitted(treatment: Treatment, gemm: Gemm, applies: np.ndarray) -> Treatment:
     if not (rule := treatment.calibrated):
         return treatment
     shape = gemm.tensors["weight"].shape
-    own = {i: rule.cure(gemm.id(i), shape) for i in gemm.iterations() if applies[i]}
+    own = {i: rule.for_layer(gemm.id(i), shape) for i in gemm.iterations() if applies[i]}
     any_one = next(iter(own.values()))
-    cures = FittedRecipes.of([own.get(i, any_one) for i in gemm.iterations()])
-    measuring = dataclasses.replace(treatment.measuring, cures=cures)
-    return dataclasses.replace(treatment, measuring=measuring, cures=cures)
+    fitted = FittedRecipes.of([own.get(i, any_one) for i in gemm.iterations()])
+    measuring = dataclasses.replace(treatment.measuring, fitted=fitted)
+    return dataclasses.replace(treatment, measuring=measuring, fitted=fitted)
 
 
 def _refuse_unused(rule: ConfigRule, names: Sequence[str], warn: Warn) -> None:
@@ -130,9 +130,9 @@ class _Planner:
     def __init__(self, gemm: Gemm, policy: Policy, warn: Warn):
         self.gemm, self.policy, self.warn, self.name = gemm, policy, warn, gemm.layer()
         self.casts = gemm.audit.casts if gemm.audit else {}
-        cures = policy.calibrated.cures if policy.calibrated else {}
-        self.cures = [
-            c for name, c in cures.items() if c.stages and name.startswith(gemm.id().path)
+        fitted = policy.calibrated.fitted if policy.calibrated else {}
+        self.fitted = [
+            own for name, own in fitted.items() if own.stages and name.startswith(gemm.id().path)
         ]
         self.unavailable: dict[str, list[str]] = collections.defaultdict(list)
 
@@ -269,7 +269,7 @@ class _Planner:
 
     def _is_fitted(self, tensor: str) -> bool:
         """Whether a plan rounds it with scales that were calibrated."""
-        return any(cure.rounds(tensor) for cure in self.cures)
+        return any(each.rounds(tensor) for each in self.fitted)
 
     def _can_give(self, stat: Request | Statistic, tensor: str) -> bool:
         is_stored_narrow = bool(self.gemm.site.weight and self.gemm.site.weight.is_stored_narrow)
@@ -277,7 +277,7 @@ class _Planner:
             return False
         if isinstance(stat, Statistic) or not stat.needs_recipe:
             return True
-        if self.cures and (stat.base == HARM or (stat.columnwise and not stat.prefix)):
+        if self.fitted and (stat.base == HARM or (stat.columnwise and not stat.prefix)):
             return False  # They are of the operands as they were before the remedies.
         if self._is_fitted(tensor) and not stat.prefix:
             return stat.base in ("underflows%", "mse", "sqnr_db")

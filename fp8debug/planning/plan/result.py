@@ -122,7 +122,7 @@ class Plan(Displayed):
             pattern = f"^({'|'.join(map(re.escape, layers))}){uses}$"
             if layers[0] not in self.cures:
                 return Quantize(recipe, layers=pattern)
-            return Calibrated(recipe, layers=pattern, cures={k: self.cures[k] for k in layers})
+            return Calibrated(recipe, layers=pattern, fitted={k: self.cures[k] for k in layers})
 
         return Config(*(rule(key[1], groups[key]) for key in sorted(groups, key=lambda k: k[0])))
 

@@ -54,7 +54,9 @@ def runner(options: Options) -> Runner:
 
 
 def cured(call: GemmCall, cures: FittedRecipes, number: jax.Array) -> jax.Array:
-    return stages.run([cures], dataclasses.replace(call, state=State(cure=number))).outputs[0]
+    return stages.run([cures], dataclasses.replace(call, state=State(fitted_index=number))).outputs[
+        0
+    ]
 
 
 @jax.jit

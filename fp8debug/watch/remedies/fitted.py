@@ -98,36 +98,36 @@ class FittedRecipe:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class FittedRecipes:
-    """Several cures for one GEMM. Those that differ only in their state compile as one."""
+    """Several for one GEMM. Those that differ only in their state compile as one."""
 
     kinds: tuple[FittedRecipe, ...]  # where `is_stacked`, each array has a leading axis
-    places: Array  # for each cure, its kind and its place in that stack
+    places: Array  # for each fitted recipe, its kind and its place in that stack
     is_stacked: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
 
     @classmethod
-    def of(cls, cures: Sequence[FittedRecipe]) -> Self:
+    def of(cls, fitted: Sequence[FittedRecipe]) -> Self:
         alike: dict[object, list[FittedRecipe]] = {}
         found: dict[int, tuple[int, int]] = {}
-        for cure in (cure for cure in cures if id(cure) not in found):
-            stack = alike.setdefault(tree := jax.tree.structure(cure), [])
-            found[id(cure)] = list(alike).index(tree), len(stack)
-            stack.append(cure)
+        for each in (each for each in fitted if id(each) not in found):
+            stack = alike.setdefault(tree := jax.tree.structure(each), [])
+            found[id(each)] = list(alike).index(tree), len(stack)
+            stack.append(each)
         kinds = tuple(
             jax.tree.map(lambda *arrays: np.stack(arrays), *stack) if stack[1:] else stack[0]
             for stack in alike.values()
         )
-        places = np.array([found[id(cure)] for cure in cures], np.int32)
+        places = np.array([found[id(each)] for each in fitted], np.int32)
         return cls(kinds, places, tuple(len(stack) > 1 for stack in alike.values()))
 
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
-        """Applies the one that `call.state.cure` names."""
-        kind, place = jnp.asarray(self.places)[call.state.cure]
+        """Applies the one that `call.state.fitted_index` names."""
+        kind, place = jnp.asarray(self.places)[call.state.fitted_index]
 
-        def under(cure: FittedRecipe, is_stacked: bool) -> Product:
+        def under(each: FittedRecipe, is_stacked: bool) -> Product:
             # The barrier keeps XLA from folding state as large as a weight, which is slow.
-            cure = lax.optimization_barrier(cure)
-            cure = jax.tree.map(lambda stack: stack[place], cure) if is_stacked else cure
-            return cure(call, operands, proceed)
+            each = lax.optimization_barrier(each)
+            each = jax.tree.map(lambda stack: stack[place], each) if is_stacked else each
+            return each(call, operands, proceed)
 
         pairs = zip(self.kinds, self.is_stacked, strict=True)
         branches = [functools.partial(under, *pair) for pair in pairs]
@@ -146,13 +146,14 @@ class FittedRecipes:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Calibrated(Quantize):
-    """A plan's rule. In the forward product each layer gets its cure, until a later rule wins."""
+    """A plan's rule. In the forward product each layer gets its own, until a later rule wins."""
 
-    cures: Mapping[str, FittedRecipe] = dataclasses.field(hash=False, repr=False)  # by layer
+    fitted: Mapping[str, FittedRecipe] = dataclasses.field(hash=False, repr=False)  # by layer
 
-    def cure(self, layer: LayerId, shape: Shape) -> FittedRecipe:
+    def for_layer(self, layer: LayerId, shape: Shape) -> FittedRecipe:
         """A use that the plan did not see, as in a decoding loop, gets the first use's."""
-        found = self.cures.get(str(layer)) or self.cures.get(str(dataclasses.replace(layer, use=0)))
+        first_use = dataclasses.replace(layer, use=0)
+        found = self.fitted.get(str(layer)) or self.fitted.get(str(first_use))
         if not found or found.shape != shape:
             raise ValueError(
                 f"The plan has no calibration that fits {str(layer)!r}: it was made for another "
