@@ -131,7 +131,10 @@ class CastValues:
 
     @cached_property
     def scaled(self) -> jax.Array:
-        return self.values.x * self.tile.spread(self.scale.multiplier, self.block)
+        multiplier = self.tile.spread(self.scale.multiplier, self.block)
+        if self.quantizer.scaling.has_subnormal_multiplier:
+            return self.tile.times_power_of_two(self.values.x, multiplier)
+        return self.values.x * multiplier
 
     @cached_property
     def to_round(self) -> jax.Array:

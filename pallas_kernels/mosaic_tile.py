@@ -134,6 +134,9 @@ class CompiledTile(PallasTile):
         exact = lambda words: [ptx("rcp.rn.f32 $0, $1;", word) for word in words]
         return on_words(exact, self.layout, [(x, blocks[0])], (blocks[0], jnp.float32))
 
+    def times_power_of_two(self, x: jax.Array, power: jax.Array) -> jax.Array:
+        return x * power  # The GPU keeps subnormals.
+
     # The GPU's casts to FP8 saturate.
 
     def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:

@@ -31,6 +31,7 @@ class Scaling:
 
     stored_dtype: ClassVar[DTypeLike] = jnp.float32
     zero_kills_block: ClassVar[bool] = False
+    has_subnormal_multiplier: ClassVar[bool] = False
 
     def needs_tensor_amax(self, block: Block | None) -> bool:
         return False
@@ -98,6 +99,7 @@ class SharedExponent(Scaling):
 
     round_up: bool = True
     stored_dtype = jnp.uint8
+    has_subnormal_multiplier = True  # 2^-127, in a block that holds an Inf
 
     def of_blocks(
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
@@ -105,8 +107,7 @@ class SharedExponent(Scaling):
         top = constant_bits(fmt.max)
         power = _exponent_over(amax, top - MANTISSA if self.round_up else top & INFINITY)
         power = choose(amax == INFINITY, 2 * _ONE, power)
-        # A block with an Inf wants 2^-127, which a CPU would flush, turning the Inf into NaN.
-        multiplier = from_bits(jnp.maximum(2 * _ONE - power, floats.SMALLEST_NORMAL))
+        multiplier = floats.power_of_two(2 * _ONE - power)
         return Scale(multiplier, floats.power_of_two(power)), power >> 23
 
     def inverse(self, decode: Decode, stored: jax.Array, tensor: jax.Array | None) -> jax.Array:

@@ -17,7 +17,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import floats, formats
-from pallas_kernels.floats import INFINITY, MAGNITUDE, bits
+from pallas_kernels.floats import INFINITY, MAGNITUDE, SMALLEST_NORMAL, bits
 from pallas_kernels.formats import Format
 
 Block = tuple[int, int]
@@ -140,6 +140,11 @@ class Tile(abc.ABC):
     def reciprocal(self, x: jax.Array) -> jax.Array:
         """Correctly rounded."""
         return floats.divide(1.0, x)
+
+    def times_power_of_two(self, x: jax.Array, power: jax.Array) -> jax.Array:
+        """A CPU or a TPU would read 2^-127 as zero, so that power is taken in two steps."""
+        normal = floats.from_bits(jnp.maximum(bits(power), SMALLEST_NORMAL))
+        return x * normal * floats.choose(bits(power) < SMALLEST_NORMAL, 0.5, 1.0)
 
     def nearest(self, v: jax.Array, fmt: Format) -> jax.Array:
         """The magnitude of `v`, rounded to the format."""

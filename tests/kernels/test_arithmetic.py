@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from golden import assert_same_floats
 
+import fp8debug as fd
 from pallas_kernels import floats, formats
 from pallas_kernels.formats import FORMATS
 
@@ -54,3 +55,25 @@ def test_division_is_exact_even_from_an_approximate_reciprocal(ulps, monkeypatch
     with np.errstate(over="ignore", under="ignore"):
         assert_same_floats(jax.jit(lambda a, b: floats.divide(a, b))(a, b), a / b)
         assert_same_floats(jax.jit(lambda b: floats.divide(448.0, b))(b), np.float32(448) / b)
+
+
+@pytest.mark.parametrize("shell", ["xla", pytest.param("ptx", marks=pytest.mark.offline_gpu)])
+def test_an_mxfp8_block_that_holds_an_inf_keeps_its_largest_finite_values(shell):
+    """The block's scale is 2^127, so its multiplier is subnormal."""
+    x, want = np.zeros((2, 2, 32), np.float32)
+    x[0, :6] = -np.inf, 2.0**127, -1.25 * 2.0**121, 2.0**118, 2.0**117, 1
+    want[0, :4] = x[0, :4]  # 2^117 is half of the least code, and the tie goes to zero.
+    x[1] = want[1] = 2.0**127
+
+    def both(x):
+        restored = fd.quantize(x, "mxfp8").dequantize(), fd.fake_quantize(x, "mxfp8")
+        return restored, fd.stats(x, ["underflows%", "overflows%"], "mxfp8")
+
+    if shell == "ptx":
+        from kernels.ptx.program import on_gpu
+
+        restored, stats = on_gpu(both, x)
+    else:
+        restored, stats = jax.jit(both)(x)
+    assert_same_floats(restored, [want, want])
+    assert stats == {"underflows%": 100 * 2 / 64, "overflows%": 100 / 64}
