@@ -16,8 +16,9 @@ from fp8debug.debug.float16.autocast import autocast
 from fp8debug.debug.float16.range_report import RangeReport
 from fp8debug.debug.float16.ranges import check_range
 from fp8debug.debug.inputs import load_inputs, random_inputs
-from fp8debug.debug.nonfinite.api import NonFiniteOrigin, find_nonfinite
+from fp8debug.debug.nonfinite.api import find_nonfinite
 from fp8debug.debug.nonfinite.guard import NonFiniteError, guard
+from fp8debug.debug.nonfinite.origin import NonFiniteOrigin
 from fp8debug.debug.nonfinite.trace import Trace, trace_ops
 from fp8debug.findings import Finding, Findings
 from fp8debug.messages import RangeWarning

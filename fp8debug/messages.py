@@ -55,6 +55,17 @@ def plural(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
 
 
+def percent(fraction: float) -> str:
+    if 0 < fraction < 1e-5:
+        return "under 0.001%"
+    return f"{100 * fraction:.0f}%" if fraction >= 0.0995 else f"{100 * fraction:.2g}%"
+
+
+def at(source: str) -> str:
+    """What follows an operation's name. A library's own operation may have no line."""
+    return f" at {source}" if source else ""
+
+
 def typed(dtype: object, shape: Sequence[int]) -> str:
     """An array's type, such as float32[2, 3]."""
     return f"{dtype}{list(shape)}"

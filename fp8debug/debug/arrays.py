@@ -2,48 +2,46 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.numerics.measures import Array, namespace, widened
 from fp8debug.program.ir.dtypes import is_inexact
 from fp8debug.program.processes import on_host
 
 
-def local(array: Any) -> tuple[Any, Any]:
-    """The array and the module to study it with.
-
-    NumPy reads a CPU's arrays in place and compiles nothing; other arrays stay on their device.
-    """
-    if isinstance(array, jax.Array) and not _is_on_host(array):
-        return array, jnp
-    return np.asarray(array), np
+def local(array: Array) -> Array:
+    """NumPy reads a CPU's arrays in place and compiles nothing; others stay on their device."""
+    return array if isinstance(array, jax.Array) and not _is_on_host(array) else np.asarray(array)
 
 
 def _is_on_host(array: jax.Array) -> bool:
     return array.is_fully_addressable and next(iter(array.devices())).platform == "cpu"
 
 
-def widened(array: Any) -> tuple[Any, Any]:
+def wide(array: Array) -> Array:
     """As `local`, in a dtype of at least 32 bits, where arithmetic on it is exact enough."""
-    array, xp = local(array)
-    return (array.astype(np.float32) if array.dtype.itemsize < 4 else array), xp
+    return widened(local(array))
 
 
-def all_finite(array: Any) -> bool:
+def all_finite(array: Array) -> bool:
     return not is_inexact(array) or _everywhere(array, finite=True)
 
 
-def none_finite(array: Any) -> bool:
+def none_finite(array: Array) -> bool:
     return _everywhere(array, finite=False)
 
 
-def _everywhere(array: Any, finite: bool) -> bool:
-    array, xp = local(array)
-    if xp is jnp:
+def not_finite(names: Sequence[str], arrays: Sequence[Array]) -> tuple[str, ...]:
+    """The names of those that hold a NaN or an Inf."""
+    return tuple(name for name, array in zip(names, arrays, strict=True) if not all_finite(array))
+
+
+def _everywhere(array: Array, finite: bool) -> bool:
+    if isinstance(array := local(array), jax.Array):
         return bool(_on_device(array, finite))
     # Slabs keep the temporary mask in the cache, and allow an early answer.
     flat, slab = array.reshape(-1), 1 << 18
@@ -54,35 +52,35 @@ def _everywhere(array: Any, finite: bool) -> bool:
 _on_device = jax.jit(lambda array, finite: (jnp.isfinite(array) == finite).all())
 
 
-def nonfinite(array: Any) -> Any:
+def nonfinite(array: Array) -> Array:
     """Which elements are NaN or Inf."""
-    array, xp = local(array)
-    return ~xp.isfinite(array)
+    return ~namespace(array := local(array)).isfinite(array)
 
 
-def nans(array: Any) -> Any:
-    array, xp = local(array)
-    return xp.isnan(array)
+def nans(array: Array) -> Array:
+    return namespace(array := local(array)).isnan(array)
 
 
-def summary(fn: Callable[..., Any], array: Any, *more: Any) -> Any:
+def summary(fn: Callable[..., Array], array: Array, *more: object) -> Array:
     """`fn(array, *more)`, which is small, on the host. It is computed where the array lies."""
-    array, xp = local(array)
-    return fn(array, *more) if xp is np else on_host(_summary(fn, array, *more))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _summary(fn: Callable[..., Any], array: jax.Array, *more: Any) -> Any:
-    if (mesh := jax.typeof(array).sharding.mesh).explicit_axes:  # Those refuse most indexing.
-        fn = jax.sharding.auto_axes(fn, out_sharding=jax.NamedSharding(mesh, jax.P()))
+    if isinstance(array := local(array), jax.Array):
+        return on_host(_summary(fn, array, *more))
     return fn(array, *more)
 
 
-def element(array: Any, index: tuple[int, ...]) -> Any:
+@functools.partial(jax.jit, static_argnums=0)
+def _summary(fn: Callable[..., Array], array: jax.Array, *more: object) -> Array:
+    if (mesh := jax.typeof(array).sharding.mesh).explicit_axes:  # Those refuse most indexing.
+        whole = jax.sharding.auto_axes(out_sharding=jax.NamedSharding(mesh, jax.P()))
+        return whole(fn)(array, *more)
+    return fn(array, *more)
+
+
+def element(array: Array, index: tuple[int, ...]) -> complex:
     return summary(operator.getitem, array, index).item()
 
 
-def first_index(mask: Any) -> tuple[int, ...]:
+def first_index(mask: Array) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(summary(_argmax, mask)), mask.shape)))
 
 

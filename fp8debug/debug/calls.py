@@ -2,31 +2,32 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import jax
 from jax.core import Tracer
 
 from fp8debug.messages import nearest
-from fp8debug.program.call import Call, Function
+from fp8debug.program.call import Call
 from fp8debug.program.ir.dtypes import is_float, is_numeric
 from fp8debug.program.ir.graph import ARGUMENT, Node
 from fp8debug.program.ir.primitives import Nature, named
 from fp8debug.program.matmuls.parameters import Argnums
 
+C = TypeVar("C", bound=Call)
+
 _CALLBACKS = {"pure_callback", "io_callback", "buffer_callback"}
 _CARRIES = named(Nature.TAG, Nature.BARRIER, Nature.LAYOUT, Nature.MOVE)
 
 
-def examined(
-    fn: Function, args: Sequence[object], params_argnum: Argnums | None, params: object, caller: str
-) -> Call:
-    """The call, if it can be run again and leaves something to check."""
-    check_concrete(call := Call.of(fn, args), caller)
+def checked(call: C, params_argnum: Argnums | None, params: object, caller: str) -> C:
+    """The call with its weights, if it can be run again and leaves something to check."""
+    check_concrete(call, caller)
     check_checkable(call := with_weights(call, params_argnum, params))
     return call
 
 
-def with_weights(call: Call, params_argnum: Argnums | None, params: object) -> Call:
+def with_weights(call: C, params_argnum: Argnums | None, params: object) -> C:
     """The default of 0 is no error for a function that takes no arguments."""
     has_none = params_argnum == 0 and not call.signature.args
     return call.with_weights(None if has_none else params_argnum, params)
@@ -79,7 +80,7 @@ def check_checkable(call: Call, outputs: Iterable[int] | None = None) -> None:
 
 def _computes(node: Node) -> bool:
     if node.name == "convert_element_type":  # Widening a finished result does nothing to it.
-        old, new = (atom.aval for atom in (*node.eqn.invars, *node.eqn.outvars))
+        old, new = node.in_avals[0], node.aval
         return not (is_float(old) and is_float(new)) or new.dtype.itemsize < old.dtype.itemsize
     return node.name not in _CARRIES | _CALLBACKS
 

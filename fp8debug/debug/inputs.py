@@ -8,21 +8,24 @@ import json
 import os
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.files import stored
+from fp8debug.numerics.measures import Array
 from fp8debug.program.ir.tracing import is_array, leaf_paths
 from fp8debug.program.processes import devices_of, from_each_process, on_host, placed
+
+T = TypeVar("T")
 
 FORMAT, VERSION = "fp8debug-inputs", 1
 _PLAIN = bool | int | float | str
 
 
-def random_inputs(like: Any, seed: int = 0, integers: tuple[int, int] | None = None) -> Any:
+def random_inputs(like: T, seed: int = 0, integers: tuple[int, int] | None = None) -> T:
     """Draws seeded random arguments like some example ones.
 
     Floats have the mean and spread of their example, and its sign if it has only one. Integers lie
@@ -56,7 +59,7 @@ def random_inputs(like: Any, seed: int = 0, integers: tuple[int, int] | None = N
     )
 
 
-def _random(like: Any, rng: np.random.Generator, integers: tuple[int, int] | None) -> Any:
+def _random(like: Any, rng: np.random.Generator, integers: tuple[int, int] | None) -> Array:
     shape, dtype = like.shape, like.dtype
     if _is_key(like):
         data = jax.eval_shape(jax.random.key_data, like)
@@ -80,7 +83,7 @@ def _random(like: Any, rng: np.random.Generator, integers: tuple[int, int] | Non
     return _random_floats(example.astype(np.float64), rng.standard_normal(shape), dtype)
 
 
-def _random_floats(example: np.ndarray, noise: np.ndarray, dtype: Any) -> np.ndarray:
+def _random_floats(example: np.ndarray, noise: np.ndarray, dtype: np.dtype) -> np.ndarray:
     example, info = example[np.isfinite(example)], jnp.finfo(dtype)
     low, high = float(info.min), float(info.max)
     # A constant example, such as ones or zeros, tells its sign but not its spread.
@@ -93,14 +96,14 @@ def _random_floats(example: np.ndarray, noise: np.ndarray, dtype: Any) -> np.nda
     return np.asarray(np.clip(noise, low, high)).astype(dtype)
 
 
-def _is_key(array: Any) -> bool:
+def _is_key(array: Array) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _placed(array: Any, like: Any) -> jax.Array:
+def _placed(array: Any, like: object) -> jax.Array:
     """On the example's mesh, if it has one and the shapes allow."""
     sharding = getattr(like, "sharding", None)
-    if isinstance(sharding, jax.NamedSharding) and np.shape(array) == like.shape:
+    if isinstance(sharding, jax.NamedSharding) and np.shape(array) == getattr(like, "shape", None):
         if _is_key(array):
             data = placed(np.asarray(jax.random.key_data(array)), sharding)
             return jax.random.wrap_key_data(data, dtype=array.dtype)
@@ -108,7 +111,9 @@ def _placed(array: Any, like: Any) -> jax.Array:
     return jnp.asarray(array)
 
 
-def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) -> stored.Location:
+def save_inputs(
+    args: Sequence[object], folder: str | os.PathLike[str], stem: str
+) -> stored.Location:
     """Writes a call's arguments to a new file in `folder`, whole or not at all.
 
     Of the processes that share the arrays, the first writes, and all learn how that went.
@@ -119,7 +124,7 @@ def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) 
     args, devices = tuple(args), devices_of(args)
     is_writer = all(device.process_index >= jax.process_index() for device in devices)
     for path, leaf in zip(leaf_paths(args, "args"), jax.tree.leaves(args), strict=True):
-        entry: dict[str, Any] = {"path": path}
+        entry: dict[str, object] = {"path": path}
         if is_array(leaf):
             if _is_key(leaf):
                 entry["key"], leaf = str(jax.random.key_impl(leaf)), jax.random.key_data(leaf)
@@ -144,7 +149,7 @@ def save_inputs(args: Sequence[Any], folder: str | os.PathLike[str], stem: str) 
     return stored.locate(folder) / name
 
 
-def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any, ...]:
+def load_inputs(path: str | os.PathLike[str], like: Sequence[object]) -> tuple[Any, ...]:
     """Reads the arguments that `guard` saved, in any process.
 
     Args:
@@ -176,14 +181,14 @@ def load_inputs(path: str | os.PathLike[str], like: Sequence[Any]) -> tuple[Any,
         raise ValueError(f"{path} is damaged, or was not saved by fd.guard: {error}") from None
 
 
-def _index(path: Any, metadata: dict[str, str]) -> list[dict[str, Any]]:
+def _index(path: object, metadata: dict[str, str]) -> list[dict[str, Any]]:
     if metadata.get("format") != FORMAT:
         raise ValueError(f"{path} is a safetensors file, but not one that fd.guard saved.")
     stored.check_version(path, "inputs", metadata["version"], VERSION)
     return json.loads(metadata["index"])
 
 
-def _check_paths(path: Any, saved: list[str], wanted: list[str]) -> None:
+def _check_paths(path: object, saved: list[str], wanted: list[str]) -> None:
     if saved != wanted:
         lacks = [f"the file lacks {p}" for p in wanted if p not in saved]
         lacks += [f"the example lacks {p}" for p in saved if p not in wanted]
@@ -194,7 +199,7 @@ def _check_paths(path: Any, saved: list[str], wanted: list[str]) -> None:
         )
 
 
-def _array(data: np.ndarray, entry: dict[str, Any], like: Any) -> jax.Array:
+def _array(data: np.ndarray, entry: dict[str, Any], like: object) -> jax.Array:
     array = data.view(jnp.dtype(entry["dtype"])).reshape(entry["shape"])
     if "key" in entry:
         return _placed(jax.random.wrap_key_data(jnp.asarray(array), impl=entry["key"]), like)

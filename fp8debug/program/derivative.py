@@ -6,7 +6,7 @@ does, and whatever rules of its own the function has.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,11 @@ from fp8debug.program.ir.dtypes import is_float, is_narrow
 from fp8debug.program.matmuls.gemm import Gemm
 from fp8debug.program.rewrite import Replacing, Step, rewrite
 
+C = TypeVar("C", bound=Call)
 Varied = dict[int, jax.Array]  # the inputs to differentiate by
 
 
-def with_gradients(call: Call, inputs: Sequence[int], reached: Iterable[Gemm] = ()) -> Call:
+def with_gradients(call: C, inputs: Sequence[int], reached: Iterable[Gemm] = ()) -> C:
     """The call, with the gradient of its first output by each of `inputs` as further outputs.
 
     The sites in `reached` get a backward pass even if none of those gradients needs it.

@@ -43,6 +43,11 @@ def test_the_first_overflow_the_peak_and_the_headroom():
     assert quietly(residual, PARAMS, 300 * ROW, dtype=jnp.float8_e4m3fn).first.amax == 525
 
 
+def test_a_value_that_rounds_to_the_largest_fits():
+    assert fd.check_range(jnp.abs, f32([65519])).first is None
+    assert quietly(jnp.abs, f32([65520])).first.overflows == 1
+
+
 def test_a_function_that_is_in_float16_already_shows_what_it_would_have_needed():
     found = quietly(jnp.matmul, np.full((1, 64), 40, f16), np.full((64, 2), 30, f16))
     assert (found.first.primitive, found.first.amax) == ("dot_general", 76800)

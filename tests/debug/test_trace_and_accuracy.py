@@ -182,6 +182,21 @@ def test_cancellation_is_blamed_on_the_subtraction_whose_error_lasts():
     assert fd.check_accuracy(fn, x, tolerance=100).precision.ok
 
 
+def test_a_near_tie_that_the_error_leaves_out_is_not_the_first_to_diverge():
+    def fn(x):
+        tipped = (x + 1e-4 * np.arange(2, dtype=f16)).argmax()  # 0 in float16, and 1 in float32
+        return ((1.5 + tipped.astype(f16)) + 4096) - 4096
+
+    x = np.ones(2, f16)
+    assert fd.check_accuracy(fn, x).precision.first.primitive == "sub"
+
+
+def test_a_function_is_traced_once():
+    traces = []
+    assert fd.check_accuracy(lambda x: traces.append(x) or x + 1, X).ok
+    assert len(traces) == 1
+
+
 def test_an_overflow_is_an_infinite_error():
     found = fd.check_accuracy(lambda x: jnp.sqrt(x * x), np.array([300], f16))
     assert (found.precision.first.primitive, found.precision.first.error) == ("mul", np.inf)

@@ -12,17 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.compat import Arrays
-from fp8debug.debug.diagnosis.gauge import Gauge
-from fp8debug.debug.diagnosis.readings import Readings
+from fp8debug.debug.diagnosis import limits
+from fp8debug.debug.diagnosis.readings import Gauge, Readings
+from fp8debug.numerics.measures import finite, relative_error, rms
 from fp8debug.program.call import Call
 from fp8debug.program.casts.recognizer import Cast
 from fp8debug.program.ir.containers import Path
-from fp8debug.program.ir.graph import Graph
 from fp8debug.program.ir.primitives import CLIPS, MATMULS
 from fp8debug.program.matmuls import te_gemms
 
-_LOUD = 1 / 8  # a row that comes this near to the tensor's largest value helps to set its scale
-_TINY = np.finfo(np.float32).tiny
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +43,14 @@ class ValueGrid:
             return None
         if not (real := jnp.finfo(dtype)).nmant:  # a format for scales, which are powers of two
             return None
-        largest, limit = float(real.max), 0.25 if real.bits == 8 else 0.6
+        largest = float(real.max)
+        limit = limits.FLUSHED if real.bits == 8 else limits.FLUSHED_IF_UNIFORM
         return cls(dtype, -largest, largest, float(real.tiny), 0.21 * float(real.eps), limit)
 
     @classmethod
     def of_integers(cls, dtype: np.dtype, lowest: float, largest: float) -> "ValueGrid":
         ordinary = 0.027 if largest > 64 else max(0.12, 0.5 / largest)
-        return cls(dtype, lowest, largest, 4.0, ordinary, 0.6)
+        return cls(dtype, lowest, largest, 4.0, ordinary, limits.FLUSHED_IF_UNIFORM)
 
     @property
     def is_integer(self) -> bool:
@@ -81,11 +81,7 @@ class NarrowCast:
     dtype_grid: ValueGrid
     clips: tuple[Gauge, ...]  # at the cast itself, and at each clip just before it
     flush: Gauge  # at the operation that rounds
-    scaled: frozenset[Path]  # where its operand comes from, before it is clipped and rounded
-
-    @property
-    def gauges(self) -> list[Gauge]:
-        return [*self.clips, self.flush]
+    scaled: Path  # where its operand comes from, before it is clipped and rounded
 
     def grid(self, readings: Readings) -> ValueGrid:
         """An int8 often holds codes of fewer bits, which its bound or its largest code shows."""
@@ -97,7 +93,7 @@ class NarrowCast:
 
     def clipping(self, readings: Readings) -> Clipping:
         """At its worst iteration. The two sides of a clip add up."""
-        sides = [[Clipping(*map(float, r)) for r in readings.gauges[g]] for g in self.clips]
+        sides = [[Clipping(*map(float, r)) for r in readings[g]] for g in self.clips]
         worst = [max(side, key=lambda c: c.error, default=Clipping()) for side in sides]
         shares, errors, peaks, sizes, bounds = zip(*worst, strict=True)
         # The second side meets a tensor that the first has made smaller.
@@ -105,18 +101,14 @@ class NarrowCast:
         return Clipping(sum(shares), error, max(peaks), max(sizes), max(bounds))
 
     def flushing(self, readings: Readings) -> Flushing:
-        runs = [Flushing(*map(float, reading)) for reading in readings.gauges[self.flush]]
+        runs = [Flushing(*map(float, reading)) for reading in readings[self.flush]]
         return max(runs, key=lambda run: run.share + run.error, default=Flushing())
 
 
 def find_casts(call: Call) -> Iterator[NarrowCast]:
     for cast in call.casts:
-        codes = cast.codes
-        if (
-            codes.path in call.graph.live
-            and codes.aval.size
-            and (grid := ValueGrid.of(codes.aval.dtype))
-        ):
+        grid = ValueGrid.of(cast.codes.aval.dtype)
+        if grid and cast.codes.path in call.graph.live and cast.codes.aval.size:
             yield (_in_kernel if cast.is_kernel else _gauged)(cast, grid)
 
 
@@ -128,7 +120,7 @@ def _gauged(cast: Cast, grid: ValueGrid) -> NarrowCast:
         if step.primitive in CLIPS or step is cast.codes
     )
     flush = Gauge(cast.rounding.path, functools.partial(_read_flushing, grid))
-    return NarrowCast(cast.codes.path, grid, clips, flush, frozenset([cast.scaled.path]))
+    return NarrowCast(cast.codes.path, grid, clips, flush, cast.scaled.path)
 
 
 def _in_kernel(cast: Cast, grid: ValueGrid) -> NarrowCast:
@@ -144,21 +136,11 @@ def _in_kernel(cast: Cast, grid: ValueGrid) -> NarrowCast:
 
     clip = gauge(functools.partial(_read_clipping, grid, False, "", 0))
     flush = gauge(functools.partial(_read_flushing, grid))
-    return NarrowCast(path, grid, (clip,), flush, frozenset([path]))
+    return NarrowCast(path, grid, (clip,), flush, path)
 
 
 def _finite(array: jax.Array) -> jax.Array:
-    array = jnp.asarray(array, jnp.float32)
-    return jnp.where(jnp.isfinite(array), array, 0)
-
-
-def _rms(array: jax.Array) -> jax.Array:
-    peak = jnp.maximum(abs(array).max(), _TINY)  # The squares themselves could overflow.
-    return peak * jnp.sqrt(((array / peak) ** 2).mean())
-
-
-def _relative(difference: jax.Array, array: jax.Array) -> jax.Array:
-    return _rms(difference) / jnp.maximum(_rms(array), _TINY)
+    return finite(jnp.asarray(array, jnp.float32))
 
 
 def _read_clipping(
@@ -176,7 +158,8 @@ def _read_clipping(
     upper = {"min": 1 - operand, "clamp": 2}.get(name)
     bound = 0 if upper is None else _finite(inputs[upper]).max()
     amax = jnp.where(cut > 0, abs(array), 0).max()
-    return jnp.stack([(cut > 0).mean(), _relative(cut, tensor), amax, _rms(tensor), bound])
+    error = relative_error(cut, tensor, _TINY)
+    return jnp.stack([(cut > 0).mean(), error, amax, rms(tensor), bound])
 
 
 def _read_flushing(grid: ValueGrid, inputs: Arrays, outputs: Arrays) -> jax.Array:
@@ -184,7 +167,7 @@ def _read_flushing(grid: ValueGrid, inputs: Arrays, outputs: Arrays) -> jax.Arra
     size, nonzero = abs(array), jnp.maximum((array != 0).sum(dtype=jnp.float32), 1)
     is_coarse = (size > 0) & (size < grid.coarse)
     flushed, coarse = (mask.sum(dtype=jnp.float32) for mask in (is_coarse & (kept == 0), is_coarse))
-    error = _relative(jnp.where(is_coarse, array - kept, 0), array)
+    error = relative_error(jnp.where(is_coarse, array - kept, 0), array)
     loud = _loud_rows(array)[..., 0]
     rows = jnp.arange(loud.size).reshape(loud.shape)
     first, last = jnp.where(loud, rows, loud.size).min(), jnp.where(loud, rows, 0).max()
@@ -194,17 +177,18 @@ def _read_flushing(grid: ValueGrid, inputs: Arrays, outputs: Arrays) -> jax.Arra
 
 def _loud_rows(array: jax.Array) -> jax.Array:
     size = abs(jnp.atleast_1d(array))
-    return size.max(-1, keepdims=True) > _LOUD * size.max()
+    return size.max(-1, keepdims=True) > limits.LOUD * size.max()
 
 
 def without_loud_rows(array: jax.Array) -> jax.Array:
     return jnp.where(_loud_rows(array), 0, array)
 
 
-def may_be_padded(graph: Graph, cast: NarrowCast, readings: Readings) -> bool:
+def may_be_padded(cast: NarrowCast, readings: Readings) -> bool:
     """Whether some rows set a scale, taken from the tensor itself, that is too coarse."""
-    seen, shape = cast.flushing(readings), graph.nodes[cast.flush.path].eqn.invars[0].aval.shape
-    if seen.coarse_share < 0.25 or not 0 < seen.loud_rows < 0.9 * math.prod(shape[:-1]):
+    graph, seen = readings.call.graph, cast.flushing(readings)
+    rows = math.prod(graph.nodes[cast.flush.path].in_avals[0].shape[:-1])
+    if seen.coarse_share < limits.COARSE or not 0 < seen.loud_rows < limits.LOUD_ROWS * rows:
         return False
-    before = graph.upstream([cast.path], lambda path: graph.nodes[path].name not in MATMULS)
-    return any(graph.nodes[path].name == "reduce_max" for path in before)
+    before = graph.upstream([cast.path], graph.other_than(MATMULS))
+    return not before.isdisjoint(graph.named({"reduce_max"}))

@@ -1,12 +1,13 @@
 """Finds the state of delayed scales. It starts at 1, so a first step is badly scaled by design."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
+from typing import Self
 
-import jax
 import numpy as np
 
 from fp8debug.debug.diagnosis.casts import NarrowCast
+from fp8debug.debug.diagnosis.readings import OutputGauge, Readings
 from fp8debug.debug.diagnosis.state import shared_ending
 from fp8debug.program.call import Call
 from fp8debug.program.ir import te_casts
@@ -19,51 +20,40 @@ _SCALES = named(Nature.SCALE)
 
 
 @dataclasses.dataclass(frozen=True)
-class DelayedScales:
-    # For each argument of a cast's scale, the output that is its next value.
-    outputs: Mapping[NarrowCast, Mapping[int, int]]
+class DelayedScale:
+    arguments: tuple[int, ...]  # that the scale is made from
+    returned: OutputGauge  # their next values
 
     @classmethod
-    def of(cls, call: Call, casts: Iterable[NarrowCast]) -> "DelayedScales":
-        found = {}
-        for cast in casts:
-            pairs = ((i, _namesake(call, i)) for i in _arguments(call.graph, cast))
-            if state := {argument: output for argument, output in pairs if output is not None}:
-                found[cast] = state
-        return cls(found)
+    def of(cls, call: Call, cast: NarrowCast) -> Self | None:
+        pairs = ((i, _namesake(call, i)) for i in _arguments(call.graph, cast))
+        state = {argument: output for argument, output in pairs if output is not None}
+        returned = OutputGauge(lambda _, outputs: [outputs[j] for j in state.values()])
+        return cls(tuple(state), returned) if state else None
 
-    @property
-    def all_outputs(self) -> set[int]:
-        return {output for state in self.outputs.values() for output in state.values()}
-
-    def is_new(self, cast: NarrowCast, inputs: Sequence[jax.Array]) -> bool:
+    def is_new(self, call: Call) -> bool:
         """Whether its state is still as initialized: scales of 1, and a history of zeros."""
-        state = self.outputs.get(cast, ())
-        return bool(state) and all(np.isin(on_host(inputs[i]), (0, 1)).all() for i in state)
+        return all(np.isin(on_host(call.inputs[i]), (0, 1)).all() for i in self.arguments)
 
-    def advanced(
-        self, cast: NarrowCast, inputs: Sequence[jax.Array], outputs: Mapping[int, jax.Array]
-    ) -> dict[int, jax.Array]:
-        """The arguments of its scale that the call changed, as the next step would have them."""
-        pairs = ((i, outputs[j]) for i, j in self.outputs[cast].items())
+    def changes(self, readings: Readings) -> Mapping[int, np.ndarray]:
+        """The arguments that the call changed, as the next step would have them."""
+        inputs = readings.call.inputs
+        pairs = zip(self.arguments, readings[self.returned], strict=True)
         return {i: new for i, new in pairs if not np.array_equal(new, on_host(inputs[i]))}
 
 
 def _arguments(graph: Graph, cast: NarrowCast) -> set[int]:
     """Those from which its scale is made, if it is not made from the tensor."""
-    found = set[int]()
-    for path in cast.scaled:
-        node = graph.nodes.get(path)
-        if not node or node.name not in _SCALES | te_casts.CASTS:
-            continue
-        data = graph.main_operand(path) if node.name in _SCALES else 0
-        other = 1 - data if node.name in _SCALES else te_casts.scale_input(node.eqn)
-        tensor, scale = node.operands[data], node.operands[other]
-        made_by = graph.upstream(scale, lambda p: graph.nodes[p].name not in MATMULS)
-        sources = scale.union(*(graph.nodes[p].sources for p in made_by))
-        if sources.isdisjoint(tensor) and sources & graph.nodes.keys() <= made_by:
-            found |= {source[1] for source in sources if source[0] == ARGUMENT}
-    return found
+    node = graph.nodes.get(cast.scaled)
+    if not node or node.name not in _SCALES | te_casts.CASTS:
+        return set()
+    data = graph.main_operand(cast.scaled) if node.name in _SCALES else 0
+    other = 1 - data if node.name in _SCALES else te_casts.scale_input(node.eqn)
+    tensor, scale = node.operands[data], node.operands[other]
+    made_by = graph.upstream(scale, graph.other_than(MATMULS))
+    sources = scale | graph.sources_of(made_by)
+    is_delayed = sources.isdisjoint(tensor) and sources & graph.nodes.keys() <= made_by
+    return {source[1] for source in sources if is_delayed and source[0] == ARGUMENT}
 
 
 def _namesake(call: Call, argument: int) -> int | None:

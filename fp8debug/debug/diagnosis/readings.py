@@ -1,103 +1,129 @@
-"""One compiled run of the call as it is written, which brings back only small measurements."""
+"""One compiled run of the call as it is written, which brings back only what its gauges read."""
 
 import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fp8debug.compat import Arrays
-from fp8debug.debug.diagnosis.gauge import Gauge
-from fp8debug.debug.diagnosis.state import Carry
-from fp8debug.debug.rounding.reruns import Rerun, as_written, compiled
+from fp8debug.debug.diagnosis.call import DiagnosedCall
+from fp8debug.debug.diagnosis.targets import trials_of
+from fp8debug.debug.rounding.reruns import Rerun, compiled
+from fp8debug.debug.rounding.suspects import Switch
+from fp8debug.debug.rounding.trials import Alter, Trials
 from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import Path
-from fp8debug.program.ir.dtypes import canonical, is_numeric
-from fp8debug.program.processes import devices_of, from_each_process, on_host
+from fp8debug.program.ir.dtypes import canonical
+from fp8debug.program.processes import devices_of, from_each_process, on_host, placed
 from fp8debug.program.rewrite import Step, rewrite
 
-_ByOutput = dict[int, jax.Array]
-_FLOAT32 = np.dtype(np.float32)
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gauge:
+    """Reads an operation's operands and results, under `jit`, each time it runs, in each shard."""
+
+    path: Path
+    read: Callable[[Arrays, Arrays], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OutputGauge:
+    """Reads the call and its outputs, under `jit`, and gives any number of readings."""
+
+    read: Callable[[Call, Arrays], Arrays]
+
+
+_Values = Mapping[Gauge | OutputGauge, list[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Readings:
-    gauges: dict[Gauge, list[np.ndarray]]  # none for an operation that did not run
-    spoilt: set[int]  # the outputs that hold a NaN or +Inf
-    masked: set[int]  # those that hold -Inf
-    updates: dict[Carry, tuple[int, int]]  # how many elements should change, and how many did not
-    kept: dict[int, jax.Array]  # the outputs that were asked for
+    """`readings[gauge]` is what a gauge read. It is empty for an operation that did not run."""
+
+    call: DiagnosedCall  # on the values that were measured
+    values: _Values
+    measure: Callable[[Call], _Values]
+    on_run: Callable[[], None]
+    runs: int | None  # as `diagnose` was given it
+    notes: tuple[str, ...] = ()  # why the values are not those that were given
+    alterations: Mapping[Switch, Alter] = dataclasses.field(default_factory=dict)  # for `trials`
+
+    @classmethod
+    def of(
+        cls,
+        call: DiagnosedCall,
+        gauges: Sequence[Gauge | OutputGauge],
+        runs: int | None,
+        on_run: Callable[[], None],
+    ) -> Self:
+        return cls(call, {}, _measuring(call, gauges), on_run, runs).again({})
+
+    def __getitem__(self, gauge: Gauge | OutputGauge) -> list[np.ndarray]:
+        return self.values.get(gauge, [])
+
+    def again(self, changed: Mapping[int, ArrayLike]) -> Self:
+        """Those of a run with other values for some inputs. They are placed as the old ones."""
+        inputs = list(self.call.inputs)
+        for i, array in changed.items():
+            if isinstance(old := inputs[i], jax.Array) and old.committed:
+                inputs[i] = placed(np.asarray(array), old.sharding)
+            else:
+                inputs[i] = jnp.asarray(array)
+        call = self.call.with_values(inputs)
+        self.on_run()
+        return dataclasses.replace(self, call=call, values=self.measure(call))
+
+    def noting(self, note: str) -> Self:
+        return dataclasses.replace(self, notes=(*self.notes, note))
+
+    @functools.cached_property
+    def trials(self) -> Trials:
+        """Runs of the wide reference on the same values. All checks share the one program."""
+        return trials_of(self.call, self.alterations, self.on_run)
 
 
-class Checkup:
-    def __init__(
-        self,
-        call: Call,
-        gauges: Iterable[Gauge],
-        states: Sequence[Carry],
-        kept: Iterable[int],
-    ) -> None:
-        self.call, self.states, self.kept = call, states, list(kept)
-        self.gauges = list(gauges)
-        self._log: list[tuple[int, np.ndarray]] = []  # each reading after its gauge's number
-        self._run = compiled(self._measured, call.graph)
+def _measuring(call: Call, gauges: Sequence[Gauge | OutputGauge]) -> Callable[[Call], _Values]:
+    """What reads the gauges for any values of the call's inputs. It compiles once."""
+    at_the_end = [gauge for gauge in gauges if isinstance(gauge, OutputGauge)]
+    by_path = collections.defaultdict[Path, list[tuple[int, Gauge]]](list)
+    for number, gauge in enumerate(gauges):
+        if isinstance(gauge, Gauge):
+            by_path[gauge.path].append((number, gauge))
+    log: list[tuple[int, np.ndarray]] = []  # each reading after its gauge's number
 
-    def __call__(self, inputs: Sequence[jax.Array]) -> Readings:
-        self._log = []
-        measured = self._run(self.call.jaxpr.consts, list(map(canonical, inputs)))
-        flags, kept, counts = on_host(measured)
+    def note(number: int, reading: jax.Array) -> None:
+        log.append((number, np.asarray(reading)))
+
+    def gauged(step: Step[None], inputs: Arrays) -> Arrays:
+        outputs = step.run(inputs)
+        for number, gauge in by_path[step.path]:
+            jax.debug.callback(functools.partial(note, number), gauge.read(inputs, outputs))
+        return outputs
+
+    def program(consts: Arrays, inputs: Arrays) -> list[Arrays]:
+        traced = call.with_values(inputs, consts)
+        outputs, _ = rewrite(traced, Rerun(gauged))
+        return [gauge.read(traced, outputs) for gauge in at_the_end]
+
+    run = compiled(program, call.graph)
+
+    def measure(call: Call) -> _Values:
+        log.clear()
+        measured = run(call.jaxpr.consts, list(map(canonical, call.inputs)))
+        values = collections.defaultdict[Gauge | OutputGauge, list[np.ndarray]](list)
+        for gauge, readings in zip(at_the_end, on_host(measured), strict=True):
+            values[gauge] += map(np.asarray, readings)
         jax.effects_barrier()
         # A callback runs in one process, or in a `shard_map` for each process's own shards.
-        readings = collections.defaultdict[Gauge, list[np.ndarray]](list)
-        for number, reading in itertools.chain(*from_each_process(self._log, devices_of(measured))):
-            readings[self.gauges[number]].append(reading)
-        spoilt, masked = ({i for i, pair in flags.items() if pair[k]} for k in range(2))
-        updates = {s: (int(n), int(lost)) for s, (n, lost) in zip(self.states, counts, strict=True)}
-        return Readings(readings, spoilt, masked, updates, kept)
+        for number, reading in itertools.chain(*from_each_process(log, devices_of(measured))):
+            values[gauges[number]].append(reading)
+        return values
 
-    def _note(self, number: int, reading: jax.Array) -> None:
-        self._log.append((number, np.asarray(reading)))
-
-    def _measured(self, consts: Arrays, inputs: Arrays) -> tuple[_ByOutput, _ByOutput, Arrays]:
-        call = self.call.with_values(inputs, consts)
-        chains = frozenset[Path]().union(*(state.chain for state in self.states))
-        numbers = collections.defaultdict[Path, list[int]](list)
-        for number, gauge in enumerate(self.gauges):
-            numbers[gauge.path].append(number)
-
-        def gauged(step: Step[None], inputs: Arrays) -> Arrays:
-            outputs = step.run(inputs)
-            for number in numbers[step.path]:
-                note = functools.partial(self._note, number)
-                jax.debug.callback(note, self.gauges[number].read(inputs, outputs))
-            return outputs
-
-        def with_exact_updates(step: Step[None], inputs: Arrays) -> Arrays:
-            is_exact = step.path in chains
-            return step.run(inputs, _FLOAT32) if is_exact else as_written(step.eqn, inputs)
-
-        outputs, _ = rewrite(call, Rerun(gauged))
-        flags = {i: _badness(output) for i, output in enumerate(outputs) if is_numeric(output)}
-        kept = {i: outputs[i] for i in self.kept}
-        if not self.states:
-            return flags, kept, []
-        # The compiler computes what the two runs share only once.
-        exact, _ = rewrite(call, Rerun(with_exact_updates, _FLOAT32))
-        pairs = ((state.argument, state.output) for state in self.states)
-        return flags, kept, [_unchanged(inputs[i], outputs[j], exact[j]) for i, j in pairs]
-
-
-def _badness(array: jax.Array) -> jax.Array:
-    array = abs(array) if jnp.iscomplexobj(array) else array.astype(jnp.result_type(float))
-    return jnp.stack([(~(array < jnp.inf)).any(), (array == -jnp.inf).any()])
-
-
-def _unchanged(old: jax.Array, new: jax.Array, exact: jax.Array) -> jax.Array:
-    old, new = old.astype(jnp.float32), new.astype(jnp.float32)
-    should_change = abs(exact - old) > 2.0**-22 * abs(old)
-    counted = should_change, should_change & (new == old)
-    return jnp.stack([jnp.sum(mask, dtype=jnp.uint32) for mask in counted])
+    return measure

@@ -1,20 +1,13 @@
-"""Finds the arguments that a call updates, and the updates that rounding throws away."""
+"""Finds the arguments that a call updates: parameters, moments, averages and counters."""
 
 import collections
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fp8debug import compat
-from fp8debug.compat import Arrays
-from fp8debug.debug.diagnosis.gauge import Gauge
-from fp8debug.debug.diagnosis.words import finding, percent
-from fp8debug.findings import Finding
 from fp8debug.program.call import Call
 from fp8debug.program.ir import primitives
 from fp8debug.program.ir.containers import Path
@@ -22,12 +15,8 @@ from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import ARGUMENT, Graph, Node
 from fp8debug.program.ir.primitives import Nature
 
-_SUMS = primitives.named(Nature.ADD) - {"neg"} | {"scatter-add"}
+ADDITIONS = primitives.named(Nature.ADD) - {"neg"} | {"scatter-add"}
 _VIEWS = primitives.named(Nature.TAG, Nature.LAYOUT)
-_LOST = 0.1  # the share of elements that deserves a finding
-_CHANCE = 32  # fewer elements than this may be bad luck, unless they are half of all
-# An average that forgets this fast can stall only within a few steps of its dtype from its target.
-_QUICK_DECAY = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +43,7 @@ def find_states(call: Call) -> list[Carry]:
         for j in sorted({j for path in reached for j in made_by.get(path, ())}):
             new = jaxpr.out_avals[j]
             if (new.shape, new.dtype) == (old.shape, old.dtype) and not _is_layer(call, i, j):
-                chain = sorted(
-                    graph.upstream(graph.results[j], reached.__contains__), key=order.__getitem__
-                )
+                chain = sorted(graph.upstream(graph.results[j], reached), key=order.__getitem__)
                 state = Carry(i, j, tuple(chain), _decay(graph, chain, i))
                 alike = shared_ending(call.arguments[i], call.outputs[j])
                 ranked.append(((-alike, len(chain), -(state.decay or 1)), state))
@@ -74,22 +61,21 @@ def _updating(graph: Graph, argument: Path) -> set[Path]:
         if node.is_transposed:
             return False
         if node.name == "broadcast_in_dim":  # `pmap` puts an axis back with one.
-            return node.eqn.invars[0].aval.size == node.eqn.outvars[0].aval.size
+            return node.in_avals[0].size == node.aval.size
         if primitives.nature_of(node.eqn) is Nature.SCALE:
-            return any(np.prod(atom.aval.shape) == 1 for atom in node.eqn.invars)
-        return node.name in _SUMS | primitives.PARTS | primitives.EXACT
+            return any(aval.size == 1 for aval in node.in_avals)
+        return node.name in ADDITIONS | primitives.PARTS | primitives.EXACT
 
-    return graph.downstream(graph.users[argument], is_linear)
+    return graph.after([argument], is_linear)
 
 
 def _is_layer(call: Call, argument: int, output: int) -> bool:
     """`x + layer(x)` looks like an update, but `x` is no state."""
     graph = call.graph
-    if graph.results[output] & call.graph.optimizer:
+    if graph.results[output] & graph.optimizer:
         return False
-    fed = graph.downstream(graph.users[ARGUMENT, argument])
-    between = graph.upstream(graph.results[output], fed.__contains__)
-    return any(graph.nodes[path].name in primitives.MATMULS for path in between)
+    between = graph.upstream(graph.results[output], graph.after([(ARGUMENT, argument)]))
+    return not between.isdisjoint(graph.named(primitives.MATMULS))
 
 
 def shared_ending(argument: str, output: str) -> int:
@@ -102,7 +88,7 @@ def shared_ending(argument: str, output: str) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def _factor(node: Node) -> float | None:
+def constant_factor(node: Node) -> float | None:
     literals = [atom.val for atom in node.eqn.invars if isinstance(atom, compat.Literal)]
     is_scaling = node.name == "mul" and len(literals) == 1 and np.ndim(literals[0]) == 0
     return float(literals[0]) if is_scaling else None
@@ -110,132 +96,7 @@ def _factor(node: Node) -> float | None:
 
 def _decay(graph: Graph, chain: list[Path], argument: int) -> float | None:
     old = {(ARGUMENT, argument)}
-    old |= graph.downstream(
-        graph.users[ARGUMENT, argument], lambda p: graph.nodes[p].name in _VIEWS
-    )
+    old |= graph.after(old, graph.named(_VIEWS))
     uses = [graph.nodes[p] for p in chain if p not in old and old & graph.nodes[p].sources]
-    factors = [_factor(node) for node in uses if node.name != "select_n"]
+    factors = [constant_factor(node) for node in uses if node.name != "select_n"]
     return factors[0] if len(factors) == 1 else None
-
-
-def _narrowest(call: Call, state: Carry) -> np.dtype:
-    """The dtype that the state is stored in, or a narrower one that it passes through."""
-    nodes = (call.graph.nodes[path] for path in state.chain)
-    results = (node.eqn.outvars[0].aval for node in nodes)
-    return min((aval.dtype for aval in results if is_float(aval)), key=lambda d: d.itemsize)
-
-
-def may_lose_updates(call: Call, state: Carry) -> bool:
-    is_narrow = _narrowest(call, state).itemsize < 4
-    is_quick = state.decay is not None and state.decay <= _QUICK_DECAY
-    return is_narrow and not is_quick and not _is_compensated(call, state)
-
-
-def is_scaled_by_one(call: Call, state: Carry) -> bool:
-    """Whether a decay may have been rounded away, with nothing left in the program to prove it."""
-    is_narrow = call.jaxpr.in_avals[state.argument].dtype.itemsize < 4
-    return is_narrow and state.decay == 1 and not _never_decays(call.graph, state)
-
-
-def find_totals(call: Call, states: Iterable[Carry]) -> dict[Carry, Gauge]:
-    """Float32 counters and totals. They too stop growing, at about 2**24 times what is added."""
-    graph, totals = call.graph, {}
-    for state in states:
-        store, aval = _store(graph, state), call.jaxpr.in_avals[state.argument]
-        is_total = aval.size == 1 and state.decay is None and store.name == "add"
-        is_wide = _narrowest(call, state).itemsize >= 4
-        is_trained = store.scope.path in call.graph.optimizer
-        if is_total and is_wide and not is_trained and not _is_compensated(call, state):
-            totals[state] = Gauge(store.scope.path, _read_absorbed)
-    return totals
-
-
-def _read_absorbed(inputs: Arrays, outputs: Arrays) -> jax.Array:
-    """Whether both terms count, and whether the sum is one of them all the same."""
-    first, second = inputs
-    is_due = (first != 0) & (second != 0)
-    is_lost = is_due & ((outputs[0] == first) | (outputs[0] == second))
-    return jnp.stack([is_due.sum(), is_lost.sum()])
-
-
-def _is_compensated(call: Call, state: Carry) -> bool:
-    """Whether another array keeps what the sum drops, as in Kahan's summation."""
-    graph, avals = call.graph, call.jaxpr.out_avals
-
-    def copies(sources: frozenset[Path]) -> set[Path]:
-        is_cast = lambda path: graph.nodes[path].name == "convert_element_type"
-        return graph.downstream(call.graph.users_of(sources), is_cast) | sources
-
-    old, new = copies(frozenset([(ARGUMENT, state.argument)])), copies(graph.results[state.output])
-    both = call.graph.users_of(old) & call.graph.users_of(new)
-    kept = graph.downstream(p for p in both - {*state.chain} if graph.nodes[p].name == "sub")
-    alike = (j for j, aval in enumerate(avals) if aval.shape == avals[state.output].shape)
-    return any(graph.results[j] & kept for j in alike if j != state.output)
-
-
-def lost_updates(
-    call: Call, updates: Mapping[Carry, tuple[int, int]]
-) -> Iterator[tuple[Finding, list[Carry]]]:
-    """A finding for each line that stores state in vain, and the states that it is about."""
-    graph = call.graph
-    by_line = collections.defaultdict[tuple[bool, tuple[str, ...]], list[tuple[float, Carry]]](list)
-    for state, (due, lost) in updates.items():
-        share = lost / max(due, 1)
-        if _never_decays(graph, state):
-            by_line[True, _store(graph, state).stack].append((1.0, state))
-        elif share >= _LOST and (lost >= _CHANCE or share >= 0.5):
-            by_line[False, _store(graph, state).stack].append((share, state))
-    for (never_decays, _), found in sorted(by_line.items(), key=lambda item: item[0][0]):
-        found.sort(key=lambda pair: (-pair[0], -updates[pair[1]][1]))
-        (share, state), *rest = found
-        dtype = _narrowest(call, state)
-        due, lost = updates[state]
-        detail = (
-            f"{percent(share)} of the elements that should change ({lost:,} of {due:,}) keep their "
-            f"old value, because the change is under half a step of {dtype}."
-        )
-        remedy = (
-            f"Store it and update it in float32, and cast it to {dtype} only where it is used. In "
-            f"Flax that is param_dtype=jnp.float32 with dtype=jnp.{dtype}."
-        )
-        if dtype.itemsize >= 4:
-            remedy = "Count in an integer, or keep a second number for what the sum drops."
-        if never_decays:
-            detail = f"Its decay rate rounds to 1 in {dtype}, so 100% of its elements never decay."
-            if lost:
-                detail += f" In this call {lost:,} of the {due:,} that should change do not."
-            remedy = (
-                "Keep running averages in float32. An optimizer's moments take the dtype of the "
-                "parameters that it is initialized with."
-            )
-        yield (
-            finding(
-                "lost_update",
-                "A running average never decays" if never_decays else "An update is rounded away",
-                detail,
-                remedy,
-                source=_store(graph, state).source,
-                argument=call.arguments[state.argument],
-                stat="share of elements",
-                size=share,
-                limit=_LOST,
-                others=[(call.arguments[other.argument], size) for size, other in rest],
-            ),
-            [state for _, state in found],
-        )
-
-
-def _store(graph: Graph, state: Carry) -> Node:
-    """The last operation that adds to the state."""
-    nodes = [graph.nodes[path] for path in state.chain]
-    return ([node for node in nodes if node.name in _SUMS] or nodes)[-1]
-
-
-def _never_decays(graph: Graph, state: Carry) -> bool:
-    """`d * old + (1 - d) * new` with a `d` of exactly 1: the program holds only the rounded one."""
-    store = _store(graph, state)
-    if state.decay != 1 or store.name not in _SUMS:
-        return False
-    factors = [_factor(graph.nodes[path]) for path in store.sources if path in graph.nodes]
-    eps = max(float(jnp.finfo(dtype).eps) for dtype in store.floats)
-    return any(factor and 0 < factor < eps / 2 for factor in factors)

@@ -1,53 +1,53 @@
-"""Decides which outputs of a call the roundings are judged by."""
+"""Decides which outputs of a call the roundings are judged by, and which roundings count."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Mapping
 
-from fp8debug.debug.diagnosis.state import Carry
+from fp8debug.debug.diagnosis import limits
+from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.float16 import roles
 from fp8debug.debug.rounding.errors import Target
-from fp8debug.program.call import Call
+from fp8debug.debug.rounding.suspects import Switch
+from fp8debug.debug.rounding.trials import Alter, Trials
 from fp8debug.program.ir import primitives
-from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.dtypes import is_float, is_numeric
+from fp8debug.program.ir.graph import Node
 from fp8debug.program.ir.primitives import Nature
 
 _ROOTS = primitives.named(Nature.ROOT) | {"sign"}
 _SQUARES = {"square", "abs"}
 
 
-def find_targets(call: Call, states: Sequence[Carry], watched: Collection[int]) -> list[Target]:
+def trials_of(
+    call: DiagnosedCall, alterations: Mapping[Switch, Alter], on_run: Callable[[], None]
+) -> Trials:
+    # How an optimizer stores its state is a matter of lost updates.
+    stores = {path for state in call.states for path in state.chain} & call.graph.optimizer
+    large = {s.argument for s in call.states if call.inputs[s.argument].size > limits.SMALL_STATE}
+    names = [None if i in large else name for i, name in enumerate(call.arguments)]
+    return Trials(call, _targets(call), stores, names, alterations, on_run)
+
+
+def _targets(call: DiagnosedCall) -> list[Target]:
     """In a train step, the gradient is judged by the state that it changes most directly.
 
     Adam divides each gradient by its size, so that the noise in a zero one becomes a whole step.
     """
     graph, avals = call.graph, call.jaxpr.out_avals
-    optimizer = call.graph.optimizer
-    arrays = {
-        p
-        for p in optimizer
-        if any(getattr(v.aval, "size", 0) > 1 for v in graph.nodes[p].eqn.outvars)
-    }
-
-    def is_square(path: Path) -> bool:
-        node = graph.nodes[path]
-        is_own_product = node.name == "mul" and node.operands[0] == node.operands[1]
-        return node.name in _SQUARES or is_own_product or node.eqn.params.get("y") == 2
-
-    rooted = graph.downstream(
-        (p for p in arrays if graph.nodes[p].name in _ROOTS), arrays.__contains__
-    )
-    squared = graph.downstream(filter(is_square, arrays), arrays.__contains__)
+    is_array = lambda node: any(getattr(var.aval, "size", 0) > 1 for var in node.eqn.outvars)
+    arrays = graph.optimizer & graph.where(is_array)
+    rooted = graph.downstream(graph.named(_ROOTS), arrays)
+    squared = graph.downstream(graph.where(_is_square), arrays)
     sums = roles.summed(graph) & graph.transposed
-    summed = sums | graph.downstream(call.graph.users_of(sums), arrays.__contains__)
-    updated = {state.output: state for state in states}
+    summed = sums | graph.after(sums, arrays)
+    updated = {state.output: state for state in call.states}
     plain, gradients = [], dict[int, list[Target]]()
-    for i in watched:
-        name, sources = call.outputs[i], graph.results[i]
+    for i, name in call.watched.items():
+        sources = graph.results[i]
         if not is_numeric(avals[i]) or not avals[i].size:
             continue
         is_gradient = sources & graph.transposed or sources & arrays
         if not is_gradient or not is_float(avals[i]):
-            plain += [] if sources & optimizer else [Target(name, i)]
+            plain += [] if sources & graph.optimizer else [Target(name, i)]
             continue
         target = Target(name, i, "summed gradient" if sources & summed else "gradient")
         if state := updated.get(i):
@@ -56,3 +56,8 @@ def find_targets(call: Call, states: Sequence[Carry], watched: Collection[int]) 
         distortion = 2 if sources & rooted else 1 if sources & squared else 0
         gradients.setdefault(distortion, []).append(target)
     return plain + (gradients.get(0) or gradients.get(1) or [])
+
+
+def _is_square(node: Node) -> bool:
+    is_own_product = node.name == "mul" and node.operands[0] == node.operands[1]
+    return node.name in _SQUARES or is_own_product or node.eqn.params.get("y") == 2

@@ -8,7 +8,7 @@ boundaries.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from fp8debug.debug.float16 import roles
 from fp8debug.debug.float16.range_report import RangeReport
 from fp8debug.debug.float16.ranges import census
 from fp8debug.messages import nearest
+from fp8debug.numerics import measures
 from fp8debug.numerics.arguments import float_dtype
 from fp8debug.program.call import Call
 from fp8debug.program.ir import containers, retype
@@ -35,6 +36,7 @@ from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.processes import in_step, on_host
 from fp8debug.program.rewrite import Rule, Step, rewrite
 
+T = TypeVar("T")
 Keep = RangeReport | str
 _FLOAT32 = np.dtype(np.float32)
 # They cost little range or precision. Whatever else computes on floats does so in float32.
@@ -46,14 +48,14 @@ _FOLLOWS = named(
 
 
 def autocast(
-    fn: Callable[..., Any],
+    fn: Callable[..., T],
     dtype: DTypeLike = jnp.float16,
     keep: Keep | Sequence[Keep] | None = None,
     *,
     margin: float = 1.01,
     params_argnum: Argnums | None = 0,
-    params: Any = None,
-) -> Callable[..., Any]:
+    params: object = None,
+) -> Callable[..., T]:
     """Makes a function compute in 16 bits where that is safe.
 
     Matmuls run in `dtype`. Sums, norms, softmax, exponentials and the angles of sines run in
@@ -94,14 +96,14 @@ def autocast(
         raise ValueError(f"margin must be 1 or more, not {margin!r}.")
 
     @functools.wraps(fn, updated=())
-    def cast(*args: Any, **kwargs: Any) -> Any:
+    def narrowed(*args: object, **kwargs: object) -> T:
         check_checkable(call := with_weights(Call.of(fn, args, kwargs), params_argnum, params))
         policy = _Policy(call, narrow, items, margin)
         policy.run(call.jaxpr, [_Operand.of(aval, adapts=True) for aval in call.jaxpr.in_avals])
         outputs, _ = rewrite(call, _Casting(policy.dtypes))
-        return call.signature.finish(retype.as_traced(outputs, call.jaxpr.jaxpr.outvars))
+        return cast(T, call.signature.finish(retype.as_traced(outputs, call.jaxpr.jaxpr.outvars)))
 
-    return cast
+    return narrowed
 
 
 class _Casting(Rule[jax.Array, Step[None]]):
@@ -148,7 +150,7 @@ class _Policy(Flow[_Operand]):
         self.untouched = self.graph.downstream(self.graph.transposed) - self.graph.transposed
 
     def keep_named(self, text: str, call: Call) -> None:
-        found = {path for path, node in self.graph.nodes.items() if node.name == text}
+        found = self.graph.named({text})
         search = pattern("keep", text).search
         names = lambda m: [m.layer(), *map(m.layer, m.iterations())]
         sites = {path for path, m in self.matmuls.items() if any(map(search, names(m)))}
@@ -174,8 +176,7 @@ class _Policy(Flow[_Operand]):
     def constant(self, value: jax.Array) -> _Operand:
         if isinstance(value, Tracer) or not is_float(aval := jax.typeof(value)):
             return _Operand.of(jax.typeof(value), adapts=True)
-        info, sizes = jnp.finfo(self.narrow), abs(np.asarray(on_host(value), float))
-        amax = sizes[np.isfinite(sizes)].max(initial=0)
+        info, amax = jnp.finfo(self.narrow), float(measures.amax(np.asarray(on_host(value), float)))
         return _Operand.of(aval, not amax or float(info.smallest_normal) <= amax <= float(info.max))
 
     def operation(self, scope: Scope, inputs: list[_Operand]) -> list[_Operand]:

@@ -5,18 +5,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.debug.float16.limits import LOST, SHOWN
 from fp8debug.debug.float16.roles import Tag
 from fp8debug.display import Displayed, Parts, Table
 from fp8debug.messages import plural, printable
 from fp8debug.program.stepping import Operation
-
-_LOST = 0.01  # the share of a gradient's magnitude that a safe loss scale may lose to underflow
-_SHOWN = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +22,7 @@ class OpRange(Operation):
 
     amax: float  # the largest finite magnitude
     size: int
-    overflows: int  # elements beyond the dtype's largest
+    overflows: int  # elements too large to round to the dtype's largest
     flushed: int  # nonzero elements that would round to zero
     excuse: str | None  # why its range does not matter, provided that it stays in float32
     is_gradient: bool  # so a loss scale multiplies it
@@ -137,7 +134,7 @@ class RangeReport(Displayed):
             return None
         amax = max(op.amax for op in gradients)
         high = 2.0 ** math.floor(math.log2(self.limit / amax))
-        lows = (_least_scale(op.binades, jnp.finfo(self.dtype)) for op in gradients if op.binades)
+        lows = (_least_scale(op.binades, self.dtype) for op in gradients if op.binades)
         return max(lows, default=high), high
 
     def merge(self, *others: "RangeReport") -> "RangeReport":
@@ -188,21 +185,21 @@ class RangeReport(Displayed):
         layers = sorted(self.layers.items(), key=lambda item: item[1].headroom)
         rows = [
             (name or "(before any layer)", at.amax, at.headroom, 100 * at.flushed / max(at.size, 1))
-            for name, at in layers[:_SHOWN]
+            for name, at in layers[:SHOWN]
         ]
         yield Table(("layer", "amax", "headroom", "flushed%"), rows)
-        if len(layers) > _SHOWN:
-            yield f"... and {len(layers) - _SHOWN} layers with more headroom; see .layers"
+        if len(layers) > SHOWN:
+            yield f"... and {len(layers) - SHOWN} layers with more headroom; see .layers"
 
 
-def _least_scale(binades: Iterable[tuple[int, int]], info: Any) -> float:
-    exponents, counts = np.array(list(binades), float).T
+def _least_scale(binades: Iterable[tuple[int, int]], dtype: np.dtype) -> float:
+    (exponents, counts), info = np.array(list(binades), float).T, jnp.finfo(dtype)
     step, normal = float(info.smallest_subnormal), float(info.smallest_normal)
     shifts = np.arange(-320.0, 320.0)
     sizes = 1.5 * 2.0 ** (np.clip(exponents, -600, 600) + shifts[:, None])
     # Among the subnormals, rounding costs a quarter of a step on average.
     errors = np.where(sizes < step / 2, sizes, step / 4 * (sizes < normal))
-    too_small = shifts[errors @ counts > _LOST * (sizes @ counts)]
+    too_small = shifts[errors @ counts > LOST * (sizes @ counts)]
     return float(2.0 ** (too_small.max(initial=shifts[0]) + 1))
 
 
@@ -214,9 +211,8 @@ def _merge(left: RangeReport, right: RangeReport) -> RangeReport:
     merged = {op.key: op for op in left.ops}
     for op in right.ops:
         if known := merged.get(op.key):
-            binades = collections.Counter(dict(known.binades)) + collections.Counter(
-                dict(op.binades)
-            )
+            binades = collections.Counter(dict(known.binades))
+            binades.update(dict(op.binades))
             op = dataclasses.replace(
                 known,
                 amax=max(known.amax, op.amax),

@@ -3,22 +3,25 @@
 import collections
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from fp8debug.compat import Arrays
 from fp8debug.debug import arrays
-from fp8debug.debug.calls import examined
+from fp8debug.debug.calls import checked
 from fp8debug.debug.float16 import roles
 from fp8debug.debug.float16.range_report import OpRange, RangeReport
 from fp8debug.messages import RangeWarning
+from fp8debug.numerics import measures
 from fp8debug.numerics.arguments import float_dtype
+from fp8debug.numerics.measures import Array, RangeCounts, finite, range_counts
+from fp8debug.program.call import Call, Function
 from fp8debug.program.ir.dtypes import is_float
-from fp8debug.program.ir.graph import ARGUMENT, Graph
+from fp8debug.program.ir.graph import ARGUMENT
 from fp8debug.program.ir.primitives import MATMULS, Nature, named
 from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.processes import on_host
@@ -31,11 +34,11 @@ _CHOSEN = "the function chose float32 for it"
 
 
 def check_range(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Function,
+    *args: object,
     dtype: DTypeLike = jnp.float16,
     params_argnum: Argnums | None = 0,
-    params: Any = None,
+    params: object = None,
 ) -> RangeReport:
     """Runs a function in its own precision, and holds every value against a dtype's range.
 
@@ -43,7 +46,7 @@ def check_range(
         fn: The function. Pass `jax.grad` of a loss to see the backward pass and the safe loss
             scales.
         *args: Its arguments.
-        dtype: Any float dtype.
+        dtype: object float dtype.
         params_argnum: Which arguments hold the weights, after which layers are named, as in
             `fd.sites`.
         params: The weights themselves, if the function closes over them.
@@ -61,13 +64,12 @@ def check_range(
         (None, 'mul', 50000.0)
     """
     dtype = float_dtype(dtype)
-    call = examined(fn, args, params_argnum, params, "check_range")
-    meter = _RangeMeter(call.graph, dtype, call.arguments)
-    outputs = zip(call.outputs, Replay(call, meter).run(), strict=True)
-    nonfinite = tuple(path for path, array in outputs if not arrays.all_finite(array))
-    if not meter.rows:
+    call = checked(Call.of(fn, args), params_argnum, params, "check_range")
+    ranges = _Ranges(call, dtype)
+    nonfinite = arrays.not_finite(call.outputs, Replay(call, ranges).run())
+    if not ranges.rows:
         raise ValueError("The function computes no float, so there is no range to check.")
-    report = RangeReport(dtype, tuple(meter.rows), nonfinite, census(meter.tags.values()))
+    report = RangeReport(dtype, tuple(ranges.rows), nonfinite, census(ranges.tags.values()))
     if report.first or nonfinite:
         warnings.warn(report.verdict, RangeWarning, stacklevel=2)
     return report
@@ -79,19 +81,21 @@ def census(tags: Iterable[roles.Tag]) -> tuple[tuple[tuple[str, str], int], ...]
     return tuple(sorted(collections.Counter(kinds).items()))
 
 
-class _RangeMeter(Rule[jax.Array, HostStep]):
-    def __init__(self, graph: Graph, dtype: np.dtype, arguments: Sequence[str]) -> None:
-        self.graph, self.info, self.arguments = graph, jnp.finfo(dtype), arguments
+class _Ranges(Rule[jax.Array, HostStep]):
+    def __init__(self, call: Call, dtype: np.dtype) -> None:
+        self.graph = graph = call.graph
+        self.dtype, self.arguments = dtype, call.arguments
+        self.flushes, self.overflows = measures.limits(dtype)
         self.roles, self.tags = roles.roles(graph), roles.tags(graph)
         self.stand_ins = roles.stand_ins(graph)
         # Some sums of gradients are zero but for rounding, so their underflow means nothing.
         self.summed = roles.summed(graph) & graph.transposed
-        products = [node.eqn for node in graph.nodes.values() if node.name in MATMULS]
-        sizes = {atom.aval.dtype.itemsize for eqn in products for atom in eqn.invars[:2]}
+        products = (graph.nodes[path] for path in graph.named(MATMULS))
+        sizes = {aval.dtype.itemsize for node in products for aval in node.in_avals[:2]}
         self.is_mixed = bool(sizes) and max(sizes) <= 2
         self.rows: list[OpRange] = []
 
-    def apply(self, step: HostStep, inputs: list[Any]) -> list[Any]:
+    def apply(self, step: HostStep, inputs: Arrays) -> Arrays:
         outputs = step.run(inputs)
         if step.path in self.graph.nodes and step.path not in self.graph.live:
             return outputs
@@ -112,13 +116,13 @@ class _RangeMeter(Rule[jax.Array, HostStep]):
             self.measure(step, floats, own, step.node.name, -1)
         return outputs
 
-    def is_beyond(self, scalar: Any) -> bool:
+    def is_beyond(self, scalar: jax.Array) -> bool:
         """Whether a constant would become Inf or zero, which no result of this run shows."""
-        size = abs(float(on_host(scalar).flat[0])) if is_float(scalar) and scalar.size else 0
-        return size > float(self.info.max) or 0 < size <= float(self.info.smallest_subnormal) / 2
+        size = abs(float(np.ravel(on_host(scalar))[0])) if is_float(scalar) and scalar.size else 0
+        return size >= self.overflows or 0 < size <= self.flushes
 
     def measure(
-        self, step: HostStep, tensors: Sequence[Any], own: np.dtype, primitive: str, operand: int
+        self, step: HostStep, tensors: Arrays, own: np.dtype, primitive: str, operand: int
     ) -> None:
         excuse = self.roles.get(step.path)
         numerators = step.node.operands[0] if (step.node.name, operand) == ("div", 1) else ()
@@ -128,27 +132,17 @@ class _RangeMeter(Rule[jax.Array, HostStep]):
             excuse = _CHOSEN
         is_recomputed = step.node.is_under("rematted_computation")
         is_gradient = operand < 0 and step.node.is_transposed and not is_recomputed
-        amax = positive = 0.0
-        size = overflows = flushed = 0
-        binades = collections.Counter[int]()
-        limit, flush = float(self.info.max), float(self.info.smallest_subnormal) / 2
-        for array in tensors:
-            array, xp = arrays.widened(array)
-            if not arrays.all_finite(array):
-                array = xp.where(xp.isfinite(array), array, 0)
-            magnitude, most = abs(array), float(xp.finfo(array.dtype).max)
-            amax, size = max(amax, float(magnitude.max(initial=0))), size + array.size
-            if amax > limit:
-                overflows += int(xp.count_nonzero(magnitude > min(limit, most)))
-                positive = max(positive, float(array.max(initial=0)))
-            flushed += int(xp.count_nonzero(magnitude <= flush) - xp.count_nonzero(magnitude == 0))
-            if is_gradient and step.path not in self.summed:
-                binades.update(_binades(magnitude))
+        counts = RangeCounts.merged(range_counts(arrays.local(x), self.dtype) for x in tensors)
+        amax, binades = counts.amax, collections.Counter[int]()
+        for array in tensors if is_gradient and step.path not in self.summed else ():
+            binades.update(_binades(array))
         # A mask may be as negative as it likes, but a score must not be too large.
-        if excuse == roles.EXPONENT and positive > limit:
-            excuse, amax = None, positive
+        if excuse == roles.EXPONENT and counts.clipped:
+            positive = max(float(finite(arrays.local(x)).max(initial=0)) for x in tensors)
+            if positive >= self.overflows:
+                excuse, amax = None, positive
         key = self.tags[step.path], step.iterations, operand
-        measured = amax, size, overflows, flushed, excuse, is_gradient
+        measured = amax, counts.size, counts.clipped, counts.flushed, excuse, is_gradient
         row = OpRange(*step.fields(), *measured, key, tuple(sorted(binades.items())))
         # After a branch or in a loop, an operand may be any of several arguments.
         sources = list(step.node.operands[operand]) if primitive == "argument" else []
@@ -156,20 +150,20 @@ class _RangeMeter(Rule[jax.Array, HostStep]):
         self.rows.append(dataclasses.replace(row, primitive=primitive, argument=argument))
 
 
-def _is_own_limit(array: Any) -> bool:
+def _is_own_limit(array: jax.Array) -> bool:
     """As in `nan_to_num`: in a narrower dtype, the code would ask for that one's limit."""
     if not is_float(array):
         return False
-    return bool((abs(arrays.widened(array)[0]) == float(jnp.finfo(array.dtype).max)).all())
+    return bool((abs(arrays.wide(array)) == float(jnp.finfo(array.dtype).max)).all())
 
 
-def _binades(magnitude: Any) -> dict[int, int]:
-    counts = arrays.summary(_by_exponent, magnitude)
+def _binades(array: jax.Array) -> dict[int, int]:
+    counts = arrays.summary(_by_exponent, array)
     return {_LEAST + int(i) - 1: int(counts[i]) for i in np.flatnonzero(counts) if i}
 
 
-def _by_exponent(magnitude: Any) -> Any:
+def _by_exponent(array: Array) -> Array:
     """Zeros get the first bin: to pick the others out, a device's mask would go to the host."""
-    xp = jnp if isinstance(magnitude, jax.Array) else np
-    bins = xp.where(magnitude > 0, xp.frexp(magnitude)[1] - _LEAST, 0).ravel()
+    xp, array = measures.namespace(array), measures.widened(array)
+    bins = xp.where(xp.isfinite(array) & (array != 0), xp.frexp(array)[1] - _LEAST, 0).ravel()
     return np.bincount(bins) if xp is np else jnp.bincount(bins, length=-2 * _LEAST)

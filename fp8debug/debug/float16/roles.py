@@ -10,15 +10,7 @@ from collections.abc import Collection
 from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.dtypes import is_inexact
 from fp8debug.program.ir.graph import ARGUMENT, Graph, Node
-from fp8debug.program.ir.primitives import (
-    CLIPS,
-    COMPARISONS,
-    MATMULS,
-    SAME_NUMBERS,
-    SUMS,
-    Nature,
-    named,
-)
+from fp8debug.program.ir.primitives import MATMULS, SAME_NUMBERS, SUMS, Nature, named
 
 STATISTIC = "a statistic of a norm or a mean"
 SATURATED = "the input of a function that saturates"
@@ -31,7 +23,7 @@ Tag = tuple[str, str, int]
 _SHAPING = SAME_NUMBERS | {"slice"}
 _ARITHMETIC = _SHAPING | named(Nature.ADD, Nature.SCALE, Nature.POWER, Nature.CLIP)
 _ARITHMETIC |= {"abs", "select_n"}
-_REPLACES = CLIPS | {"select_n"}
+_REPLACES = named(Nature.CLIP) | {"select_n"}
 _LINEAR = _SHAPING | MATMULS | SUMS | named(Nature.MOVE, Nature.ADD, Nature.SCALE)
 
 
@@ -62,10 +54,10 @@ def _feeding_only(
 
     A path into one of the operations `aside` does not count against them.
     """
-    found: set[Path] = set()
+    found, tests = set[Path](), graph.named(named(Nature.TEST))
     for path, node in reversed(graph.nodes.items()):
         if node.name in through and path not in graph.sinks and path not in graph.backward:
-            users = [u for u in _users(graph, path) if graph.nodes[u].name not in COMPARISONS]
+            users = [u for u in _users(graph, path) if u not in tests]
             leading = {u for u in users if u in found or graph.nodes[u].name in ends}
             if leading and all(u in leading or u in aside for u in users):
                 found.add(path)
@@ -74,7 +66,7 @@ def _feeding_only(
 
 def _running_averages(graph: Graph) -> set[Path]:
     """The two products in `a * argument + b * value`, as a batch norm updates its statistics."""
-    scaled = {p for p, node in graph.nodes.items() if node.name == "mul" and not all(node.operands)}
+    scaled = graph.where(lambda node: node.name == "mul" and not all(node.operands))
     kept = {p for p in scaled if any(source[0] == ARGUMENT for source in graph.nodes[p].sources)}
     sums = [node.sources for node in graph.nodes.values() if node.name == "add"]
     return {path for terms in sums if terms <= scaled and terms & kept for path in terms}
@@ -82,21 +74,17 @@ def _running_averages(graph: Graph) -> set[Path]:
 
 def _statistics(graph: Graph) -> set[Path]:
     """Sums on their way to a square root, with the squares that they add, and the sums of means."""
-    name = lambda path: graph.nodes[path].name
     rooted = _feeding_only(graph, named(Nature.ROOT), _ARITHMETIC | SUMS, _running_averages(graph))
-    sums = [path for path in rooted if name(path) in SUMS]
-    found = graph.downstream(sums, rooted.__contains__)
-    casts = graph.upstream(sums, lambda p: p in rooted and name(p) in _SHAPING | SUMS)
-    terms = {source for path in casts | found for source in graph.nodes[path].sources} & rooted
-    found |= casts | {path for path in terms if name(path) in named(Nature.POWER) | {"mul"}}
+    sums = rooted & graph.named(SUMS)
+    found = graph.downstream(sums, rooted)
+    found |= graph.upstream(sums, rooted & graph.named(_SHAPING | SUMS))
+    found |= graph.sources_of(found) & rooted & graph.named(named(Nature.POWER) | {"mul"})
 
-    def divides_by_constant(path: Path) -> bool:
-        return name(path) == "div" and not graph.nodes[path].operands[1]
-
+    by_constant = graph.where(lambda node: node.name == "div" and not node.operands[1])
     averaged = _feeding_only(graph, {"div"}, _SHAPING | SUMS)
-    for path in (path for path in averaged if name(path) in SUMS):
-        chain = graph.downstream([path], averaged.__contains__)
-        if all(u in chain or divides_by_constant(u) for p in chain for u in _users(graph, p)):
+    for path in averaged & graph.named(SUMS):
+        chain = graph.downstream([path], averaged)
+        if all(u in chain or u in by_constant for p in chain for u in _users(graph, p)):
             found |= chain
     return found
 
@@ -107,17 +95,15 @@ def phases(graph: Graph) -> set[Path]:
     That takes in the matmuls that project positions or timesteps, and ends at a network's hidden
     layers, or one periodic activation would keep all the layers before it wide.
     """
-    nodes = graph.nodes
-    is_real = lambda path: any(is_inexact(var.aval) for var in nodes[path].eqn.outvars)
-    layers = {p for p, node in nodes.items() if node.name in MATMULS and not _is_outer(node)}
-    bent = (p for p in graph.downstream(layers, is_real) if nodes[p].name not in _LINEAR)
-    hidden = layers & graph.downstream(bent, is_real)
-    waves = (path for path, node in nodes.items() if _is_wave(node))
-    return graph.upstream(waves, lambda path: path not in hidden and is_real(path))
+    real = graph.where(lambda node: any(is_inexact(var.aval) for var in node.eqn.outvars))
+    layers = graph.where(lambda node: node.name in MATMULS and not _is_outer(node))
+    bent = graph.downstream(layers, real) - graph.named(_LINEAR)
+    hidden = layers & graph.downstream(bent, real)
+    return graph.upstream(graph.where(_is_wave), real - hidden)
 
 
 def _is_wave(node: Node) -> bool:
-    is_rotation = node.name == "exp" and node.eqn.invars[0].aval.dtype.kind == "c"
+    is_rotation = node.name == "exp" and node.in_avals[0].dtype.kind == "c"
     return is_rotation or node.name in named(Nature.WAVE) | {"tan"}
 
 
@@ -126,15 +112,13 @@ def _is_outer(node: Node) -> bool:
     if node.name != "dot_general":
         return False
     (contracted, _), _ = node.eqn.params["dimension_numbers"]
-    return all(node.eqn.invars[0].aval.shape[axis] == 1 for axis in contracted)
+    return all(node.in_avals[0].shape[axis] == 1 for axis in contracted)
 
 
 def stand_ins(graph: Graph) -> set[Path]:
     """Constants that only replace or bound other values. Where they do, the result shows it."""
     found: set[Path] = set()
-    variable = graph.downstream(
-        p for p, n in graph.nodes.items() if min(n.sources, default=(0,))[0] < 0
-    )
+    variable = graph.downstream(graph.where(lambda node: any(s[0] < 0 for s in node.sources)))
     for path, node in reversed(graph.nodes.items()):
         if node.name in _SHAPING | {"neg"} and path not in variable and path not in graph.sinks:
             users = graph.users[path]
@@ -145,9 +129,8 @@ def stand_ins(graph: Graph) -> set[Path]:
 
 def summed(graph: Graph) -> set[Path]:
     """Sums, and what only reshapes or negates them."""
-    name = lambda path: graph.nodes[path].name
-    sums = [path for path in graph.nodes if name(path) == "reduce_sum"]
-    return graph.downstream(sums, lambda path: name(path) in _SHAPING | {"reduce_sum", "neg"})
+    sums = graph.named({"reduce_sum"})
+    return graph.downstream(sums, sums | graph.named(_SHAPING | {"neg"}))
 
 
 def tags(graph: Graph) -> dict[Path, Tag]:

@@ -9,21 +9,23 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.debug import arrays
+from fp8debug.debug.nonfinite.origin import NonFiniteOrigin, in_argument, in_operation
+from fp8debug.numerics.measures import Array, namespace
+from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.primitives import EXACT, PICKS, SAME_NUMBERS, Nature, named
 from fp8debug.program.rewrite import Rule
 from fp8debug.program.stepping import HostStep
 
 # What made a value: ("argument", index), or an operation's (number, output, whether it is NaN).
-Key = tuple[Any, ...]
+Key = tuple[str | int, ...]
 _MASK, _CONSTANT = 1 << 29, 1 << 30  # ranks from which births are weaker suspects
 _NOBODY = np.int32(np.iinfo(np.int32).max)
 # They never make a NaN or an Inf. A gather does, for an index that is out of range.
@@ -38,7 +40,7 @@ class Birth:
 
     rank: int
     key: Key
-    account: Any = None  # whatever `describe` made of it
+    account: NonFiniteOrigin | None = None
     is_nan: bool = True
     met_another: bool = False  # so it may only have been carried along by that one
 
@@ -53,16 +55,16 @@ class Birth:
 
 @dataclasses.dataclass(frozen=True)
 class Tainted:
-    array: Any
+    array: jax.Array
     births: tuple[Birth, ...] = ()  # of its bad elements, by rank; none when it is finite
-    ranks: Any = None  # with several births: that of each element
+    ranks: Array | None = None  # with several births: that of each element
 
     @functools.cached_property
     def is_spoilt(self) -> bool:
         """Whether every element is bad."""
         return bool(self.births) and arrays.none_finite(self.array)
 
-    def elements(self, birth: Birth) -> Any:
+    def elements(self, birth: Birth) -> Array:
         return arrays.nonfinite(self.array) if self.ranks is None else self.ranks == birth.rank
 
     def has_inf_from(self, birth: Birth) -> bool:
@@ -70,22 +72,15 @@ class Tainted:
             (self.elements(birth) & ~arrays.nans(self.array)).any()
         )
 
-    def with_bad_as(self, fill: Any) -> Any:
-        return _fill(self.array, arrays.nonfinite(self.array), fill) if self.births else self.array
-
-    def tracing(self, birth: Birth | None, as_nan: bool) -> Any:
+    def tracing(self, birth: Birth | None, as_nan: bool) -> jax.Array:
         """Bad where `birth` made it so, and finite elsewhere."""
-        healed = self.with_bad_as(1)
+        healed = _fill(self.array, arrays.nonfinite(self.array), 1) if self.births else self.array
         if birth is None or birth not in self.births:
             return healed
         elements = self.elements(birth)
-        return (
-            _fill(healed, elements, np.nan) if as_nan else jnp.where(elements, self.array, healed)
-        )
-
-
-# (step or None, key, operands, the result, its new bad elements) -> an account of a birth
-Describe = Callable[[HostStep | None, Key, Sequence[Any], Any, Any], Any]
+        if as_nan:
+            return _fill(healed, elements, np.nan)
+        return jnp.where(elements, self.array, healed)
 
 
 class Blame(Rule[Tainted, HostStep]):
@@ -93,12 +88,12 @@ class Blame(Rule[Tainted, HostStep]):
 
     def __init__(
         self,
-        describe: Describe,
-        whole_outputs: dict[tuple[Path, int], int],
+        call: Call,
+        whole_outputs: Mapping[tuple[Path, int], int],
         masks: Collection[Key] = (),
         alone: Key | None = None,
     ) -> None:
-        self.describe, self.whole_outputs = describe, whole_outputs
+        self.call, self.whole_outputs = call, whole_outputs
         self.masks, self.alone = masks, alone
         self.order = itertools.count()
         self.living = weakref.WeakSet[Birth]()
@@ -106,37 +101,36 @@ class Blame(Rule[Tainted, HostStep]):
         self.reached: tuple[Birth, int] | None = None  # the first suspect yet seen in an output
         self.unplaced = Birth(_CONSTANT, ("constant",))  # until an operation uses the constant
 
-    def birth(self, key: Key, account: Any, is_nan: bool, is_mask: bool = False) -> Birth:
+    def birth(self, key: Key, account: NonFiniteOrigin, is_nan: bool, is_mask: bool) -> Birth:
         is_mask = is_mask or key in self.masks
         birth = Birth(next(self.order) + is_mask * _MASK, key, account, is_nan)
         self.living.add(birth)
         return birth
 
-    def constant(self, array: Any) -> Tainted:
+    def constant(self, array: jax.Array) -> Tainted:
         return Tainted(array, () if arrays.all_finite(array) else (self.unplaced,))
 
-    def argument(self, index: int, array: Any) -> Tainted:
+    def argument(self, index: int, array: jax.Array) -> Tainted:
         if arrays.all_finite(array):
             return Tainted(array)
         key, bad = ("argument", index), arrays.nonfinite(array)
         if self.alone not in (None, key):
             return Tainted(_fill(array, bad, 1))
-        wide, xp = arrays.widened(array)
-        is_mask = self.alone is None and bool((bad == (wide == -xp.inf)).all())
-        account = self.describe(None, key, (), array, bad)
-        return Tainted(array, (self.birth(key, account, bool(xp.isnan(wide).any()), is_mask),))
+        is_mask = self.alone is None and bool((bad == (arrays.wide(array) == -np.inf)).all())
+        account = in_argument(self.call.arguments[index], array, bad)
+        return Tainted(array, (self.birth(key, account, bool(arrays.nans(array).any()), is_mask),))
 
     def decide(self, predicate: Tainted) -> int | None:
         return Rule().decide(predicate.array)
 
-    def move(self, rearrange: Callable[..., Any], parts: list[Tainted]) -> Tainted:
+    def move(self, rearrange: Callable[..., jax.Array], parts: list[Tainted]) -> Tainted:
         array = rearrange(*(part.array for part in parts))
         births = _births(parts)
         if not births or arrays.all_finite(array):
             return Tainted(array)
         if len(births) == 1:
             return Tainted(array, births)
-        ranks = arrays.local(rearrange(*map(_ranks, parts)))[0]
+        ranks = arrays.local(rearrange(*map(_ranks, parts)))
         return Tainted(array, tuple(b for b in births if (ranks == b.rank).any()), ranks)
 
     def apply(self, step: HostStep, inputs: list[Tainted]) -> list[Tainted]:
@@ -171,19 +165,18 @@ class Blame(Rule[Tainted, HostStep]):
         step: HostStep,
         index: int,
         inputs: list[Tainted],
-        array: Any,
-        probe: Callable[..., Any],
+        array: jax.Array,
+        probe: Callable[[Birth | None], jax.Array],
     ) -> Tainted:
         """Shares out the bad elements of one result among older births and new ones."""
         name, suspects = step.node.name, _births(inputs)
         passed = Tainted(array, suspects)
         if len(suspects) == 1 and self.only_passes_on(name, inputs, passed):
             return passed
-        shares: list[tuple[Birth, Any]] = []
-        left = arrays.nonfinite(array)
+        shares: list[tuple[Birth, Array]] = []
+        left, operands = arrays.nonfinite(array), [x.array for x in inputs]
         if suspects:
             is_innocent = arrays.all_finite(probe(None))
-            operands = [x.array for x in inputs]
             for birth in suspects:
                 if not left.any():
                     break
@@ -198,9 +191,8 @@ class Blame(Rule[Tainted, HostStep]):
                 elif birth.is_mask:
                     birth = self.promoted(birth)
                 if birth is self.unplaced and share.any():
-                    key = step.number, index, False
-                    account = self.describe(step, key, operands, array, share)
-                    birth = self.birth(key, account, False, is_mask=True)
+                    account = in_operation(step, operands, array, share)
+                    birth = self.birth((step.number, index, False), account, False, is_mask=True)
                 if share.any():
                     if any(map(birth.is_rivalled_by, suspects)):  # A NaN needs no help to spread.
                         birth.met_another |= any(x.has_inf_from(birth) for x in inputs)
@@ -213,8 +205,8 @@ class Blame(Rule[Tainted, HostStep]):
             if self.alone not in (None, key):
                 array = _fill(array, share, 1)
                 continue
-            account = self.describe(step, key, [x.array for x in inputs], array, share)
-            shares.append((self.birth(key, account, is_nan), share))
+            account = in_operation(step, operands, array, share)
+            shares.append((self.birth(key, account, is_nan, is_mask=False), share))
         return _tainted(array, shares)
 
     def only_passes_on(self, name: str, inputs: list[Tainted], output: Tainted) -> bool:
@@ -234,7 +226,7 @@ class Blame(Rule[Tainted, HostStep]):
         return birth
 
 
-def _is_bad_argument(mask: Birth, name: str, result: Any) -> bool:
+def _is_bad_argument(mask: Birth, name: str, result: jax.Array) -> bool:
     if mask.key[0] != "argument":
         return False
     return name not in _MASKING or (name != "sub" and bool(arrays.nans(result).any()))
@@ -244,24 +236,24 @@ def _births(parts: Sequence[Tainted]) -> tuple[Birth, ...]:
     return tuple(sorted({b for part in parts for b in part.births}, key=lambda birth: birth.rank))
 
 
-def _ranks(value: Tainted) -> Any:
+def _ranks(value: Tainted) -> jax.Array:
     ranks = value.ranks
     if ranks is None and value.births:
-        bad, xp = arrays.local(value.elements(value.births[0]))
-        ranks = xp.where(bad, np.int32(value.births[0].rank), _NOBODY)
+        bad = value.elements(value.births[0])
+        ranks = namespace(bad).where(bad, np.int32(value.births[0].rank), _NOBODY)
     # Made like the array, so that it is sharded like the array.
     return jnp.zeros_like(value.array, jnp.int32) + (_NOBODY if ranks is None else ranks)
 
 
-def _tainted(array: Any, shares: list[tuple[Birth, Any]]) -> Tainted:
+def _tainted(array: jax.Array, shares: list[tuple[Birth, Array]]) -> Tainted:
     births = tuple(sorted({birth for birth, _ in shares}, key=lambda birth: birth.rank))
     if len(births) < 2:
         return Tainted(array, births)
-    ranks, xp = _NOBODY, arrays.local(array)[1]
+    ranks, xp = np.asarray(_NOBODY), namespace(arrays.local(array))
     for birth, share in shares:
         ranks = xp.where(share, np.int32(birth.rank), ranks)
     return Tainted(array, births, ranks)
 
 
-def _fill(array: Any, where: Any, value: Any) -> Any:
+def _fill(array: jax.Array, where: Array, value: float) -> jax.Array:
     return jnp.where(where, np.asarray(value, array.dtype), array)

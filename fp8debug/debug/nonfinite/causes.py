@@ -1,12 +1,12 @@
 """Why an operation made a NaN or an Inf from the values it was given, and what usually cures it."""
 
 import cmath
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+from fp8debug.debug.nonfinite import limits
 from fp8debug.program.ir.primitives import MATMULS, Nature, named
 
 _TWO_WHERES = (
@@ -42,7 +42,7 @@ MISREAD_AS_FN = (
 )
 
 
-def of_argument(dtype: Any) -> tuple[str, str]:
+def of_argument(dtype: np.dtype) -> tuple[str, str]:
     """(cause, remedy) for a bad value that came in with an argument."""
     if _is_fnuz(dtype):
         return MISREAD_AS_FNUZ
@@ -50,20 +50,22 @@ def of_argument(dtype: Any) -> tuple[str, str]:
     return "no operation is to blame", remedy
 
 
-def _is_fnuz(dtype: Any) -> bool:
+def _is_fnuz(dtype: np.dtype) -> bool:
     return jnp.dtype(dtype).name.endswith("fnuz")
 
 
 def explain(
-    name: str, operands: Sequence[Any], value: Any, dtype: Any, backward: bool
+    name: str, operands: Sequence[complex | None], value: complex, dtype: np.dtype, backward: bool
 ) -> tuple[str, str]:
     """(cause, remedy), from the operands' values at one bad element, where they are known."""
-    cause, remedy, is_singular = _explain(name, operands, value, jnp.finfo(dtype))
+    cause, remedy, is_singular = _explain(name, operands, value, dtype)
     return cause, remedy + (_TWO_WHERES if backward and is_singular else "")
 
 
-def _explain(name: str, operands: Sequence[Any], value: Any, info: Any) -> tuple[str, str, bool]:
-    known = [x for x in operands if x is not None]
+def _explain(
+    name: str, operands: Sequence[complex | None], value: complex, dtype: np.dtype
+) -> tuple[str, str, bool]:
+    known, info = [x for x in operands if x is not None], jnp.finfo(dtype)
     first, last = (known[0], known[-1]) if known else (None, None)
     is_nan, infinite = cmath.isnan(value), [x for x in known if cmath.isinf(x)]
     limit = f"{info.dtype} ends at {float(info.max):.6g}"
@@ -72,7 +74,7 @@ def _explain(name: str, operands: Sequence[Any], value: Any, info: Any) -> tuple
     if infinite and not is_nan:
         return *CONSTANT_INF, False
     if name == "bitcast_convert_type" and info.bits == 8:
-        cause, remedy = MISREAD_AS_FNUZ if _is_fnuz(info.dtype) else MISREAD_AS_FN
+        cause, remedy = MISREAD_AS_FNUZ if _is_fnuz(dtype) else MISREAD_AS_FN
         return cause, remedy, False
     if name == "convert_element_type":
         shown = ", which has no Inf and so shows NaN" if is_nan else ""
@@ -88,7 +90,7 @@ def _explain(name: str, operands: Sequence[Any], value: Any, info: Any) -> tuple
         return cause, "Apply masks with jnp.where, not with arithmetic on Inf.", False
     if name in ("div", "rem") and last == 0:
         remedy = "Keep the denominator away from 0."
-        if (tiny := float(info.smallest_subnormal)) > 1e-20:
+        if (tiny := float(info.smallest_subnormal)) > limits.SMALLEST_EPSILON:
             remedy += f" An epsilon under {tiny / 2:.1g} is 0 in {info.dtype}: use float32 here."
         return "0/0" if first == 0 else "division by zero", remedy, True
     if name in _DOMAINS and is_nan:
@@ -104,14 +106,12 @@ def _explain(name: str, operands: Sequence[Any], value: Any, info: Any) -> tuple
     if name in named(Nature.EXPONENTIAL) | {"expm1"}:
         remedy = "Subtract the maximum first, as jax.nn.softmax and jax.nn.logsumexp do."
         return f"overflow: {limit}", remedy, False
-    if name in MATMULS or (
-        math.isinf(abs(value)) and (known or name.startswith(("reduce", "cum")))
-    ):
-        return f"overflow: {limit}", _for_overflow(info), False
+    if name in MATMULS or (cmath.isinf(value) and (known or name.startswith(("reduce", "cum")))):
+        return f"overflow: {limit}", _for_overflow(dtype), False
     return f"it arose inside {name}", "fd.trace_ops shows the ranges of its operands.", False
 
 
-def _for_overflow(info: Any) -> str:
-    if info.maxexp < jnp.finfo(jnp.bfloat16).maxexp:
+def _for_overflow(dtype: np.dtype) -> str:
+    if jnp.finfo(dtype).maxexp < jnp.finfo(jnp.bfloat16).maxexp:
         return "Compute it in float32 or bfloat16, or scale it down as fd.check_range shows."
     return "Values this large have usually diverged; fd.trace_ops shows where they grow."

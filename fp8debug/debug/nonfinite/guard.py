@@ -1,13 +1,13 @@
 """`guard`: stops a long run at its first bad step, with that step's inputs and the origin."""
 
 import dataclasses
-import functools
 import itertools
 import os
 import pathlib
 import sys
+import types
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,8 @@ from jax.core import Tracer
 from fp8debug.compat import Jaxpr
 from fp8debug.debug.calls import check_checkable, pattern, watched_outputs, with_weights
 from fp8debug.debug.inputs import save_inputs
-from fp8debug.debug.nonfinite.api import NonFiniteOrigin, first_symptom, locate
+from fp8debug.debug.nonfinite.api import first_symptom, locate
+from fp8debug.debug.nonfinite.origin import NonFiniteOrigin
 from fp8debug.files import stored
 from fp8debug.messages import printable
 from fp8debug.program.call import Call
@@ -25,6 +26,9 @@ from fp8debug.program.ir.dtypes import is_inexact
 from fp8debug.program.ir.graph import Graph
 from fp8debug.program.ir.tracing import is_array, is_nnx_object, leaf_paths
 from fp8debug.program.matmuls.parameters import Argnums
+
+T = TypeVar("T")
+_Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 class NonFiniteError(FloatingPointError):
@@ -43,31 +47,24 @@ class NonFiniteError(FloatingPointError):
     path: stored.Location | None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    """The part of a call that selects a compiled function."""
-
-    tree: Any
-    leaves: tuple[Any, ...]  # None where the leaf is traced
-    objects: tuple[int, ...]  # which leaves are NNX objects
-    graph: Any
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Screened:
-    outputs: tuple[int, ...]
+class _Static(Generic[T]):
+    """Carries a value into or out of a jit, which compiles once for each."""
+
+    value: T
+    is_nnx: bool = False  # Then it stands for the NNX object of this number.
 
 
 def guard(
-    step: Callable[..., Any],
+    step: Callable[..., T],
     folder: str | os.PathLike[str] | None = "fp8debug-inputs",
     *,
     ignore: str | None = None,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     params_argnum: Argnums | None = 0,
-) -> Callable[..., Any]:
+) -> Callable[..., T]:
     """Stops a long run at its first NaN or Inf, with that step's arguments and the origin.
 
     The arguments must outlive the call, so nothing is donated, whatever `step` asks for. NNX
@@ -105,28 +102,31 @@ def guard(
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
     calls = itertools.count()
 
-    def call(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, Any]:
-        objects = _nnx().merge(static.graph, state, copy=True) if static.objects else []
-        leaves = [x if x is not None else y for x, y in zip(dynamic, static.leaves, strict=True)]
-        for i, copy in zip(static.objects, objects, strict=True):
-            leaves[i] = copy
-        args, kwargs = static.tree.unflatten(leaves)
+    def call(boxed: _Arguments, split: Sequence[Any]) -> tuple[T, object]:
+        objects = _nnx().merge(*split, copy=True) if split else []
+
+        def unboxed(leaf: object) -> object:
+            if not isinstance(leaf, _Static):
+                return leaf
+            return objects[leaf.value] if leaf.is_nnx else leaf.value
+
+        args, kwargs = jax.tree.map(unboxed, boxed, is_leaf=lambda x: isinstance(x, _Static))
         return step(*args, **kwargs), _nnx().state(objects) if objects else None
 
-    def watched(outputs: tuple[Any, Any]) -> dict[int, str]:
+    def watched(outputs: tuple[T, object]) -> dict[int, str]:
         paths = leaf_paths(outputs[0], "output") + leaf_paths(outputs[1], "NNX state")
         return watched_outputs(paths, ignore)
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def compiled(static: _Static, dynamic: list[Any], state: Any) -> tuple[Any, _Screened]:
-        traced = jax.jit(functools.partial(call, static))
-        outputs, jaxpr = traced(dynamic, state), traced.trace(dynamic, state).jaxpr
+    @jax.jit
+    def compiled(boxed: _Arguments, split: Sequence[object]) -> tuple[object, object]:
+        traced = jax.jit(call)
+        outputs, jaxpr = traced(boxed, split), traced.trace(boxed, split).jaxpr
         check_checkable(whole := Call(cast(Jaxpr, jaxpr), []), watched(outputs))
-        return outputs, _Screened(_enough(whole.graph, watched(outputs)))
+        return outputs, _Static(_enough(whole.graph, watched(outputs)))
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        static, dynamic, objects, state = _split(args, kwargs, numbers, names)
-        outputs, screened = compiled(static, dynamic, state)
+    def guarded(*args: object, **kwargs: object) -> T:
+        boxed, objects, split = _boxed(args, kwargs, numbers, names)
+        outputs, screened = compiled(boxed, split)
         if isinstance(is_clean := _screen(outputs, screened), Tracer):
             raise TypeError(
                 "A guard runs on the host. Put jit, scan and grad inside it, not around."
@@ -141,14 +141,15 @@ def guard(
         del outputs  # The replay needs the room.
 
         def search() -> NonFiniteOrigin:
-            def again(*inputs: Any) -> Any:
+            def again(*inputs: Any) -> tuple[T, object]:
                 given = (inputs[:-1], inputs[-1]) if kwargs else (inputs, {})
-                static, dynamic, _, state = _split(*given, numbers, names)
-                return call(static, dynamic, state)
+                boxed, _, split = _boxed(*given, numbers, names)
+                return call(boxed, split)
 
-            pairs = zip(dynamic, jax.tree.leaves((args, kwargs), is_nnx_object), strict=True)
-            leaves = [leaf if x is None else jnp.asarray(x) for x, leaf in pairs]
-            failed = Call.of(again, _as_arguments(*static.tree.unflatten(leaves)))
+            # The numbers that the guard traces would be static there, unless they were arrays.
+            traced = lambda leaf, box: leaf if isinstance(box, _Static) else jnp.asarray(leaf)
+            given = jax.tree.map(traced, (args, kwargs), boxed, is_leaf=is_nnx_object)
+            failed = Call.of(again, _as_arguments(*given))
             return locate(with_weights(failed, params_argnum, None), paths, symptom)
 
         raise _error(number, _as_arguments(args, kwargs), folder, search)
@@ -172,7 +173,7 @@ def _inherits(graph: Graph, user: Path, source: Path) -> bool:
     """Whether `user` always runs, and is bad wherever `source` is."""
     node, results = graph.nodes[user], graph.nodes[source].eqn.outvars
     operands = node.operands[:1] if node.name == "div" else node.operands
-    aval: Any = results[0].aval
+    aval = results[0].aval
     return (
         node.name in ("add", "sub", "mul", "div", "neg")
         and {source} in operands
@@ -184,9 +185,9 @@ def _inherits(graph: Graph, user: Path, source: Path) -> bool:
 
 # Compiled apart from the step, so that XLA cannot skip a narrow output's rounding for it.
 @jax.jit
-def _screen(outputs: Any, screened: _Screened) -> jax.Array:
+def _screen(outputs: object, screened: _Static[tuple[int, ...]]) -> jax.Array:
     leaves = jax.tree.leaves(outputs)
-    return jnp.array([_has_finite_sum(leaves[i]) for i in screened.outputs], bool).all()
+    return jnp.array([_has_finite_sum(leaves[i]) for i in screened.value], bool).all()
 
 
 def _has_finite_sum(array: jax.Array) -> jax.Array | bool:
@@ -196,31 +197,36 @@ def _has_finite_sum(array: jax.Array) -> jax.Array | bool:
     return jnp.isfinite(array.sum(dtype=jnp.float32 if array.dtype.itemsize < 4 else None))
 
 
-def _as_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _as_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[object, ...]:
     return (*args, kwargs) if kwargs else args
 
 
-def _nnx() -> Any:
+def _nnx() -> types.ModuleType:
     return sys.modules["flax.nnx"]  # Whoever holds an NNX object has imported it.
 
 
-def _split(
-    args: tuple[Any, ...], kwargs: dict[str, Any], numbers: list[int], names: list[str]
-) -> tuple[_Static, list[Any], list[Any], Any]:
-    """(what is static, the traced leaves, the NNX objects, their state)."""
-    leaves, tree = jax.tree.flatten((args, kwargs), is_nnx_object)
-    is_traced = [is_array(leaf) or type(leaf) in (int, float) for leaf in leaves]
-    if numbers or names:
-        positions, keywords = tree.unflatten(range(len(leaves)))
-        held = [positions[i] for i in numbers], [keywords.get(name) for name in names]
-        for i in jax.tree.leaves(held):
-            is_traced[i] = False
-    where = tuple(i for i, leaf in enumerate(leaves) if not is_traced[i] and is_nnx_object(leaf))
-    objects = [leaves[i] for i in where]
-    graph, state = _nnx().split(objects) if objects else (None, None)
-    fixed = tuple(None if is_traced[i] or i in where else leaf for i, leaf in enumerate(leaves))
-    dynamic = [leaf if traced else None for leaf, traced in zip(leaves, is_traced, strict=True)]
-    return _Static(tree, fixed, where, graph), dynamic, objects, state
+def _boxed(
+    args: tuple[object, ...], kwargs: dict[str, object], numbers: list[int], names: list[str]
+) -> tuple[_Arguments, list[object], Sequence[object]]:
+    """The arguments with each leaf that is not traced in a `_Static`; their NNX objects; and those
+    as a graph and a state, split together so that variables they share stay shared."""
+    objects = []
+
+    def box(leaf: object, is_static: bool = False) -> object:
+        if not is_static and (is_array(leaf) or type(leaf) in (int, float)):
+            return leaf
+        if not is_nnx_object(leaf):
+            return _Static(leaf)
+        objects.append(leaf)
+        return _Static(len(objects) - 1, is_nnx=True)
+
+    def boxed(tree: object, is_static: bool) -> object:
+        return jax.tree.map(lambda leaf: box(leaf, is_static), tree, is_leaf=is_nnx_object)
+
+    static = {range(len(args))[number] for number in numbers}
+    args = tuple(boxed(arg, i in static) for i, arg in enumerate(args))
+    kwargs = {name: boxed(kwargs[name], name in names) for name in sorted(kwargs)}
+    return (args, kwargs), objects, _nnx().split(objects) if objects else ()
 
 
 def _check_writable(folder: stored.Location) -> None:
@@ -239,7 +245,7 @@ def _check_writable(folder: stored.Location) -> None:
 
 def _error(
     step: int,
-    inputs: tuple[Any, ...],
+    inputs: tuple[object, ...],
     folder: stored.Location | None,
     search: Callable[[], NonFiniteOrigin],
 ) -> NonFiniteError:

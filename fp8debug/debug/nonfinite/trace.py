@@ -1,22 +1,21 @@
 """`trace_ops`: one row for each operation that a call runs."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Sequence
+from typing import overload
 
-import jax
-import numpy as np
-
+from fp8debug.compat import Arrays
 from fp8debug.debug import arrays
-from fp8debug.debug.calls import examined, pattern
+from fp8debug.debug.calls import checked, pattern
+from fp8debug.debug.nonfinite.limits import SHOWN
 from fp8debug.display import Displayed, Parts, Table
 from fp8debug.messages import nearest, typed
+from fp8debug.numerics.measures import namespace
+from fp8debug.program.call import Call, Function
 from fp8debug.program.ir.dtypes import is_numeric
 from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.rewrite import Rule
 from fp8debug.program.stepping import HostStep, Operation, Replay
-
-_SHOWN = 200  # rows of a `repr`, so that a notebook is not flooded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,10 +58,10 @@ class Trace(Displayed, Sequence[TracedOp]):
         return str(_table(self.ops))
 
     def _parts(self) -> Parts:
-        if len(self) <= _SHOWN:
+        if len(self) <= SHOWN:
             return [_table(self.ops)]
-        gap = f"... {len(self) - _SHOWN} more; print() shows them all"
-        return [_table(self.ops[: _SHOWN // 2]), gap, _table(self.ops[-_SHOWN // 2 :])]
+        gap = f"... {len(self) - SHOWN} more; print() shows them all"
+        return [_table(self.ops[: SHOWN // 2]), gap, _table(self.ops[-SHOWN // 2 :])]
 
 
 def _table(ops: Sequence[TracedOp]) -> Table:
@@ -78,12 +77,12 @@ def _table(ops: Sequence[TracedOp]) -> Table:
 
 
 def trace_ops(
-    fn: Callable[..., Any],
-    *args: Any,
+    fn: Function,
+    *args: object,
     ops: Iterable[int] | None = None,
     layers: str | None = None,
     params_argnum: Argnums | None = 0,
-    params: Any = None,
+    params: object = None,
 ) -> Trace:
     """Runs a function one operation at a time, and describes each result.
 
@@ -109,7 +108,7 @@ def trace_ops(
         if not isinstance(ops, Iterable) or isinstance(ops, str):
             raise TypeError(f"ops takes numbers, as in range(120, 140), not {ops!r}.")
         ops = frozenset(ops)
-    call = examined(fn, args, params_argnum, params, "trace_ops")
+    call = checked(Call.of(fn, args), params_argnum, params, "trace_ops")
     search = None if layers is None else pattern("layers", layers).search
     if search and not any(map(search, names := call.matmuls.layers)):
         raise ValueError(f"layers={layers!r} matches no layer. {nearest(layers, names)}")
@@ -127,12 +126,10 @@ def trace_ops(
     return Trace(tuple(rows))
 
 
-def _row(step: HostStep, outputs: list[Any]) -> TracedOp:
+def _row(step: HostStep, outputs: Arrays) -> TracedOp:
     ends, nans, infs = [], 0, 0
-    for array in outputs:
-        if not isinstance(array, jax.Array | np.ndarray) or not is_numeric(array):
-            continue
-        array, xp = arrays.widened(array)
+    for array in map(arrays.wide, filter(is_numeric, outputs)):
+        xp = namespace(array)
         if not arrays.all_finite(array):
             nans, infs = nans + int(xp.isnan(array).sum()), infs + int(xp.isinf(array).sum())
             if arrays.none_finite(array):

@@ -5,24 +5,22 @@ would look like a large error. So a choice is judged apart, by how often it chan
 """
 
 import collections
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.compat import Arrays, Eqn
+from fp8debug.debug.rounding import limits
 from fp8debug.debug.rounding.errors import changed_share
 from fp8debug.program.ir import containers, primitives
-from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.containers import Lanes, Path
 from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import Graph, Node
 from fp8debug.program.ir.primitives import Nature
 from pallas_kernels.dispatch import kernel_p
 from pallas_kernels.sharded import pass_p
-
-# The error that ordinary rounding may cause by way of choices that cannot be held.
-_BY_CHOICE, _BY_COMPARISON = 0.3, 0.08
 
 
 class Choices:
@@ -30,14 +28,13 @@ class Choices:
 
     def __init__(self, graph: Graph, paths: Collection[Path]) -> None:
         self.graph = graph
-        products = (p for p, node in graph.nodes.items() if node.name in primitives.MATMULS)
-        activations = graph.downstream(products)
+        activations = graph.downstream(graph.named(primitives.MATMULS))
         self.held: list[Path] = []
         self.loose: list[Path] = []
         for path, node in graph.nodes.items():
             is_kink = node.name in primitives.COMPARISONS and path in activations
             is_choice = node.name in primitives.CHOICES and not is_float(node.eqn.outvars[-1].aval)
-            if path not in paths or not node.eqn.invars or not is_float(node.eqn.invars[0].aval):
+            if path not in paths or not node.eqn.invars or not is_float(node.in_avals[0]):
                 continue
             if is_kink or is_choice:
                 (self.held if _can_hold(node) else self.loose).append(path)
@@ -63,27 +60,28 @@ class Choices:
         if not self.loose:
             return 0.0
         names = {self.graph.nodes[p].name for p in self.graph.upstream(sources) & set(self.loose)}
-        return _BY_CHOICE if names - primitives.COMPARISONS else _BY_COMPARISON if names else 0.0
+        if names - primitives.COMPARISONS:
+            return limits.BY_CHOICE
+        return limits.BY_COMPARISON if names else 0.0
 
-    def changed(self, paths: Sequence[Path], own: Arrays, reference: Arrays) -> jax.Array:
-        """The largest share of choices that differ. The order among a `top_k` is no choice."""
-        shares = []
-        for path, mine, theirs in zip(paths, own, reference, strict=True):
-            eqn = self.graph.nodes[path].eqn
-            if eqn.primitive.name == "top_k":
-                axis = eqn.params["axis"] - eqn.outvars[-1].aval.ndim
-                mine, theirs = jnp.moveaxis(mine, axis, -1), jnp.moveaxis(theirs, axis, -1)
-                shares.append(changed_share((mine[..., None] != theirs[..., None, :]).all(-1)))
-            else:
-                shares.append(changed_share(mine != theirs))
-        return jnp.stack(shares).max()
+    def changed(self, own: Lanes, reference: Lanes) -> Arrays:
+        """For each line, the largest share that differs. The order among a `top_k` is no choice."""
+
+        def share(path: Path) -> jax.Array:
+            eqn, mine, theirs = self.graph.nodes[path].eqn, own[path], reference[path]
+            if eqn.primitive.name != "top_k":
+                return changed_share(mine != theirs)
+            axis = eqn.params["axis"] - eqn.outvars[-1].aval.ndim
+            mine, theirs = jnp.moveaxis(mine, axis, -1), jnp.moveaxis(theirs, axis, -1)
+            return changed_share((mine[..., None] != theirs[..., None, :]).all(-1))
+
+        return [jnp.stack(list(map(share, paths))).max() for paths in self.by_line.values()]
 
 
 def _is_stepped(node: Node) -> bool:
     """A quantizer that cannot be switched off has ties too, and so has a max pool's derivative."""
     if node.name in ("convert_element_type", "bitcast_convert_type"):
-        result = node.eqn.outvars[0].aval
-        return result.size > 1 and jnp.issubdtype(result.dtype, jnp.integer)
+        return node.aval.size > 1 and jnp.issubdtype(node.aval.dtype, jnp.integer)
     is_emulated = any(
         eqn.primitive in (kernel_p, pass_p) for eqn in (node.eqn, *containers.inside(node.eqn))
     )

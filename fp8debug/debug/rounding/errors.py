@@ -3,8 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Literal, TypeVar
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +11,9 @@ import numpy as np
 from jax.core import ShapedArray
 
 from fp8debug.compat import Arrays
+from fp8debug.debug.rounding import limits
+from fp8debug.numerics.measures import ArrayT, finite, namespace, rms
 from fp8debug.program.ir.dtypes import is_inexact
-
-Array = TypeVar("Array", jax.Array, np.ndarray)
-
-MASK = 9984.0  # 1e4 as bfloat16 holds it: the smallest of the masks in common use
-# The errors that deserve a finding. bfloat16 rounds by 0.2%. A gradient has been rounded on the way
-# out and back. That of a bias or a gain is a sum over all tokens, most of which cancels.
-_LIMITS = {"value": 0.02, "gradient": 0.04, "summed gradient": 0.15}
-_SCALAR_LIMIT = 0.05  # a lone number may be near zero by chance
-CHOICE_LIMIT = 0.05
-_HALF_EPS = 2.0**-10  # What goes through nothing as coarse as float16 keeps half its digits.
-_CHANCE = 3  # so many changed choices may be bad luck, however few there are
-# A gradient may be zero on paper, as that of a key's bias is, and all noise in fact. So one is
-# judged against at least this share of the median gradient.
-_FLOOR = {"gradient": 0.05, "summed gradient": 1.0}
-# A bias with less than this share has no effect, as before a batch norm, so its noise has none.
-_IDLE = 1e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +30,25 @@ class Target:
 def limit_of(target: Target, aval: ShapedArray, eps: float) -> float:
     """`eps` is that of the narrowest float that it went through."""
     if not is_inexact(aval):
-        return CHOICE_LIMIT
-    if 0 < eps < _HALF_EPS:
+        return limits.CHANGED_CHOICES
+    if 0 < eps < limits.HALF_EPS:
         return math.sqrt(max(eps, float(np.finfo(np.float32).eps)))
-    return max(_LIMITS[target.role], _SCALAR_LIMIT if math.prod(aval.shape) == 1 else 0)
+    return max(limits.ERROR[target.role], limits.SCALAR_ERROR if aval.size == 1 else 0)
 
 
-def masked(tested: Array, reference: Array, xp: ModuleType = jnp) -> Array:
-    """Where both hold a mask such as -1e9, beside which any error would look small."""
-    size = xp.where(xp.isfinite(reference), abs(reference), 0)
-    rest = xp.max(xp.where(size < MASK, size, 0), initial=0)
-    least = xp.min(xp.where(size < MASK, xp.inf, size), initial=xp.inf)
-    is_apart = (rest > 0) & (least > 16 * rest)
-    return is_apart & (size >= MASK) & (abs(tested - reference) <= 0.02 * size)
+def comparable(tested: ArrayT, reference: ArrayT) -> tuple[ArrayT, ArrayT]:
+    """With zeros where both hold the same NaN or Inf, or a mask such as -1e9.
+
+    Beside one of those, any error would look small.
+    """
+    xp, size = namespace(tested, reference), abs(finite(reference))
+    rest = xp.max(xp.where(size < limits.MASK, size, 0), initial=0)
+    least = xp.min(xp.where(size < limits.MASK, xp.inf, size), initial=xp.inf)
+    is_mask = (rest > 0) & (least > limits.MASK_GAP * rest) & (size >= limits.MASK)
+    is_aside = is_mask & (abs(xp.subtract(tested, reference)) <= limits.MASK_ERROR * size)
+    is_aside |= xp.isinf(reference) & (tested == reference)
+    is_aside |= xp.isnan(reference) & xp.isnan(tested)
+    return xp.where(is_aside, 0, tested), xp.where(is_aside, 0, reference)
 
 
 def distance(
@@ -67,27 +58,19 @@ def distance(
     if not is_inexact(reference):
         return jnp.stack([changed_share(tested != reference), 1])
     if target.role == "value":
-        is_same = jnp.isinf(reference) & (tested == reference)
-        is_same |= jnp.isnan(reference) & jnp.isnan(tested)
-        is_aside = is_same | masked(tested, reference)
-        tested, reference = jnp.where(is_aside, 0, tested), jnp.where(is_aside, 0, reference)
+        tested, reference = comparable(tested, reference)
         size = jnp.where((reference != 0).any(), reference, tested)  # If 0 is right, all is error.
-        peak = jnp.max(abs(size), initial=jnp.finfo(reference.dtype).tiny)
-        return jnp.stack([_rms((tested - reference) / peak), _rms(size / peak)])
+        return jnp.stack([rms(tested - reference), rms(size)])
     if old is None:
-        return jnp.stack([_rms(tested - reference), _rms(reference)])
+        return jnp.stack([rms(tested - reference), rms(reference)])
     old = target.decay * old.astype(reference.dtype)
-    blur = 128 * jnp.finfo(reference.dtype).eps * _rms(old)  # A smaller change is lost in the sum.
-    return jnp.stack([_rms(tested - reference), jnp.maximum(_rms(reference - old), blur)])
+    blur = 128 * jnp.finfo(reference.dtype).eps * rms(old)  # A smaller change is lost in the sum.
+    return jnp.stack([rms(tested - reference), jnp.maximum(rms(reference - old), blur)])
 
 
 def changed_share(is_changed: jax.Array) -> jax.Array:
     count = jnp.sum(is_changed, dtype=jnp.float32)
-    return jnp.where(count > _CHANCE, count / max(is_changed.size, 1), 0)
-
-
-def _rms(array: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.mean(abs(array) ** 2))
+    return jnp.where(count > limits.UNLUCKY_CHOICES, count / max(is_changed.size, 1), 0)
 
 
 def relative(targets: Sequence[Target], distances: Arrays) -> np.ndarray:
@@ -96,7 +79,7 @@ def relative(targets: Sequence[Target], distances: Arrays) -> np.ndarray:
     gradients = [size for t, size in zip(targets, sizes, strict=True) if t.role != "value" and size]
     typical = np.median(gradients) if gradients else 0.0
     is_summed = np.array([target.role == "summed gradient" for target in targets], bool)
-    errors = np.where(is_summed & (sizes < _IDLE * typical) & np.isfinite(errors), 0, errors)
-    sizes = np.maximum(sizes, [_FLOOR.get(target.role, 0) * typical for target in targets])
+    errors = np.where(is_summed & (sizes < limits.IDLE * typical) & np.isfinite(errors), 0, errors)
+    sizes = np.maximum(sizes, [limits.FLOOR.get(target.role, 0) * typical for target in targets])
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(sizes == 0, 0, np.nan_to_num(errors / sizes, nan=np.inf, posinf=np.inf))

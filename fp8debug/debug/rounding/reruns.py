@@ -1,8 +1,8 @@
-"""Runs a call under `jit`, again and again, with a rule of the caller's for each operation."""
+"""Runs a call again, with a function of the caller's for each operation."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -29,18 +29,25 @@ _PRINTS = ("debug_callback", "debug_print", "fp8debug_send", "fp8debug_hold")
 class Rerun(Rule[jax.Array, Step[L]]):
     """Its result must not be differentiated. What the function prints is left out."""
 
-    operation: Callable[[Step[L], Arrays], Arrays]
+    operation: Callable[[Step[L], Arrays], Arrays] = lambda step, inputs: step.run(inputs)
     wide: np.dtype | None = None  # if given, narrower floats travel between operations in this
+    decisions: Iterator[int | None] | None = None  # on the host: the way that another run took
 
     keeps_derivatives = False
 
     def constant(self, array: jax.Array) -> jax.Array:
-        return canonical(array) if self.wide is None else widen(canonical(array), self.wide)
+        array = canonical(array)
+        if self.wide is not None and bits(array) < jnp.finfo(self.wide).bits:
+            return retype.cast(array, self.wide)
+        return array
 
     def apply(self, step: Step[L], inputs: Arrays) -> Arrays:
         if step.eqn.primitive.name in _PRINTS:
             return []
         return [self.constant(output) for output in self.operation(step, inputs)]
+
+    def decide(self, predicate: jax.Array) -> int | None:
+        return super().decide(predicate) if self.decisions is None else next(self.decisions)
 
 
 def work(graph: Graph) -> int:
@@ -74,10 +81,6 @@ def imitated(eqn: Eqn) -> np.dtype | None:
     if kept >= jnp.finfo(own.dtype).nmant:  # `jax.checkpoint` marks what it saves with one.
         return None
     return next((np.dtype(d) for d in _IMITATED if jnp.finfo(d).nmant >= kept), None)
-
-
-def widen(array: jax.Array, wide: np.dtype) -> jax.Array:
-    return retype.cast(array, wide) if bits(array) < jnp.finfo(wide).bits else array
 
 
 def as_written(eqn: Eqn, inputs: Sequence[jax.Array]) -> Arrays:

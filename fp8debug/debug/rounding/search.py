@@ -7,22 +7,17 @@ on wherever enough error is left. Each culprit is then confirmed by a run withou
 import dataclasses
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from fp8debug.debug.rounding.suspects import Lineage, Sort, Suspect, Switch, likely
+from fp8debug.debug.rounding import limits
+from fp8debug.debug.rounding.reruns import work
+from fp8debug.debug.rounding.suspects import Lineage, Suspect, Switch, likely
 from fp8debug.debug.rounding.trials import Span, Trials
-from fp8debug.program.ir.containers import Path
-from fp8debug.program.ir.graph import Graph
 
-# Multiples of the limits. A stored value is moved by the most that its cast could have, and a
-# well-scaled cast to 8 bits costs 3% where one to bfloat16 costs 0.2%.
-LENIENCE: dict[Sort, float] = {"result": 1, "stored": 2.5, "byte": 8}
-_DOMINANT = 0.5  # a culprit alone costs at least this share of what all the rest cost with it
-_CURED = 0.87  # and its removal leaves at most this share, which is the same in squares
-_LIKELY = 8  # how many other suspects a likely one counts for, when they are halved
+_BFLOAT16_EPS = 2.0**-7
 
 Lack = Literal["digits", "large values", "small values"]  # what the format is short of
 _FLOAT16_ENDS: dict[Lack, Span] = {"large values": (0, 65504), "small values": (2**-14, np.inf)}
@@ -44,18 +39,11 @@ class Culprit:
 class Search:
     """Among suspects of one sort. It looks no further once `trials` has made `runs` runs."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        trials: Trials,
-        among: Sequence[Suspect],
-        runs: int,
-        layer_of: Callable[[Path], str | None],
-    ) -> None:
-        self.trials, self.runs, self.layer_of = trials, runs, layer_of
-        self.likely, self.lineage = likely(graph), Lineage(graph)
+    def __init__(self, trials: Trials, among: Sequence[Suspect], runs: int) -> None:
+        self.trials, self.runs, self.layer_of = trials, runs, trials.call.layer
+        self.likely, self.lineage = likely(trials.call.graph), Lineage(trials.call.graph)
         self.suspects = sorted(among, key=lambda suspect: -self._weight(suspect))
-        self.limits = trials.limits * LENIENCE[among[0].sort]
+        self.limits = trials.limits * limits.LENIENCE[among[0].sort]
         self.everything = _switches(among)
         self.is_cut_short = False
 
@@ -69,18 +57,24 @@ class Search:
         while suspect := self._next(frozenset().union(*cures.values())):
             suspect = self._first_narrowing(suspect, cures)
             cure = self._with_heirs(suspect)
-            cures = {other: its for other, its in cures.items() if not its <= cure} | {
-                suspect: cure
-            }
+            cures = {other: its for other, its in cures.items() if not its <= cure}
+            cures[suspect] = cure
         return [culprit for suspect in cures if (culprit := self._confirm(suspect, cures))]
 
+    def _error(self, on: Iterable[Switch], target: int) -> float:
+        return float(self.trials.errors(on)[target])
+
+    def _target(self, suspect: Suspect) -> int:
+        """What it harms most."""
+        return int((self.trials.errors(suspect.switches) / self.limits).argmax())
+
     def _weight(self, suspect: Suspect) -> int:
-        return _LIKELY if self.likely.intersection(suspect.paths) else 1
+        return limits.LIKELY if self.likely.intersection(suspect.paths) else 1
 
     def _next(self, off: frozenset[Switch]) -> Suspect | None:
         """The worst suspect, with those that were found switched `off`."""
         total = self.trials.errors(self.everything - off)
-        bars, order = np.maximum(self.limits, _DOMINANT * total), itertools.count()
+        bars, order = np.maximum(self.limits, limits.DOMINANT * total), itertools.count()
         pending: list[tuple[float, int, Sequence[Suspect], np.ndarray]] = []
 
         def consider(part: Sequence[Suspect], errors: np.ndarray) -> None:
@@ -113,13 +107,13 @@ class Search:
         """The matmul or cast that made the suspect narrow, if that does like harm by itself."""
         if suspect.sort != "result":
             return suspect
-        errors = self.trials.errors(suspect.switches)
-        target = (errors / self.limits).argmax()
+        target = self._target(suspect)
+        least = limits.INHERITED * self._error(suspect.switches, target)
         before = self.lineage.forebears(suspect.paths) - set(suspect.paths)
         earlier = [s for s in self.suspects if before.intersection(s.paths) and s not in found]
         for other in sorted(earlier, key=lambda s: s.paths[-1], reverse=True)[:2]:
             is_heir = self._with_heirs(other).issuperset(suspect.switches)
-            if is_heir and self.trials.errors(other.switches)[target] >= errors[target] / 6:
+            if is_heir and self._error(other.switches, target) >= least:
                 return other
         return suspect
 
@@ -129,38 +123,25 @@ class Search:
         return self.everything.intersection(map(Switch, self.lineage.heirs(suspect.paths)))
 
     def _confirm(self, suspect: Suspect, cures: dict[Suspect, frozenset[Switch]]) -> Culprit | None:
-        alone = {other: self.trials.errors(other.switches) for other in cures}
-        target = int((alone[suspect] / self.limits).argmax())
-        # Beside an error as large as its own, its removal would show nothing.
-        rivals = [
-            s for s in cures if s != suspect and alone[s][target] > 0.8 * alone[suspect][target]
-        ]
+        target = self._target(suspect)
+        alone = {other: self._error(other.switches, target) for other in cures}
+        rivals = [s for s in cures if s != suspect and alone[s] > limits.RIVAL * alone[suspect]]
         on = self.everything.difference(*(cures[rival] for rival in rivals)) | {*suspect.switches}
-        error = float(self.trials.errors(on)[target])
-        without = float(self.trials.errors(on - cures[suspect])[target])
-        if error < self.limits[target] or not without < _CURED * error:
+        error, without = self._error(on, target), self._error(on - cures[suspect], target)
+        if error < self.limits[target] or not without < limits.CURED * error:
             return None
         if suspect.sort == "stored":
             error = max(error, float(self.trials.errors_leaning(suspect.switches)[target]))
         heirs = (s for s in self.suspects if s != suspect and cures[suspect].issuperset(s.switches))
-        layer = self._layer(suspect.switches, target)
-        return Culprit(
-            suspect,
-            target,
-            error,
-            without,
-            float(self.limits[target]),
-            len(rivals),
-            tuple(heirs),
-            layer,
-            self._lack(suspect, target),
-        )
+        figures = target, error, without, float(self.limits[target]), len(rivals)
+        layer, lack = self._layer(suspect.switches, target), self._lack(suspect, target)
+        return Culprit(suspect, *figures, tuple(heirs), layer, lack)
 
     def _lack(self, suspect: Suspect, target: int) -> Lack:
         """Whether the harm goes with the values beyond one end of float16's range."""
         if (suspect.sort, suspect.dtype) != ("result", np.float16):
             return "digits"
-        whole = self.trials.errors(suspect.switches)[target]
+        whole = self._error(suspect.switches, target)
         for lack, sizes in _FLOAT16_ENDS.items():
             if self.trials.errors_within(suspect.switches, sizes)[target] < whole / 2:
                 return lack
@@ -168,20 +149,42 @@ class Search:
 
     def _layer(self, switches: Sequence[Switch], target: int) -> str | None:
         """The one layer that has nearly all of the error."""
-        whole = self.trials.errors(switches)[target]
+        whole = self._error(switches, target)
+        within = lambda layers: (s for s in switches if self.layer_of(s.path) in layers)
         layers = list(dict.fromkeys(self.layer_of(switch.path) for switch in switches))
         while len(layers) > 1:
             if len(self.trials.known) >= self.runs:
                 return None
             first, second = layers[: len(layers) // 2], layers[len(layers) // 2 :]
-            error = self.trials.errors(s for s in switches if self.layer_of(s.path) in first)[
-                target
-            ]
-            if 0.35 * whole < error < 0.93 * whole:
+            error = self._error(within(first), target)
+            if limits.SHARED[0] * whole < error < limits.SHARED[1] * whole:
                 return None
             layers = first if error > whole / 2 else second
-        error = self.trials.errors(s for s in switches if self.layer_of(s.path) in layers)[target]
-        return layers[0] if error >= _CURED * whole else None
+        return layers[0] if self._error(within(layers), target) >= limits.CURED * whole else None
+
+
+def affordable_runs(trials: Trials) -> int:
+    runs = limits.WORK // max(work(trials.call.graph), 1)
+    return min(max(runs, limits.FEWEST_RUNS), limits.MOST_RUNS)
+
+
+class Together(NamedTuple):
+    """What all roundings do together, for each of the trials' `names`."""
+
+    errors: np.ndarray
+    doubts: np.ndarray  # how far those that were done before the call may move the reference
+    limits: np.ndarray  # lower where one line is to blame
+
+
+def together(trials: Trials, culprits: Sequence[Culprit]) -> Together:
+    stored = [s for s in trials.suspects if s.sort == "stored" and not s.arguments]
+    stored += [culprit.suspect for culprit in culprits if culprit.suspect.sort == "stored"]
+    # Together they may take half the digits, or as much as one line may if that is more.
+    lenience = np.where(trials.eps > _BFLOAT16_EPS, limits.LENIENCE["byte"], 1)
+    allowed = np.maximum(np.sqrt(trials.eps), lenience * trials.limits)
+    for culprit in culprits:
+        allowed[culprit.target] = min(allowed[culprit.target], culprit.limit)
+    return Together(trials.errors(trials.as_written), trials.errors(_switches(stored)), allowed)
 
 
 def _switches(among: Iterable[Suspect]) -> frozenset[Switch]:

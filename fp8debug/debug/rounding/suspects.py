@@ -54,8 +54,8 @@ def find_suspects(
     for path, node in graph.nodes.items():
         if path not in paths or retype.is_fixed(node.eqn):
             continue
-        for i, (atom, sources) in enumerate(zip(node.eqn.invars, node.operands, strict=True)):
-            if bits(aval := atom.aval) != 16 or len(sources) != 1:
+        for i, (aval, sources) in enumerate(zip(node.in_avals, node.operands, strict=True)):
+            if bits(aval) != 16 or len(sources) != 1:
                 continue
             (source,) = sources
             if source[0] == CONSTANT:
@@ -65,9 +65,9 @@ def find_suspects(
                 groups[group].append(Switch(path, i))
                 named[group][name] = None
         if sort := _rounding_of(node, wide):
-            aval = node.eqn.outvars[0].aval
             line = node.source, tuple(frame[:2] for frame in node.frames[:1]), node.is_transposed
-            groups[sort, imitated(node.eqn) or aval.dtype, aval.shape, line].append(Switch(path))
+            dtype = imitated(node.eqn) or node.aval.dtype
+            groups[sort, dtype, node.aval.shape, line].append(Switch(path))
     return [
         Suspect(group[0], tuple(switches), group[1], group[2], tuple(named.get(group, ())))
         for group, switches in groups.items()
@@ -82,10 +82,10 @@ def _without_layer(argument: str) -> tuple[str, str]:
 def _rounding_of(node: Node, wide: np.dtype) -> Sort | None:
     if len(node.eqn.outvars) != 1 or node.name in primitives.EXACT:
         return None
-    width = bits(node.eqn.outvars[0].aval)
+    width = bits(node.aval)
     if node.name == "reduce_precision":
         width = 8 * dtype.itemsize if (dtype := imitated(node.eqn)) else 0
-    if node.name == "convert_element_type" and bits(node.eqn.invars[0].aval) < width:
+    if node.name == "convert_element_type" and bits(node.in_avals[0]) < width:
         return None
     if is_coarse(node.eqn):
         return "result"
@@ -99,13 +99,9 @@ def likely(graph: Graph) -> set[Path]:
 
     An exponential, a sine or a choice feels its operand's absolute error, not its relative one.
     """
-    names = primitives.named(Nature.EXPONENTIAL, Nature.WAVE, Nature.ORDER)
-    magnifiers = [path for path, node in graph.nodes.items() if node.name in names]
-    before = graph.upstream(
-        magnifiers, lambda path: graph.nodes[path].name not in primitives.MATMULS
-    )
-    feeding = {source for path in before for source in graph.nodes[path].sources}
-    return feeding | {p for p, node in graph.nodes.items() if node.name in primitives.ACCUMULATIONS}
+    magnifiers = graph.named(primitives.named(Nature.EXPONENTIAL, Nature.WAVE, Nature.ORDER))
+    before = graph.upstream(magnifiers, graph.other_than(primitives.MATMULS))
+    return graph.sources_of(before) | graph.named(primitives.ACCUMULATIONS)
 
 
 class Lineage:
@@ -113,10 +109,8 @@ class Lineage:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        casts = [node for node in graph.nodes.values() if node.name == "convert_element_type"]
-        widths = [
-            (n.frames[:1], bits(n.eqn.invars[0].aval), bits(n.eqn.outvars[0].aval)) for n in casts
-        ]
+        casts = (graph.nodes[path] for path in graph.named({"convert_element_type"}))
+        widths = [(node.frames[:1], bits(node.in_avals[0]), bits(node.aval)) for node in casts]
         # One call, such as `jnp.sum`, may widen its operand and narrow its result again.
         self.round_trips = {call for call, before, after in widths if before < after < 128}
         self.round_trips &= {call for call, before, after in widths if after < before < 128}
@@ -125,15 +119,14 @@ class Lineage:
         """Those that would be wide if the operations at `paths` were, and those themselves."""
         nodes = self.graph.nodes
         is_backward = nodes[next(iter(paths))].is_transposed
-        users = (user for path in paths for user in self.graph.users[path])
-        return set(paths) | self.graph.downstream(
-            users, lambda path: nodes[path].is_transposed == is_backward and self._inherits(path)
+        return set(paths) | self.graph.after(
+            paths, lambda path: nodes[path].is_transposed == is_backward and self._inherits(path)
         )
 
     def forebears(self, paths: Collection[Path]) -> set[Path]:
         """The matmuls and casts from which the operations at `paths` have their dtype."""
         chain = self.graph.upstream(paths, self._inherits)
-        return {source for path in chain for source in self.graph.nodes[path].sources} - chain
+        return self.graph.sources_of(chain) - chain
 
     def _inherits(self, path: Path) -> bool:
         node = self.graph.nodes[path]

@@ -1,9 +1,8 @@
-"""Runs a program in a wide dtype with any set of its roundings switched on. It compiles once."""
+"""Runs the reference with any set of the program's roundings switched on. It compiles once."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,14 +11,14 @@ import numpy as np
 from jax import lax
 
 from fp8debug.compat import Arrays
-from fp8debug.debug.rounding import errors
-from fp8debug.debug.rounding.choices import Choices, hold
+from fp8debug.debug.rounding import errors, limits
 from fp8debug.debug.rounding.errors import Target
+from fp8debug.debug.rounding.reference import Reference
 from fp8debug.debug.rounding.reruns import Rerun, as_written, compiled, imitated
-from fp8debug.debug.rounding.suspects import Switch
+from fp8debug.debug.rounding.suspects import Suspect, Switch, find_suspects
 from fp8debug.program.call import Call
 from fp8debug.program.ir import primitives
-from fp8debug.program.ir.containers import Lanes
+from fp8debug.program.ir.containers import Lanes, Path
 from fp8debug.program.ir.dtypes import canonical
 from fp8debug.program.ir.precision import is_coarse, spacings
 from fp8debug.program.processes import on_host
@@ -43,25 +42,32 @@ class Trials:
     """`errors` has an entry for each target, then for each line that makes choices.
 
     The switch of an operand moves it by half a step, unless `alterations` has another change.
+    `spared` operations have no switch, and nor have the `arguments` that are named None.
     """
 
     def __init__(
         self,
         call: Call,
         targets: Sequence[Target],
-        switches: Iterable[Switch],
-        choices: Choices,
-        wide: np.dtype,
-        alterations: dict[Switch, Alter],
+        spared: Collection[Path],
+        arguments: Sequence[str | None],
+        alterations: Mapping[Switch, Alter],
         on_run: Callable[[], None],
     ) -> None:
-        self.call, self.targets, self.choices = call, targets, choices
-        self.wide, self.alterations, self.on_run = wide, alterations, on_run
+        self.call, self.targets, self.alterations, self.on_run = call, targets, alterations, on_run
+        graph, avals, results = call.graph, call.jaxpr.out_avals, call.graph.results
+        # What the targets are made from, and what steers the program.
+        self.relevant = graph.upstream(s for target in targets for s in results[target.output])
+        self.relevant |= graph.upstream(graph.sinks.difference(*results))
+        self.reference = Reference.of(call, self.relevant)
+        self.wide, choices = self.reference.dtype, self.reference.choices
+        self._suspected, self._arguments = self.relevant.difference(spared), arguments
+        self.suspects = self.suspects_but(())
+        switches = [*(s for suspect in self.suspects for s in suspect.switches), *alterations]
         self.slots = {switch: i for i, switch in enumerate(dict.fromkeys(switches))}
         self.names = [*(target.name for target in targets), *choices.by_line]
-        avals, results = self.call.jaxpr.out_avals, call.graph.results
         sources = [*(results[target.output] for target in targets), *choices.by_line.values()]
-        spacing = spacings(call.graph)
+        spacing = spacings(graph)
         # For each name, that of the narrowest float that it went through.
         self.eps = np.array([max((spacing.get(p, 0.0) for p in s), default=0.0) for s in sources])
         own = list(map(errors.limit_of, targets, (avals[t.output] for t in targets), self.eps))
@@ -71,12 +77,21 @@ class Trials:
             for target in targets
         ]
         self.limits = np.append(
-            np.maximum(own, loose), [errors.CHOICE_LIMIT] * len(choices.by_line)
+            np.maximum(own, loose), [limits.CHANGED_CHOICES] * len(choices.by_line)
         )
         self.known: dict[frozenset[Switch], np.ndarray] = {}
         self._inputs = [canonical(array) for array in self.call.inputs]
         self._run = compiled(self._switched, call.graph)
         self._compare = compiled(self._distances, call.graph)
+
+    def suspects_but(self, paths: Collection[Path]) -> list[Suspect]:
+        among = self._suspected.difference(paths)
+        return find_suspects(self.call.graph, among, self.wide, self._arguments)
+
+    @property
+    def as_written(self) -> list[Switch]:
+        """The switches of the roundings that the call itself does."""
+        return [switch for s in self.suspects if s.sort != "stored" for switch in s.switches]
 
     def errors(self, on: Iterable[Switch]) -> np.ndarray:
         """What these roundings cost together, against a run with none."""
@@ -93,24 +108,22 @@ class Trials:
     def errors_within(self, on: Collection[Switch], sizes: Span, lean: int = 0) -> np.ndarray:
         """The same, but that float16 rounds only the values whose magnitudes are in `sizes`."""
         old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
-        with self.dtypes():
-            reference = self._reference
+        with self.reference.context():
+            reference = self._exact
             tested = self._outputs(on, sizes, reference[1], is_held=True, lean=lean)
             distances, changed = on_host(self._compare(tested, reference, old))
         return np.append(errors.relative(self.targets, distances), changed)
 
     def outputs(self, on: Collection[Switch]) -> tuple[Arrays, Arrays]:
         """The targets with these roundings, and in the reference."""
-        with self.dtypes():
-            reference, lanes = self._reference
+        with self.reference.context():
+            reference, lanes = self._exact
             return self._outputs(on, _EVERY_SIZE, lanes, is_held=True)[0], reference
 
-    def dtypes(self) -> contextlib.AbstractContextManager[object]:
-        return jax.enable_x64(True) if self.wide == np.float64 else contextlib.nullcontext()
-
     @functools.cached_property
-    def _reference(self) -> tuple[Arrays, Lanes]:
-        return self._outputs((), _EVERY_SIZE, jax.device_put(self.choices.blank()), is_held=False)
+    def _exact(self) -> tuple[Arrays, Lanes]:
+        lanes = jax.device_put(self.reference.choices.blank())
+        return self._outputs((), _EVERY_SIZE, lanes, is_held=False)
 
     def _outputs(
         self, on: Collection[Switch], sizes: Span, lanes: Lanes, is_held: bool, lean: int = 0
@@ -136,10 +149,7 @@ class Trials:
                     nudge = functools.partial(nudged, dtype=atom.aval.dtype, lean=lean)
                     altered = self.alterations.get(switch, nudge)(inputs[i])
                     inputs[i] = either(switch, altered, inputs[i])
-            outputs = step.run(inputs, self.wide)
-            if step.lane is not None:
-                chosen, step.lane = jnp.where(is_held, step.lane, outputs[-1]), outputs[-1]
-                return hold(eqn, inputs, chosen)
+            outputs = self.reference.apply(step, inputs, is_held)
             if (switch := Switch(path)) not in self.slots:
                 return outputs
             exact, dtype = outputs[0], eqn.outvars[0].aval.dtype
@@ -162,13 +172,7 @@ class Trials:
         old: Sequence[jax.Array | None],
     ) -> tuple[Arrays, Arrays]:
         distances = list(map(errors.distance, self.targets, tested[0], reference[0], old))
-        changed = [
-            self.choices.changed(
-                paths, [tested[1][p] for p in paths], [reference[1][p] for p in paths]
-            )
-            for paths in self.choices.by_line.values()
-        ]
-        return distances, changed
+        return distances, self.reference.choices.changed(tested[1], reference[1])
 
 
 def _rounded(array: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -189,7 +193,7 @@ def nudged(array: jax.Array, dtype: np.dtype, lean: np.int32) -> jax.Array:
     binade = lax.bitcast_convert_type(pattern & np.uint32(0x7F800000), jnp.float32)
     counts = ((array == jnp.round(array)) & (size <= 2 / eps)).all()
     counts &= (array.size == 1) | (size <= 1).any()
-    is_exact = counts | (size == binade) | (array <= -errors.MASK)
+    is_exact = counts | (size == binade) | (array <= -limits.MASK)
     # A hash of each element's place, so that every use of the array sees the same one.
     noise = lax.iota(jnp.uint32, math.prod(array.shape)).reshape(array.shape) + (pattern >> 13)
     for multiplier in (0x9E3779B1, 0x85EBCA6B):

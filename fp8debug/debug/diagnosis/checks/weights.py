@@ -1,8 +1,8 @@
-"""Finds weights that are a quantized checkpoint's raw codes, and meet no scale in the program."""
+"""Weights that are a quantized checkpoint's raw codes, and meet no scale in the program."""
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,10 @@ import numpy as np
 
 from fp8debug.compat import Arrays
 from fp8debug.debug import arrays
-from fp8debug.debug.diagnosis.gauge import Gauge
-from fp8debug.debug.diagnosis.readings import Readings
-from fp8debug.debug.diagnosis.words import finding
-from fp8debug.findings import Finding
+from fp8debug.debug.diagnosis import limits
+from fp8debug.debug.diagnosis.checks import Check, Diagnosis
+from fp8debug.debug.diagnosis.readings import Gauge, Readings
+from fp8debug.findings import Finding, Occurrence
 from fp8debug.program.call import Call
 from fp8debug.program.ir import primitives
 from fp8debug.program.ir.containers import Path
@@ -35,8 +35,6 @@ _FORMATS = {
 }
 _SCALING = primitives.PARTS | primitives.named(Nature.SCALE)
 _SUMMED = primitives.PARTS | primitives.named(Nature.SUM_SHARDS)
-_SAMPLE = 64
-_PLAUSIBLE = 8  # a factor that brings the codes under this is taken for their scale
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +49,10 @@ class Codes:
     stored: frozenset[Gauge]  # those of them that are arguments, and stand after the codes
 
     def sizes(self, readings: Readings) -> list[tuple[Gauge, float]]:
-        return [(gauge, float(size)) for gauge in self.factors for size in readings.gauges[gauge]]
+        return [(gauge, float(size)) for gauge in self.factors for size in readings[gauge]]
 
     def is_scaled(self, readings: Readings) -> bool:
-        plausible = min(_PLAUSIBLE / self.amax, 0.9)
+        plausible = min(limits.SCALED_AMAX / self.amax, 0.9)
         return any(
             size < (1 if g in self.stored else plausible) for g, size in self.sizes(readings)
         )
@@ -64,27 +62,34 @@ class Codes:
         return max((size for g, size in self.sizes(readings) if g in self.stored), default=1)
 
 
-def find_codes(call: Call) -> Iterator[Codes]:
+def check(call: Call) -> Check:
+    weights = list(_find_codes(call))
+
+    def judge(readings: Readings, earlier: Diagnosis) -> Iterator[Finding]:
+        if bare := [codes for codes in weights if not codes.is_scaled(readings)]:
+            yield _finding(call, readings, *bare)
+
+    return Check(judge, [gauge for codes in weights for gauge in codes.factors], order=20)
+
+
+def _find_codes(call: Call) -> Iterator[Codes]:
     graph = call.graph
     given = {(ARGUMENT, i): call.inputs[i] for i in sorted(call.parameters.by_input)}
     for source, array in (given | graph.constants).items():
         if not (amax := _largest_code(array)):
             continue
         scaled = _forward(graph, {source}, _SCALING)
-        products = sorted(p for p in call.graph.users_of(scaled) if _is_plain_product(graph, p))
+        products = sorted(p for p in graph.users_of(scaled) if _is_plain_product(graph, p))
         if not products and source[0] == ARGUMENT:
             products = _lookups(graph, scaled)
         if not products:
             continue
         after = scaled | _forward(graph, set(products), _SUMMED)
         after |= _rescaled(graph, after)
-        later = [
-            (p, i)
-            for p, i in _factors(graph, call.graph.users_of(after))
-            if not graph.nodes[p].operands[i] & after
-        ]
+        factors = _factors(graph, graph.users_of(after))
+        later = [(p, i) for p, i in factors if not graph.nodes[p].operands[i] & after]
         # The scale may also be folded into the other operand.
-        inputs = {source for path in products for source in graph.nodes[path].sources} - scaled
+        inputs = graph.sources_of(products) - scaled
         earlier = [f for f in _factors(graph, _behind(graph, inputs)) if _is_stored(graph, *f)]
         gauges = {
             (p, i): Gauge(p, functools.partial(_read_factor, graph.nodes[p].name, i))
@@ -97,7 +102,7 @@ def find_codes(call: Call) -> Iterator[Codes]:
 
 def _largest_code(array: jax.Array) -> int | None:
     is_real = is_numeric(array) and not jnp.iscomplexobj(array)
-    if not is_real or array.ndim < 2 or array.size < _SAMPLE:
+    if not is_real or array.ndim < 2 or array.size < limits.SAMPLE:
         return None
 
     def are_codes(part: np.ndarray, dtype: np.dtype) -> bool:
@@ -120,15 +125,12 @@ def _largest_code(array: jax.Array) -> int | None:
 def _sample(array: jax.Array) -> np.ndarray:
     """The start of the first shard, as the process that holds it reads it."""
     part = array.addressable_data(0) if isinstance(array, jax.Array) else canonical(array)
-    own = np.asarray(arrays.local(part)[0].reshape(-1)[:_SAMPLE], np.float32)
+    own = np.asarray(arrays.local(part).reshape(-1)[: limits.SAMPLE], np.float32)
     return from_each_process(own, devices_of(array))[0]
 
 
 def _forward(graph: Graph, sources: set[Path], names: frozenset[str]) -> set[Path]:
-    users = (user for source in sources for user in graph.users[source])
-    return sources | graph.downstream(
-        users, lambda p: graph.nodes[p].name in names and p not in graph.transposed
-    )
+    return sources | graph.after(sources, graph.named(names) - graph.transposed)
 
 
 def _rescaled(graph: Graph, values: set[Path]) -> set[Path]:
@@ -138,26 +140,25 @@ def _rescaled(graph: Graph, values: set[Path]) -> set[Path]:
         is_scaled = any(_is_stored(graph, *factor) for factor in _factors(graph, {path}))
         return is_scaled or (graph.nodes[path].name in _SUMMED and path not in graph.transposed)
 
-    return graph.downstream((user for path in values for user in graph.users[path]), is_rescaling)
+    return graph.after(values, is_rescaling)
 
 
-def _behind(graph: Graph, sources: set[Path] | frozenset[Path]) -> set[Path]:
+def _behind(graph: Graph, sources: Iterable[Path]) -> set[Path]:
     """Where values come from, seen through changes of layout and dtype."""
-    views = graph.upstream(sources, lambda path: graph.nodes[path].name in primitives.PARTS)
-    return {*sources, *(source for path in views for source in graph.nodes[path].sources)} - views
+    views = graph.upstream(sources, graph.named(primitives.PARTS))
+    return graph.sources_of(views).union(sources) - views
 
 
 def _is_plain_product(graph: Graph, path: Path) -> bool:
     node = graph.nodes[path]
-    takes_scales = any(is_float(atom.aval) for atom in node.eqn.invars[2:])
+    takes_scales = any(map(is_float, node.in_avals[2:]))
     return node.name in primitives.MATMULS and not takes_scales and not node.is_transposed
 
 
 def _lookups(graph: Graph, scaled: set[Path]) -> list[Path]:
     """Where an embedding's rows are picked. A table that stays in integers is no embedding."""
-    nodes = {path: graph.nodes[path] for path in scaled if path in graph.nodes}
-    is_real = any(node.floats for node in nodes.values())
-    return sorted(path for path, node in nodes.items() if is_real and node.name == "gather")
+    is_real = any(graph.nodes[path].floats for path in scaled if path in graph.nodes)
+    return sorted(scaled & graph.named({"gather"})) if is_real else []
 
 
 def _factors(graph: Graph, paths: set[Path]) -> list[tuple[Path, int]]:
@@ -176,10 +177,7 @@ def _read_factor(name: str, operand: int, inputs: Arrays, outputs: Arrays) -> ja
     return 1 / size.min() if name == "div" else size.max()
 
 
-def dropped_scales(call: Call, weights: Sequence[Codes], readings: Readings) -> Iterator[Finding]:
-    if not (bare := [codes for codes in weights if not codes.is_scaled(readings)]):
-        return
-    first, *rest = bare
+def _finding(call: Call, readings: Readings, first: Codes, *rest: Codes) -> Finding:
     title = "A quantized weight has lost its scale"
     use = "It is used as it is: no scale is applied before this line or after it."
     remedy = (
@@ -190,16 +188,17 @@ def dropped_scales(call: Call, weights: Sequence[Codes], readings: Readings) -> 
         title = "A quantized weight has its scale upside down"
         use = f"Its scale makes it larger still, by up to {magnification:.3g} times."
         remedy = "Check whether the checkpoint holds the scale or its inverse."
-    yield finding(
-        "dropped_scale",
-        title,
-        f"Every element is a value of {first.dtype}, and the largest is exactly {first.amax:g}, "
-        f"as in the raw codes of a quantized checkpoint. {use}",
-        remedy,
+    others = (codes.argument or "a closed-over array" for codes in rest)
+    return Finding(
+        kind="dropped_scale",
+        title=title,
+        detail=f"Every element is a value of {first.dtype}, and the largest is exactly "
+        f"{first.amax:g}, as in the raw codes of a quantized checkpoint. {use}",
+        remedy=remedy,
         source=call.graph.nodes[first.use].source,
         argument=first.argument,
         layer=call.layer(first.use),
         stat="share of elements",
         size=1.0,
-        others=[(codes.argument or "a closed-over array", 1.0) for codes in rest],
+        others=tuple(Occurrence(argument=name, size=1.0) for name in others),
     )

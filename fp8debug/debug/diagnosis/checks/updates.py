@@ -1,0 +1,175 @@
+"""Updates of parameters, averages and counters that rounding throws away."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fp8debug.compat import Arrays
+from fp8debug.debug.diagnosis import limits
+from fp8debug.debug.diagnosis.call import DiagnosedCall
+from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Explained, Verdict, worst_of
+from fp8debug.debug.diagnosis.readings import Gauge, OutputGauge, Readings
+from fp8debug.debug.diagnosis.state import ADDITIONS, Carry, constant_factor
+from fp8debug.debug.rounding.reruns import Rerun, as_written
+from fp8debug.findings import Finding
+from fp8debug.messages import percent
+from fp8debug.program.call import Call
+from fp8debug.program.ir.dtypes import is_float
+from fp8debug.program.ir.graph import ARGUMENT, Graph, Node
+from fp8debug.program.rewrite import Step, rewrite
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def check(call: DiagnosedCall) -> Check:
+    graph = call.graph
+    narrow = [state for state in call.states if _may_lose_updates(call, state)]
+    unchanged = OutputGauge(functools.partial(_read_unchanged, narrow))
+    totals = (state for state in call.states if _is_total(call, state))
+    absorbed = {state: Gauge(_store(graph, state).scope.path, _read_absorbed) for state in totals}
+
+    def judge(readings: Readings, earlier: Diagnosis) -> Iterator[Verdict]:
+        for state in [state for state in call.states if _is_scaled_by_one(call, state)][:1]:
+            yield (
+                f"{call.arguments[state.argument]} is multiplied by exactly 1 in 16 bits. If "
+                "that is a Python number such as 1 - 1e-4, it was rounded during tracing, and the "
+                "decay does nothing. Whether it is cannot be checked."
+            )
+        if not earlier.is_finite:
+            return
+        counts = dict(zip(narrow, readings[unchanged], strict=True))
+        counts |= {s: sum(readings[gauge], np.zeros(2, int)) for s, gauge in absorbed.items()}
+        by_line = collections.defaultdict[tuple[bool, tuple[str, ...]], list[Carry]](list)
+        for state, (due, lost) in counts.items():
+            share, never_decays = lost / max(due, 1), _never_decays(graph, state)
+            is_many = lost >= limits.UNLUCKY or share >= limits.MOST
+            if never_decays or (share >= limits.LOST and is_many):
+                by_line[never_decays, _store(graph, state).stack].append(state)
+        for _, states in sorted(by_line.items(), key=lambda item: item[0][0]):
+            states.sort(key=lambda state: -int(counts[state][1]))
+            yield worst_of(_finding(call, state, *counts[state].tolist()) for state in states)
+            yield Explained({path for state in states for path in state.chain})
+
+    return Check(judge, [unchanged, *absorbed.values()], order=30)
+
+
+def _read_unchanged(states: Sequence[Carry], call: Call, outputs: Arrays) -> Arrays:
+    """For each state, how many elements should change, and how many of those do not."""
+    if not states:
+        return []
+    chains = {path for state in states for path in state.chain}
+
+    def with_exact_updates(step: Step[None], inputs: Arrays) -> Arrays:
+        return step.run(inputs, _FLOAT32) if step.path in chains else as_written(step.eqn, inputs)
+
+    # The compiler computes what the two runs share only once.
+    exact, _ = rewrite(call, Rerun(with_exact_updates, _FLOAT32))
+
+    def count(state: Carry) -> jax.Array:
+        old = call.inputs[state.argument].astype(_FLOAT32)
+        is_due = abs(exact[state.output] - old) > 2.0**-22 * abs(old)
+        is_lost = is_due & (outputs[state.output].astype(_FLOAT32) == old)
+        return jnp.stack([is_due.sum(dtype=jnp.uint32), is_lost.sum(dtype=jnp.uint32)])
+
+    return list(map(count, states))
+
+
+def _read_absorbed(inputs: Arrays, outputs: Arrays) -> jax.Array:
+    """Whether both terms count, and whether the sum is one of them all the same."""
+    first, second = inputs
+    is_due = (first != 0) & (second != 0)
+    is_lost = is_due & ((outputs[0] == first) | (outputs[0] == second))
+    return jnp.stack([is_due.sum(), is_lost.sum()])
+
+
+def _narrowest(graph: Graph, state: Carry) -> np.dtype:
+    """The dtype that the state is stored in, or a narrower one that it passes through."""
+    results = (graph.nodes[path].aval for path in state.chain)
+    return min((aval.dtype for aval in results if is_float(aval)), key=lambda d: d.itemsize)
+
+
+def _may_lose_updates(call: Call, state: Carry) -> bool:
+    is_narrow = _narrowest(call.graph, state).itemsize < 4
+    is_quick = state.decay is not None and state.decay <= limits.QUICK_DECAY
+    return is_narrow and not is_quick and not _is_compensated(call, state)
+
+
+def _is_scaled_by_one(call: Call, state: Carry) -> bool:
+    """Whether a decay may have been rounded away, with nothing left in the program to prove it."""
+    is_narrow = call.jaxpr.in_avals[state.argument].dtype.itemsize < 4
+    return is_narrow and state.decay == 1 and not _never_decays(call.graph, state)
+
+
+def _is_total(call: Call, state: Carry) -> bool:
+    """Float32 counters and totals too stop growing, at about 2**24 times what is added."""
+    store, aval = _store(call.graph, state), call.jaxpr.in_avals[state.argument]
+    is_total = aval.size == 1 and state.decay is None and store.name == "add"
+    is_wide = _narrowest(call.graph, state).itemsize >= 4
+    is_trained = store.scope.path in call.graph.optimizer
+    return is_total and is_wide and not is_trained and not _is_compensated(call, state)
+
+
+def _is_compensated(call: Call, state: Carry) -> bool:
+    """Whether another array keeps what the sum drops, as in Kahan's summation."""
+    graph, avals = call.graph, call.jaxpr.out_avals
+    casts = graph.named({"convert_element_type"})
+    uses = lambda sources: graph.users_of(graph.after(sources, casts) | sources)
+    both = uses({(ARGUMENT, state.argument)}) & uses(graph.results[state.output])
+    kept = graph.downstream(both.difference(state.chain) & graph.named({"sub"}))
+    alike = (j for j, aval in enumerate(avals) if aval.shape == avals[state.output].shape)
+    return any(graph.results[j] & kept for j in alike if j != state.output)
+
+
+def _store(graph: Graph, state: Carry) -> Node:
+    """The last operation that adds to the state."""
+    nodes = [graph.nodes[path] for path in state.chain]
+    return ([node for node in nodes if node.name in ADDITIONS] or nodes)[-1]
+
+
+def _never_decays(graph: Graph, state: Carry) -> bool:
+    """`d * old + (1 - d) * new` with a `d` of exactly 1: the program holds only the rounded one."""
+    store = _store(graph, state)
+    if state.decay != 1 or store.name not in ADDITIONS:
+        return False
+    factors = [constant_factor(graph.nodes[path]) for path in store.sources if path in graph.nodes]
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in store.floats)
+    return any(factor and 0 < factor < eps / 2 for factor in factors)
+
+
+def _finding(call: Call, state: Carry, due: int, lost: int) -> Finding:
+    dtype, share = _narrowest(call.graph, state), lost / max(due, 1)
+    title = "An update is rounded away"
+    detail = (
+        f"{percent(share)} of the elements that should change ({lost:,} of {due:,}) keep their "
+        f"old value, because the change is under half a step of {dtype}."
+    )
+    remedy = (
+        f"Store it and update it in float32, and cast it to {dtype} only where it is used. In "
+        f"Flax that is param_dtype=jnp.float32 with dtype=jnp.{dtype}."
+    )
+    if dtype.itemsize >= 4:
+        remedy = "Count in an integer, or keep a second number for what the sum drops."
+    if _never_decays(call.graph, state):
+        title, share = "A running average never decays", 1.0
+        detail = f"Its decay rate rounds to 1 in {dtype}, so 100% of its elements never decay."
+        if lost:
+            detail += f" In this call {lost:,} of the {due:,} that should change do not."
+        remedy = (
+            "Keep running averages in float32. An optimizer's moments take the dtype of the "
+            "parameters that it is initialized with."
+        )
+    return Finding(
+        kind="lost_update",
+        title=title,
+        detail=detail,
+        remedy=remedy,
+        source=_store(call.graph, state).source,
+        argument=call.arguments[state.argument],
+        stat="share of elements",
+        size=share,
+        limit=limits.LOST,
+    )

@@ -1,0 +1,25 @@
+"""What deserves a finding of `diagnose`. Those for roundings are in `rounding/limits.py`."""
+
+# Casts. An error is a multiple of what a well-scaled cast to the same format costs.
+CLIPPED_ERROR, FLUSHED_ERROR = 2, 3
+FLUSHED, FLUSHED_IF_UNIFORM = 0.25, 0.6  # Integers and 4 bits flush much even when well scaled.
+WARM_UP = 8  # how many steps a delayed scale is given to leave its first value
+
+# Padding.
+LOUD = 1 / 8  # A row that comes this near to the tensor's largest value helps to set its scale.
+LOUD_ROWS = 0.9  # With a larger share of such rows, they are the tensor and not its padding.
+COARSE = 0.25  # the share of values that must lose most of their bits for the scale to matter
+UNCHANGED = 1e-4  # An output that moves less when the rows are zeroed does not depend on them.
+PADDED_CASTS = 4  # how many casts are tried. Each costs a run.
+
+# State.
+LOST = 0.1  # Some elements always get too small a change, but not this share of them.
+UNLUCKY, MOST = 32, 0.5  # Fewer elements may be bad luck, unless they are this share of all.
+# An average that forgets this fast can stall only within a few steps of its dtype from its target.
+QUICK_DECAY = 0.95
+SMALL_STATE = 1 << 16  # Larger state was trained in its own dtype, and had no finer original.
+LOSS_SCALE_STEP = 8  # by how much a loss scale is lowered at once. Each try costs a run.
+
+# Weights.
+SAMPLE = 64  # So many ordinary values are never all codes by chance.
+SCALED_AMAX = 8  # A factor that brings the codes under this is taken for their scale.
