@@ -1,44 +1,47 @@
 """The numbers behind the page's charts, cut down so that any run fits in a few megabytes."""
 
 import base64
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
 
 import numpy as np
 
-from fp8debug.findings import Finding, Findings
 from fp8debug.numerics.distribution import BINS
+from fp8debug.numerics.record import Where
 from fp8debug.report import limits
+from fp8debug.report.checks.signs import Sign
 from fp8debug.report.findings import harm_ranking
 from fp8debug.report.timeline import Series, Timeline
 from pallas_kernels.formats import FORMATS
 
 _NOT_LOGGED = 0x7FC00001  # a NaN that no statistic is
 
-_Place = tuple[str | None, str]  # a layer and a tensor
-
 
 def is_worse_low(stat: str) -> bool:
     return "sqnr_db" in stat or stat == "min" or "scale_inv_min" in stat
 
 
-def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, object], list[str]]:
+def data(
+    timeline: Timeline, faults: Sequence[Sequence[Sign]]
+) -> tuple[dict[str, object], list[str]]:
     """What the page's script draws from, and a note on whatever had to be left out."""
-    flagged = _flagged(timeline, findings)
+    flagged: dict[Where, int] = {}  # from which moment; the tensors that lead a finding come first
+    for sign in (*(lead for lead, *_ in faults), *itertools.chain(*faults)):
+        flagged[sign.series.place] = min(flagged.get(sign.series.place, sign.moment), sign.moment)
     ranks = {place: rank for rank, place in enumerate(flagged)}
     room = max(min(limits.MAX_SERIES, limits.MAX_TRACKS // max(len(timeline.numbers), 1)), 1)
-    urgent = sorted(timeline.series, key=lambda s: ranks.get((s.layer, s.tensor), len(ranks)))
+    urgent = sorted(timeline.series, key=lambda s: ranks.get(s.place, len(ranks)))
     chosen = set(urgent := urgent[:room])
     shown = [series for series in timeline.series if series in chosen]
-    index: dict[_Place, int] = {(series.layer, series.tensor): i for i, series in enumerate(shown)}
+    index = {series.place: i for i, series in enumerate(shown)}
     has_histogram = timeline.rows.has_array("exponent_histogram")
     drawn = [series for series in urgent if has_histogram[series.rows].any()]
 
-    def focus(finding: Finding) -> dict[str, object]:
-        series = index.get((finding.layer, finding.tensor))
-        moment = _moment(timeline, finding.since)
-        return {"series": series, "stat": finding.stat, "limit": finding.limit, "moment": moment}
+    def focus(sign: Sign) -> dict[str, object]:
+        series, stat, limit = index.get(sign.series.place), sign.finding.stat, sign.finding.limit
+        return {"series": series, "stat": stat, "limit": limit, "moment": sign.moment}
 
     def ranked(scores: Sequence[tuple[str, float]]) -> list[tuple[int, str]]:
         # As text, since JSON has no Inf.
@@ -55,20 +58,14 @@ def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, object], lis
             f"Histograms are kept for {limits.MAX_HISTOGRAMS:,} of {len(drawn):,} tensors."
         )
     return {
-        "series": [
-            [s.layer, s.tensor, _recipes(timeline, s), flagged.get((s.layer, s.tensor))]
-            for s in shown
-        ],
+        "series": [[*s.place, _recipes(timeline, s), flagged.get(s.place)] for s in shown],
         "steps": len(timeline.steps),
         "times": _packed(timeline.times.astype("<f8")),
         **_over_time(timeline, shown),
-        "findings": list(map(focus, findings)),
+        "findings": [focus(lead) for lead, *_ in faults],
         "harm": [[stat, ranked(scores)] for stat, scores in harm_ranking(timeline).items()],
         "histograms": [
-            {
-                "series": index[s.layer, s.tensor],
-                **_histogram(timeline, s, s.rows[has_histogram[s.rows]]),
-            }
+            {"series": index[s.place], **_histogram(timeline, s, s.rows[has_histogram[s.rows]])}
             for s in drawn[: limits.MAX_HISTOGRAMS]
         ],
         "formats": {
@@ -76,23 +73,6 @@ def data(timeline: Timeline, findings: Findings) -> tuple[dict[str, object], lis
             for name, f in FORMATS.items()
         },
     }, omitted
-
-
-def _flagged(timeline: Timeline, findings: Findings) -> dict[_Place, int]:
-    """Each tensor that a finding names, the leading ones first, and from which moment."""
-    found: dict[_Place, int] = {}
-    for each in (*findings, *(place for finding in findings for place in finding.others)):
-        place, moment = (each.layer, each.tensor), _moment(timeline, each.since)
-        found[place] = min(found.get(place, moment), moment)
-    return found
-
-
-def _moment(timeline: Timeline, label: str) -> int:
-    """The inverse of `Timeline.label`."""
-    unit, count = label.split()
-    if unit == "call":
-        return len(timeline.steps) + int(count)
-    return int(np.searchsorted(timeline.steps, int(count)))
 
 
 def _recipes(timeline: Timeline, series: Series) -> str:

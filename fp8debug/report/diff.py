@@ -1,7 +1,6 @@
 """Where two runs part."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -74,6 +73,18 @@ class Comparison(Displayed):
         return spaced([verdict, [Table(header, rows, text_columns=4)], notes])
 
 
+class _Side(Timeline):
+    """One of the two runs."""
+
+    paired: np.ndarray  # its record in each pair
+
+    def __init__(self, name: str, records: Iterable[Record]):
+        super().__init__(as_run(records))
+        self.name = name
+        # The steps and calls that count: not those that the run went back from.
+        self.labels = list(map(self.label, np.unique(self.moment[~self.abandoned])))
+
+
 def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -> Comparison:
     """Says at which step, layer and tensor two runs part.
 
@@ -103,75 +114,64 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
     """
     if not 0 <= rtol < 2:
         raise ValueError(f"rtol must be at least 0 and less than 2, such as 1e-3, not {rtol!r}.")
-    both = Timeline(as_run(a)), Timeline(as_run(b))
-    left, right = _pairs(*both)
-    names = [name for name in both[0].stats if name in both[1].stats]
+    return _compare(_Side("A", a), _Side("B", b), rtol)
+
+
+def _compare(a: _Side, b: _Side, rtol: float) -> Comparison:
+    a.paired, b.paired = left, right = _pairs(a, b)
+    names = [name for name in a.stats if name in b.stats]
     apart, blamed = np.full(len(left), -1.0), np.zeros(len(left), int)
     is_telling = np.zeros(len(left), bool)
     for i, name in enumerate(names):
-        distance = _distance(both, name, left, right)
+        distance = _distance(a, b, name)
         blamed[distance > apart], apart = i, np.maximum(apart, distance)
-        is_telling |= (distance >= 0) & ~_counts_nothing(both[0], name, left)
+        # Any two healthy tensors have no NaN and no overflow, so that shows no likeness.
+        is_count = a.stats[name] and ("%" in name or name in COUNT_NONFINITE)
+        is_telling |= (distance >= 0) & (a.at(name, left) != 0 if is_count else True)
     if not (compared := int((apart >= 0).sum())):
         raise ValueError(
-            f"The runs have no statistic of the same step, layer and tensor. {_why_apart(*both)}"
+            f"The runs have no statistic of the same step, layer and tensor. {_why_apart(a, b)}"
         )
-    if not (apart > rtol).any():
-        _check_overlap(both, (left, right), is_telling)
+    if not (differing := int((apart > rtol).sum())):
+        _check_overlap(a, b, is_telling)
 
-    turn = np.zeros(len(both[0].run), int)
-    for rank, series in enumerate(sorted(both[0].series, key=lambda s: s.turn)):
+    turn = np.zeros(len(a.run), int)
+    for rank, series in enumerate(sorted(a.series, key=lambda s: s.turn)):
         turn[series.rows] = rank
-    order = np.lexsort((turn[left], both[0].moment[left]))
+    order = np.lexsort((turn[left], a.moment[left]))
     levels = [rtol, *(level for level in (1e-3, 0.01, 0.1, 0.5, 2) if level > rtol)]
     firsts = [int(order[over.argmax()]) for level in levels if (over := apart[order] > level).any()]
 
     def difference(pair: int) -> Difference:
-        x, y, name = both[0].run[left[pair]], both[1].run[right[pair]], names[blamed[pair]]
-        where = x.step, both[0].when(left[pair]), x.layer, x.tensor, name
+        x, y, name = a.run[left[pair]], b.run[right[pair]], names[blamed[pair]]
+        where = x.step, a.when(left[pair]), x.layer, x.tensor, name
         return Difference(*where, x.stats[name], y.stats[name], float(apart[pair]))
 
     milestones = tuple(map(difference, dict.fromkeys(firsts)))
-    notes = tuple(_notes(both, (left[apart >= 0], right[apart >= 0]), names))
-    return Comparison(
-        milestones, compared, int((apart > rtol).sum()), rtol, notes, _unshared(*both)
-    )
+    notes = tuple(note for side in (a, b) for note in _notes(side, apart >= 0, names))
+    return Comparison(milestones, compared, differing, rtol, notes, _unshared(a, b))
 
 
-def _counts_nothing(side: Timeline, name: str, rows: np.ndarray) -> np.ndarray | np.bool_:
-    """Any two healthy tensors have no NaN and no overflow, so that shows no likeness."""
-    is_count = side.stats[name] and ("%" in name or name in COUNT_NONFINITE)
-    return side.at(name, rows) == 0 if is_count else np.False_
-
-
-def _check_overlap(
-    both: tuple[Timeline, Timeline], pairs: tuple[np.ndarray, np.ndarray], is_telling: np.ndarray
-) -> None:
+def _check_overlap(a: _Side, b: _Side, is_telling: np.ndarray) -> None:
     too_little = "The runs have too little in common to say whether they agree."
-    logged = [_labels(side) for side in both]
-    shared = set(logged[0]) & set(logged[1])
-    if len(shared) < limits.LEAST_STEPS * min(map(len, logged)):
-        raise ValueError(f"{too_little} {_unshared(*both)} Log both at the same steps.")
-    for label, side, rows in zip("AB", both, pairs, strict=True):
+    shared = set(a.labels) & set(b.labels)
+    if len(shared) < limits.LEAST_STEPS * min(len(a.labels), len(b.labels)):
+        raise ValueError(f"{too_little} {_unshared(a, b)} Log both at the same steps.")
+    for side in a, b:
         moments = [moment for moment in range(side.moments) if side.label(moment) in shared]
         due = np.flatnonzero(np.isin(side.moment, moments) & ~side.abandoned)
         if is_telling.sum() < limits.LEAST_RECORDS * len(due):
-            row = np.setdiff1d(due, rows[is_telling])[0]
-            lacks = "no statistic, or only counts of 0" if row in rows else "no record"
+            row = np.setdiff1d(due, side.paired[is_telling])[0]
+            lacks = "no statistic, or only counts of 0" if row in side.paired else "no record"
             raise ValueError(
-                f"{too_little} At the steps that both logged, {is_telling.sum():,} of {label}'s "
-                f"{len(due):,} records can be compared. For {side.run[row].layer} "
+                f"{too_little} At the steps that both logged, {is_telling.sum():,} of "
+                f"{side.name}'s {len(due):,} records can be compared. For {side.run[row].layer} "
                 f"{side.run[row].tensor}, they share {lacks}. Watch the same layers in both, with "
                 "a statistic such as cur_amax."
             )
 
 
-def _labels(side: Timeline) -> list[str]:
-    """The steps and calls that count: not those that the run went back from."""
-    return [side.label(moment) for moment in np.unique(side.moment[~side.abandoned])]
-
-
-def _why_apart(a: Timeline, b: Timeline) -> str:
+def _why_apart(a: _Side, b: _Side) -> str:
     if not (a.moments and b.moments):
         return f"{'B' if a.moments else 'A'} has no records."
     if not set(a.layers) & set(b.layers):
@@ -179,16 +179,16 @@ def _why_apart(a: Timeline, b: Timeline) -> str:
     return f"{_unshared(a, b)} Log both at the same steps, with the same Watch rules.".strip()
 
 
-def _unshared(a: Timeline, b: Timeline) -> str:
-    logged = [_labels(a), _labels(b)]
-    if logged[0] == logged[1]:
+def _unshared(a: _Side, b: _Side) -> str:
+    if a.labels == b.labels:
         return ""
-    shared, either = set(logged[0]) & set(logged[1]), set(logged[0]) | set(logged[1])
+    shared, either = set(a.labels) & set(b.labels), set(a.labels) | set(b.labels)
     extent = f"Only {len(shared):,} of {len(either):,} logged steps can be compared."
-    for (short, ours), (long, theirs) in itertools.permutations(zip("AB", logged, strict=True)):
-        if ours[-1] in theirs[:-1]:
-            return f"{short} stopped after {ours[-1]}, and {long} went on to {theirs[-1]}. {extent}"
-    spans = [f"{len(steps):,} from {steps[0]} to {steps[-1]}" for steps in logged]
+    for short, long in (a, b), (b, a):
+        if (end := short.labels[-1]) in long.labels[:-1]:
+            went_on = f"{long.name} went on to {long.labels[-1]}"
+            return f"{short.name} stopped after {end}, and {went_on}. {extent}"
+    spans = [f"{len(s.labels):,} from {s.labels[0]} to {s.labels[-1]}" for s in (a, b)]
     return f"The runs logged different steps: A {spans[0]}, and B {spans[1]}. {extent}"
 
 
@@ -209,11 +209,9 @@ def _pairs(a: Timeline, b: Timeline) -> tuple[np.ndarray, np.ndarray]:
     return left[is_current], right[is_current]
 
 
-def _distance(
-    both: tuple[Timeline, Timeline], name: str, left: np.ndarray, right: np.ndarray
-) -> np.ndarray:
+def _distance(a: _Side, b: _Side, name: str) -> np.ndarray:
     """For each pair of records, and -1 where either lacks the statistic."""
-    a, b = both
+    left, right = a.paired, b.paired
     if a.stats[name] and b.stats[name]:
         x, y = a.rows.column(name), b.rows.column(name)
         # Between 0% and 0.01% lies one value in 10,000, and not everything.
@@ -240,16 +238,13 @@ def _of_arrays(x: np.ndarray, y: np.ndarray) -> float:
     return float(abs(x - y).sum() / (np.maximum(abs(x), abs(y)).sum() or 1))
 
 
-def _notes(
-    both: tuple[Timeline, Timeline], shared: tuple[np.ndarray, np.ndarray], names: list[str]
-) -> Iterator[str]:
-    for label, side, rows in zip("AB", both, shared, strict=True):
-        yield from (f"{label}: {note}" for note in side.run.notes)
-        if len(alone := np.setdiff1d(np.arange(len(side.run)), rows)):
-            first = side.run[alone[0]]
-            yield (
-                f"{len(alone):,} records of {label} have nothing to compare with. The first is "
-                f"{first.layer} {first.tensor} at {side.when(alone[0])}."
-            )
-        if own := [name for name in side.stats if name not in names]:
-            yield f"Only {label} has {', '.join(own)}."
+def _notes(side: _Side, is_compared: np.ndarray, names: list[str]) -> Iterator[str]:
+    yield from (f"{side.name}: {note}" for note in side.run.notes)
+    if len(alone := np.setdiff1d(np.arange(len(side.run)), side.paired[is_compared])):
+        first = side.run[alone[0]]
+        yield (
+            f"{len(alone):,} records of {side.name} have nothing to compare with. The first is "
+            f"{first.layer} {first.tensor} at {side.when(alone[0])}."
+        )
+    if own := [name for name in side.stats if name not in names]:
+        yield f"Only {side.name} has {', '.join(own)}."

@@ -27,6 +27,7 @@ _Harm = dict[str, list[tuple[str, float]]]
 
 class Verdict(NamedTuple):
     findings: Findings
+    faults: list[list[Sign]]  # the signs of each finding, the leading one first
     gaps: dict[str, list[str]]  # all the places of each note on what was not checked
 
 
@@ -42,7 +43,8 @@ def judge(timeline: Timeline) -> Verdict:
     harm, share, gaps = harm_ranking(timeline), coverage.share(timeline), coverage.gaps(timeline)
     unseen = [] if share in ("", "100%") else [f"Only {share} of the weight FLOPs can be watched."]
     notes = (*timeline.run.notes, *left, *unseen, *gaps, *_excused(timeline, seen))
-    return Verdict(Findings(tuple(_told(timeline, fault, harm) for fault in faults), notes), gaps)
+    found = tuple(_told(timeline, fault, harm) for fault in faults)
+    return Verdict(Findings(found, notes), faults, gaps)
 
 
 def _left_behind(timeline: Timeline) -> Iterator[str]:

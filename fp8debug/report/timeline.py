@@ -7,14 +7,14 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable
-from typing import NamedTuple, Self, overload
+from typing import Self, overload
 
 import numpy as np
 
 from fp8debug.names import LayerId
 from fp8debug.numerics import statistics
 from fp8debug.numerics.recipes import TENSORS
-from fp8debug.numerics.record import listed
+from fp8debug.numerics.record import Where, listed
 from fp8debug.runs.rows import NO_STEP, groups
 from fp8debug.runs.run import Run, rows_of
 
@@ -38,6 +38,10 @@ class Series:
         return f"{self.layer} {self.tensor}"
 
     @property
+    def place(self) -> Where:
+        return self.layer, self.tensor
+
+    @property
     def is_backward(self) -> bool:
         return self.tensor in ("gradient", "dgrad", "wgrad")
 
@@ -49,11 +53,18 @@ class Series:
         return self.tensor != "weight", self.depth, self.tensor != "activation"
 
 
-class Track(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Track:
     """A statistic of a series: the records that have it, and its values there."""
 
+    timeline: "Timeline"
+    series: Series
+    stat: str
     rows: np.ndarray
     values: np.ndarray
+
+    def when(self, i: int) -> str:
+        return self.timeline.when(int(self.rows[i]))
 
 
 class Timeline:
@@ -79,18 +90,11 @@ class Timeline:
         logged = dict.fromkeys(layer for layer, _ in rows.places)
         order = {layer: i for i, layer in enumerate(self.sites)}
         self.layers = sorted(logged, key=lambda layer: order.get(site_of(layer), len(order)))
-        depths = {layer: depth for depth, layer in enumerate(self.layers)}
+        self._depths = {layer: depth for depth, layer in enumerate(self.layers)}
         uses = [(layout.recipe, layout.quantized) for layout in rows.layouts]
         self._uses = list(dict.fromkeys(uses))
         self._use = np.array([self._uses.index(use) for use in uses], int)[rows.index["layout"]]
-        self.series: list[Series] = []
-        for number, found in groups(place):
-            layer, tensor = rows.places[number]
-            use = self._uses[self._use[found[-1]]]
-            context = rows.layouts[int(rows.index["layout"][found[-1]])].context
-            prefix = None if context is None else rows.contexts[context].get("prefix")
-            prefix = f"{prefix}/" if prefix else ""
-            self.series.append(Series(layer, tensor, *use, depths[layer], found, prefix))
+        self.series = [self._series(found) for _, found in groups(place)]
         position = {tensor: i for i, tensor in enumerate(TENSORS)}
         self.series.sort(key=lambda s: (s.depth, position.get(s.tensor, len(position))))
 
@@ -99,8 +103,8 @@ class Timeline:
         if not left_out.any():
             return self
         view = copy.copy(self)
-        kept = ((series, series.rows[~left_out[series.rows]]) for series in self.series)
-        view.series = [self._part(series, rows) for series, rows in kept if len(rows)]
+        kept = (series.rows[~left_out[series.rows]] for series in self.series)
+        view.series = [self._series(rows) for rows in kept if len(rows)]
         return view
 
     def spells(self, series: Series) -> list[Series]:
@@ -108,12 +112,17 @@ class Timeline:
         uses = self._use[series.rows]
         if (uses == uses[0]).all():
             return [series]
-        found = [self._part(series, series.rows[positions]) for _, positions in groups(uses)]
+        found = [self._series(series.rows[positions]) for _, positions in groups(uses)]
         return sorted(found, key=lambda spell: spell.rows[-1])
 
-    def _part(self, series: Series, rows: np.ndarray) -> Series:
-        recipe, quantized = self._uses[self._use[rows[-1]]]
-        return dataclasses.replace(series, recipe=recipe, quantized=quantized, rows=rows)
+    def _series(self, rows: np.ndarray) -> Series:
+        """Of these records of one tensor. The last says what its recipe is."""
+        _, place, layout, *_ = self.rows.index[rows[-1]].item()
+        (layer, tensor), layout = self.rows.places[int(place)], self.rows.layouts[int(layout)]
+        context = {} if layout.context is None else self.rows.contexts[layout.context]
+        prefix = f"{context['prefix']}/" if context.get("prefix") else ""
+        use = layout.recipe, layout.quantized
+        return Series(layer, tensor, *use, self._depths[layer], rows, prefix)
 
     def mask(self, series: Iterable[Series]) -> np.ndarray:
         """Which records are of these series."""
@@ -188,7 +197,7 @@ class Timeline:
         values, logged = self.column(stat)
         rows = series.rows[logged[series.rows]]
         rows = rows[~self.nonfinite[rows] & (self.counts[rows] > 0) & ~np.isnan(values[rows])]
-        return Track(rows, values[rows])
+        return Track(self, series, stat, rows, values[rows])
 
 
 def site_of(layer: str) -> str:

@@ -48,9 +48,9 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
             "logged step has run, and that jax.effects_barrier() was called."
         )
     timeline = Timeline(run)
-    findings, gaps = judge(timeline)
+    findings, faults, gaps = judge(timeline)
     is_judged = bool(findings) or coverage.has_checked(timeline)
-    data, omitted = charts.data(timeline, findings)
+    data, omitted = charts.data(timeline, faults)
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "page"),
         autoescape=True,

@@ -10,7 +10,7 @@ import numpy as np
 from fp8debug.findings import Finding
 from fp8debug.report import limits, remedies
 from fp8debug.report.checks.signs import Excuse, Sign, Signs, number, placed, top_channel
-from fp8debug.report.timeline import Series, Timeline, attention_product
+from fp8debug.report.timeline import Series, Timeline, Track, attention_product
 
 _SPIKE = "An amax spiked at one logged step, and came back."
 _CAUGHT_UP = "An amax grew from a small start to the size of its kind, as in a warm-up."
@@ -18,24 +18,20 @@ _LOSS_SCALE = "A float16 gradient grew steadily, as it does when a loss scale is
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rise:
+class _Rise(Track):
     """A tensor's amax from where it is first above zero. Arrays have an entry for each record."""
 
-    series: Series
-    stat: str
-    rows: np.ndarray
-    amax: np.ndarray
     steady: np.ndarray  # the amax without its spikes
     early: int  # how many records count as the start
 
     @property
     def start(self) -> float:
-        return float(np.median(self.amax[: self.early]))
+        return float(np.median(self.values[: self.early]))
 
     @property
     def peak(self) -> int:
         """Of the records that share the highest steady value, the one that has that or more."""
-        return int(np.where(self.steady == self.steady.max(), self.amax, -math.inf).argmax())
+        return int(np.where(self.steady == self.steady.max(), self.values, -math.inf).argmax())
 
     @property
     def factor(self) -> float:
@@ -49,7 +45,7 @@ class _Rise:
 
     @property
     def is_sudden(self) -> bool:
-        jumps = self.steady[1:] / limits.GROWTH >= np.maximum.accumulate(self.amax)[:-1]
+        jumps = self.steady[1:] / limits.GROWTH >= np.maximum.accumulate(self.values)[:-1]
         return bool(jumps[limits.SUDDEN_AFTER - 1 :].any())
 
     def change(self, column: np.ndarray) -> tuple[float, float, int]:
@@ -83,52 +79,51 @@ def _judge(
     if series.tensor == "output" and attention_product(series.layer) == "scores":
         peers = max(peers, limits.ATTENTION_SCORE / limits.PAST_PEERS)
         for rise, enough in zip(rises, limits.ATTENTION_GROWTH, strict=True):
-            if rise.factor >= enough and rise.amax.max() >= limits.ATTENTION_SCORE:
+            if rise.factor >= enough and rise.values.max() >= limits.ATTENTION_SCORE:
                 sign = "Scores this large make the softmax one-hot, and lose much when rounded."
                 title, remedy = "Attention scores grow", remedies.FOR_ATTENTION
-                return _sign(timeline, rise, "attention", title, remedy, sign)
+                return _sign(rise, "attention", title, remedy, sign)
     for rise, enough in zip(rises, limits.OUTLIER_GROWTH, strict=True):
-        if rise.factor >= enough and (found := _outlier_sign(timeline, rise, crest)):
+        if rise.factor >= enough and (found := _outlier_sign(rise, crest)):
             title, sign = found
             is_named = bool(timeline.has(series, "top_channel").any())
             remedy = remedies.for_outliers(series, is_named)
-            return _sign(timeline, rise, "outlier", title, remedy, sign)
+            return _sign(rise, "outlier", title, remedy, sign)
     if rise := next((rise for rise in rises if rise.factor >= limits.GROWTH), None):
         if not rise.is_sudden and rise.steady.max() < limits.PAST_PEERS * peers:
             return Excuse(_CAUGHT_UP, series, rise.rows[rise.onset])
         if not rise.is_sudden and series.is_backward and timeline.is_float16:
             return Excuse(_LOSS_SCALE, series, rise.rows[rise.onset])
         title = "Values jump" if rise.is_sudden else "Values keep growing"
-        return _sign(timeline, rise, "growth", title, remedies.for_growth(series))
+        return _sign(rise, "growth", title, remedies.for_growth(series))
     rise = rises[0]
-    if (spikes := rise.amax > limits.GROWTH * rise.steady.max()).any():
+    if (spikes := rise.values > limits.GROWTH * rise.steady.max()).any():
         return Excuse(_SPIKE, series, int(rise.rows[spikes.argmax()]))
     return None
 
 
-def _amax_stat(timeline: Timeline, series: Series) -> str:
-    return "cur_amax" if timeline.has(series, "cur_amax").any() else "max"
+def _amax(timeline: Timeline, series: Series) -> Track:
+    return timeline.track(series, "cur_amax" if timeline.has(series, "cur_amax").any() else "max")
 
 
 def _rises(timeline: Timeline, series: Series) -> tuple[_Rise, ...]:
     """From the run's first quarter, and from its first step; none if the amax hardly moves."""
-    stat = _amax_stat(timeline, series)
-    rows, amax = timeline.track(series, stat)
-    has_begun = np.logical_or.accumulate(amax > 0)
-    rows, amax = rows[has_begun], amax[has_begun]
+    track = _amax(timeline, series)
+    has_begun = np.logical_or.accumulate(track.values > 0)
+    rows, amax = track.rows[has_begun], track.values[has_begun]
     if len(rows) < 2 or amax.max() < min(limits.OUTLIER_GROWTH) * amax.min():
         return ()
     steady, quarter = _median_of_three(amax), len(rows) // 4 or 1
     if amax[-1] >= max(limits.GROWTH * np.median(amax[:quarter]), steady[-1]):
         steady = np.append(steady[:-1], amax[-1])  # Nothing says that this one will come back.
-    return tuple(_Rise(series, stat, rows, amax, steady, n) for n in (quarter, 1))
+    return tuple(_Rise(timeline, series, track.stat, rows, amax, steady, n) for n in (quarter, 1))
 
 
 def _peers(timeline: Timeline) -> dict[str, float]:
     """For each kind of tensor, an amax that was ordinary when the run began."""
     starts = collections.defaultdict(list)
     for series in timeline.series:
-        amax = timeline.track(series, _amax_stat(timeline, series)).values[:1]
+        amax = _amax(timeline, series).values[:1]
         starts[series.tensor, series.is_backward] += amax[amax > 0].tolist()
     peers = {}
     for (tensor, is_backward), found in starts.items():
@@ -150,10 +145,11 @@ def _crest(timeline: Timeline) -> np.ndarray:
     return first_known(amax, largest) / first_known(norm / np.sqrt(timeline.counts), std)
 
 
-def _outlier_sign(timeline: Timeline, rise: _Rise, crest: np.ndarray) -> tuple[str, str] | None:
+def _outlier_sign(rise: _Rise, crest: np.ndarray) -> tuple[str, str] | None:
     """A title and a sentence, if a few values have grown and the rest have not."""
     if rise.series.is_backward:  # Gradients get spikier as fewer examples are still wrong.
         return None
+    timeline = rise.timeline
     before, now, row = rise.change(timeline.column("top_channel_ratio").values)
     if limits.CHANNEL_RATIO <= now < math.inf and now >= limits.CHANNEL_RISE * before:
         return "An outlier channel grows", f"{top_channel(timeline, row)}."
@@ -173,21 +169,19 @@ def _outlier_sign(timeline: Timeline, rise: _Rise, crest: np.ndarray) -> tuple[s
     return None
 
 
-def _sign(
-    timeline: Timeline, rise: _Rise, kind: str, title: str, remedy: str, sign: str = ""
-) -> Sign:
-    onset, peak = (timeline.when(rise.rows[i]) for i in (rise.onset, rise.peak))
-    factor = rise.amax[rise.peak] / rise.start
-    grown = f"{number(factor)}-fold, from {number(rise.start)} to {number(rise.amax[rise.peak])}."
+def _sign(rise: _Rise, kind: str, title: str, remedy: str, sign: str = "") -> Sign:
+    onset, peak = rise.when(rise.onset), rise.when(rise.peak)
+    size = float(rise.values[rise.peak])
+    factor = size / rise.start
+    grown = f"{number(factor)}-fold, from {number(rise.start)} to {number(size)}."
     detail = f"Its amax had doubled by {onset}, and by {peak} had grown {grown}"
     if onset == peak:
         detail = f"At {peak} its amax grew {grown}"
     if rise.onset == len(rise.rows) - 1:
         detail += " That is its last finite record, so it may be a spike or the start of a blow-up."
-    detail, size = f"{detail} {sign}".strip(), float(rise.amax[rise.peak])
-    found = Finding(kind=kind, title=title, detail=detail, remedy=remedy, stat=rise.stat, size=size)
-    figure = f"amax up {number(factor)}-fold"
-    return placed(timeline, rise.series, rise.rows[rise.onset], found, figure, factor)
+    detail = f"{detail} {sign}".strip()
+    finding = Finding(kind=kind, title=title, detail=detail, remedy=remedy, size=size)
+    return placed(rise, rise.onset, finding, f"amax up {number(factor)}-fold", factor)
 
 
 def _median_of_three(values: np.ndarray) -> np.ndarray:

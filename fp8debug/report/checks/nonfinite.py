@@ -5,7 +5,7 @@ import numpy as np
 from fp8debug.findings import Finding
 from fp8debug.report import limits, remedies
 from fp8debug.report.checks.signs import Excuse, Sign, Signs, placed, stretches
-from fp8debug.report.timeline import COUNT_NONFINITE, SHOW_NONFINITE, Series, Timeline
+from fp8debug.report.timeline import COUNT_NONFINITE, SHOW_NONFINITE, Series, Timeline, Track
 
 _LOSS_SCALING = (
     "The float16 backward pass overflowed and recovered while the forward pass stayed finite, as "
@@ -88,6 +88,6 @@ def _sign(timeline: Timeline, series: Series, row: int, course: str) -> Sign:
             f"{held or what} among {timeline.counts[row]:,} values. {course}"
         ),
         remedy=remedies.for_nonfinite(series, timeline.is_float16),
-        stat=(shown or [name for name in names if values[name] > 0])[0],
     )
-    return placed(timeline, series, row, finding, what)
+    stat, rows = (shown or [name for name in names if values[name] > 0])[0], np.array([row])
+    return placed(Track(timeline, series, stat, rows, timeline.at(stat, rows)), 0, finding, what)

@@ -9,7 +9,7 @@ from fp8debug.findings import Finding
 from fp8debug.report import limits, remedies
 from fp8debug.report.checks.signs import Excuse, Sign, Signs, number, placed, stretches, top_channel
 from fp8debug.report.limits import Use
-from fp8debug.report.timeline import Series, Timeline, attention_product
+from fp8debug.report.timeline import Series, Timeline, Track, attention_product
 from pallas_kernels.formats import FORMATS
 
 _SETTLING = "A delayed scale starts at 1, and took the run's first steps to fit its tensor."
@@ -19,15 +19,10 @@ _SOFTMAX = "Many values underflow beside a softmax, which makes all but a few of
 
 
 @dataclasses.dataclass(frozen=True)
-class StatReading:
+class StatReading(Track):
     """One statistic of one tensor under one recipe. Arrays have an entry for each record."""
 
-    timeline: Timeline
-    series: Series
-    stat: str
     use: Use
-    rows: np.ndarray
-    values: np.ndarray
 
     def sibling(self, base: str) -> np.ndarray:
         """Another statistic of the same recipe and copy."""
@@ -35,7 +30,7 @@ class StatReading:
         return self.timeline.at(name, self.rows)
 
     def span(self, bad: np.ndarray) -> str:
-        first, last = (self.timeline.when(row) for row in self.rows[bad][[0, -1]])
+        first, last = map(self.when, np.flatnonzero(bad)[[0, -1]])
         if first == last:
             return f"at {first}"
         if bad[bad.argmax() :].all():
@@ -43,19 +38,18 @@ class StatReading:
         return f"at {bad.sum():,} of {len(bad):,} logged steps, from {first} to {last}"
 
     def sign(self, bad: np.ndarray, finding: Finding, figure: str, severity: float) -> Sign:
-        finding = dataclasses.replace(finding, stat=self.stat, is_what_if=not self.use.is_real)
-        row = self.rows[bad.argmax()]
-        return placed(self.timeline, self.series, row, finding, figure, severity)
+        finding = dataclasses.replace(finding, is_what_if=not self.use.is_real)
+        return placed(self, int(bad.argmax()), finding, figure, severity)
 
 
 def readings(timeline: Timeline, spell: Series, base: str) -> list[StatReading]:
     """Each statistic of this base that the tensor has."""
-    found = (
-        StatReading(timeline, spell, r.name, limits.use_of(spell, r.prefix), *track)
-        for r in timeline.requests(base)
-        for track in [timeline.track(spell, r.name)]
-    )
-    return [reading for reading in found if len(reading.rows)]
+    tracks = ((timeline.track(spell, r.name), r.prefix) for r in timeline.requests(base))
+    return [
+        StatReading(**vars(track), use=limits.use_of(spell, prefix))
+        for track, prefix in tracks
+        if len(track.rows)
+    ]
 
 
 def check(timeline: Timeline) -> Signs:
@@ -233,15 +227,15 @@ def _slack(reading: StatReading, row: int) -> str:
     timeline, use = reading.timeline, reading.use
     if not use.format:
         return ""
-    amax, (rows, earlier) = timeline.at("cur_amax", row), timeline.track(reading.series, "cur_amax")
+    amax, track = timeline.at("cur_amax", row), timeline.track(reading.series, "cur_amax")
     made_for = timeline.at("scale_inv_max", row) * FORMATS[use.format].max
     if made_for > limits.SLACK * amax:
         return f"The scale is made for an amax of {number(made_for)}, not {number(amax)}."
-    earlier = earlier[rows < row]
+    earlier = track.values[track.rows < row]
     if np.isnan(made_for) and len(earlier) and earlier.max() > limits.SLACK * amax:
         return (
             f"Its amax is {number(amax)}, but the scale can still remember the "
-            f"{number(earlier.max())} of {timeline.when(rows[earlier.argmax()])}."
+            f"{number(earlier.max())} of {track.when(int(earlier.argmax()))}."
         )
     # A scale that fits always keeps the largest values, and with them the SQNR.
     if (sqnr := timeline.at("sqnr_db", row)) < use.ordinary_sqnr - limits.COSTLY_DB:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8debug.findings import Finding
-from fp8debug.report.timeline import Series, Timeline
+from fp8debug.report.timeline import Series, Timeline, Track
 
 
 class Sign(NamedTuple):
@@ -32,14 +32,13 @@ class Excuse(NamedTuple):
 Signs = Iterator[Sign | Excuse]
 
 
-def placed(
-    timeline: Timeline, series: Series, row: int, finding: Finding, figure: str, severity: float = 0
-) -> Sign:
-    """The sign of a fault that first shows in this record."""
-    moment = timeline.moment[row]
-    when = {"step": timeline.step(moment), "since": timeline.label(moment)}
-    finding = dataclasses.replace(finding, layer=series.layer, tensor=series.tensor, **when)
-    return Sign(finding, figure, series, moment, severity)
+def placed(track: Track, first: int, finding: Finding, figure: str, severity: float = 0) -> Sign:
+    """Of a fault that shows from this entry of the track on. It gives the finding its place."""
+    timeline, series = track.timeline, track.series
+    moment = int(timeline.moment[track.rows[first]])
+    place = {"layer": series.layer, "tensor": series.tensor, "stat": track.stat}
+    since = {"step": timeline.step(moment), "since": timeline.label(moment)}
+    return Sign(dataclasses.replace(finding, **place, **since), figure, series, moment, severity)
 
 
 def number(value: float) -> str:
