@@ -20,25 +20,26 @@ import pretrained
 
 import fp8debug as fd
 from fp8debug.display import Table
-from fp8debug.planning.sensitivity import exact, subject
+from fp8debug.planning.calls import Calls
+from fp8debug.planning.measurement import Impact, divergence, switching
+from fp8debug.watch.remedies.fitted import FittedRecipe
 
 BUDGET, NAMES = 0.1, [None, "mxfp8", "nvfp4"]
 
 
 def fills():
     logits, loss, params, batches = pretrained.distilgpt2()
-    story, *others = subject.loss_calls(loss, subject.Weights(params), list(batches.values()))
-    flops = story.traced.flops
-    run = exact.runner(exact.plain([fd.recipe(name) for name in NAMES[1:]], len(flops)))
-    plain = {id(call): float(run(call, np.zeros(len(flops)))) for call in (story, *others)}
-    increase = lambda call, choice: float(run(call, choice)) - plain[id(call)]
+    calls = Calls.of(loss, params, batches)
+    flops = calls.layers.flops
+    plain = [[FittedRecipe(fd.recipe(name))] * len(flops) for name in NAMES[1:]]
+    increases = Impact(calls, switching(plain))
 
     def fill(statistic):
         values = [layer["nvfp4"][statistic] for layer in pretrained.REFERENCE["layers"].values()]
         choice = np.array([1] * (len(values) - 1) + [0])
         for layer in np.argsort(values[:-1]):
             trial = np.where(np.arange(len(choice)) == layer, 2, choice)
-            if increase(story, trial) > BUDGET:
+            if increases(trial, ["story"])[0] > BUDGET:
                 break
             choice = trial
         return choice
@@ -55,7 +56,7 @@ def fills():
             label,
             int((choice == 2).sum()),
             *(f"{flops[choice == option].sum() / flops.sum():.1%}" for option in (2, 1, 0)),
-            *(f"{increase(call, choice):+.3f}" for call in (story, *others)),
+            *(f"{increase:+.3f}" for increase in increases(choice, batches)),
         )
         for label, choice in choices.items()
     ]
@@ -73,7 +74,7 @@ def holds(budget, confidence):
     print(plan, flush=True)
     run = fd.collect(logits, plan.config)
     for label, batches in (("documentation", texts[32:]), ("others", others.values())):
-        kl = np.array([exact.divergence(logits(params, *b), run(params, *b)[0]) for b in batches])
+        kl = np.array([divergence(logits(params, *b), run(params, *b)[0]) for b in batches])
         within = f"{(kl <= budget).sum()} of {len(kl)} within {budget}"
         print(f"{label}: {within}; mean {kl.mean():.4f}, worst {kl.max():.4f}", flush=True)
 

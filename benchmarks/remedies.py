@@ -22,7 +22,7 @@ import numpy as np
 import pretrained
 
 import fp8debug as fd
-from fp8debug.planning.sensitivity.exact import divergence
+from fp8debug.planning.measurement import divergence
 
 HEADS = {"distilgpt2": "wte", "distilbert": "word_embeddings", "smollm2": "embed_tokens"}
 SERVED, TEXTS_IN_A_BATCH = "nvfp4_serving", 2

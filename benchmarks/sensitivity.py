@@ -20,19 +20,21 @@ from scipy.stats import spearmanr
 from timing import race
 
 import fp8debug as fd
-from fp8debug.planning.sensitivity import causes, exact, subject
-from fp8debug.planning.sensitivity.estimate import Question, estimator
+from fp8debug.planning import causes
+from fp8debug.planning.calls import Calls
+from fp8debug.planning.estimate import estimator
+from fp8debug.planning.measurement import each_alone
+from fp8debug.watch.remedies.fitted import FittedRecipe
 
 NAMES = ("fp8_current_scaling", "mxfp8", "nvfp4")
 RECIPES = tuple(map(fd.recipe, NAMES))
 
 
-def true_kl(call, file):
+def true_kl(calls, file):
     if file and file.exists():
         return np.load(file)
-    measured = exact.each_alone(
-        [call], exact.plain(RECIPES, len(call.traced.layers)), progress=True
-    )
+    plain = [[FittedRecipe(recipe)] * len(calls.layers.names) for recipe in RECIPES]
+    (measured,) = each_alone(calls, plain, progress=True)
     if file:
         file.parent.mkdir(parents=True, exist_ok=True)
         np.save(file, measured)
@@ -42,13 +44,12 @@ def true_kl(call, file):
 def rank(model, only, keep):
     logits, loss, params, batches = pretrained.MODELS[model]()
     batches = {name: batch for name, batch in batches.items() if not only or name in only}
-    by_loss = subject.loss_calls(loss, subject.Weights(params), list(batches.values()))
-    by_logits = subject.logits_calls(logits, subject.Weights(params), list(batches.values()))
-    estimate = estimator(Question(RECIPES, forward=True, backward=False))
-    for name, *calls in zip(batches, by_loss, by_logits, strict=True):
-        truth = true_kl(calls[1], keep and keep / f"{model}_{name}.npy")
-        for kind, call in zip(("loss", "logits"), calls, strict=True):
-            scores = causes.score_of(estimate([call], 0).forward)
+    by_loss = Calls.of(loss, params, batches)
+    by_logits, estimate = Calls.of(logits, params, batches, loss=by_loss), estimator(RECIPES)
+    for name in batches:
+        truth = true_kl(by_logits.only([name]), keep and keep / f"{model}_{name}.npy")
+        for kind, calls in (("loss", by_loss), ("logits", by_logits)):
+            scores = causes.score_of(estimate(calls.only([name]), 0).forward)
             cells = [f"{spearmanr(*pair)[0]:.3f}" for pair in zip(scores, truth, strict=True)]
             if kind == "logits":
                 low, middle, high = np.quantile(scores / truth, [0, 0.5, 1])
@@ -60,13 +61,11 @@ def cost(rounds):
     logits, loss, params, batches = pretrained.distilgpt2()
     batch = batches["story"]
     runs = {"train step": functools.partial(jax.jit(jax.value_and_grad(loss)), params, *batch)}
-    cases = {
-        name: (name, subject.loss_calls(loss, subject.Weights(params), [batch])) for name in NAMES
-    }
-    cases["nvfp4, logits"] = "nvfp4", subject.logits_calls(logits, subject.Weights(params), [batch])
+    by_loss = Calls.of(loss, params, {"story": batch})
+    cases = {name: (name, by_loss) for name in NAMES}
+    cases["nvfp4, logits"] = "nvfp4", Calls.of(logits, params, {"story": batch}, loss=by_loss)
     for label, (name, calls) in cases.items():
-        estimate = estimator(Question((fd.recipe(name),), forward=True, backward=False))
-        runs[label] = functools.partial(estimate, calls, 0)
+        runs[label] = functools.partial(estimator([fd.recipe(name)]), calls, 0)
     busy = {label: [] for label in runs}
 
     def counted(label):

@@ -27,10 +27,10 @@ from fp8debug.numerics.recipes import Recipe, Scheme, recipe
 from fp8debug.numerics.record import Record, merge
 from fp8debug.numerics.statistics import Statistic
 from fp8debug.numerics.tensors import fake_quantize, implementation_for, quantize, stats
-from fp8debug.planning.plan.api import plan
-from fp8debug.planning.plan.result import Plan, load_plan
-from fp8debug.planning.sensitivity.api import sensitivity
-from fp8debug.planning.sensitivity.result import Sensitivity
+from fp8debug.planning.plan import Plan, load_plan
+from fp8debug.planning.planner import plan
+from fp8debug.planning.scores import Sensitivity
+from fp8debug.planning.sensitivity import sensitivity
 from fp8debug.program.matmuls.sites import Sites
 from fp8debug.report.diff import Comparison, diff_runs
 from fp8debug.report.writer import write_report

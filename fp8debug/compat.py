@@ -94,6 +94,13 @@ def evaluate(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> Arrays:
     return core.jaxpr_as_fun(jaxpr)(*inputs)
 
 
+def pruned(jaxpr: Jaxpr) -> Jaxpr:
+    """Without what no output depends on. Equations that shared a body still do."""
+    body = cast(core.Jaxpr, jaxpr.jaxpr)
+    used = [True] * len(body.outvars)
+    return closed(private_partial_eval.dce_jaxpr(body, used, instantiate=True)[0], jaxpr.consts)
+
+
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:
     """Every jaxpr that an equation holds, whatever its primitive."""
     if eqn.primitive.name == "call_hi_primitive":  # It is Python until the program is lowered.

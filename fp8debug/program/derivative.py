@@ -6,7 +6,7 @@ does, and whatever rules of its own the function has.
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,13 @@ from fp8debug import compat
 from fp8debug.compat import Arrays, Jaxpr
 from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import BACKWARD_PASS, Control, Path
-from fp8debug.program.ir.dtypes import is_float, is_narrow
+from fp8debug.program.ir.dtypes import is_float, is_narrow, varying
 from fp8debug.program.matmuls.gemm import Gemm
 from fp8debug.program.rewrite import Replacing, Step, rewrite
 
 C = TypeVar("C", bound=Call)
+L = TypeVar("L")
+T = TypeVar("T")
 Varied = dict[int, jax.Array]  # the inputs to differentiate by
 
 
@@ -76,6 +78,54 @@ class Linearization:
 
         jaxpr, _ = compat.traced(transpose, residuals, given := list(cotangents.values()))
         return Call(jaxpr, [*residuals, *given], at=(BACKWARD_PASS,))
+
+
+class Passing(NamedTuple):
+    """What the backward pass holds of one product, whose first two inputs are its operands."""
+
+    inputs: Arrays
+    output: jax.Array
+    gradient: jax.Array  # of the output
+    input_gradients: Arrays  # of the operands
+
+
+def tapped(
+    call: Call,
+    look: Callable[[Path, Passing, L], T],
+    lanes: Mapping[Path, L],
+    blanks: Mapping[Path, T],
+) -> tuple[jax.Array, Callable[[jax.Array], dict[Path, T]]]:
+    """The first output, and a function from its cotangent to what `look` sees at some products.
+
+    Unlike the GEMMs of `with_gradients`, `look` has all six tensors in one place, whatever lies
+    around the product. What it sees leaves as the cotangent of `blanks`, which are zeros of its
+    type, so JAX stacks it over the iterations of a scan. Where no gradient arrives, it stays zero.
+    """
+
+    def replace(step: Step[tuple[T, L]], inputs: Arrays) -> Arrays:
+        def forward(_: T, lane: L, inputs: Arrays) -> tuple[jax.Array, tuple[L, Arrays, jax.Array]]:
+            (y,) = step.run(inputs)
+            return y, (lane, inputs, y)
+
+        def backward(
+            saved: tuple[L, Arrays, jax.Array], dy: jax.Array
+        ) -> tuple[T, None, list[jax.Array | None]]:
+            lane, inputs, y = saved
+            _, pull = jax.vjp(lambda operands: step.run(operands + inputs[2:])[0], inputs[:2])
+            (gradients,) = pull(dy)
+            seen = look(step.path, Passing(inputs, y, dy, gradients), lane)
+            return varying(seen), None, gradients + [None] * len(inputs[2:])
+
+        product = jax.custom_vjp(lambda *args: forward(*args)[0])
+        product.defvjp(forward, backward)
+        return [product(*step.lane, inputs)]
+
+    def run(blanks: Mapping[Path, T]) -> jax.Array:
+        both = {path: (blanks[path], lane) for path, lane in lanes.items()}
+        return rewrite(call, Replacing(replace, both), both)[0][0]
+
+    result, pull = jax.vjp(run, blanks)
+    return result, lambda cotangent: pull(cotangent)[0]
 
 
 def _as_function(

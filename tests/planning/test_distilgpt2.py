@@ -10,7 +10,6 @@ from scipy.stats import spearmanr
 
 import fp8debug as fd
 from examples.gpt2_model import load, next_token_loss
-from fp8debug.planning.sensitivity import exact, subject
 
 pytestmark = pytest.mark.network
 REFERENCE = json.loads((Path(__file__).parents[2] / "examples/real_models.json").read_text())[
@@ -47,16 +46,14 @@ def test_the_loss_alone_ranks_the_layers_as_their_kl_does(harm, recipe):
 def greedy_fill(gpt2, plan):
     """The FLOPs that reach NVFP4, the least harmful first, over MXFP8 and an unquantized head."""
     loss, variables = gpt2
-    (call,) = subject.loss_calls(loss, subject.Weights(variables), [(IDS,)])
-    layers, scores = call.traced.layers, expected("nvfp4", "score")
-    run = exact.runner(exact.plain([fd.recipe("mxfp8"), fd.recipe("nvfp4")], len(layers)))
-    choice = np.array([int(layer != "wte/embedding") for layer in layers])
-    for layer in sorted(np.flatnonzero(choice), key=lambda i: scores[layers[i]]):
-        trial = np.where(np.arange(len(layers)) == layer, 2, choice)
-        if run(call, trial) - plan.loss > 0.1:
+    scores, flops = expected("nvfp4", "score"), {layer.name: layer.flops for layer in plan.layers}
+    body, share = sorted(set(flops) - {"wte/embedding"}, key=scores.get), 0
+    config = fd.Quantize("mxfp8", layers="^h/")
+    for layer in body:
+        config = fd.Config(config, fd.Quantize("nvfp4", layers=f"^{layer}$"))
+        if fd.collect(loss, config)(variables, IDS)[0] - plan.loss > 0.1:
             break
-        choice = trial
-    share = call.traced.flops[choice == 2].sum() / call.traced.flops.sum()
+        share += flops[layer] / sum(flops.values())
     return max(share, BEST_FILL)
 
 
@@ -67,6 +64,15 @@ def test_the_plan_beats_a_greedy_fill(gpt2, harm):
     assert plan.loss_increase <= 0.1
     assert plan.flops_share["nvfp4"] > greedy_fill(gpt2, plan)
     assert plan.recipes["wte/embedding"] != "nvfp4"
+
+
+def test_the_budget_holds_for_the_jitted_model(gpt2, harm):
+    """The search runs it in pieces, and a last bit that differs moves this loss by 0.04."""
+    loss, variables = jax.jit(gpt2[0]), gpt2[1]
+    with pytest.warns(UserWarning, match="noisy"):
+        plan = fd.plan(loss, variables, IDS, max_loss_increase=0.1, harm=harm)
+    found = float(fd.collect(loss, plan.config)(variables, IDS)[0]) - plan.loss
+    assert found == plan.loss_increase <= 0.1
 
 
 def test_the_watched_score_is_the_reference_score(gpt2):

@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import warnings
 
 import flax.linen as nn
 import jax
@@ -10,14 +11,16 @@ import numpy as np
 import pytest
 import qwix
 import reference
+import scipy.special
+from flax import nnx
 from jax import lax
 from reference import normal
 
 import fp8debug as fd
-from fp8debug.planning.plan import qwix_rules, search
-from fp8debug.planning.plan.layers import Layer
-from fp8debug.planning.plan.result import Plan
-from fp8debug.planning.sensitivity.result import Sensitivity
+from fp8debug.planning import limits, qwix_rules, search
+from fp8debug.planning.layers import Layer
+from fp8debug.planning.plan import Plan
+from fp8debug.planning.scores import Sensitivity
 
 FP8 = "fp8_current_scaling"
 CASTS = {None: lambda x: x, "bf16": lambda x: x.astype(jnp.bfloat16), FP8: reference.current}
@@ -87,6 +90,78 @@ def test_the_config_trains_at_the_measured_loss():
     results = [step(PARAMS, *batch)[0] for batch in DATA]
     assert np.mean([value for value, _ in results]) == pytest.approx(plan.loss_increase, rel=1e-4)
     assert all(np.abs(layer).max() > 0 for layer in results[0][1]["stack"])
+
+
+def deep_logits(p, x):
+    """In bfloat16, where a `jit` skips some roundings, and so changes more than the last bits."""
+    for w in p:
+        x = x + jnp.tanh(x @ w) * x
+    return x.astype(jnp.float32)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jitted"])
+def test_every_figure_is_what_the_config_gives(wrap):
+    params, data = jax.tree.map(jnp.bfloat16, (list(PARAMS["stack"]), BATCHES))
+    logits, loss = wrap(deep_logits), wrap(lambda p, x: deep_logits(p, x).std())
+    options = {"batches": data, "validation": data[:1], "logits_fn": logits, "recipes": [FP8]}
+    plan = fd.plan(loss, params, max_bits=8, **options)
+
+    def pairs(fn):
+        quantized = fd.collect(fn, plan.config)
+        return [(fn(params, x), quantized(params, x)[0]) for (x,) in data]
+
+    losses = np.float64(pairs(loss))
+    increases = losses[:, 1] - losses[:, 0]
+    assert (plan.loss, plan.loss_increase) == (losses[:, 0].mean(), increases.mean())
+    assert plan.validation_loss_increase == increases[0]
+    log_p, log_q = scipy.special.log_softmax(np.float64(pairs(logits)), -1).swapaxes(0, 1)
+    kl = (np.exp(log_p) * (log_p - log_q)).sum(-1).mean(-1)
+    assert (plan.kl, plan.validation_kl) == pytest.approx((kl.mean(), kl[0]), rel=1e-4)
+    assert (plan.curve[-1].loss_increase, plan.curve[-1].kl) == (plan.loss_increase, plan.kl)
+
+
+def test_the_budget_holds_for_a_use_that_the_search_cannot_see():
+    """The search leaves the while loop alone, but the config quantizes `a` there too."""
+
+    def loss(p, x, a, b):
+        seen = ((x @ p["a"] - a) ** 2).mean() + ((x @ p["b"] - b) ** 2).mean()
+        body = lambda carry: (carry[0] + 1, ((x @ p["a"] - a) ** 2).mean())
+        return seen + 100 * lax.while_loop(lambda carry: carry[0] < 1, body, (0, 0.0))[1]
+
+    params, data = dict(zip("ab", PARAMS["stack"], strict=False)), [(x, *y[:2]) for x, y in DATA]
+    harm = given_harm({FP8: {"a": 2.0, "b": 1.0}})
+    options = {"batches": data, "recipes": [FP8], "harm": harm, "fuse": False}
+    with pytest.warns(UserWarning, match="inside a while loop") as said:
+        plan = fd.plan(loss, params, max_loss_increase=0.01, **options)
+    assert (plan.recipes, len(said)) == ({"a": None, "b": FP8}, 1)
+    quantized = jax.jit(fd.collect(loss, plan.config))
+    found = np.mean([quantized(params, *batch)[0] for batch in data])
+    assert found == pytest.approx(plan.loss_increase, rel=1e-4)
+    assert found < plan.bound <= 0.01
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="the pinned layers alone add"):
+        fd.plan(loss, params, max_loss_increase=0.01, pin={"a": FP8}, **options)
+
+
+def test_stepping_back_takes_few_confirmations():
+    cost, harm = np.tile([8.0, 4], (100, 1)), np.arange(1, 101.0)[:, None] * [0, 1]
+    candidates, asked = search.frontier(cost, harm), []
+    confirms = lambda assignment: asked.append(assignment.sum()) or assignment.sum() <= 60
+    best = search.confirmed(candidates[80], candidates, cost, lambda _: True, confirms)
+    assert (asked, best.sum()) == ([80, 79, 77, 73, 65, 49], 49)
+
+
+def test_measuring_neither_donates_nor_changes_the_model():
+    options = {"batches": BATCHES, "recipes": ["bf16"], "max_bits": 16}
+    w = jnp.asarray(PARAMS["stack"][0, :, :1])
+    with warnings.catch_warnings(action="ignore"):  # No output can take the buffer.
+        fd.plan(jax.jit(lambda w, x: (x @ w).var(), donate_argnums=0), w, **options)
+    assert not w.is_deleted()
+    model = nnx.Sequential(nnx.Linear(16, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
+    loss = lambda model, x: model(x).max()
+    for fn in (loss, nnx.jit(loss)):
+        with warnings.catch_warnings(action="ignore"):  # The loss is noisy.
+            fd.plan(fn, model, **options)
+        assert not model.layers[1].mean[...].any()
 
 
 def test_a_wrong_estimate_cannot_break_the_budget():
@@ -195,7 +270,7 @@ def test_a_long_frontier_is_thinned_but_keeps_its_ends():
     rng = np.random.default_rng(0)
     cost, harm = rng.uniform(1, 2, (150, 1)) * [32, 8, 4], rng.uniform(1, 2, (150, 1)) * [0, 1, 9]
     found = search.frontier(cost, harm)
-    assert len(found) <= search.RESOLUTION
+    assert len(found) <= limits.RESOLUTION
     assert (set(found[0]), set(found[-1])) == ({0}, {2})
 
 

@@ -14,7 +14,7 @@ from jax import lax
 from reference import E2M1, E4M3, cast, normal
 
 import fp8debug as fd
-from fp8debug.planning.sensitivity import compiling
+from fp8debug.planning import limits
 
 SERVED = "nvfp4_serving"
 ALL = ["centering", "smoothing", "rotation", "scale_search", "gptq"]
@@ -48,7 +48,7 @@ def run(fn, config, *args):
     return np.asarray(jax.jit(fd.collect(fn, config))(*args)[0], np.float64)
 
 
-def cured(remedies, recipe):
+def remedied(remedies, recipe):
     return run(product, planned(product, W, DATA, remedies, recipe).config, W, X)
 
 
@@ -64,18 +64,18 @@ def in_mxfp8(x, w):
 
 def test_centering_moves_the_mean_into_a_bias():
     mean = SEEN.mean(0)
-    assert_same_rounding(cured(["centering"], "mxfp8"), in_mxfp8(X - mean, W) + mean @ W)
+    assert_same_rounding(remedied(["centering"], "mxfp8"), in_mxfp8(X - mean, W) + mean @ W)
 
 
 def test_smoothing_gives_both_operands_the_same_profile():
     of_x, of_w = (p + 1e-4 * p.mean() for p in ((SEEN**2).mean(0), (W**2).sum(1)))
     s = (of_x / of_w) ** 0.25
-    assert_same_rounding(cured(["smoothing"], "mxfp8"), in_mxfp8(X / s, W * s[:, None]))
+    assert_same_rounding(remedied(["smoothing"], "mxfp8"), in_mxfp8(X / s, W * s[:, None]))
 
 
 def test_rotation_turns_both_operands():
     h = np.kron(np.eye(2), scipy.linalg.hadamard(16) / 4)
-    assert_same_rounding(cured(["rotation"], "mxfp8"), in_mxfp8(X @ h, h.T @ W))
+    assert_same_rounding(remedied(["rotation"], "mxfp8"), in_mxfp8(X @ h, h.T @ W))
 
 
 def test_the_search_picks_each_blocks_best_scale():
@@ -86,7 +86,7 @@ def test_the_search_picks_each_blocks_best_scale():
         scales = cast(np.abs(block).max() / targets / unit, E4M3) * unit
         tried = [cast(block / scale, E2M1) * scale for scale in scales]
         rounded[rows, column] = min(tried, key=lambda q: power[rows] @ (q - block) ** 2)
-    assert_same_rounding(cured(["scale_search"], "nvfp4_weights"), X @ rounded)
+    assert_same_rounding(remedied(["scale_search"], "nvfp4_weights"), X @ rounded)
 
 
 def test_gptq_is_the_optimal_brain_surgeon_with_the_strongest_channel_first():
@@ -97,7 +97,7 @@ def test_gptq_is_the_optimal_brain_surgeon_with_the_strongest_channel_first():
         error = w[k] - np.round(w[k] / step).clip(-7, 7) * step
         w -= np.outer(inverse[k], error) / inverse[k, k]
         inverse -= np.outer(inverse[k], inverse[k]) / inverse[k, k]
-    assert_same_rounding(cured(["gptq"], "int4_weights"), X @ w)
+    assert_same_rounding(remedied(["gptq"], "int4_weights"), X @ w)
 
 
 def test_a_served_activation_keeps_its_calibrated_scale():
@@ -116,7 +116,7 @@ def test_a_remedy_is_never_judged_by_a_batch_that_it_was_fitted_to():
         plan = planned(product, W, DATA[:2], ["centering"])
     (first,), (second,) = DATA[:2]
     assert plan.loss == pytest.approx(np.mean((np.float64(second) @ W) ** 2), 1e-5)
-    np.testing.assert_allclose(plan.cures["weight"].stages[0].mean.ravel(), first.mean(0), 1e-4)
+    np.testing.assert_allclose(plan.fitted["weight"].stages[0].mean.ravel(), first.mean(0), 1e-4)
     with pytest.raises(ValueError, match="another must judge it"):
         planned(product, W, DATA[:1], ["centering"])
     with pytest.raises(ValueError, match="another must judge it"):
@@ -178,7 +178,7 @@ def test_remedies_work_at_any_site(site):
     measured = np.mean(run(fn, plan.config, w, *DATA[3]) ** 2)
     assert measured == pytest.approx(plan.loss + plan.loss_increase, rel=1e-4)
     if site.startswith("sharded"):
-        assert_same_rounding(found, cured(ALL, SERVED))
+        assert_same_rounding(found, remedied(ALL, SERVED))
 
 
 @pytest.mark.slow
@@ -187,7 +187,7 @@ def test_explicit_sharding_changes_nothing():
         x, *data = jax.device_put([X, *DATA], jax.P("i"))
         w = jax.device_put(W, jax.P())
         found = run(product, planned(product, w, data, ALL).config, w, x)
-    assert_same_rounding(found, cured(ALL, SERVED))
+    assert_same_rounding(found, remedied(ALL, SERVED))
 
 
 PARAMS = {"stack": normal(2, 3, 32, 32) / 40, "head": normal(3, 32, 16) / 150}
@@ -218,7 +218,7 @@ def test_auto_cuts_the_kl_of_unseen_data_and_reports_it_truly():
     plan = automatic()
     assert list(plan.remedies) == ["stack@0", "stack@2", "head"]
     assert plan.validation_kl == pytest.approx(kl(plan.config, X), rel=1e-2)
-    assert plan.validation_kl < kl(dataclasses.replace(plan, cures={}).config, X) / 5
+    assert plan.validation_kl < kl(dataclasses.replace(plan, fitted={}).config, X) / 5
     assert "a bias after it" in repr(plan)
     assert "qwix.contrib.smooth_quant" in repr(plan)
 
@@ -237,8 +237,8 @@ def test_the_state_survives_its_file_and_no_export_drops_it_silently(tmp_path):
     loaded = fd.load_plan(path)
     assert loaded == plan
     assert (loaded.config, hash(loaded.config)) == (plan.config, hash(plan.config))
-    head = jax.tree.map(lambda array: -array, plan.cures["head"])
-    assert loaded != dataclasses.replace(plan, cures={**plan.cures, "head": head})
+    head = jax.tree.map(lambda array: -array, plan.fitted["head"])
+    assert loaded != dataclasses.replace(plan, fitted={**plan.fitted, "head": head})
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(ValueError, match="is not a plan"):
         fd.load_plan(path)
@@ -276,7 +276,7 @@ def test_watch_describes_the_operand_that_a_plan_really_rounds(recipe):
 
 
 @pytest.mark.slow
-def test_a_cured_model_follows_its_weights_and_trains():
+def test_a_remedied_model_follows_its_weights_and_trains():
     plan = automatic()
     step = jax.jit(fd.value_and_grad(loss, plan.config))
     (value, grads), _ = step(PARAMS, X)
@@ -289,7 +289,7 @@ def test_a_cured_model_follows_its_weights_and_trains():
 @pytest.mark.slow
 def test_compiling_in_pieces_changes_no_figure(monkeypatch):
     whole = automatic()
-    monkeypatch.setattr(compiling, "FEW_SITES", 0)
+    monkeypatch.setattr(limits, "FEW_SITES", 0)
     pieces = automatic.__wrapped__()
     assert pieces.remedies == whole.remedies
     assert pieces.validation_kl == pytest.approx(whole.validation_kl, rel=0.05)

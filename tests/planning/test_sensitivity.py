@@ -73,7 +73,9 @@ def test_it_prints_the_ranking_and_a_remedy():
     assert "and 3 more" in estimated().report(1)
 
 
-def test_exact_mode_measures_the_kl_from_one_compilation(caplog, capsys):
+def test_exact_mode_measures_the_kl_from_one_compilation(caplog, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # The bar shows in a terminal alone.
+    monkeypatch.setenv("TERM", "xterm")
     with jax.log_compiles():
         harm = fd.sensitivity(loss, PARAMS, X, recipes=[FP8], logits_fn=logits, exact=True)
     assert harm.scores[FP8] == pytest.approx({k: true_kl(k) for k in LAYERS}, rel=0.01)

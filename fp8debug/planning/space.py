@@ -1,7 +1,7 @@
 """What a plan may choose among: each layer under each option, with its cost."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 import jax
@@ -12,13 +12,13 @@ from fp8debug.config.rules import Quantize
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Scheme
-from fp8debug.planning.plan.layers import Layer, mean_bits
-from fp8debug.planning.sensitivity.subject import TracedBatch
+from fp8debug.planning.calls import Calls
+from fp8debug.planning.layers import Layer, mean_bits
 from fp8debug.program.matmuls.geometry import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
-class Menu:
+class SearchSpace:
     """An assignment has an option for each *unit*: layers that must get the same one.
 
     Option 0 is full precision.
@@ -31,18 +31,19 @@ class Menu:
     @classmethod
     def of(
         cls,
-        calls: Sequence[TracedBatch],
-        named: Mapping[str, AnyRecipe],
+        calls: Calls,
+        definitions: Mapping[str, AnyRecipe],
         offered: int,
         pins: Sequence[Quantize],
         modules: Mapping[str, str],
         fuse: bool,
     ) -> Self:
         """The first `offered` recipes are open to any layer. A pinned layer leaves its group."""
-        traced, flops = calls[0].traced, np.mean([call.traced.flops for call in calls], axis=0)
-        groups = {layer: i for i, group in enumerate(traced.groups) for layer in group}
-        choices, options = {None: None, **named}, []
-        for i, (name, (gemm, _)) in enumerate(zip(traced.layers, traced.places, strict=True)):
+        layers = calls.layers
+        flops = np.mean([calls.numbering(batch).flops for batch in calls.batches], axis=0)
+        groups = {layer: i for i, group in enumerate(layers.groups) for layer in group}
+        choices, options = {None: None, **definitions}, []
+        for i, (name, (gemm, _)) in enumerate(zip(layers.names, layers.places, strict=True)):
             leaf, size, row = gemm.id().path, gemm.tensors["weight"].size, []
             for label, recipe in choices.items():
                 (x, _), (w, scales) = (_stored(gemm.tensors[t], recipe, t) for t in OPERANDS[:2])
@@ -52,16 +53,16 @@ class Menu:
         allowed = np.zeros((len(options), len(choices)), bool)
         allowed[:, : 1 + offered] = True
         for rule in pins:
-            selected = [rule.selects(gemm.names(at)) for gemm, at in traced.places]
+            selected = [rule.selects(gemm.names(at)) for gemm, at in layers.places]
             if not any(selected):
-                offer = nearest(rule.layers, traced.layers)
+                offer = nearest(rule.layers, layers.names)
                 raise ValueError(f"The pin {rule.layers!r} matches no layer. {offer}")
             allowed[selected] = [recipe == rule.recipe for recipe in choices.values()]
         keys = [groups[i] if fuse and own.sum() > 1 else -1 - i for i, own in enumerate(allowed)]
         firsts, units = np.unique([keys.index(key) for key in keys], return_inverse=True)
         return cls(options, units, allowed[firsts])
 
-    def by_unit(self, by_layer: np.ndarray) -> np.ndarray:
+    def _by_unit(self, by_layer: np.ndarray) -> np.ndarray:
         """Sums along the first axis."""
         total = np.zeros((len(self.allowed), *by_layer.shape[1:]))
         np.add.at(total, self.units, by_layer)
@@ -69,14 +70,29 @@ class Menu:
 
     @property
     def cost(self) -> np.ndarray:
-        return self.by_unit(np.array([[k.bits * k.flops for k in row] for row in self.options]))
+        return self._by_unit(np.array([[k.bits * k.flops for k in row] for row in self.options]))
 
-    def layers(self, assignment: np.ndarray) -> tuple[Layer, ...]:
-        return tuple(row[i] for row, i in zip(self.options, assignment[self.units], strict=True))
+    def harm(self, scores: np.ndarray, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Of each unit under each option, from `[recipe, layer]`: infinite where a pin forbids."""
+        allowed, cost, harm = self.allowed, self.cost, np.zeros(self.allowed.shape)
+        scores = np.where(np.isnan(scores), np.inf, scores).clip(0)
+        harm[:, 1 : 1 + len(scores)] = self._by_unit(scores.T)
+        free, worst = allowed.sum(1) > 1, harm[np.isfinite(harm)].max() or 1.0
+        # No gradient reaches a layer behind a stop_gradient or an argmax, yet it may matter.
+        for unit, option in np.argwhere((harm == 0) & allowed & free[:, None]):
+            if option and measure((np.arange(len(harm)) == unit) * option).mean() > 0:
+                harm[unit, option] = worst * len(harm) * cost[unit, 0] / cost[unit, option]
+        return np.where(allowed, np.where(free[:, None], harm, 0), np.inf)
+
+    def layers(self, by_layer: Iterable[int]) -> tuple[Layer, ...]:
+        return tuple(row[option] for row, option in zip(self.options, by_layer, strict=True))
+
+    def bits(self, assignment: np.ndarray) -> float:
+        return mean_bits(self.layers(assignment[self.units]))
 
     @property
     def least_bits(self) -> float:
-        return mean_bits(self.layers(np.where(self.allowed, self.cost, np.inf).argmin(1)))
+        return self.bits(np.where(self.allowed, self.cost, np.inf).argmin(1))
 
 
 def _stored(tensor: Tensor, recipe: AnyRecipe | None, operand: str) -> tuple[int, int]:

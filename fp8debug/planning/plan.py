@@ -6,8 +6,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from fp8debug.config.rules import Config, Quantize
 from fp8debug.config.yaml_writer import to_yaml
@@ -15,10 +15,13 @@ from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.files import stored
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import AnyRecipe
-from fp8debug.planning.plan import files, qwix_rules
-from fp8debug.planning.plan.layers import FULL, Layer, listed, mean_bits, shares
+from fp8debug.planning import files, qwix_rules
+from fp8debug.planning.layers import FULL, Layer, listed, mean_bits, shares
 from fp8debug.watch.remedies.fitted import STAGES, Calibrated, FittedRecipe
 from fp8debug.watch.remedies.static_scale import StaticScale
+
+if TYPE_CHECKING:
+    import qwix
 
 FORMAT, VERSION = "fp8debug plan", 2
 
@@ -62,9 +65,7 @@ class Plan(Displayed):
     kl: float | None = None
     validation_kl: float | None = None
     bound: float | None = None  # what the budget was held to: the mean, and the margin
-    cures: Mapping[str, FittedRecipe] = dataclasses.field(
-        default_factory=dict
-    )  # of calibrated layers
+    fitted: Mapping[str, FittedRecipe] = dataclasses.field(default_factory=dict)  # if calibrated
 
     @property
     def recipes(self) -> dict[str, str | None]:
@@ -74,7 +75,7 @@ class Plan(Displayed):
     @property
     def remedies(self) -> dict[str, tuple[str, ...]]:
         """By layer, for those that have any."""
-        return {name: cure.remedies for name, cure in self.cures.items() if cure.remedies}
+        return {name: own.remedies for name, own in self.fitted.items() if own.remedies}
 
     @property
     def bits(self) -> float:
@@ -107,24 +108,7 @@ class Plan(Displayed):
     @property
     def config(self) -> Config:
         """Quantizes all three GEMMs of each layer. The forward one gets the remedies."""
-        groups = collections.defaultdict(list)
-        for layer in self.layers:
-            # A rule for `proj` also selects `proj#1` and `proj@3`, so these must come later.
-            depth = len(layer.id.index) + bool(layer.id.use)
-            groups[depth, layer.recipe, layer.name in self.cures].append(layer.name)
-
-        in_stacks = {layer.name for layer in self.layers if layer.id.index and not layer.id.use}
-
-        def rule(name: str | None, layers: list[str]) -> Quantize:
-            recipe = name and self.definitions[name]
-            # A bare name selects the later uses of its weight, but one from a stack would not.
-            uses = r"(#\d+)?" * bool(in_stacks.intersection(layers))
-            pattern = f"^({'|'.join(map(re.escape, layers))}){uses}$"
-            if layers[0] not in self.cures:
-                return Quantize(recipe, layers=pattern)
-            return Calibrated(recipe, layers=pattern, fitted={k: self.cures[k] for k in layers})
-
-        return Config(*(rule(key[1], groups[key]) for key in sorted(groups, key=lambda k: k[0])))
+        return config_of(self.layers, self.definitions, self.fitted)
 
     def to_yaml(self, *, recipes_only: bool = False) -> str:
         """The plan, for `fd.load_config`.
@@ -138,21 +122,21 @@ class Plan(Displayed):
         Raises:
             ValueError: If the plan has remedies or calibrated scales, which YAML cannot hold.
         """
-        if (lost := self._fitted) and not recipes_only:
+        if (lost := self._calibrated) and not recipes_only:
             raise ValueError(
                 f"YAML cannot hold {', '.join(lost)}, without which the plan's figures do not "
                 "hold. plan.save keeps everything; recipes_only=True writes the rest."
             )
-        return to_yaml(dataclasses.replace(self, cures={}).config)
+        return to_yaml(config_of(self.layers, self.definitions, {}))
 
-    def to_qwix(self) -> list[Any]:
+    def to_qwix(self) -> list["qwix.QtRule"]:
         """The recipes, for qwix, which must be installed. It warns of the remedies.
 
         Returns:
             Rules for `qwix.QtProvider`, one for each quantized module.
         """
         rules = qwix_rules.of(self.layers, self.definitions)
-        if lost := [f"{name} ({STAGES[name].in_qwix or 'not in qwix'})" for name in self._fitted]:
+        if lost := [f"{k} ({STAGES[k].in_qwix or 'not in qwix'})" for k in self._calibrated]:
             warnings.warn(
                 f"These rules leave out {', '.join(lost)}, so the plan's figures do not hold for "
                 "them. Calibrate again with qwix's own tools.",
@@ -170,15 +154,15 @@ class Plan(Displayed):
         data["layers"] = [dataclasses.asdict(layer) for layer in self.layers]
         data["definitions"] = {name: files.stored_recipe(r) for name, r in self.definitions.items()}
         data["curve"] = [vars(p) | {"flops_share": [*p.flops_share.items()]} for p in self.curve]
-        data["cures"], arrays = files.stored_cures(self.cures)
+        data[files.FITTED], arrays = files.stored_fitted(data.pop("fitted"))
         text = json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1)
         stored.write(path, files.joined(f"{text}\n".encode(), arrays))
 
     @property
-    def _fitted(self) -> dict[str, int]:
+    def _calibrated(self) -> dict[str, int]:
         """How many layers have each remedy, or a calibrated scale."""
         counts = collections.Counter(name for own in self.remedies.values() for name in own)
-        stages = (stage for cure in self.cures.values() for stage in cure.stages)
+        stages = (stage for own in self.fitted.values() for stage in own.stages)
         counts.update(stage.name for stage in stages if isinstance(stage, StaticScale))
         return {name: counts[name] for name in STAGES if counts[name]}
 
@@ -189,25 +173,24 @@ class Plan(Displayed):
         by_format = Table(("format", "layers", "FLOPs", "weight bytes"), formats)
         fitted = [
             (name, STAGES[name].cost, STAGES[name].in_qwix or "none", count)
-            for name, count in self._fitted.items()
+            for name, count in self._calibrated.items()
         ]
         by_remedy = Table(("calibrated", "cost at inference", "in qwix", "layers"), fitted, 3)
         tables = [by_format], listed(self.layers), [by_remedy] * bool(fitted), [self._trade_off()]
         return spaced([self._verdict(), *tables, [*self._cautions(), *self.notes]])
 
     def _verdict(self) -> Parts:
+        def validated(value: float | None, spec: str) -> str:
+            return "" if value is None else f", and {value:{spec}} on validation"
+
         error = "" if self.standard_error is None else f" ± {self.standard_error:.2g}"
-        head = f"Measured loss increase: {self.loss_increase:+.4g}{error} (from {self.loss:.5g})"
-        if self.validation_loss_increase is not None:
-            head += f", and {self.validation_loss_increase:+.4g} on validation"
-        yield f"{head}. Operands average {self.bits:.2f} bits."
+        yield (
+            f"Measured loss increase: {self.loss_increase:+.4g}{error} (from {self.loss:.5g})"
+            f"{validated(self.validation_loss_increase, '+.4g')}. "
+            f"Operands average {self.bits:.2f} bits."
+        )
         if self.kl is not None:
-            more = (
-                ""
-                if self.validation_kl is None
-                else f", and {self.validation_kl:.4g} on validation"
-            )
-            yield f"Measured KL: {self.kl:.4g}{more}."
+            yield f"Measured KL: {self.kl:.4g}{validated(self.validation_kl, '.4g')}."
         if self.bound is not None and self.standard_error is not None:  # One batch gets no margin.
             yield f"With the margin for a new batch, it spends {self.bound:.4g} of the budget."
         if self.weight_bytes is not None:
@@ -246,6 +229,30 @@ class Plan(Displayed):
             )
 
 
+def config_of(
+    layers: Sequence[Layer],
+    definitions: Mapping[str, AnyRecipe],
+    fitted: Mapping[str, FittedRecipe],
+) -> Config:
+    groups = collections.defaultdict(list)
+    for layer in layers:
+        # A rule for `proj` also selects `proj#1` and `proj@3`, so these must come later.
+        depth = len(layer.id.index) + bool(layer.id.use)
+        groups[depth, layer.recipe, layer.name in fitted].append(layer.name)
+    in_stacks = {layer.name for layer in layers if layer.id.index and not layer.id.use}
+
+    def rule(name: str | None, selected: list[str]) -> Quantize:
+        recipe = name and definitions[name]
+        # A bare name selects the later uses of its weight, but one from a stack would not.
+        uses = r"(#\d+)?" * bool(in_stacks.intersection(selected))
+        pattern = f"^({'|'.join(map(re.escape, selected))}){uses}$"
+        if selected[0] not in fitted:
+            return Quantize(recipe, layers=pattern)
+        return Calibrated(recipe, layers=pattern, fitted={k: fitted[k] for k in selected})
+
+    return Config(*(rule(key[1], groups[key]) for key in sorted(groups, key=lambda k: k[0])))
+
+
 def load_plan(path: str | os.PathLike[str]) -> Plan:
     """Reads what `Plan.save` wrote, in this version or an earlier one.
 
@@ -281,8 +288,8 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         points = (point | {"flops_share": dict(point["flops_share"])} for point in data["curve"])
         data["curve"], data["notes"] = tuple(Point(**p) for p in points), tuple(data["notes"])
         by_layer = {layer.name: named[layer.recipe] for layer in data["layers"] if layer.recipe}
-        data["cures"] = files.cures_of(data.get("cures", {}), arrays, by_layer)
-        plan = Plan(**data)
+        fitted = files.read_fitted(data.pop(files.FITTED, {}), arrays, by_layer)
+        plan = Plan(**data, fitted=fitted)
         repr(plan)  # It reads every field, so damage shows here and not later.
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{foreign}, or it is damaged: {error!r}.") from None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from fp8debug.display import Displayed, Parts, Table, as_text, spaced
 from fp8debug.messages import check_name
 from fp8debug.numerics.recipes import AnyRecipe
-from fp8debug.planning.sensitivity.causes import Cause, advised
+from fp8debug.planning.causes import Cause, advised
 
 SHOWN = 10  # layers in each printed table
 

@@ -11,15 +11,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
-from fp8debug.planning.sensitivity.sums import ChannelSums, Forward, OperandSums
+from fp8debug.planning import limits
+from fp8debug.planning.sums import ChannelSums, Forward, OperandSums
+from fp8debug.watch.remedies.remedy import Array
 
-OUTLIER = 6  # times the RMS of the median channel
-DOMINANT = 0.5  # of the harm, for a pattern to be named
 # In order of precedence: a dead block often has an outlier behind it, and an offset looks like one.
 PATTERNS: tuple[str, ...] = ("clipping", "dead blocks", "common offset", "outlier channels")
 FIGURES = 3 + len(PATTERNS)
-_MANY_ROWS, _MOST_TRIMMING = 16, 8
-CLEAR_GAIN = 1.25  # A smaller ratio of two of one layer's scores may be noise.
 _TRY = "remedies='auto' measures what helps."
 _ADVICE = {
     "clipping": "the largest values saturate. Untried: round scales up (scale_rounding='up').",
@@ -61,7 +59,8 @@ class Cause:
 
 def advised(gains: Mapping[str, float]) -> str | None:
     """The remedy that helps most, if it clearly helps."""
-    return max((k for k in gains if gains[k] >= CLEAR_GAIN), key=gains.__getitem__, default=None)
+    clear = (name for name in gains if gains[name] >= limits.CLEAR_GAIN)
+    return max(clear, key=gains.__getitem__, default=None)
 
 
 def figures(sums: Forward, recipe: AnyRecipe) -> np.ndarray:
@@ -100,20 +99,20 @@ def cause_of(figures: np.ndarray) -> Cause:
     if not total:
         return Cause(0.0, 0.0, "lossless" if reached else "no gradient", nothing)
     shares = {name: min(mass / total, 1.0) for name, mass in zip(PATTERNS, masses, strict=True)}
-    pattern = next((name for name in PATTERNS if shares[name] >= DOMINANT), "rounding")
+    pattern = next((name for name in PATTERNS if shares[name] >= limits.DOMINANT), "rounding")
     return Cause(weight / total, activation / total, pattern, shares)
 
 
-def trimmed_share(rows: np.ndarray) -> float:
+def trimmed_share(rows: Array) -> float:
     """What is left of an activation's harm when its worst row counts like its second worst.
 
     A row that all others read, such as an attention sink, gathers their gradients into a single
     random draw, which can be several times too large. The cut is bounded: the harm may be real.
     """
-    if np.count_nonzero(rows) < _MANY_ROWS or not np.isfinite(rows).all():
+    if np.count_nonzero(rows) < limits.MANY_ROWS or not np.isfinite(rows).all():
         return 1
     second, first = np.partition(rows, -2)[-2:]
-    return 1 - (first - max(second, first / _MOST_TRIMMING)) / rows.sum()
+    return 1 - (first - max(second, first / limits.MOST_TRIMMING)) / rows.sum()
 
 
 def _with_common_error(w: ChannelSums) -> np.ndarray:
@@ -131,15 +130,15 @@ def _offset_share(x: ChannelSums, rows: int) -> np.ndarray:
     return np.maximum(np.where(x.xx > 0, x.x**2 / x.xx, 0) - 1, 0) / max(rows - 1, 1)
 
 
-def _outliers(x: ChannelSums) -> np.ndarray:
-    return x.xx > OUTLIER**2 * (np.median(x.xx[x.xx > 0]) if (x.xx > 0).any() else 0)
+def _outliers(x: ChannelSums) -> Array:
+    return x.xx > limits.OUTLIER**2 * (np.median(x.xx[x.xx > 0]) if (x.xx > 0).any() else 0)
 
 
 def _in_patterns(
     operand: OperandSums,
-    harm: np.ndarray,
+    harm: Array,
     offset: np.ndarray,
-    outliers: np.ndarray,
+    outliers: Array,
     block: tuple[int, int] | None,
 ) -> np.ndarray:
     # An outlier coarsens the channels that share its scale. The others show what is normal.

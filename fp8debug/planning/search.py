@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-RESOLUTION = 2048  # the frontier keeps one assignment for each of this many levels of cost
-CURVE_POINTS = 5
-LOOK_AHEAD = 8  # candidates tried beyond the one where bisection ends
-TOP_UPS = 24  # single layers tried after that
+from fp8debug.planning import limits
+
+Holds = Callable[[np.ndarray], bool]  # whether an assignment is within the budget
 
 
 def frontier(cost: np.ndarray, harm: np.ndarray) -> np.ndarray:
@@ -33,13 +32,13 @@ def _undominated(costs: np.ndarray, harms: np.ndarray) -> np.ndarray:
     order = np.lexsort((harms, costs))
     best_before = np.minimum.accumulate(np.r_[np.inf, harms[order][:-1]])
     kept = order[harms[order] < best_before]
-    if len(kept) <= RESOLUTION:
+    if len(kept) <= limits.RESOLUTION:
         return kept
-    levels = np.linspace(costs[kept[0]], costs[kept[-1]], RESOLUTION)
+    levels = np.linspace(costs[kept[0]], costs[kept[-1]], limits.RESOLUTION)
     return kept[np.unique(np.searchsorted(costs[kept], levels, side="right") - 1)]
 
 
-def bisected(candidates: np.ndarray, holds: Callable[[np.ndarray], bool]) -> int:
+def bisected(candidates: np.ndarray, holds: Holds) -> int:
     """The place of one that `holds` accepts while it refuses the next. It accepts the first."""
     good, bad = 0, len(candidates) - 1
     if holds(candidates[bad]):
@@ -51,7 +50,7 @@ def bisected(candidates: np.ndarray, holds: Callable[[np.ndarray], bool]) -> int
 
 
 def cheapest(
-    candidates: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Callable[[np.ndarray], bool]
+    candidates: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Holds
 ) -> np.ndarray:
     """A cheap assignment that `holds` was seen to accept, given that it accepts the first.
 
@@ -62,16 +61,14 @@ def cheapest(
         return candidates[good]
     harms = harm[np.arange(len(harm)), candidates].sum(1)
     reach = max(int(np.searchsorted(harms, 2 * harms[good], side="right")) - 1, good)
-    ahead = np.unique(np.linspace(good, reach, LOOK_AHEAD + 1).astype(int))[::-1]
+    ahead = np.unique(np.linspace(good, reach, limits.LOOK_AHEAD + 1).astype(int))[::-1]
     return _topped_up(next(candidates[i] for i in ahead if holds(candidates[i])), cost, harm, holds)
 
 
-def _topped_up(
-    best: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Callable[[np.ndarray], bool]
-) -> np.ndarray:
+def _topped_up(best: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Holds) -> np.ndarray:
     """Narrows one layer at a time, the least harm for its saving first, and keeps what holds."""
     layers, untried = np.arange(len(best)), np.isfinite(harm)
-    for _ in range(TOP_UPS):
+    for _ in range(limits.TOP_UPS):
         saved, added = cost[layers, best, None] - cost, harm - harm[layers, best, None]
         if not len(moves := np.argwhere(usable := untried & (saved > 0))):
             break
@@ -82,6 +79,21 @@ def _topped_up(
     return best
 
 
+def confirmed(
+    best: np.ndarray, candidates: np.ndarray, cost: np.ndarray, holds: Holds, confirms: Holds
+) -> np.ndarray:
+    """`best`, or else a dearer candidate that `confirms` accepts, or else the first.
+
+    Confirming takes a compilation, so each step back along the frontier is twice the last.
+    """
+    total, stride = lambda assignments: cost[np.arange(len(cost)), assignments].sum(-1), 1
+    while not confirms(best) and (best != candidates[0]).any():
+        dearer = np.count_nonzero(total(candidates) > total(best))
+        candidates, stride = candidates[: max(dearer + 1 - stride, 1)], 2 * stride
+        best = candidates[bisected(candidates, holds)]
+    return best
+
+
 def spread(count: int) -> list[int]:
     """Indices from first to last, at which to draw the trade-off curve."""
-    return sorted({round(i) for i in np.linspace(0, count - 1, CURVE_POINTS)})
+    return sorted({round(i) for i in np.linspace(0, count - 1, limits.CURVE_POINTS)})

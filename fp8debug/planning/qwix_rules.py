@@ -4,20 +4,25 @@ import collections
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from fp8debug.numerics.grids import ROW
 from fp8debug.numerics.recipes import UNROUNDED, AnyRecipe, Recipe
+from fp8debug.planning.layers import Layer
 from fp8debug.program.ir.tracing import is_nnx_object
 from fp8debug.program.matmuls.parameters import leaf_name
+
+if TYPE_CHECKING:
+    import qwix
 
 _FP8 = {"e4m3": jnp.float8_e4m3fn, "e5m2": jnp.float8_e5m2}
 _INT = {"int8": jnp.int8, "int4": jnp.int4}
 # For each recipe: qwix's type for each element format, and the only block length that it has.
-_TYPES: dict[str, tuple[Mapping[str, Any], int | None]] = {
+_TYPES: dict[str, tuple[Mapping[str, DTypeLike], int | None]] = {
     "fp8_current_scaling": (_FP8, None),
     "fp8_block_scaling": (_FP8, None),
     "mxfp8": ({"e4m3": "mxfp8", "e2m1": "mxfp4"}, 32),
@@ -30,7 +35,7 @@ _TYPES: dict[str, tuple[Mapping[str, Any], int | None]] = {
 }
 
 
-def modules_of(params: Any) -> dict[str, str]:
+def modules_of(params: object) -> dict[str, str]:
     """The path of the module that holds each weight, by the weight's name."""
     if is_nnx_object(params):
         from flax import nnx
@@ -45,7 +50,7 @@ def modules_of(params: Any) -> dict[str, str]:
     return modules
 
 
-def of(layers: Sequence[Any], definitions: Mapping[str, AnyRecipe]) -> list[Any]:
+def of(layers: Sequence[Layer], definitions: Mapping[str, AnyRecipe]) -> list["qwix.QtRule"]:
     try:
         import qwix
     except ImportError:
@@ -58,9 +63,7 @@ def of(layers: Sequence[Any], definitions: Mapping[str, AnyRecipe]) -> list[Any]
         for module, held in by_module.items()
     }
     rules = [
-        qwix.QtRule(module_path=re.escape(module), **_settings(definitions[name]))
-        for module, name in widest.items()
-        if name
+        _rule(qwix.QtRule, module, definitions[name]) for module, name in widest.items() if name
     ]
     if changed := [layer.name for layer in layers if layer.recipe != widest[layer.module]]:
         warnings.warn(
@@ -79,7 +82,7 @@ def of(layers: Sequence[Any], definitions: Mapping[str, AnyRecipe]) -> list[Any]
     return rules
 
 
-def _settings(recipe: AnyRecipe) -> dict[str, Any]:
+def _rule(kind: type["qwix.QtRule"], module: str, recipe: AnyRecipe) -> "qwix.QtRule":
     types, only_tile = _TYPES.get(recipe.name, ({}, None))
     if not isinstance(recipe, Recipe) or not set(recipe.formats) <= {*types, UNROUNDED}:
         raise ValueError(f"qwix has no counterpart of {recipe!r}. Plan with another recipe.")
@@ -89,10 +92,11 @@ def _settings(recipe: AnyRecipe) -> dict[str, Any]:
     if len(tiles) > 1 or (only_tile and tiles != {only_tile}):
         raise ValueError(f"qwix cannot make the blocks of {recipe!r}. Use the default blocks.")
     (tile,), (activation, weight, gradient) = tiles, map(types.get, recipe.formats)
-    return {
-        "act_qtype": activation,
-        "weight_qtype": weight,
-        "bwd_qtype": gradient,
-        "tile_size": None if tile == ROW[1] else tile,
-        "disable_channelwise_axes": tile is None,
-    }
+    return kind(
+        module_path=re.escape(module),
+        act_qtype=activation,
+        weight_qtype=weight,
+        bwd_qtype=gradient,
+        tile_size=None if tile == ROW[1] else tile,
+        disable_channelwise_axes=tile is None,
+    )

@@ -5,15 +5,15 @@ Each site compiles its own copy of this, so it is kept to a few fused reductions
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fp8debug.compat import Arrays
 from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
 from fp8debug.numerics.view import View
@@ -21,6 +21,7 @@ from fp8debug.program.ir.dtypes import varying
 from fp8debug.program.matmuls.gemm import Gemm
 from fp8debug.watch import quantizing, stages
 from fp8debug.watch.quantizing import Quantizing
+from fp8debug.watch.remedies.remedy import Array
 from fp8debug.watch.stages import GemmCall
 from pallas_kernels.scaling import Quantizer, SharedExponent
 
@@ -28,56 +29,32 @@ from pallas_kernels.scaling import Quantizer, SharedExponent
 class ChannelSums(NamedTuple):
     """Sums for each index of the contracted axis: of an operand x, its gradient d and error e."""
 
-    x: Any
-    xx: Any
-    d: Any
-    dd: Any
-    dde: Any
-    ddee: Any  # the harm
+    x: Array
+    xx: Array
+    d: Array
+    dd: Array
+    dde: Array
+    ddee: Array  # the harm
 
 
 class OperandSums(NamedTuple):
     channels: ChannelSums
-    clipped: Any  # the harm of the elements that saturate
-    dead: Any  # the harm of the blocks that become zero
+    clipped: Array  # the harm of the elements that saturate
+    dead: Array  # the harm of the blocks that become zero
 
 
 class Forward(NamedTuple):
     activation: OperandSums
     weight: OperandSums
-    rows: Any  # the harm of each row of the activation
+    rows: Array  # the harm of each row of the activation
 
 
 class Moments(NamedTuple):
     """Of a backward GEMM's exact result d and its error e."""
 
-    ee: Any
-    ed: Any
-    dd: Any
-
-
-def forward_zeros(gemm: Gemm) -> Forward:
-    x, w = (gemm.tensors[name].shape for name in OPERANDS[:2])
-    zeros = lambda *shape: np.zeros(shape, np.float32)
-    operand = lambda shape: OperandSums(ChannelSums(*[zeros(shape[2])] * 6), zeros(), zeros())
-    return Forward(operand(x), operand(w), zeros(math.prod(x[:2])))
-
-
-def backward_zeros() -> tuple[Moments, Moments]:
-    zeros = Moments(*np.zeros(3, np.float32))
-    return zeros, zeros
-
-
-def derivatives(call: GemmCall, dy: jax.Array, recipe: AnyRecipe | None) -> list[jax.Array]:
-    """The site's dgrad and wgrad, as `Quantize` computes them."""
-    tensors = call.gemm.operands(call.inputs) | {"gradient": dy}
-
-    def result(gemm: Gemm) -> jax.Array:
-        stage = Quantizing.of(gemm.role, dict.fromkeys(OPERANDS, recipe))
-        operands = {name: tensors[name] for name in gemm.sides}
-        return stages.run([stage], dataclasses.replace(call, gemm=gemm), operands).outputs[0]
-
-    return [result(call.gemm.derivative(role)) for role in ("dgrad", "wgrad")]
+    ee: Array
+    ed: Array
+    dd: Array
 
 
 def completed(gemm: Gemm, dx: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -94,36 +71,44 @@ def forward(call: GemmCall, recipe: AnyRecipe, dx: jax.Array, dw: jax.Array) -> 
         plain, rounded = plain.astype(jnp.float32), rounded.astype(jnp.float32)
         moved = d * (rounded - plain)
         terms = [plain, plain * plain, d, d * d, d * moved, harm := moved * moved]
-        sums = summed(terms, view.batch + view.rows, view.batch_mesh + view.row_mesh)
+        sums = _summed(terms, view.batch + view.rows, view.batch_mesh + view.row_mesh)
         # The sums are in the order of the tensor's axes, and both operands must list them alike.
         order = np.argsort(np.argsort(view.columns)).tolist()
-        channels = ChannelSums(*(whole(s.transpose(order), view.column_mesh) for s in sums))
+        channels = ChannelSums(*(_whole(s.transpose(order), view.column_mesh) for s in sums))
         blocks = _in_blocks(harm, plain, rounded, recipes.method(recipe, name), view)
         return OperandSums(channels, *blocks), harm
 
     (of_x, harm), (of_w, _) = operand("activation", x, dx), operand("weight", w, dw)
-    view = tensors["activation"].view
-    (rows,) = summed([harm], view.columns, view.column_mesh)
-    return Forward(of_x, of_w, whole(rows, view.batch_mesh + view.row_mesh))
+    return Forward(of_x, of_w, of_each_row(harm, tensors["activation"].view))
 
 
 def backward(
     call: GemmCall, recipe: AnyRecipe, dy: jax.Array, exact: Sequence[jax.Array]
 ) -> tuple[Moments, ...]:
-    """Compares the quantized dgrad and wgrad with the `exact` ones."""
+    """Compares the dgrad and wgrad that `Quantize` computes with the `exact` ones."""
+    tensors = call.gemm.operands(call.inputs) | {"gradient": dy}
+
+    def result(gemm: Gemm) -> jax.Array:
+        stage = Quantizing.of(gemm.role, dict.fromkeys(OPERANDS, recipe))
+        operands = {name: tensors[name] for name in gemm.sides}
+        return stages.run([stage], dataclasses.replace(call, gemm=gemm), operands).outputs[0]
 
     def moments(name: str, quantized: jax.Array, d: jax.Array) -> Moments:
         view, error = call.gemm.tensors[name].view, quantized - d
         # In two steps, as one long float32 sum stops growing.
-        lines = summed([error * error, error * d, d * d], [d.ndim - 1], ())
-        return Moments(*summed(lines, range(d.ndim - 1), sum(view.meshes, ())))
+        lines = _summed([error * error, error * d, d * d], [d.ndim - 1], ())
+        return Moments(*_summed(lines, range(d.ndim - 1), sum(view.meshes, ())))
 
-    return tuple(
-        map(moments, OPERANDS[:2], completed(call.gemm, *derivatives(call, dy, recipe)), exact)
-    )
+    quantized = (result(call.gemm.derivative(role)) for role in ("dgrad", "wgrad"))
+    return tuple(map(moments, OPERANDS[:2], completed(call.gemm, *quantized), exact))
 
 
-def summed(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...]) -> list[Any]:
+def of_each_row(terms: jax.Array, view: View) -> jax.Array:
+    (rows,) = _summed([terms], view.columns, view.column_mesh)
+    return _whole(rows, view.batch_mesh + view.row_mesh)
+
+
+def _summed(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...]) -> Arrays:
     """One loop for all the terms, which writes none of them out."""
     add = lambda a, b: [p + q for p, q in zip(a, b, strict=True)]
     zeros = [np.float32(0)] * len(terms)
@@ -131,12 +116,14 @@ def summed(terms: Sequence[jax.Array], axes: Sequence[int], mesh: tuple[str, ...
     return lax.psum(sums, mesh) if mesh else sums
 
 
-def whole(part: jax.Array, mesh: tuple[str, ...]) -> jax.Array:
+def _whole(part: jax.Array, mesh: tuple[str, ...]) -> jax.Array:
     vector = shards.replicated(part).reshape(-1)
     return lax.all_gather(vector, mesh, tiled=True) if mesh else vector
 
 
-def _in_blocks(harm: Any, x: Any, rounded: Any, method: Method, view: View) -> list[Any]:
+def _in_blocks(
+    harm: jax.Array, x: jax.Array, rounded: jax.Array, method: Method, view: View
+) -> Arrays:
     """The harm of clipped elements, and of dead blocks. Without blocks, a row counts as one."""
     quantizer = method.quantizer if isinstance(method.quantizer, Quantizer) else None
     scaling = quantizer and quantizer.scaling
@@ -160,4 +147,4 @@ def _in_blocks(harm: Any, x: Any, rounded: Any, method: Method, view: View) -> l
         # Half a step above the largest result is further than rounding can move a value.
         limit = top * (1 + 0.5 / (2 ** (quantizer.format.info.nmant + 1) - 2))
         clipped = jnp.where(blocks(jnp.abs(x)) > limit[:, None, :, None], terms[0], 0).sum((1, 3))
-    return summed([clipped, jnp.where(top == 0, mass, 0)], (0, 1), sum(view.meshes, ()))
+    return _summed([clipped, jnp.where(top == 0, mass, 0)], (0, 1), sum(view.meshes, ()))

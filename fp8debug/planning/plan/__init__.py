@@ -1,1 +1,0 @@
-"""A recipe for each layer, chosen to fit a budget and then measured."""

@@ -1,1 +1,0 @@
-"""Which layers a recipe harms, by how much, and why."""
