@@ -13,6 +13,7 @@ UNCHANGED = 1e-4  # An output that moves less when the rows are zeroed does not 
 PADDED_CASTS = 4  # how many casts are tried. Each costs a run.
 
 # State.
+DUE = 2.0**-22  # A smaller relative change may be float32's own rounding.
 LOST = 0.1  # Some elements always get too small a change, but not this share of them.
 UNLUCKY, MOST = 32, 0.5  # Fewer elements may be bad luck, unless they are this share of all.
 # An average that forgets this fast can stall only within a few steps of its dtype from its target.
@@ -23,3 +24,4 @@ LOSS_SCALE_STEP = 8  # by how much a loss scale is lowered at once. Each try cos
 # Weights.
 SAMPLE = 64  # So many ordinary values are never all codes by chance.
 SCALED_AMAX = 8  # A factor that brings the codes under this is taken for their scale.
+SHRINKS = 0.9  # Where they are that small already, it must still shrink them by this much.

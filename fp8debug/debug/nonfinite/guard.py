@@ -1,13 +1,14 @@
 """`guard`: stops a long run at its first bad step, with that step's inputs and the origin."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, Generic, TypeVar, cast
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,6 @@ from fp8debug.program.ir.tracing import is_array, is_nnx_object, leaf_paths
 from fp8debug.program.matmuls.parameters import Argnums
 
 T = TypeVar("T")
-_Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 class NonFiniteError(FloatingPointError):
@@ -47,13 +47,23 @@ class NonFiniteError(FloatingPointError):
     path: stored.Location | None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """The part of a call that selects a compiled function.
+
+    `tracing.trace` splits a call too, but copies each NNX object, which a step cannot afford.
+    """
+
+    tree: Any
+    leaves: tuple[Hashable, ...]  # None where the leaf is traced
+    objects: tuple[int, ...]  # which leaves are NNX objects
+    graph: Hashable
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
-class _Static(Generic[T]):
-    """Carries a value into or out of a jit, which compiles once for each."""
-
-    value: T
-    is_nnx: bool = False  # Then it stands for the NNX object of this number.
+class _Screened:
+    outputs: tuple[int, ...]
 
 
 def guard(
@@ -102,31 +112,30 @@ def guard(
     names = [static_argnames] if isinstance(static_argnames, str) else list(static_argnames)
     calls = itertools.count()
 
-    def call(boxed: _Arguments, split: Sequence[Any]) -> tuple[T, object]:
-        objects = _nnx().merge(*split, copy=True) if split else []
-
-        def unboxed(leaf: object) -> object:
-            if not isinstance(leaf, _Static):
-                return leaf
-            return objects[leaf.value] if leaf.is_nnx else leaf.value
-
-        args, kwargs = jax.tree.map(unboxed, boxed, is_leaf=lambda x: isinstance(x, _Static))
+    def call(static: _Static, dynamic: list[object], state: object) -> tuple[T, object]:
+        objects = _nnx().merge(static.graph, state, copy=True) if static.objects else []
+        leaves = [x if x is not None else y for x, y in zip(dynamic, static.leaves, strict=True)]
+        for i, copy in zip(static.objects, objects, strict=True):
+            leaves[i] = copy
+        args, kwargs = static.tree.unflatten(leaves)
         return step(*args, **kwargs), _nnx().state(objects) if objects else None
 
     def watched(outputs: tuple[T, object]) -> dict[int, str]:
         paths = leaf_paths(outputs[0], "output") + leaf_paths(outputs[1], "NNX state")
         return watched_outputs(paths, ignore)
 
-    @jax.jit
-    def compiled(boxed: _Arguments, split: Sequence[object]) -> tuple[object, object]:
-        traced = jax.jit(call)
-        outputs, jaxpr = traced(boxed, split), traced.trace(boxed, split).jaxpr
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(
+        static: _Static, dynamic: list[object], state: object
+    ) -> tuple[tuple[T, object], _Screened]:
+        traced = jax.jit(functools.partial(call, static))
+        outputs, jaxpr = traced(dynamic, state), traced.trace(dynamic, state).jaxpr
         check_checkable(whole := Call(cast(Jaxpr, jaxpr), []), watched(outputs))
-        return outputs, _Static(_enough(whole.graph, watched(outputs)))
+        return outputs, _Screened(_enough(whole.graph, watched(outputs)))
 
     def guarded(*args: object, **kwargs: object) -> T:
-        boxed, objects, split = _boxed(args, kwargs, numbers, names)
-        outputs, screened = compiled(boxed, split)
+        static, dynamic, objects, state = _split(args, kwargs, numbers, names)
+        outputs, screened = compiled(static, dynamic, state)
         if isinstance(is_clean := _screen(outputs, screened), Tracer):
             raise TypeError(
                 "A guard runs on the host. Put jit, scan and grad inside it, not around."
@@ -143,13 +152,12 @@ def guard(
         def search() -> NonFiniteOrigin:
             def again(*inputs: Any) -> tuple[T, object]:
                 given = (inputs[:-1], inputs[-1]) if kwargs else (inputs, {})
-                boxed, _, split = _boxed(*given, numbers, names)
-                return call(boxed, split)
+                static, dynamic, _, state = _split(*given, numbers, names)
+                return call(static, dynamic, state)
 
-            # The numbers that the guard traces would be static there, unless they were arrays.
-            traced = lambda leaf, box: leaf if isinstance(box, _Static) else jnp.asarray(leaf)
-            given = jax.tree.map(traced, (args, kwargs), boxed, is_leaf=is_nnx_object)
-            failed = Call.of(again, _as_arguments(*given))
+            pairs = zip(dynamic, jax.tree.leaves((args, kwargs), is_nnx_object), strict=True)
+            leaves = [leaf if x is None else jnp.asarray(x) for x, leaf in pairs]
+            failed = Call.of(again, _as_arguments(*static.tree.unflatten(leaves)))
             return locate(with_weights(failed, params_argnum, None), paths, symptom)
 
         raise _error(number, _as_arguments(args, kwargs), folder, search)
@@ -185,9 +193,9 @@ def _inherits(graph: Graph, user: Path, source: Path) -> bool:
 
 # Compiled apart from the step, so that XLA cannot skip a narrow output's rounding for it.
 @jax.jit
-def _screen(outputs: object, screened: _Static[tuple[int, ...]]) -> jax.Array:
+def _screen(outputs: object, screened: _Screened) -> jax.Array:
     leaves = jax.tree.leaves(outputs)
-    return jnp.array([_has_finite_sum(leaves[i]) for i in screened.value], bool).all()
+    return jnp.array([_has_finite_sum(leaves[i]) for i in screened.outputs], bool).all()
 
 
 def _has_finite_sum(array: jax.Array) -> jax.Array | bool:
@@ -205,28 +213,23 @@ def _nnx() -> types.ModuleType:
     return sys.modules["flax.nnx"]  # Whoever holds an NNX object has imported it.
 
 
-def _boxed(
+def _split(
     args: tuple[object, ...], kwargs: dict[str, object], numbers: list[int], names: list[str]
-) -> tuple[_Arguments, list[object], Sequence[object]]:
-    """The arguments with each leaf that is not traced in a `_Static`; their NNX objects; and those
-    as a graph and a state, split together so that variables they share stay shared."""
-    objects = []
-
-    def box(leaf: object, is_static: bool = False) -> object:
-        if not is_static and (is_array(leaf) or type(leaf) in (int, float)):
-            return leaf
-        if not is_nnx_object(leaf):
-            return _Static(leaf)
-        objects.append(leaf)
-        return _Static(len(objects) - 1, is_nnx=True)
-
-    def boxed(tree: object, is_static: bool) -> object:
-        return jax.tree.map(lambda leaf: box(leaf, is_static), tree, is_leaf=is_nnx_object)
-
-    static = {range(len(args))[number] for number in numbers}
-    args = tuple(boxed(arg, i in static) for i, arg in enumerate(args))
-    kwargs = {name: boxed(kwargs[name], name in names) for name in sorted(kwargs)}
-    return (args, kwargs), objects, _nnx().split(objects) if objects else ()
+) -> tuple[_Static, list[Any], list[object], object]:
+    """(what is static, the traced leaves, the NNX objects, their state)."""
+    leaves, tree = jax.tree.flatten((args, kwargs), is_nnx_object)
+    is_traced = [is_array(leaf) or type(leaf) in (int, float) for leaf in leaves]
+    if numbers or names:
+        positions, keywords = tree.unflatten(range(len(leaves)))
+        held = [positions[i] for i in numbers], [keywords.get(name) for name in names]
+        for i in jax.tree.leaves(held):
+            is_traced[i] = False
+    where = tuple(i for i, leaf in enumerate(leaves) if not is_traced[i] and is_nnx_object(leaf))
+    objects = [leaves[i] for i in where]
+    graph, state = _nnx().split(objects) if objects else (None, None)
+    fixed = tuple(None if is_traced[i] or i in where else leaf for i, leaf in enumerate(leaves))
+    dynamic = [leaf if traced else None for leaf, traced in zip(leaves, is_traced, strict=True)]
+    return _Static(tree, fixed, where, graph), dynamic, objects, state
 
 
 def _check_writable(folder: stored.Location) -> None:

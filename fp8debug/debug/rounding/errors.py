@@ -61,11 +61,13 @@ def distance(
         tested, reference = comparable(tested, reference)
         size = jnp.where((reference != 0).any(), reference, tested)  # If 0 is right, all is error.
         return jnp.stack([rms(tested - reference), rms(size)])
+    # There are hundreds of gradients, and `rms` would take a second pass over each to find a unit.
+    plain = lambda array: jnp.sqrt(jnp.mean(abs(array) ** 2))
     if old is None:
-        return jnp.stack([rms(tested - reference), rms(reference)])
+        return jnp.stack([plain(tested - reference), plain(reference)])
     old = target.decay * old.astype(reference.dtype)
-    blur = 128 * jnp.finfo(reference.dtype).eps * rms(old)  # A smaller change is lost in the sum.
-    return jnp.stack([rms(tested - reference), jnp.maximum(rms(reference - old), blur)])
+    blur = 128 * jnp.finfo(reference.dtype).eps * plain(old)  # A smaller change is lost in the sum.
+    return jnp.stack([plain(tested - reference), jnp.maximum(plain(reference - old), blur)])
 
 
 def changed_share(is_changed: jax.Array) -> jax.Array:

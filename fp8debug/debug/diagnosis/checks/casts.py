@@ -62,7 +62,8 @@ def check(call: Call) -> Check:
             yield _as_note(worst) if call.gradients and is_backward else worst
 
     gauges = [gauge for cast in narrow for gauge in (*cast.clips, cast.flush)]
-    return Check(judge, [*gauges, *(scale.returned for scale in delayed.values())], 40, prepare)
+    returned = [scale.returned for scale in delayed.values()]
+    return Check(judge, gauges + returned, order=40, prepare=prepare)
 
 
 def _with_scales_warmed_up(

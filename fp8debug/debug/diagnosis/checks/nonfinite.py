@@ -54,7 +54,8 @@ def check(call: DiagnosedCall) -> Check:
             yield f"{origin.output} holds -Inf, which is taken for a mask."
         yield from _hidden(_tripped(guards, readings), readings)
 
-    return Check(judge, [ends, *guards], 10, functools.partial(_at_a_loss_scale_that_fits, guards))
+    prepare = functools.partial(_at_a_loss_scale_that_fits, guards)
+    return Check(judge, [ends, *guards], order=10, prepare=prepare)
 
 
 def _read_output(array: jax.Array) -> jax.Array:

@@ -71,7 +71,7 @@ def _read_unchanged(states: Sequence[Carry], call: Call, outputs: Arrays) -> Arr
 
     def count(state: Carry) -> jax.Array:
         old = call.inputs[state.argument].astype(_FLOAT32)
-        is_due = abs(exact[state.output] - old) > 2.0**-22 * abs(old)
+        is_due = abs(exact[state.output] - old) > limits.DUE * abs(old)
         is_lost = is_due & (outputs[state.output].astype(_FLOAT32) == old)
         return jnp.stack([is_due.sum(dtype=jnp.uint32), is_lost.sum(dtype=jnp.uint32)])
 

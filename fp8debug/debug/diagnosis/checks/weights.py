@@ -52,7 +52,7 @@ class Codes:
         return [(gauge, float(size)) for gauge in self.factors for size in readings[gauge]]
 
     def is_scaled(self, readings: Readings) -> bool:
-        plausible = min(limits.SCALED_AMAX / self.amax, 0.9)
+        plausible = min(limits.SCALED_AMAX / self.amax, limits.SHRINKS)
         return any(
             size < (1 if g in self.stored else plausible) for g, size in self.sizes(readings)
         )
