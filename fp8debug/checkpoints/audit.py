@@ -3,32 +3,31 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from fp8debug.checkpoints import faults, original, siblings
-from fp8debug.checkpoints.faults import Fault
+from fp8debug.checkpoints.faults import fault
 from fp8debug.checkpoints.folders import Checkpoint, LeftOut
-from fp8debug.checkpoints.layouts import FP8
+from fp8debug.checkpoints.layouts import FP8_TYPES
 from fp8debug.checkpoints.pairing import Contents, StoredWeight, contents_of
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.weight_audit import Audited, Questions, audit_weight
+from fp8debug.display import progress_bar
+from fp8debug.findings import Finding
 from fp8debug.messages import plural
 
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointAudit:
     weights: Sequence[Audited]  # worst first
-    faults: Sequence[Fault]  # all of them: also of scales and tensors that have no weight
+    findings: Sequence[Finding]  # all of them: also of scales and tensors that have no weight
     skipped: Sequence[Stored]
     left_out: Sequence[LeftOut]
     notes: Sequence[str]
 
 
 def audit_checkpoint(
-    checkpoint: Checkpoint,
-    questions: Questions,
-    against: Checkpoint | None = None,
-    progress: Callable[[Sequence[StoredWeight]], Iterable[StoredWeight]] = iter,
+    checkpoint: Checkpoint, questions: Questions, against: Checkpoint | None = None
 ) -> CheckpointAudit:
     models = [contents_of(model) for model in checkpoint.models]
     weights = [weight for model in models for weight in model.weights]
@@ -36,40 +35,43 @@ def audit_checkpoint(
         if not any(pattern.search(weight.name) for weight in weights):
             raise ValueError(f"--axes {pattern.pattern!r} matches no weight. --all lists them.")
     left_out = [*checkpoint.left_out, *(item for model in models for item in model.left_out)]
-    others = [fault for model in models for fault in _of_lone_scales(model)]
+    others = [found for model in models for found in _of_lone_scales(model)]
     sources = {}
     if against and weights:
         sources, lost, uncompared = _originals(checkpoint, weights, against)
         others, left_out = others + lost, left_out + uncompared
 
-    audits = {w.name: audit_weight(w, questions, sources.get(w.name)) for w in progress(weights)}
-    unlike = collections.defaultdict[str, list[Fault]](list)
+    audits: dict[str, Audited] = {}
+    with progress_bar("Scanning", len(weights)) as advance:
+        for weight in weights:
+            audits[weight.name] = audit_weight(weight, questions, sources.get(weight.name))
+            advance()
     for model in models:
-        members = (audits[weight.name] for weight in model.weights)
-        family = (siblings.Sibling(m.weight, m.rms, m.input_scale) for m in members)
-        for fault in siblings.of_siblings(family):
-            unlike[fault.tensor].append(fault)
-    audited = [_concluded(audit, unlike[name]) for name, audit in audits.items()]
+        for found in siblings.of_siblings(audits[weight.name] for weight in model.weights):
+            audits[found.tensor].findings.append(found)
+    audited = list(audits.values())
+    for audit in (audit for audit in audited if audit.agrees_with_its_original):
+        audit.findings = [found for found in audit.findings if found.kind not in faults.SUSPICIONS]
     audited.sort(key=_severity, reverse=True)
     return CheckpointAudit(
         weights=audited,
-        faults=[*(fault for audit in audited for fault in audit.faults), *others],
+        findings=[*(found for audit in audited for found in audit.findings), *others],
         skipped=[tensor for model in models for tensor in model.skipped],
         left_out=left_out + [LeftOut(a.weight.name, a.unchecked) for a in audited if a.unchecked],
         notes=[*_notes(checkpoint, models, audited, bool(against)), *_if_swapped(audited, sources)],
     )
 
 
-def _of_lone_scales(model: Contents) -> Iterator[Fault]:
+def _of_lone_scales(model: Contents) -> Iterator[Finding]:
     for scale in model.orphans:
-        yield Fault(scale.name, "missing_weight", "it is a scale, and its weight is missing")
+        yield fault(scale, "missing_weight", "it is a scale, and its weight is missing")
     for scale in model.scales:
-        yield from faults.of_scale(scale.name, scale)
+        yield from faults.of_scale(scale, scale)
 
 
 def _originals(
     checkpoint: Checkpoint, weights: Sequence[StoredWeight], against: Checkpoint
-) -> tuple[dict[str, StoredWeight], list[Fault], list[LeftOut]]:
+) -> tuple[dict[str, StoredWeight], list[Finding], list[LeftOut]]:
     """Each weight's original, the originals that have no weight, and what is not compared."""
     originals = [weight for model in against.models for weight in contents_of(model).weights]
     sources = original.match(weights, originals)
@@ -84,7 +86,7 @@ def _originals(
         key for model in checkpoint.models for key in model.tensors
     }
     lost = [
-        Fault(source.name, "missing_weight", "it is in the original, and missing here")
+        fault(source, "missing_weight", "it is in the original, and missing here")
         for source in originals
         if source.key not in present and not checkpoint.is_one_shard
     ]
@@ -92,20 +94,13 @@ def _originals(
     return sources, lost, [LeftOut(w.name, reason) for w in weights if w.name not in sources]
 
 
-def _concluded(audit: Audited, unlike: Sequence[Fault]) -> Audited:
-    found = [*audit.faults, *unlike]
-    if audit.agrees_with_its_original:
-        found = [fault for fault in found if fault.kind not in faults.SUSPICIONS]
-    return dataclasses.replace(audit, faults=tuple(found))
-
-
 def _severity(audit: Audited) -> tuple[float, ...]:
-    damage = audit.damage
-    real = -audit.error.sqnr_db if audit.error else math.inf if audit.faults else -math.inf
+    counts = audit.counts
+    real = -audit.error.sqnr_db if audit.error else math.inf if audit.findings else -math.inf
     noise = max((-stats["sqnr_db"] for stats in audit.recipes.values()), default=-math.inf)
-    counts = (damage.nonfinite, damage.clipped) if damage else (math.inf, math.inf)
+    unfit = (counts.nonfinite, counts.clipped) if counts else (math.inf, math.inf)
     is_quantized = audit.weight.layout is not None
-    return real, bool(audit.faults), *counts, is_quantized, noise, damage.amax if damage else 0
+    return real, bool(audit.findings), *unfit, is_quantized, noise, counts.amax if counts else 0
 
 
 def _notes(
@@ -121,7 +116,7 @@ def _notes(
         yield f"Quantized weights, audited with their scales: {counted} ({basis})."
     if dead := sum(audit.dead_blocks or 0 for audit in audits):
         yield f"All zeros: {dead:,} {plural('block', dead)}."
-    if bare := [w.name for w in weights if not w.layout and w.stored.dtype in FP8]:
+    if bare := [w.name for w in weights if not w.layout and w.stored.dtype in FP8_TYPES]:
         yield f"FP8 with no scale, taken as stored: {len(bare):,} (first: {bare[0]})."
     if lone := [scale.name for model in models for scale in model.scales]:
         yield f"Scales checked alone, and applied to nothing: {len(lone):,} (first: {lone[0]})."

@@ -7,17 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fp8debug.checkpoints.layouts import ALL, BlockShape
+from fp8debug.checkpoints.layouts import ALL
 from fp8debug.checkpoints.tensor_files import read_json
-
-_Json = Mapping[str, Any]
+from pallas_kernels.tile import Block
 
 
 @dataclasses.dataclass(frozen=True)
 class Declared:
     """Of one group of layers. None is whatever the config does not say."""
 
-    block: BlockShape | None = None
+    block: Block | None = None
     bits: int | None = None
     has_input_scale: bool | None = None
     names: tuple[re.Pattern[str], ...] = ()  # of the modules that the group names
@@ -51,7 +50,7 @@ def read_declarations(folder: Path) -> Declarations | None:
     return None
 
 
-def _section(config: _Json) -> _Json | None:
+def _section(config: Mapping[str, Any]) -> Mapping[str, Any] | None:
     return (
         config.get("quantization_config")
         or (config.get("text_config") or {}).get("quantization_config")
@@ -60,7 +59,7 @@ def _section(config: _Json) -> _Json | None:
     )
 
 
-def _groups(section: _Json) -> tuple[Declared, ...]:
+def _groups(section: Mapping[str, Any]) -> tuple[Declared, ...]:
     if groups := section.get("config_groups"):
         # A group may be just a preset's list of targets, which says nothing that is used here.
         return tuple(_group(group) for group in groups.values() if not isinstance(group, list))
@@ -78,7 +77,7 @@ def _groups(section: _Json) -> tuple[Declared, ...]:
     )
 
 
-def _group(group: _Json) -> Declared:
+def _group(group: Mapping[str, Any]) -> Declared:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     if structure := weights.get("block_structure"):
         block = _block(
@@ -100,7 +99,7 @@ def _group(group: _Json) -> Declared:
     )
 
 
-def _block(field: str, rows: int | str, columns: int | str) -> BlockShape:
+def _block(field: str, rows: int | str, columns: int | str) -> Block:
     if not all(1 <= float(side) < math.inf for side in (rows, columns)):
         raise ValueError(f"{field} gives a block of {rows} by {columns}")
     return int(rows), int(columns)

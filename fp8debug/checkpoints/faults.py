@@ -1,102 +1,83 @@
-"""What can be wrong with one quantized weight, judged with nothing to compare it to."""
+"""What can be wrong with one weight, judged with nothing to compare it to."""
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from fp8debug.checkpoints import layouts, values
-from fp8debug.checkpoints.layouts import ALL, BlockShape
+from fp8debug.checkpoints import layouts, limits, values
+from fp8debug.checkpoints.layouts import ALL
 from fp8debug.checkpoints.pairing import StoredWeight, split
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.values import Scaled
+from fp8debug.findings import Finding
 from fp8debug.messages import plural
+from fp8debug.numerics import grids
 from fp8debug.numerics.measures import RangeCounts, range_counts
+from pallas_kernels.tile import Block
 
-# Trained weights stay under these, and inverted scales take them far past.
-_PLAUSIBLE_AMAX, _PLAUSIBLE_RMS = 1000.0, 50.0
-# By the bits of a code: the share at the largest code that even uniform weights stay under.
-_SHARE_AT_THE_TOP = {8: 0.2, 4: 0.4}
-_LARGE_BLOCK = 128  # values. A smaller one may be saturated by chance.
 # These only look wrong, so an original that agrees with the weight clears them.
 SUSPICIONS = ("inverted_scale", "implausible", "dead_blocks", "saturated_blocks", "unusual_size")
+_REMEDIES = {
+    "range": "Keep such a weight in a wider dtype, or mend it if it is not finite.",
+    "missing_weight": "Check that every shard is there, and was saved whole.",
+    **dict.fromkeys(SUSPICIONS, "Compare it with its original, which confirms it or clears it."),
+}
 
 
-class Fault(NamedTuple):
-    tensor: str
-    kind: str
-    cause: str
+def fault(tensor: Stored | StoredWeight, kind: str, cause: str) -> Finding:
+    remedy = _REMEDIES.get(kind, "Write the checkpoint again from the original weights.")
+    return Finding(kind=kind, tensor=tensor.name, title=cause, remedy=remedy)
 
 
-class Blocks(NamedTuple):
-    """What one pass over a weight's codes finds. The arrays have the shape of its scales."""
-
-    damage: RangeCounts
-    energy: np.ndarray  # the sum of the squared codes
-    at_top: np.ndarray  # how many codes have the largest magnitude
-    rms: list[float]  # the root mean square of the weights of each matrix
-
-
-def measure(scaled: Scaled, dtype: np.dtype) -> Blocks:
-    energy, at_top = np.empty((2, len(scaled.data), scaled.scales.shape[-1]), np.float32)
-    damages, largest = [], scaled.largest_code
-    for rows in values.slabs(scaled.shape):
-        codes = scaled.codes(rows)
-        energy[rows] = np.einsum("rbc,rbc->rb", codes, codes)
-        at_top[rows] = np.einsum("rbc->rb", (abs(codes) == largest).astype(np.float32))
-        damages.append(range_counts(scaled.scale(codes, rows), dtype))
-    energy, at_top = scaled.sum_down(energy), scaled.sum_down(at_top)
-    rms = [
-        math.sqrt(np.sum(squares * multipliers.astype(float) ** 2) / math.prod(scaled.shape[-2:]))
-        for squares, multipliers in zip(energy, scaled.multipliers, strict=True)
-    ]
-    return Blocks(RangeCounts.merged(damages), energy, at_top, rms)
-
-
-def of_layout(weight: StoredWeight) -> Iterator[Fault]:
+def of_layout(weight: StoredWeight) -> Iterator[Finding]:
     """Scales that are missing or misshapen. No value is read."""
     assert weight.layout is not None
-    layout, leaf = weight.layout, split(weight.key)[1]
+    layout, leaf = weight.layout, split(weight.key.removesuffix(weight.layout.weight))[1]
     if weight.scale is None:
         cause = f"its scale is missing ({leaf}{layout.scale}), so its codes stand for nothing"
-        yield Fault(weight.name, "missing_scale", cause)
-    elif values.block_of(weight) is None:
+        yield fault(weight, "missing_scale", cause)
+    elif weight.block is None:
         wanted = " or ".join(
             f"{list(layouts.grid(block, weight.shape))} for {_described(block)}"
-            for block in values.blocks_to_try(weight)
+            for block in weight.blocks_to_try
         )
         source = "its config" if weight.declared.block else layout.name
-        cause = (
-            f"{_leaf(weight.scale)} has shape {list(weight.scale.shape)}; {source} needs {wanted}"
-        )
-        yield Fault(weight.name, "misshapen_scale", cause)
-    if not values.has_its_tensor_scale(weight):
+        found = f"{_leaf(weight.scale)} has shape {list(weight.scale.shape)}"
+        yield fault(weight, "misshapen_scale", f"{found}; {source} needs {wanted}")
+    if not weight.has_its_tensor_scale:
         name = f"{leaf}{layout.tensor_scale}"
         if weight.tensor_scale is None:
-            yield Fault(weight.name, "missing_scale", f"its tensor scale is missing ({name})")
+            yield fault(weight, "missing_scale", f"its tensor scale is missing ({name})")
         else:
             cause = f"{name} has shape {list(weight.tensor_scale.shape)}, and should be one number"
-            yield Fault(weight.name, "misshapen_scale", cause)
+            yield fault(weight, "misshapen_scale", cause)
     if weight.declared.has_input_scale and layout.input_scales and weight.input_scale is None:
         cause = f"{layout.input_scales[0]} is missing, though its config has static activations"
-        yield Fault(weight.name, "missing_scale", cause)
+        yield fault(weight, "missing_scale", cause)
 
 
-def of_unscaled(weight: StoredWeight, damage: RangeCounts) -> Iterator[Fault]:
+def of_range(weight: StoredWeight, counts: RangeCounts) -> Iterator[Finding]:
+    if counts.nonfinite or counts.clipped or counts.flushed > limits.FLUSHED_SHARE * counts.size:
+        yield fault(weight, "range", str(counts))
+
+
+def of_unscaled(weight: StoredWeight, amax: float) -> Iterator[Finding]:
     """A weight that no scale applies to is taken as stored, unless it fills the range of FP8."""
+    fills = lambda dtype: 0.5 <= amax / float(ml_dtypes.finfo(dtype).max) <= 1
     is_matrix = weight.key.endswith(("weight", "kernel")) and len(weight.shape) > 1
-    is_fp8 = weight.stored.dtype in layouts.FP8
-    if is_matrix and is_fp8 and damage.amax >= float(ml_dtypes.finfo(weight.stored.dtype).max) / 2:
-        cause = f"its scale is missing: it has none, yet its codes reach {damage.amax:g}"
-        yield Fault(weight.name, "missing_scale", cause)
-    elif weight.idle_scale and 224 <= damage.amax <= 448:
-        cause = f"it reaches {damage.amax:g} beside {_leaf(weight.idle_scale)}, so it is probably "
-        yield Fault(weight.name, "implausible", cause + "FP8 codes, widened without their scale")
+    if is_matrix and weight.stored.dtype in layouts.FP8_TYPES and fills(weight.stored.dtype):
+        cause = f"its scale is missing: it has none, yet its codes reach {amax:g}"
+        yield fault(weight, "missing_scale", cause)
+    elif weight.idle_scale and fills("float8_e4m3fn"):
+        cause = f"it reaches {amax:g} beside {_leaf(weight.idle_scale)}, so it is probably "
+        yield fault(weight, "implausible", cause + "FP8 codes, widened without their scale")
 
 
-def of_scale(owner: str, scale: Stored, weights: np.ndarray | None = None) -> Iterator[Fault]:
+def of_scale(
+    owner: Stored | StoredWeight, scale: Stored, weights: np.ndarray | None = None
+) -> Iterator[Finding]:
     """Scales that are not finite and positive.
 
     `weights` counts what each scale multiplies, and is 0 for a block of zeros: its scale may be 0.
@@ -117,77 +98,119 @@ def of_scale(owner: str, scale: Stored, weights: np.ndarray | None = None) -> It
                 cause += f" in {count:,} of {found.size:,} places{_first(is_bad, scale.shape)}"
             if weights is not None and (harmed := weights.ravel()[is_bad].sum(dtype=float)):
                 cause += f", which {effect} {int(harmed):,} weights"
-            yield Fault(owner, kind, cause)
+            yield fault(owner, kind, cause)
 
 
-def of_scales(weight: StoredWeight, live: np.ndarray | None) -> Iterator[Fault]:
+def of_scales(weight: StoredWeight, live: np.ndarray | None) -> Iterator[Finding]:
     """`live` is the size of each block that has a code other than zero, if blocks are known."""
     for scale in weight.scales:
         counts = None
         if live is not None and scale is not weight.input_scale:
             counts = live if scale.size == live.size else live.reshape(scale.size, -1).sum(1, float)
-        yield from of_scale(weight.name, scale, counts)
+        yield from of_scale(weight, scale, counts)
 
 
-def of_magnitude(weight: StoredWeight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
-    """For a weight whose scales are all finite and positive."""
-    outer, amax = weight.tensor_scale or weight.scale, blocks.damage.amax
-    assert outer is not None
-    factors = scaled.factors if weight.tensor_scale else scaled.scales
-    if amax >= max(scaled.largest_code / 2, _PLAUSIBLE_RMS) and np.all(factors == 1):
-        cause = f"{_leaf(outer)} is 1, as if never set, and weights reach {amax:.3g}"
-        yield Fault(weight.name, "implausible", cause)
-    elif amax > _PLAUSIBLE_AMAX or max(blocks.rms) > _PLAUSIBLE_RMS:
-        # The reciprocal of the factor that made the peak divides it by that factor twice.
-        other = amax / float(factors.max()) ** 2
-        if other < min(_PLAUSIBLE_AMAX, amax / 2):
-            cause = f"{_leaf(outer)} looks inverted: weights reach {amax:.3g}, and with its "
-            yield Fault(weight.name, "inverted_scale", cause + f"reciprocal about {other:.2g}")
+class Blocks:
+    """One pass over a weight's codes, and the faults that it shows.
+
+    Attributes:
+        counts: How the values fit a dtype.
+        is_dead: In the shape of the scales, whether all of a block's codes stand for zero.
+        at_top: Likewise, how many codes are the lowest or the highest.
+        rms: The root mean square of the values of each matrix.
+    """
+
+    def __init__(self, weight: StoredWeight, scaled: Scaled, dtype: np.dtype) -> None:
+        self.weight, self.scaled, self.size = weight, scaled, math.prod(scaled.shape[-2:])
+        by_row = values.matrix_shape(scaled.shape)[0], scaled.scales.shape[-1]
+        energy, at_top = np.empty((2, *by_row), np.float32)
+        parts, width, (lowest, highest) = [], scaled.block[1], scaled.packing.extremes
+        for rows in values.slabs(scaled.shape):
+            slab = scaled[rows]
+            steps = codes = np.asarray(slab.data)
+            if (points := slab.zero_point) is not None:
+                steps = grids.dequantize(codes, np.ones_like(points), points, (1, width))
+            steps = values.in_blocks(steps, width)
+            energy[rows] = np.einsum("rbc,rbc->rb", steps, steps)
+            is_at_top = values.in_blocks((codes == lowest) | (codes == highest), width)
+            at_top[rows] = np.einsum("rbc->rb", is_at_top.astype(np.float32))
+            parts.append(range_counts(slab.dequantize(), dtype))
+        energy, self.at_top = scaled.sum_down(energy), scaled.sum_down(at_top)
+        self.counts, self.is_dead = RangeCounts.merged(parts), energy == 0
+        self.rms = [
+            math.sqrt(np.sum(squares * multipliers.astype(float) ** 2) / self.size)
+            for squares, multipliers in zip(energy, scaled.multipliers, strict=True)
+        ]
+
+    def of_values(self) -> list[Finding]:
+        """Only the first cause is named, since each of these would set off those after it."""
+        return (
+            list(of_scales(self.weight, ~self.is_dead * self.scaled.block_sizes))
+            or list(self._of_magnitude())
+            or list(of_range(self.weight, self.counts))
+        )
+
+    def _of_magnitude(self) -> Iterator[Finding]:
+        weight, scaled, amax = self.weight, self.scaled, self.counts.amax
+        outer = weight.tensor_scale or weight.scale
+        assert outer is not None
+        factors = scaled.factors if weight.tensor_scale else scaled.scales
+        is_large = amax >= max(scaled.packing.extremes[1] / 2, limits.PLAUSIBLE_RMS)
+        if is_large and np.all(factors == 1):
+            cause = f"{_leaf(outer)} is 1, as if never set, and weights reach {amax:.3g}"
+            yield fault(weight, "implausible", cause)
+        elif amax > limits.PLAUSIBLE_AMAX or max(self.rms) > limits.PLAUSIBLE_RMS:
+            # The reciprocal of the factor that made the peak divides it by that factor twice.
+            other = amax / float(factors.max()) ** 2
+            if other < min(limits.PLAUSIBLE_AMAX, amax / 2):
+                cause = f"{_leaf(outer)} looks inverted: weights reach {amax:.3g}, and with its "
+                yield fault(weight, "inverted_scale", cause + f"reciprocal about {other:.2g}")
+            else:
+                cause = f"weights reach {amax:.3g}, so {_leaf(outer)} is probably wrong"
+                yield fault(weight, "implausible", cause)
+
+    def of_dead(self) -> Iterator[Finding]:
+        """Zeros may be pruning or padding. But then the quantizer saw them, as the scale shows."""
+        weight, scales, is_dead = self.weight, self.scaled.scales, self.is_dead
+        assert weight.scale is not None
+        if not is_dead.any():
+            return
+        if (shares := is_dead.mean(axis=(1, 2))).max() > limits.DEAD_SHARE:
+            cause = f"{shares.max():.0%} of the blocks{_which(shares)} are dead (all zeros)"
+            yield fault(weight, "dead_blocks", cause)
+            return
+        usual, spread = np.median(scales[~is_dead]), limits.ORDINARY_SCALE
+        is_usual = (usual / spread <= scales) & (scales <= usual * spread)
+        # In place of a scale of 0, writers store 1, or the epsilon of the type that they worked in.
+        types = ["float8_e4m3fn"] if weight.tensor_scale else ["bfloat16", "float16", "float32"]
+        epsilons = [float(ml_dtypes.finfo(name).eps) for name in types]
+        placeholders = [1.0] if weight.scale.dtype in layouts.E8M0 else [1.0, *epsilons]
+        if (is_lost := is_dead & is_usual & ~np.isin(scales, placeholders)).any():
+            cause = f"dead (all zeros) under an ordinary scale: {self._counted(is_lost)}"
+            yield fault(weight, "dead_blocks", cause)
+
+    def of_saturated(self) -> Iterator[Finding]:
+        def is_piled_up(at_top: np.ndarray, size: np.ndarray | int) -> np.ndarray:
+            share = limits.SHARE_AT_THE_TOP[self.scaled.packing.bits]
+            return at_top > share * size + 2 * np.sqrt(size)  # The root allows for chance.
+
+        sizes, (low, high) = self.scaled.block_sizes, self.scaled.packing.extremes
+        is_saturated = is_piled_up(self.at_top, sizes)
+        is_in_large = is_saturated & (sizes >= limits.LARGE_BLOCK)
+        if is_in_large.any() or is_saturated.mean() > limits.SATURATED_SHARE:
+            worst = (self.at_top / sizes)[is_saturated].max()
+            found = f"{self._counted(is_saturated)}, with up to {worst:.0%} of the codes"
+        elif is_piled_up(at_top := self.at_top.sum(axis=(1, 2), dtype=float), self.size).any():
+            found = f"{at_top.max() / self.size:.0%} of the codes{_which(at_top)} are"
         else:
-            cause = f"weights reach {amax:.3g}, so {_leaf(outer)} is probably wrong"
-            yield Fault(weight.name, "implausible", cause)
+            return
+        ends = f"±{high:g}" if low == -high else f"{low:g} or {high:g}"
+        cause = f"saturated: {found} at {ends}, so the scale was too small"
+        yield fault(self.weight, "saturated_blocks", cause)
 
-
-def of_dead_blocks(weight: StoredWeight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
-    """Zeros may be pruning or padding. But then the quantizer saw them, and the scale shows it."""
-    assert weight.scale is not None
-    is_dead = blocks.energy == 0
-    if not is_dead.any():
-        return
-    if (is_empty := is_dead.mean(axis=(1, 2)) > 0.5).any():
-        where = f" of matrix {is_empty.argmax()}" if len(is_empty) > 1 else ""
-        cause = f"{is_dead[is_empty.argmax()].mean():.0%} of the blocks{where} are dead (all zeros)"
-        yield Fault(weight.name, "dead_blocks", cause)
-        return
-    usual = np.median(scaled.scales[~is_dead])
-    is_usual = (usual / 16 <= scaled.scales) & (scaled.scales <= usual * 16)
-    # In place of a scale of 0, writers store 1, or the epsilon of the type that they worked in.
-    types = ["float8_e4m3fn"] if weight.tensor_scale else ["bfloat16", "float16", "float32"]
-    epsilons = [float(ml_dtypes.finfo(name).eps) for name in types]
-    placeholders = [1.0] if weight.scale.dtype in layouts.E8M0 else [1.0, *epsilons]
-    if (is_lost := is_dead & is_usual & ~np.isin(scaled.scales, placeholders)).any():
-        cause = f"dead (all zeros) under an ordinary scale: {_counted(is_lost, scaled)}"
-        yield Fault(weight.name, "dead_blocks", cause)
-
-
-def of_saturated_blocks(weight: StoredWeight, scaled: Scaled, blocks: Blocks) -> Iterator[Fault]:
-    assert weight.layout is not None
-
-    def is_piled_up(at_top: np.ndarray, size: np.ndarray | int) -> np.ndarray:
-        return at_top > share * size + 2 * np.sqrt(size)  # The root allows for chance.
-
-    share, sizes = _SHARE_AT_THE_TOP[weight.layout.bits], scaled.block_sizes
-    is_saturated = is_piled_up(blocks.at_top, sizes)
-    at_top, size = blocks.at_top.sum(axis=(1, 2), dtype=float), math.prod(scaled.shape[-2:])
-    ending = f"at ±{scaled.largest_code:g}, so the scale was too small"
-    if (is_saturated & (sizes >= _LARGE_BLOCK)).any() or is_saturated.mean() > 0.01:
-        worst = (blocks.at_top / sizes)[is_saturated].max()
-        cause = f"saturated: {_counted(is_saturated, scaled)}, with up to {worst:.0%} of the codes"
-        yield Fault(weight.name, "saturated_blocks", f"{cause} {ending}")
-    elif is_piled_up(at_top, size).any():
-        where = f" of matrix {at_top.argmax()}" if len(at_top) > 1 else ""
-        cause = f"saturated: {at_top.max() / size:.0%} of the codes{where} are {ending}"
-        yield Fault(weight.name, "saturated_blocks", cause)
+    def _counted(self, mask: np.ndarray) -> str:
+        first = _first(mask, layouts.grid(self.scaled.block, self.scaled.shape))
+        return f"{np.count_nonzero(mask):,} of {mask.size:,} {plural('block', mask.size)}{first}"
 
 
 def _leaf(tensor: Stored) -> str:
@@ -198,12 +221,10 @@ def _first(mask: np.ndarray, shape: tuple[int, ...]) -> str:
     return f" (first at {[int(i) for i in np.unravel_index(mask.argmax(), shape)]})"
 
 
-def _counted(mask: np.ndarray, scaled: Scaled) -> str:
-    grid = layouts.grid(scaled.block, scaled.shape)
-    blocks = plural("block", mask.size)
-    return f"{np.count_nonzero(mask):,} of {mask.size:,} {blocks}{_first(mask, grid)}"
+def _which(by_matrix: np.ndarray) -> str:
+    return f" of matrix {by_matrix.argmax()}" if len(by_matrix) > 1 else ""
 
 
-def _described(block: BlockShape) -> str:
+def _described(block: Block) -> str:
     whole = {(ALL, ALL): "one scale", (1, ALL): "a scale a row"}
     return whole.get(block, f"blocks of {block[0]}x{block[1]}")

@@ -8,21 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp8debug.checkpoints import values
-from fp8debug.checkpoints.faults import Fault
+from fp8debug.checkpoints import limits, values
 from fp8debug.checkpoints.pairing import StoredWeight
-from fp8debug.checkpoints.values import Plain, Scaled
-
-
-class _Floor(NamedTuple):
-    """Signal to noise, in dB, that any sound quantizer exceeds, with room for clipping."""
-
-    tensor: float
-    block: float
-
-
-_FLOORS = {"e4m3": _Floor(20, 13), "e5m2": _Floor(16, 10), "uint8": _Floor(12, 7)}
-_WIDE_FLOOR = _Floor(40, 34)  # bfloat16 rounds to 48 dB at worst
+from fp8debug.checkpoints.values import Loaded, Scaled
 
 
 class RealError(NamedTuple):
@@ -54,28 +42,29 @@ def _nearness(weight: StoredWeight, original: StoredWeight) -> int:
     return len(ours & theirs)
 
 
-def oriented(loaded: Plain | Scaled, other: StoredWeight) -> Plain | Scaled:
+def oriented(loaded: Loaded, other: StoredWeight) -> Loaded:
     """With its axes in the order of the weight that it is compared with."""
-    is_transposed = other.layout is not None and other.layout.is_transposed
-    if is_transposed and isinstance(loaded, Plain) and len(loaded.shape) > 1:
-        return Plain(loaded.array.swapaxes(-1, -2))
+    is_transposed = other.layout is not None and other.layout.is_original_in_out
+    if is_transposed and isinstance(loaded, np.ndarray) and loaded.ndim > 1:
+        return loaded.swapaxes(-1, -2)
     return loaded
 
 
 def compare(
-    weight: StoredWeight, ours: Plain | Scaled, theirs: Plain | Scaled
-) -> tuple[RealError, list[Fault]] | None:
-    """Of two tensors of one shape. None if the original is not finite."""
-    rows, columns = values.matrix_shape(ours.shape)
+    weight: StoredWeight, ours: Loaded, theirs: Loaded
+) -> tuple[RealError, list[str]] | None:
+    """The error, and why it is too large. None if the original is not finite."""
+    rows, columns = values.matrix_shape(shape := ours.shape)
     if not rows * columns:
         return RealError(math.inf, 0.0, 0.0, 1.0), []
     # Sums are kept for each row of each block, since one wrong block hides in a tensor's total.
     width = ours.block[1] if isinstance(ours, Scaled) else columns
     noise, signal = np.empty((2, rows, -(-columns // width)))
     peak = product = 0.0
-    for slab in values.slabs(ours.shape):
-        original = values.in_blocks(theirs.values(slab).astype(float), width)
-        error = values.in_blocks(ours.values(slab).astype(float), width) - original
+    ours, theirs = (x if isinstance(x, Scaled) else x.reshape(rows, -1) for x in (ours, theirs))
+    for slab in values.slabs(shape):
+        original = values.in_blocks(np.asarray(theirs[slab], float), width)
+        error = values.in_blocks(np.asarray(ours[slab], float), width) - original
         noise[slab] = np.einsum("rbc,rbc->rb", error, error)
         signal[slab] = np.einsum("rbc,rbc->rb", original, original)
         product += np.einsum("rbc,rbc->", error, original)
@@ -87,8 +76,7 @@ def compare(
     sqnr_db = float(10 * np.log10(total / noise.sum())) if peak else math.inf
     gain = float(1 + product / total) if total else 1.0
     found = RealError(sqnr_db, float(noise.sum() / (rows * columns)), float(peak), gain)
-    causes = _causes(weight, found, noise, signal, ours.shape, width)
-    return found, [Fault(weight.name, "differs", cause) for cause in causes]
+    return found, list(_causes(weight, found, noise, signal, shape, width))
 
 
 def _causes(
@@ -99,8 +87,8 @@ def _causes(
     shape: tuple[int, ...],
     width: int,
 ) -> Iterator[str]:
-    dtype = weight.stored.dtype
-    floor = next((floor for name, floor in _FLOORS.items() if name in dtype), _WIDE_FLOOR)
+    dtype, bits = weight.packing.name, weight.packing.bits
+    floor = limits.E5M2_FLOOR if "e5m2" in dtype else limits.FLOORS.get(bits, limits.FLOORS[16])
     allowed = 10 ** (-floor.tensor / 10)
     # What would remain of the error if the weight were divided by its gain.
     residue = np.float64(10) ** (-error.sqnr_db / 10) - (error.gain - 1) * (error.gain - 1)
@@ -115,7 +103,7 @@ def _causes(
     elif error.sqnr_db < floor.tensor:
         form = weight.layout.name if weight.layout else dtype
         cause = f"{error.sqnr_db:.1f} dB from the original, where {form} keeps over {floor.tensor}"
-        if abs(error.gain) < 0.2:
+        if abs(error.gain) < limits.UNRELATED_GAIN:
             yield f"{cause}: it is another tensor, or its values are in another order"
         else:
             yield f"{cause}: {place}" if is_wrong.any() else cause

@@ -4,13 +4,16 @@ import collections
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
+from fp8debug.checkpoints import layouts
 from fp8debug.checkpoints.declared import Declarations, Declared, read_declarations
 from fp8debug.checkpoints.folders import LeftOut, StoredModel
-from fp8debug.checkpoints.layouts import FP8, LAYOUTS, PACKED, WeightLayout
+from fp8debug.checkpoints.layouts import ALL, FP8_TYPES, Packing, WeightLayout
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.messages import typed
+from pallas_kernels.tile import Block
 
 _WEIGHT_SCALE = re.compile(r"(?P<weight>.*weight)_(scale|scale_inv|scale_2|global_scale)")
 _ALWAYS_A_SCALE = re.compile(r".*(_scale_inv|kernel_scale|output_grad_scale)")
@@ -45,9 +48,35 @@ class StoredWeight:
     def name(self) -> str:
         return self.stored.name
 
-    @property
+    @cached_property
+    def packing(self) -> Packing:
+        """Without a layout, each word is a value."""
+        found = self.layout and layouts.packing_of(self.stored.dtype, self.layout.packings)
+        return found or Packing(self.stored.dtype)
+
+    @cached_property
     def shape(self) -> tuple[int, ...]:
-        return self.layout.weight_shape(self.stored.shape) if self.layout else self.stored.shape
+        shape = self.stored.shape
+        if self.layout and self.layout.has_block_axis:
+            shape = *shape[:-2], shape[-2] * shape[-1]
+        return self.packing.shape(shape) if self.layout else shape
+
+    @property
+    def blocks_to_try(self) -> tuple[Block, ...]:
+        assert self.layout is not None
+        return (self.declared.block,) if self.declared.block else self.layout.blocks
+
+    @property
+    def block(self) -> Block | None:
+        """None if the scales are missing, or fit no block."""
+        fits = lambda block: self.scale and layouts.fits(self.scale.shape, block, self.shape)
+        return next(filter(fits, self.blocks_to_try), None)
+
+    @property
+    def has_its_tensor_scale(self) -> bool:
+        if self.tensor_scale is None:
+            return not (self.layout and self.layout.tensor_scale)
+        return layouts.fits(self.tensor_scale.shape, (ALL, ALL), self.shape)
 
     @property
     def scales(self) -> list[Stored]:
@@ -73,7 +102,8 @@ def split(key: str) -> tuple[str, str]:
 
 def contents_of(model: StoredModel) -> Contents:
     tensors = model.tensors
-    has_codes = any(tensor.dtype in FP8 + PACKED for tensor in tensors.values())
+    words = {packing.word for layout in layouts.LAYOUTS for packing in layout.packings}
+    has_codes = any(tensor.dtype in words for tensor in tensors.values())
     config = read_declarations(model.folder) if has_codes else None
     modules = collections.defaultdict[str, list[str]](list)
     for key in tensors:
@@ -138,11 +168,14 @@ def _is_orphan(key: str, tensors: Mapping[str, Stored]) -> bool:
     if scale := _WEIGHT_SCALE.fullmatch(key):
         weight = scale["weight"]
         names = [weight, weight.removesuffix("_weight"), weight + "_packed"]
-    elif tensors[key].dtype in PACKED and key.endswith((".scales", "_scales")):
-        names = [key.removesuffix("scales") + "blocks"]
-    else:
-        return False
-    return not any(name in tensors for name in names)
+    else:  # A name that ends in "_scale" may also be a learnt parameter's.
+        names = [
+            key.removesuffix(layout.scale) + layout.codes
+            for layout in layouts.LAYOUTS
+            if layout.codes and layout.scale != "_scale"
+            if key.endswith(layout.scale) and tensors[key].dtype in layout.scale_types
+        ]
+    return bool(names) and not any(name in tensors for name in names)
 
 
 def _marks(key: str, neighbours: Sequence[str], tensors: Mapping[str, Stored]) -> list[str]:
@@ -178,8 +211,8 @@ def _quantized(
         if weight.tensor_scale or weight.input_scale:
             return True
         if weight.layout.has_block_axis:
-            return weight.stored.shape[-1] * 2 == weight.layout.blocks[0][1]
-        is_matrix = weight.stored.dtype in FP8 or weight.key.endswith("weight")
+            return weight.stored.shape[-1] * weight.packing.block[1] == weight.layout.blocks[0][1]
+        is_matrix = weight.stored.dtype in FP8_TYPES or weight.key.endswith("weight")
         return is_matrix and bool(weight.layout.codes or config or weight.layout in in_use)
 
     weights = []
@@ -197,29 +230,32 @@ def _readings(
     stored, readings = tensors[key], []
     if _MARK_OF_QUANTIZATION.search(split(key)[1]) or _AUXILIARY.fullmatch(key) or not stored.size:
         return []
-    for layout in LAYOUTS:
+    for layout in layouts.LAYOUTS:
+        packing = layouts.packing_of(stored.dtype, layout.packings)
         has_axes = len(stored.shape) >= 2 + layout.has_block_axis
-        if not (has_axes and stored.dtype in layout.code_types and key.endswith(layout.codes)):
+        if not (packing and has_axes and key.endswith(layout.codes)):
             continue
         stem = key.removesuffix(layout.codes)
-        module = split(stem)[0]
-        own = [stem + suffix for suffix in (layout.scale, layout.tensor_scale) if suffix]
-        scale = tensors.get(own[0])
-        tensor_scale = tensors.get(own[1]) if layout.tensor_scale else None
+        module, leaf = split(name := stem + layout.weight)
+        suffixes = layout.scale, layout.tensor_scale, layout.zero_point
+        own = [suffix and stem + suffix for suffix in suffixes]
+        scale, tensor_scale, zero_point = (tensors.get(k) if k else None for k in own)
+        codes = stored
+        if layout.is_stored_in_out:
+            codes, scale, zero_point = stored.T, scale and scale.T, zero_point and zero_point.T
         declared = config.of(module[:-1]) if config else Declared()
         if (
             set(marks) <= set(own)
             and (scale is None or scale.dtype in layout.scale_types)
             and (tensor_scale is None or tensor_scale.is_float)
-            and declared.bits in (None, layout.bits)
+            and declared.bits in (None, packing.bits)
         ):
-            start = module if stem == module + "weight" else stem + "_"
-            inputs = (tensors.get(start + name) for name in layout.input_scales)
+            start = module if leaf == "weight" else name + "_"
+            inputs = (tensors.get(start + k) for k in layout.input_scales)
             input_scale = next((found for found in inputs if found and found.is_float), None)
-            zero_point = tensors.get(stem + "_zero_point")
             readings.append(
                 StoredWeight(
-                    stem, stored, layout, scale, tensor_scale, input_scale, zero_point, declared
+                    name, codes, layout, scale, tensor_scale, input_scale, zero_point, declared
                 )
             )
     return readings

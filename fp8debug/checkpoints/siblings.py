@@ -5,27 +5,19 @@ import math
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
-from fp8debug.checkpoints.faults import Fault
+from fp8debug.checkpoints import limits
+from fp8debug.checkpoints.faults import fault
 from fp8debug.checkpoints.pairing import StoredWeight, split
+from fp8debug.checkpoints.weight_audit import Audited
+from fp8debug.findings import Finding
 
 _INDEX = re.compile(r"(?<![^./])\d+(?![^./])")
 _EXPERT = re.compile(r"(?<=experts[./])\d+|(?<=expert[_./])\d+")
-# How many times larger or smaller than its siblings a weight may be. Layers differ more.
-_SPREAD = {"experts": 5, "layers": 16}
-# Activations differ a thousandfold from layer to layer, so only a reciprocal is told apart.
-_INPUT_SPREAD = 10_000
 
 
-class Sibling(NamedTuple):
-    weight: StoredWeight
-    rms: Sequence[float]  # the root mean square of each matrix, if it is otherwise sound
-    input_scale: float | None
-
-
-def of_siblings(members: Iterable[Sibling]) -> Iterator[Fault]:
-    families = collections.defaultdict[tuple[str, str], list[Sibling]](list)
+def of_siblings(members: Iterable[Audited]) -> Iterator[Finding]:
+    families = collections.defaultdict[tuple[str, str], list[Audited]](list)
     for member in members:
         key = member.weight.key
         kind, index = ("experts", _EXPERT) if _EXPERT.search(key) else ("layers", _INDEX)
@@ -58,20 +50,20 @@ def _unlike(size: float, usual: float, kind: str) -> str:
     return f"{ratio} than its sibling {kind} (root mean square {size:.3g}, against {usual:.3g})"
 
 
-def _of_stack(member: Sibling) -> Iterator[Fault]:
-    if outliers := list(_outliers(member.rms, _SPREAD["experts"])):
+def _of_stack(member: Audited) -> Iterator[Finding]:
+    if outliers := list(_outliers(member.rms, limits.SPREAD["experts"])):
         (index, usual), more = outliers[0], len(outliers) - 1
         cause = f"expert {index} is {_unlike(member.rms[index], usual, 'experts')}"
-        yield Fault(member.weight.name, "unusual_size", cause + f"; {more} more too" * (more > 0))
+        yield fault(member.weight, "unusual_size", cause + f"; {more} more too" * (more > 0))
 
 
-def _of_sizes(family: Sequence[Sibling], kind: str) -> Iterator[Fault]:
+def _of_sizes(family: Sequence[Audited], kind: str) -> Iterator[Finding]:
     sizes = [statistics.median_low(member.rms or [math.nan]) for member in family]
-    for index, usual in _outliers(sizes, _SPREAD[kind]):
-        yield Fault(family[index].weight.name, "unusual_size", _unlike(sizes[index], usual, kind))
+    for index, usual in _outliers(sizes, limits.SPREAD[kind]):
+        yield fault(family[index].weight, "unusual_size", _unlike(sizes[index], usual, kind))
 
 
-def _of_storage(experts: Sequence[StoredWeight]) -> Iterator[Fault]:
+def _of_storage(experts: Sequence[StoredWeight]) -> Iterator[Finding]:
     # Quantized ones come first, so that they win a tie.
     experts = sorted(experts, key=lambda weight: weight.scale is None)
     forms = [f"{w.layout.name if w.layout else w.stored.dtype} {list(w.shape)}" for w in experts]
@@ -79,10 +71,10 @@ def _of_storage(experts: Sequence[StoredWeight]) -> Iterator[Fault]:
     for weight, form in zip(experts, forms, strict=True):
         if form != usual:
             cause = f"it is {form}, and its sibling experts are {usual}"
-            yield Fault(weight.name, "unlike_siblings", cause)
+            yield fault(weight, "unlike_siblings", cause)
 
 
-def _of_inputs(family: Sequence[Sibling], kind: str) -> Iterator[Fault]:
+def _of_inputs(family: Sequence[Audited], kind: str) -> Iterator[Finding]:
     present = [scale for member in family if (scale := member.weight.input_scale)]
     if not present:
         return
@@ -92,9 +84,9 @@ def _of_inputs(family: Sequence[Sibling], kind: str) -> Iterator[Fault]:
             cause = (
                 f"{name} is missing, though it is there in {len(present):,} of its sibling {kind}"
             )
-            yield Fault(member.weight.name, "missing_scale", cause)
+            yield fault(member.weight, "missing_scale", cause)
     scales = [member.input_scale or math.nan for member in family]
-    for index, usual in _outliers(scales, _INPUT_SPREAD):
-        if 1 / 30 < scales[index] * usual < 30:
+    for index, usual in _outliers(scales, limits.INPUT_SPREAD):
+        if 1 / limits.RECIPROCAL < scales[index] * usual < limits.RECIPROCAL:
             cause = f"{name} looks inverted: it is {scales[index]:.3g}, and about {usual:.3g} in "
-            yield Fault(family[index].weight.name, "unlike_siblings", f"{cause}its sibling {kind}")
+            yield fault(family[index].weight, "unlike_siblings", f"{cause}its sibling {kind}")

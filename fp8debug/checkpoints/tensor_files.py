@@ -8,7 +8,7 @@ import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,7 +27,9 @@ _SAFETENSORS_TYPES = {
     "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    "U8": np.uint8,  # packed FP4, and E8M0 scales
+    # Words of packed codes, and E8M0 scales.
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32)},
 }
 _NAMELESS = "NumPy did not save the name of its type. Save it as safetensors"
 
@@ -50,6 +52,14 @@ class Stored:
     def is_float(self) -> bool:
         return self.load is not None and self.dtype.startswith(("float", "bfloat"))
 
+    @property
+    def T(self) -> "Stored":
+        """With its last two axes swapped, if it has two."""
+        if len(self.shape) < 2 or not (load := self.load):
+            return self
+        shape = *self.shape[:-2], self.shape[-1], self.shape[-2]
+        return dataclasses.replace(self, shape=shape, load=lambda: load().swapaxes(-1, -2))
+
     def read(self) -> np.ndarray:
         """Raises `MemoryError` if the system cannot hold it."""
         assert self.load is not None
@@ -58,7 +68,9 @@ class Stored:
         return self.load()
 
 
-def _stored(name: str, dtype: np.dtype, shape: Any, load: Callable[[], np.ndarray]) -> Stored:
+def _stored(
+    name: str, dtype: np.dtype, shape: Sequence[int], load: Callable[[], np.ndarray]
+) -> Stored:
     if dtype.hasobject:
         return Stored(name, "pickled objects", obstacle="unpickling would run its code")
     if dtype.name.startswith("void"):
@@ -199,7 +211,7 @@ def _msgpack(path: Path) -> list[Stored]:
     import msgpack
     from flax.serialization import msgpack_restore
 
-    def restore(start: int, end: int) -> Any:
+    def restore(start: int, end: int) -> object:
         with path.open("rb") as file:
             file.seek(start)
             return msgpack_restore(file.read(end - start))

@@ -1,7 +1,4 @@
-"""The values that a stored weight stands for, decoded a few rows at a time.
-
-This is NumPy because XLA on a CPU takes a subnormal for zero, and would compile for each shape.
-"""
+"""The values that a stored weight stands for, decoded a few rows at a time, and by NumPy."""
 
 import dataclasses
 import math
@@ -11,26 +8,18 @@ from functools import cached_property
 import numpy as np
 
 from fp8debug.checkpoints import layouts
-from fp8debug.checkpoints.layouts import ALL, BlockShape
+from fp8debug.checkpoints.layouts import Packing
 from fp8debug.checkpoints.pairing import StoredWeight
+from fp8debug.numerics import grids
+from fp8debug.numerics.host_copy import HostCopy
+from fp8debug.numerics.quantized import QuantizedArray, on_host
+from pallas_kernels.tile import Block
 
-_SLAB = 2**16  # values, so that each pass over them stays in the cache
+_SLAB = 2**17  # values, so that each pass over them stays in the cache
 
 
-@dataclasses.dataclass(frozen=True)
-class Plain:
-    array: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.array.shape
-
-    @cached_property
-    def _rows(self) -> np.ndarray:
-        return self.array.reshape(matrix_shape(self.shape))
-
-    def values(self, rows: slice) -> np.ndarray:
-        return self._rows[rows]
+class ZeroPointError(Exception):
+    """A weight has zero points that its layout cannot apply."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,37 +27,27 @@ class Scaled:
     """A stack of matrices, seen as one tall matrix. No block crosses from one to the next."""
 
     shape: tuple[int, ...]
-    block: BlockShape
-    data: np.ndarray  # uint8 `[rows, bytes]`
-    table: np.ndarray  # from `layouts.code_values`
+    block: Block
+    packing: Packing
+    words: np.ndarray  # `[rows, columns]`, as they are stored
     scales: np.ndarray  # `[matrices, blocks down, blocks across]`
-    factors: np.ndarray  # `[matrices, 1, 1]`: what the tensor scale multiplies by
-
-    @property
-    def largest_code(self) -> float:
-        return float(self.table[np.isfinite(self.table)].max())
+    zero_points: np.ndarray | None  # likewise
+    factors: np.ndarray  # `[matrices or 1, 1, 1]`: what the tensor scale multiplies by
 
     @cached_property
     def multipliers(self) -> np.ndarray:
         return (self.scales * self.factors).astype(np.float32, copy=False)
 
-    @cached_property
-    def _block_rows(self) -> np.ndarray:
-        """For each row, its row of blocks."""
-        matrix, row = np.divmod(np.arange(len(self.data)), self.shape[-2])
-        return matrix * self.scales.shape[1] + row // self.block[0]
-
-    def codes(self, rows: slice) -> np.ndarray:
-        """As `[rows, blocks across, columns of a block]`."""
-        words = self.table.view(f"u{self.table[0].nbytes}").ravel()  # one look-up for each byte
-        return in_blocks(words.take(self.data[rows]).view(np.float32), self.block[1])
-
-    def scale(self, codes: np.ndarray, rows: slice) -> np.ndarray:
-        across = self.multipliers.reshape(-1, codes.shape[1])[self._block_rows[rows]]
-        return (codes * across[..., None]).reshape(len(codes), -1)[:, : self.shape[-1]]
-
-    def values(self, rows: slice) -> np.ndarray:
-        return self.scale(self.codes(rows), rows)
+    def __getitem__(self, rows: slice) -> QuantizedArray:
+        """These rows, with a row of scales for each."""
+        numbers, down = range(math.prod(self.shape[:-1]))[rows], self.packing.block[0]
+        words = self.words[numbers.start // down : -(-numbers.stop // down)]
+        codes = self.packing.unpack(words)[numbers.start % down :][: len(numbers)]
+        matrix, row = np.divmod(np.arange(numbers.start, numbers.stop), self.shape[-2])
+        blocks = matrix, row // self.block[0]
+        points = None if self.zero_points is None else self.zero_points[blocks]
+        copy = HostCopy(codes, self.multipliers[blocks], points, block=(1, self.block[1]))
+        return on_host(copy, self.packing.name)
 
     def sum_down(self, by_row: np.ndarray) -> np.ndarray:
         """From `[rows, blocks across]` to the shape of `scales`."""
@@ -87,6 +66,9 @@ class Scaled:
         return np.outer(heights, widths).astype(np.float32)
 
 
+Loaded = np.ndarray | Scaled
+
+
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), math.prod(shape[-1:])
 
@@ -98,50 +80,43 @@ def slabs(shape: tuple[int, ...]) -> Iterator[slice]:
 
 
 def in_blocks(rows: np.ndarray, width: int) -> np.ndarray:
-    if short := -rows.shape[1] % width:
-        rows = np.pad(rows, [(0, 0), (0, short)])
-    return rows.reshape(len(rows), -1, width)
+    """As `[rows, blocks across, columns of a block]`."""
+    return grids.in_blocks(rows, (1, width))[:, 0]
 
 
-def blocks_to_try(weight: StoredWeight) -> tuple[BlockShape, ...]:
-    assert weight.layout is not None
-    return (weight.declared.block,) if weight.declared.block else weight.layout.blocks
-
-
-def block_of(weight: StoredWeight) -> BlockShape | None:
-    """None if the scales are missing, or fit no block."""
-    scale, shape = weight.scale, weight.shape
-    fitting = (b for b in blocks_to_try(weight) if scale and layouts.fits(scale.shape, b, shape))
-    return next(fitting, None)
-
-
-def has_its_tensor_scale(weight: StoredWeight) -> bool:
-    assert weight.layout is not None
-    if weight.tensor_scale is None:
-        return weight.layout.tensor_scale is None
-    return layouts.fits(weight.tensor_scale.shape, (ALL, ALL), weight.shape)
-
-
-def load(weight: StoredWeight) -> Plain | Scaled | None:
+def load(weight: StoredWeight) -> Loaded | None:
     """None if a scale is missing or misshapen, so that the weight has no values."""
     if weight.layout is None:
-        return Plain(weight.stored.read())
-    if not (weight.scale and (block := block_of(weight)) and has_its_tensor_scale(weight)):
+        return weight.stored.read()
+    if not (weight.scale and (block := weight.block) and weight.has_its_tensor_scale):
         return None
-    shape, matrices = weight.shape, math.prod(weight.shape[:-2])
-    down, across = layouts.grid(block, shape)[-2:]
-    scales = layouts.scale_values(weight.scale.read()).reshape(-1, down, across)
-    factors = (
-        layouts.scale_values(weight.tensor_scale.read()) if weight.tensor_scale else np.ones(1)
-    )
+    shape, outer = weight.shape, weight.tensor_scale
+    grid = math.prod(shape[:-2]), *layouts.grid(block, shape)[-2:]
+    on_grid = lambda x: np.broadcast_to(x.reshape(-1, *grid[1:]), grid)
+    points = _zero_points(weight, block)
+    factors = layouts.scale_values(outer.read()) if outer else np.ones(1)
     factors = factors.astype(np.float32).reshape(-1, 1, 1)
     return Scaled(
         shape=shape,
-        block=layouts.sides(block, shape),
-        data=weight.stored.read().view(np.uint8).reshape(matrix_shape(shape)[0], -1),
-        table=layouts.code_values(weight.stored.dtype),
-        scales=np.broadcast_to(scales, (matrices, down, across)),
-        factors=np.broadcast_to(
-            1 / factors if weight.layout.divides else factors, (matrices, 1, 1)
-        ),
+        block=grids.sides(block, shape),
+        packing=weight.packing,
+        words=weight.stored.read().reshape(math.prod(shape[:-1]) // weight.packing.block[0], -1),
+        scales=on_grid(layouts.scale_values(weight.scale.read())),
+        zero_points=None if points is None else on_grid(points),
+        factors=1 / factors if weight.layout.divides else factors,
     )
+
+
+def _zero_points(weight: StoredWeight, block: Block) -> np.ndarray | None:
+    if not (weight.layout and (stored := weight.zero_point)):
+        return None
+    if not (packing := layouts.packing_of(stored.dtype, weight.layout.zero_point_packings)):
+        if stored.is_float and not stored.read().astype(np.float32).any():
+            return None  # Some writers store zeros beside symmetric codes.
+        raise ZeroPointError("it has zero points, which are not applied")
+    words, (*_, down, across) = stored.read(), layouts.grid(block, weight.shape)
+    # Their last word may be padded.
+    points = packing.unpack(words if words.ndim > 1 else words.reshape(-1, 1))[..., :down, :across]
+    if not layouts.fits(points.shape, block, weight.shape):
+        raise ZeroPointError(f"its zero points, of shape {list(stored.shape)}, fit no block")
+    return points

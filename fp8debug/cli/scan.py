@@ -6,7 +6,7 @@ import argparse
 import collections
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import fp8debug as fd
@@ -15,7 +15,6 @@ from fp8debug.messages import check_name, plural, typed
 
 if TYPE_CHECKING:
     from fp8debug.checkpoints.audit import CheckpointAudit
-    from fp8debug.checkpoints.pairing import StoredWeight
     from fp8debug.checkpoints.weight_audit import Audited
 
 JSON_VERSION = 2
@@ -64,17 +63,17 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         checkpoint = open_checkpoint(arguments.checkpoint)
         against = None if arguments.against is None else open_checkpoint(arguments.against)
-        audit = audit_checkpoint(checkpoint, questions, against, _with_progress)
+        audit = audit_checkpoint(checkpoint, questions, against)
     except MemoryError:
         raise ValueError(f"An array of {arguments.checkpoint} does not fit in memory.") from None
-    if not audit.weights and not audit.faults:
+    if not audit.weights and not audit.findings:
         said = [
             f"{arguments.checkpoint} holds no float tensor.",
             *_left_out(audit),
             *_skipped(audit),
         ]
         raise ValueError("\n".join(said))
-    status = 1 if audit.faults else 2 if audit.left_out else 0
+    status = 1 if audit.findings else 2 if audit.left_out else 0
     if arguments.json:
         print(json.dumps(_document(audit, str(dtype), status), indent=1, allow_nan=False))
     else:
@@ -97,21 +96,12 @@ def _recipes(arguments: argparse.Namespace) -> list[str]:
     return recipes
 
 
-def _with_progress(weights: Sequence[StoredWeight]) -> Iterable[StoredWeight]:
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    return track(weights, "Scanning", console=console, transient=True, disable=hidden)
-
-
 def _document(audit: CheckpointAudit, dtype: str, status: int) -> dict[str, object]:
     return {
         "version": JSON_VERSION,
         "ok": status == 0,
         "dtype": dtype,
-        "findings": [fault._asdict() for fault in audit.faults],
+        "findings": [dict(tensor=f.tensor, kind=f.kind, cause=f.title) for f in audit.findings],
         "left_out": [item._asdict() for item in audit.left_out],
         "notes": audit.notes,
         "tensors": [_entry(audited) for audited in audit.weights],
@@ -125,14 +115,14 @@ def _entry(audited: Audited) -> dict[str, object]:
         return {name: x if math.isfinite(x) else str(x) for name, x in figures.items()}
 
     weight = audited.weight
-    counts = dict(amax="amax", saturated="clipped", flushed="flushed", nonfinite="nonfinite")
+    fields = dict(amax="amax", saturated="clipped", flushed="flushed", nonfinite="nonfinite")
     return {
         "name": weight.name,
         "dtype": weight.stored.dtype,
         "shape": weight.shape,
-        **{key: getattr(audited.damage, name, None) for key, name in counts.items()},
+        **{key: getattr(audited.counts, name, None) for key, name in fields.items()},
         "size": math.prod(weight.shape),
-        "finding": "; ".join(fault.cause for fault in audited.faults) or None,
+        "finding": "; ".join(found.title for found in audited.findings) or None,
         "recipes": {name: strict(stats) for name, stats in audited.recipes.items()},
         "contracted": audited.contracted,
         "layout": weight.layout.name if weight.layout else None,
@@ -144,8 +134,8 @@ def _entry(audited: Audited) -> dict[str, object]:
 
 
 def _verdict(audit: CheckpointAudit, dtype: str) -> Iterator[str]:
-    count, found = len(audit.weights), len(audit.faults)
-    if any(fault.kind != "range" for fault in audit.faults):
+    count, found = len(audit.weights), len(audit.findings)
+    if any(finding.kind != "range" for finding in audit.findings):
         verdict = f"{found:,} {plural('finding', found)}:"
     elif found:
         verdict = f"Not fit for {dtype} ({found:,}):"
@@ -157,9 +147,10 @@ def _verdict(audit: CheckpointAudit, dtype: str) -> Iterator[str]:
             verdict += " All agree with the original."
     values = sum(math.prod(audited.weight.shape) for audited in audit.weights)
     yield f"{count:,} float {plural('tensor', count)}, {values:,} values. {verdict}"
-    yield from (f"  {fault.tensor}: {fault.cause}" for fault in audit.faults)
+    yield from (f"  {finding.tensor}: {finding.title}" for finding in audit.findings)
+    yield from dict.fromkeys(f"Try: {finding.remedy}" for finding in audit.findings)
     yield from _left_out(audit)
-    if peaks := [(a.damage.amax, a.weight.name) for a in audit.weights if a.damage]:
+    if peaks := [(a.counts.amax, a.weight.name) for a in audit.weights if a.counts]:
         amax, name = max(peaks, key=lambda peak: peak[0])
         yield f"Largest finite magnitude: {amax:.6g}, in {name}"
 
@@ -176,11 +167,10 @@ def _table(
     weights: Sequence[Audited], recipes: Sequence[str], is_compared: bool, limit: int
 ) -> Iterator[str | Table]:
     def cells(audited: Audited) -> Iterator[object]:
-        weight, damage, error = audited.weight, audited.damage, audited.error
-        is_packed = weight.layout is not None and weight.layout.bits == 4
+        weight, counts, error = audited.weight, audited.counts, audited.error
         yield weight.name
-        yield typed("float4_e2m1fn" if is_packed else weight.stored.dtype, weight.shape)
-        yield from (damage.amax, damage.flushed) if damage else "--"
+        yield typed(weight.packing.name, weight.shape)
+        yield from (counts.amax, counts.flushed) if counts else "--"
         if is_compared:
             yield from (error.sqnr_db, error.max_error) if error else "--"
         yield from (

@@ -54,7 +54,7 @@ class HadamardBasis(Basis):
     def leave(self, y: jax.Array) -> jax.Array:
         return unrotate(y, self.columnwise).astype(self.dtype) if _holds_values(y.dtype) else y
 
-    def dtype_after(self, dtype: np.dtype) -> np.dtype:
+    def dtype_after(self, dtype: DTypeLike) -> DTypeLike:
         return self.dtype if _holds_values(dtype) else dtype
 
 

@@ -162,7 +162,7 @@ def _moments(kind: str, order: int) -> Definition:
     return Definition(kind, terms, sums)
 
 
-def _unless_nan(t: Totals, value: Number) -> Number:
+def _unless_nan(t: Totals, value: ArrayLike) -> Number:
     return t.xp.where(t.key("top") > INFINITY, math.nan, value)
 
 

@@ -19,7 +19,7 @@ from fp8debug.numerics.summarizer import Summarizer, method_for
 from fp8debug.numerics.view import View
 from pallas_kernels import dispatch
 from pallas_kernels.casting import RoundTripBody
-from pallas_kernels.compat import usual_promotion
+from pallas_kernels.compat import XlaDevice, usual_promotion
 from pallas_kernels.dispatch import Implementation
 
 DEFAULT_RECIPE = "fp8_current_scaling"
@@ -214,7 +214,7 @@ def _finished(
 
 
 def implementation_for(
-    recipe: str | AnyRecipe, tensor: str = "activation", *, device: object = None
+    recipe: str | AnyRecipe, tensor: str = "activation", *, device: XlaDevice | None = None
 ) -> str:
     """Which shell `implementation="auto"` picks for a recipe.
 
