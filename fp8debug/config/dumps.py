@@ -52,7 +52,7 @@ class DumpHook:
         tensor_name: str,
         iteration: int | None,
         tensor: np.ndarray | None = None,
-        **copies: HostCopy | None,
+        **copies: QuantizedArray | None,
     ) -> None:
         from safetensors.numpy import save
 

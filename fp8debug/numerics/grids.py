@@ -23,7 +23,7 @@ INTEGERS = {"int8": 8, "int4": 4}  # Without a zero point, the lowest code is un
 ROW: Block = (1, 2**30)  # longer than any row
 
 
-class Codes(NamedTuple):
+class ScaledCodes(NamedTuple):
     """They stand for `(data - zero_point) * scale_inv`, with one of each for a block."""
 
     data: jax.Array
@@ -71,7 +71,7 @@ class Grid:
                 return jnp.ldexp(1.0, exponent - (mantissa == 0.5))
         return exact
 
-    def quantize(self, x: jax.Array) -> Codes:
+    def quantize(self, x: jax.Array) -> ScaledCodes:
         """A matrix. Each block's extremes map to the extreme codes, so nothing clips."""
         blocks = in_blocks(x, block := self.block or x.shape)
         if not self.asymmetric:
@@ -79,7 +79,7 @@ class Grid:
             scale_inv = self.scale_inv(amax, amax.max(initial=0))
             codes = self.nearest(x, spread(scale_inv, block, x.shape))
             dtype = jnp.int8 if self.format in INTEGERS else FORMATS[self.format].dtype
-            return Codes(codes.astype(dtype), scale_inv)
+            return ScaledCodes(codes.astype(dtype), scale_inv)
         # The range holds zero, so that zero has a code of its own.
         low, high = blocks.min((1, 3), initial=0), blocks.max((1, 3), initial=0)
         steps, lowest = 2**self.bits - 1, -self.top - 1
@@ -88,7 +88,7 @@ class Grid:
         zero_point = lowest - jnp.round(low / divisor)
         codes = jnp.round(x / spread(divisor, block, x.shape)) + spread(zero_point, block, x.shape)
         narrow = lambda codes: codes.clip(lowest, self.top).astype(jnp.int8)
-        return Codes(narrow(codes), scale_inv, narrow(zero_point))
+        return ScaledCodes(narrow(codes), scale_inv, narrow(zero_point))
 
     def scale_bytes(self, shape: Shape) -> int:
         """Of a tensor that is `[batch, rows, columns]`."""

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from fp8debug.numerics import grids, hadamard, shards
-from fp8debug.numerics.grids import Codes
+from fp8debug.numerics.grids import ScaledCodes
 from fp8debug.numerics.recipes import Method, Scheme
 from fp8debug.numerics.shards import Axes
 from fp8debug.numerics.view import View
@@ -23,7 +23,7 @@ from pallas_kernels.scaling import Quantizer, Scale
 from pallas_kernels.tile import ELEMENT, Stack, covering
 
 INPUT_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-_Matrices = TypeVar("_Matrices", jax.Array, Codes)
+_Matrices = TypeVar("_Matrices", jax.Array, ScaledCodes)
 
 
 def settings(scale: ArrayLike | None = None, seed: ArrayLike | None = None) -> jax.Array:
@@ -68,7 +68,7 @@ def from_amax(
     return {quantizer: needs(quantizer) for quantizer in quantizers}
 
 
-def to_codes(matrices: jax.Array, method: Method) -> Codes:
+def to_codes(matrices: jax.Array, method: Method) -> ScaledCodes:
     """Quantizes `[batch, rows, columns]` by a grid or a user's scheme, which no kernel has."""
     quantizer, x = method.quantizer, _turned(matrices.astype(jnp.float32), method)
     assert not isinstance(quantizer, Quantizer)
@@ -78,17 +78,17 @@ def to_codes(matrices: jax.Array, method: Method) -> Codes:
     return _turned(codes._replace(data=lax.optimization_barrier(codes.data)), method)
 
 
-def _by_scheme(x: jax.Array, scheme: Scheme) -> Codes:
+def _by_scheme(x: jax.Array, scheme: Scheme) -> ScaledCodes:
     data, scale_inv = jax.vmap(scheme.quantize)(x)
     if data.shape != x.shape or scale_inv.ndim != 3:
         raise ValueError(
             f"{scheme.name}.quantize must return data of shape {x.shape[1:]} and 2-D scales "
             f"(use keepdims=True), not {data.shape[1:]} and {scale_inv.shape[1:]}."
         )
-    return Codes(data, scale_inv)
+    return ScaledCodes(data, scale_inv)
 
 
-def from_codes(codes: Codes, method: Method) -> jax.Array:
+def from_codes(codes: ScaledCodes, method: Method) -> jax.Array:
     quantizer, codes = method.quantizer, _turned(codes, method)
     if isinstance(quantizer, Scheme):
         return _turned(jax.vmap(quantizer.dequantize)(codes.data, codes.scale_inv), method)

@@ -15,7 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from fp8debug.numerics import hadamard, rounding, shards
-from fp8debug.numerics.grids import Codes
+from fp8debug.numerics.grids import ScaledCodes
 from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import Method, Scheme
 from fp8debug.numerics.view import View
@@ -123,7 +123,7 @@ class Copy:
         if self.method.kernel:
             restored = self._by_kernel(Encoded(words, scales, tensor_scale), dtype, impl)
         else:
-            restored = rounding.from_codes(Codes(words, scales, points), self.method)
+            restored = rounding.from_codes(ScaledCodes(words, scales, points), self.method)
         return restored.astype(dtype).reshape(self.shape)
 
     def _by_kernel(self, flat: Encoded, dtype: np.dtype, impl: Implementation) -> jax.Array:
