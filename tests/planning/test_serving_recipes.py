@@ -102,3 +102,16 @@ def test_integers_keep_zeros_and_do_not_hide_a_nan():
     x = np.float32([[0, 0], [1, np.nan], [7, -3.4]])
     found = fd.fake_quantize(x, "int4_groups")
     np.testing.assert_array_equal(found, [[0, 0], [np.nan, np.nan], [7, -3]])
+
+
+def test_a_plan_keeps_zero_points_and_fits_no_rounding_that_lacks_them(tmp_path):
+    recipe, loss = fd.recipe("int4_weights", asymmetric=True), lambda w, x: jnp.mean((x @ w) ** 2)
+    options = {"remedies": ["gptq", "scale_search"], "max_bits": 20}
+    plan = fd.plan(loss, W, batches=[(X,)] * 4, recipes=[recipe], **options)
+    w = fd.fake_quantize(W.T, recipe, tensor="weight").T
+    assert plan.loss + plan.loss_increase == pytest.approx(float(loss(w, X)), rel=1e-4)
+    plan.save(tmp_path / "plan")
+    assert fd.load_plan(tmp_path / "plan") == plan
+    pytest.importorskip("qwix")
+    with pytest.raises(ValueError, match="no zero points"):
+        plan.to_qwix()
