@@ -135,7 +135,7 @@ class _Ranges(Rule[jax.Array, HostStep]):
         counts = RangeCounts.merged(range_counts(arrays.local(x), self.dtype) for x in tensors)
         amax, binades = counts.amax, collections.Counter[int]()
         for array in tensors if is_gradient and step.path not in self.summed else ():
-            binades.update(_binades(array))
+            binades.update(_binades(finite(arrays.local(array)) if counts.nonfinite else array))
         # A mask may be as negative as it likes, but a score must not be too large.
         if excuse == roles.EXPONENT and counts.clipped:
             positive = max(float(finite(arrays.local(x)).max(initial=0)) for x in tensors)
@@ -157,7 +157,7 @@ def _is_own_limit(array: jax.Array) -> bool:
     return bool((abs(arrays.wide(array)) == float(jnp.finfo(array.dtype).max)).all())
 
 
-def _binades(array: jax.Array) -> dict[int, int]:
+def _binades(array: Array) -> dict[int, int]:
     counts = arrays.summary(_by_exponent, array)
     return {_LEAST + int(i) - 1: int(counts[i]) for i in np.flatnonzero(counts) if i}
 
@@ -165,5 +165,5 @@ def _binades(array: jax.Array) -> dict[int, int]:
 def _by_exponent(array: Array) -> Array:
     """Zeros get the first bin: to pick the others out, a device's mask would go to the host."""
     xp, array = measures.namespace(array), measures.widened(array)
-    bins = xp.where(xp.isfinite(array) & (array != 0), xp.frexp(array)[1] - _LEAST, 0).ravel()
+    bins = xp.where(array != 0, xp.frexp(array)[1] - _LEAST, 0).ravel()
     return np.bincount(bins) if xp is np else jnp.bincount(bins, length=-2 * _LEAST)
