@@ -185,7 +185,7 @@ def test_cancellation_is_blamed_on_the_subtraction_whose_error_lasts():
 def test_a_near_tie_that_the_error_leaves_out_is_not_the_first_to_diverge():
     def fn(x):
         tipped = (x + 1e-4 * np.arange(2, dtype=f16)).argmax()  # 0 in float16, and 1 in float32
-        return ((1.5 + tipped.astype(f16)) + 4096) - 4096
+        return ((x + 4096) - 4096) + tipped.astype(f16)
 
     x = np.ones(2, f16)
     assert fd.check_accuracy(fn, x).precision.first.primitive == "sub"
