@@ -68,6 +68,33 @@ def test_ruamel_yaml_is_imported_only_to_read_or_write_a_config():
     assert users == {"yaml_file.py"}
 
 
+def test_the_parts_of_a_program_import_one_way():
+    parts = ["call", "matmuls", "casts", "ir"]  # What builds on `Call` is not listed.
+    rank = lambda name: parts.index(name) if name in parts else -1
+    upward = [
+        (str(path), ".".join(name))
+        for path, tree in SOURCES.items()
+        if path.parts[1] == "program"
+        for name in imported(tree)
+        if name[:2] == ["fp8debug", "program"]
+        and name[2] != "processes"
+        and rank(name[2]) < rank(path.with_suffix("").parts[2])
+    ]
+    assert upward == []
+
+
+def test_types_say_what_they_hold():
+    lines = [line for path in SOURCES for line in (ROOT / path).read_text().splitlines()]
+    assert sum(bool(re.search(r"\bAny\b", line)) for line in lines) < len(lines) / 100
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "internals.md"])
+def test_the_files_that_the_docs_name_exist(page):
+    named = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs" / page).read_text())
+    exists = lambda name: (ROOT / name).exists() or (ROOT / "fp8debug" / name).exists()
+    assert named and [name for name in named if not exists(name)] == []
+
+
 def test_no_two_classes_share_a_name():
     classes = (node for tree in SOURCES.values() for node in ast.walk(tree))
     counts = collections.Counter(node.name for node in classes if isinstance(node, ast.ClassDef))

@@ -74,3 +74,4 @@ nav:
       - The scan's checks: scan-reference.md
       - Performance: performance.md
       - Architecture: architecture.md
+      - Internals: internals.md

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from fp8debug.messages import check_name
+from fp8debug.numerics import grids
 from fp8debug.numerics.grids import INTEGERS, ROW, Grid
 from pallas_kernels import floats
 from pallas_kernels.formats import FORMATS
@@ -76,6 +77,16 @@ class Unrounded(Scheme):
 
     def dequantize(self, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
         return data
+
+
+@dataclasses.dataclass(frozen=True)
+class GridScheme(Unrounded):
+    """Only reads: a pickled `QuantizedArray` may hold its grid under this name."""
+
+    grid: Grid | None
+
+    def dequantize(self, data: jax.Array, scale_inv: jax.Array) -> jax.Array:
+        return grids.dequantize(data, scale_inv, None, self.grid.block) if self.grid else data
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`Call`: a function traced on its arguments. Everything that fp8debug does starts from one."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -100,7 +101,19 @@ class Call:
                 inputs = [jnp.copy(x) if is_donated else x for x, is_donated in pairs]
             return in_step(compat.bind_compiled(eqn, inputs))
 
-        return walk(self.jaxpr, self.inputs, visit)
+        mesh = self.missing_mesh()
+        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+            return walk(self.jaxpr, self.inputs, visit)
+
+    def missing_mesh(self) -> jax.sharding.Mesh | None:
+        """The arguments' mesh, if it must be set for operations to run one by one.
+
+        A jit takes its devices from its arguments, but a lone operation may have none to ask.
+        """
+        arrays = (x for x in self.inputs if isinstance(x, jax.Array) and not isinstance(x, Tracer))
+        meshes = (getattr(array.sharding, "mesh", None) for array in arrays)
+        mesh = next((mesh for mesh in meshes if mesh and mesh.explicit_axes), None)
+        return mesh if jax.sharding.get_abstract_mesh().empty else None
 
     @functools.cached_property
     def arguments(self) -> list[str]:

@@ -17,7 +17,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
 
 from fp8debug import compat
 from fp8debug.compat import Arrays, Eqn, Jaxpr
@@ -132,7 +131,7 @@ class Replay(Generic[V]):
     def __iter__(self) -> Iterator[tuple[HostStep, list[V]]]:
         inputs, start = (
             map(canonical, self.call.inputs),
-            _Position(_explicit_mesh(self.call.inputs)),
+            _Position(self.call.missing_mesh()),
         )
         arguments = [_Value(self.rule.argument(i, array)) for i, array in enumerate(inputs)]
         outputs = yield from self._body(self.call.jaxpr, arguments, start)
@@ -237,14 +236,6 @@ class Replay(Generic[V]):
         parts = cross(shard_maps.split, inputs)
         outputs = yield from self._body(containers.bodies(eqn)[0], parts, inside)
         return cross(shard_maps.assemble, outputs)
-
-
-def _explicit_mesh(arrays: Sequence[jax.Array]) -> jax.sharding.Mesh | None:
-    """A jit takes its devices from its arguments, but a lone operation may have none to ask."""
-    concrete = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, Tracer))
-    meshes = (getattr(array.sharding, "mesh", None) for array in concrete)
-    mesh = next((mesh for mesh in meshes if mesh and mesh.explicit_axes), None)
-    return mesh if jax.sharding.get_abstract_mesh().empty else None
 
 
 @functools.partial(jax.jit, static_argnums=2)

@@ -6,6 +6,7 @@ Run it with a release, and keep the folder: `test_released.py` holds every later
 import contextlib
 import os
 import pathlib
+import pickle
 import sys
 import warnings
 
@@ -53,7 +54,14 @@ def plan_with_remedies():
     return fd.plan(loss, params, recipes=["nvfp4_serving"], max_bits=4, **options)
 
 
+def quantized_arrays():
+    head = arguments()[0]["head"]
+    names = ("mxfp8", "nvfp4", "int4_groups", "fp8_per_channel", "int4_weights")
+    return {name: jax.device_get(fd.quantize(head, name)) for name in names}
+
+
 def store():
+    pathlib.Path("quantized.pickle").write_bytes(pickle.dumps(quantized_arrays()))
     params, x = arguments()
     with fd.RunWriter("run") as writer:
         for step in STEPS:

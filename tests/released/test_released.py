@@ -5,6 +5,7 @@
 
 import functools
 import pathlib
+import pickle
 import shutil
 
 import numpy as np
@@ -75,6 +76,14 @@ def test_a_plan_keeps_what_its_remedies_fitted(release):
     loss, _ = fd.collect(stored.loss, plan.config)(*stored.arguments())
     increase = loss - stored.loss(*stored.arguments())
     assert increase == pytest.approx(plan.validation_loss_increase, rel=1e-3)
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_a_pickled_quantized_array_opens(release):
+    loaded = pickle.loads((release / "files" / "quantized.pickle").read_bytes())
+    for name, fresh in stored.quantized_arrays().items():
+        np.testing.assert_array_equal(loaded[name].dequantize(), fresh.dequantize(), name)
+        np.testing.assert_array_equal(loaded[name].scale_inv, fresh.scale_inv, name)
 
 
 def test_a_dump_opens(files):

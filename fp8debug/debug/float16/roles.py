@@ -34,7 +34,7 @@ def roles(graph: Graph) -> dict[Path, str]:
     found = dict.fromkeys(exponents, EXPONENT) | dict.fromkeys(saturated, SATURATED)
     found |= dict.fromkeys(_statistics(graph), STATISTIC)
     # Their derivatives come from the same call. What leaves that call is checked as usual.
-    call = lambda path: graph.nodes[path].frames[:1]
+    call = lambda path: graph.nodes[path].code[:1]
     calls = {call(path): role for path, role in found.items() if role != EXPONENT and call(path)}
     for path in graph.backward:
         inside = path not in graph.sinks and all(call(u) == call(path) for u in graph.users[path])

@@ -65,7 +65,7 @@ def find_suspects(
                 groups[group].append(Switch(path, i))
                 named[group][name] = None
         if sort := _rounding_of(node, wide):
-            line = node.source, tuple(frame[:2] for frame in node.frames[:1]), node.is_transposed
+            line = node.source, tuple(frame[:2] for frame in node.code[:1]), node.is_transposed
             dtype = imitated(node.eqn) or node.aval.dtype
             groups[sort, dtype, node.aval.shape, line].append(Switch(path))
     return [
@@ -110,7 +110,7 @@ class Lineage:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         casts = (graph.nodes[path] for path in graph.named({"convert_element_type"}))
-        widths = [(node.frames[:1], bits(node.in_avals[0]), bits(node.aval)) for node in casts]
+        widths = [(node.code[:1], bits(node.in_avals[0]), bits(node.aval)) for node in casts]
         # One call, such as `jnp.sum`, may widen its operand and narrow its result again.
         self.round_trips = {call for call, before, after in widths if before < after < 128}
         self.round_trips &= {call for call, before, after in widths if after < before < 128}
@@ -133,4 +133,4 @@ class Lineage:
         if node.name in primitives.MATMULS or not node.floats:
             return False
         is_cast = node.name == "convert_element_type"
-        return not is_cast or node.frames[:1] in self.round_trips
+        return not is_cast or node.code[:1] in self.round_trips

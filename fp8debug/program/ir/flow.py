@@ -11,6 +11,7 @@ from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.program.ir import containers, source
 from fp8debug.program.ir.containers import Control, InnerBody, Path
+from fp8debug.program.ir.source import CodePosition
 from fp8debug.program.ir.walker import walk
 
 T = TypeVar("T")
@@ -39,6 +40,10 @@ class Scope:
     frames: tuple[Frame, ...]  # outermost first
 
     @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
     def eqns(self) -> tuple[Eqn, ...]:
         return (*(frame.eqn for frame in self.frames), self.eqn)
 
@@ -57,8 +62,17 @@ class Scope:
         return tuple(name for eqn in self.eqns for name in compat.scopes_of(eqn))
 
     @functools.cached_property
-    def code(self) -> tuple[source.CodePosition, ...]:
+    def code(self) -> tuple[CodePosition, ...]:
+        """The user's frames, innermost first."""
         return source.frames(self.eqns)
+
+    @functools.cached_property
+    def stack(self) -> tuple[str, ...]:
+        return source.stack(self.code)
+
+    @functools.cached_property
+    def source(self) -> str:
+        return source.line(self.code)
 
     def within(self, *controls: Control) -> list[Frame]:
         return [frame for frame in self.frames if frame.control in controls]

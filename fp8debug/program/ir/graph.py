@@ -4,14 +4,13 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
 
 from fp8debug.compat import Eqn, Jaxpr
-from fp8debug.program.ir import source
 from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.dtypes import is_float, is_inexact
 from fp8debug.program.ir.flow import Flow, Frame, Scope
@@ -35,23 +34,18 @@ class _Sources(NamedTuple):
     whole: tuple[Path, int] | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Node:
-    scope: Scope
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node(Scope):
     operands: tuple[frozenset[Path], ...]  # where each may come from
 
-    @property
-    def eqn(self) -> Eqn:
-        return self.scope.eqn
+    @classmethod
+    def of(cls, scope: Scope, inputs: Sequence[_Sources]) -> Self:
+        return cls(scope.eqn, scope.path, scope.frames, tuple(x.paths for x in inputs))
 
     @property
     def callers(self) -> tuple[Eqn, ...]:
         """The containers around it, outermost first."""
-        return self.scope.eqns[:-1]
-
-    @property
-    def name(self) -> str:
-        return self.eqn.primitive.name
+        return self.eqns[:-1]
 
     @property
     def in_avals(self) -> list[ShapedArray]:
@@ -67,30 +61,13 @@ class Node:
         return frozenset().union(*self.operands)
 
     @property
-    def is_transposed(self) -> bool:
-        return self.scope.is_transposed
-
-    @property
     def floats(self) -> set[np.dtype]:
         """The inexact dtypes among its operands and results."""
         avals = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
         return {aval.dtype for aval in avals if is_inexact(aval)}
 
     def is_under(self, scope: str) -> bool:
-        return scope in self.scope.names
-
-    @property
-    def frames(self) -> tuple[source.CodePosition, ...]:
-        """The user's frames, innermost first."""
-        return self.scope.code
-
-    @functools.cached_property
-    def stack(self) -> tuple[str, ...]:
-        return source.stack(self.frames)
-
-    @functools.cached_property
-    def source(self) -> str:
-        return source.line(self.frames)
+        return scope in self.names
 
 
 class _Tracking(Flow[_Sources]):
@@ -107,12 +84,12 @@ class _Tracking(Flow[_Sources]):
         return _Sources(frozenset([path]))
 
     def operation(self, scope: Scope, inputs: list[_Sources]) -> list[_Sources]:
-        self.nodes[scope.path] = Node(scope, tuple(x.paths for x in inputs))
+        self.nodes[scope.path] = Node.of(scope, inputs)
         own = frozenset([scope.path])
         return [_Sources(own, (scope.path, i)) for i in range(len(scope.eqn.outvars))]
 
     def container(self, scope: Scope, inputs: list[_Sources], outputs: list[_Sources]) -> None:
-        self.containers[scope.path] = Node(scope, tuple(x.paths for x in inputs))
+        self.containers[scope.path] = Node.of(scope, inputs)
 
     def join(self, facts: Sequence[_Sources]) -> _Sources:
         return _Sources(frozenset().union(*(fact.paths for fact in facts)))
@@ -259,7 +236,7 @@ class Graph:
 
     def _signature(self, path: Path) -> Hashable:
         node = self.nodes[path]
-        return node.name, node.frames[:1], tuple(var.aval for var in node.eqn.outvars)
+        return node.name, node.code[:1], tuple(var.aval for var in node.eqn.outvars)
 
     def direction(self, path: Path) -> Direction:
         container = self.containers.get(path)

@@ -8,6 +8,7 @@ import jax
 
 from fp8debug import compat
 from fp8debug.compat import Eqn
+from pallas_kernels import floats
 
 CodePosition = tuple[str, int, int]  # file, line and column
 
@@ -15,7 +16,7 @@ _JAX = tuple(
     os.path.join(os.path.dirname(jax.__file__), "_src", folder)
     for folder in ("numpy", "nn", "scipy", "random")
 )
-_PACKAGE = os.path.dirname(compat.__file__) + os.sep
+_OURS = tuple(os.path.dirname(module.__file__) + os.sep for module in (compat, floats))
 _FLAX = f"{os.sep}flax{os.sep}nnx{os.sep}"  # JAX leaves out the frames of Linen by itself.
 # What models are built from. Any other installed package may be the model itself.
 _TOOLKITS = tuple(
@@ -33,7 +34,7 @@ def frames(eqns: Sequence[Eqn]) -> tuple[CodePosition, ...]:
     found: list[CodePosition] = []
     for eqn in eqns:
         own = compat.frames_of(eqn)
-        ours = [i for i, frame in enumerate(own) if frame[0].startswith(_PACKAGE)]
+        ours = [i for i, frame in enumerate(own) if frame[0].startswith(_OURS)]
         own = [frame for frame in own[: min(ours, default=None)] if _FLAX not in frame[0]]
         found = own + [frame for frame in found if frame not in own]
         # JAX traces its own jitted functions once, so their frames are their first caller's.

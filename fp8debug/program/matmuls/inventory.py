@@ -160,7 +160,7 @@ def _is_live(scope: Scope, graph: Graph, expressions: Expressions) -> bool:
         return {expressions.equations[f.path].inputs[0].number: f.index for f in frames}
 
     def may_follow(path: Path) -> bool:
-        return all(own.get(key, i) == i for key, i in branches(graph.nodes[path].scope).items())
+        return all(own.get(key, i) == i for key, i in branches(graph.nodes[path]).items())
 
     own = branches(scope)
     if not own:

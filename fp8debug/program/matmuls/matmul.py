@@ -10,7 +10,7 @@ import numpy as np
 
 from fp8debug.compat import Eqn
 from fp8debug.names import LayerId
-from fp8debug.program.ir import containers, source
+from fp8debug.program.ir import containers
 from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.expressions import Expression
 from fp8debug.program.ir.flow import Scope
@@ -60,10 +60,6 @@ class Matmul:
     @property
     def eqn(self) -> Eqn:
         return self.scope.eqn
-
-    @property
-    def source(self) -> str:
-        return source.line(self.scope.code)
 
     @property
     def views(self) -> Views:

@@ -134,7 +134,7 @@ def _coverage(found: Matmuls) -> float:
 def _skipped(matmul: Matmul) -> Skipped:
     assert matmul.reason
     name = "" if matmul.reason is reasons.UNPAIRED else str(matmul.id())
-    return Skipped(name, matmul.eqn.primitive.name, matmul.reason.text, matmul.source)
+    return Skipped(name, matmul.eqn.primitive.name, matmul.reason.text, matmul.scope.source)
 
 
 def _site(matmul: Matmul, has_parts: bool) -> Site:
@@ -153,5 +153,5 @@ def _site(matmul: Matmul, has_parts: bool) -> Site:
         output_dtype=y.dtype,
         flops=_flops(matmul) // max(len(matmul.layers), 1),
         wgrad_partial=matmul.is_repeated or is_picked or has_parts,
-        source=matmul.source,
+        source=matmul.scope.source,
     )

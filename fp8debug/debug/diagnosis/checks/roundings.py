@@ -185,7 +185,7 @@ def _for_more_digits(nodes: Sequence[Node], wide: np.dtype) -> str:
         return "It multiplies fewer bits than its operands have. Give it precision='highest'."
     if wide == np.float64:
         return "Rearrange it so that large numbers do not cancel or wrap, or use float64."
-    if any(node.name in _ADDS and node.scope.path in node.sources for node in nodes):
+    if any(node.name in _ADDS and node.path in node.sources for node in nodes):
         return f"Carry the loop's sum in {wide}, and cast it after the loop."
     if is_backward and "scatter-add" in names:
         return f"Look the rows up in {wide}, and cast them afterwards."

@@ -30,7 +30,7 @@ def check(call: DiagnosedCall) -> Check:
     narrow = [state for state in call.states if _may_lose_updates(call, state)]
     unchanged = OutputGauge(functools.partial(_read_unchanged, narrow))
     totals = (state for state in call.states if _is_total(call, state))
-    absorbed = {state: Gauge(_store(graph, state).scope.path, _read_absorbed) for state in totals}
+    absorbed = {state: Gauge(_store(graph, state).path, _read_absorbed) for state in totals}
 
     def judge(readings: Readings, earlier: Diagnosis) -> Iterator[Verdict]:
         for state in [state for state in call.states if _is_scaled_by_one(call, state)][:1]:
@@ -109,7 +109,7 @@ def _is_total(call: Call, state: Carry) -> bool:
     store, aval = _store(call.graph, state), call.jaxpr.in_avals[state.argument]
     is_total = aval.size == 1 and state.decay is None and store.name == "add"
     is_wide = _narrowest(call.graph, state).itemsize >= 4
-    is_trained = store.scope.path in call.graph.optimizer
+    is_trained = store.path in call.graph.optimizer
     return is_total and is_wide and not is_trained and not _is_compensated(call, state)
 
 
