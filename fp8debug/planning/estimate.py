@@ -6,6 +6,7 @@ square of that sum is close to `sum((d * e)^2)`, which has far less variance. It
 and wgrad, so it adds no product to a train step.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -35,17 +36,16 @@ def estimator(
     recipes: Sequence[AnyRecipe], forward: bool = True, backward: bool = False
 ) -> Callable[[Calls, int], Figures]:
     """A function of the calls and a seed. It compiles once for each shape of batch."""
+    of_forward = [passes.by_site(functools.partial(sums.forward, r)) for r in recipes if forward]
+    of_backward = [passes.by_site(functools.partial(sums.backward, r)) for r in recipes if backward]
 
-    @passes.by_site
-    def summed(call: GemmCall, has: Passing) -> tuple[list[Forward], list[tuple[Moments, ...]]]:
-        gradients = call.gemm.operands(has.input_gradients)
-        exact = sums.completed(call.gemm, gradients["activation"], gradients["weight"])
-        return (
-            [sums.forward(call, recipe, *exact) for recipe in recipes if forward],
-            [sums.backward(call, recipe, has.gradient, exact) for recipe in recipes if backward],
-        )
+    def look(call: GemmCall, has: Passing) -> tuple[list[Forward], list[tuple[Moments, ...]]]:
+        # Outside the sums' jit, the roundings share their compilations with `Quantize`.
+        pairs = zip(of_forward, recipes, strict=False)
+        ahead = [summed(call, has, sums.rounded(call, recipe)) for summed, recipe in pairs]
+        return ahead, [summed(call, has) for summed in of_backward]
 
-    measured = passes.backward(lambda _: summed)
+    measured = passes.backward(lambda _: look)
 
     def over_batches(calls: Calls, seed: int) -> Figures:
         shape, count = (len(recipes), len(calls.layers.names)), len(calls.batches)

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from fp8debug import compat
 from fp8debug.compat import Arrays, Jaxpr
 from fp8debug.config.rules import Config
 from fp8debug.display import progress_bar
@@ -63,7 +64,7 @@ def switching(options: Options) -> Runner:
 
 def collecting(config_of: Callable[[Assignment], Config]) -> Runner:
     """Runs an assignment as the user will: through `collect`, and jitted if the function is."""
-    programs: dict[tuple[Jaxpr, Assignment], Call] = {}
+    programs: dict[tuple[Jaxpr, Assignment], Jaxpr] = {}
 
     @functools.cache
     def wrapped(calls: Calls, assignment: Assignment) -> Callable[..., jax.Array]:
@@ -78,9 +79,10 @@ def collecting(config_of: Callable[[Assignment], Config]) -> Runner:
                 donates = any(call.jaxpr.eqns[0].params["donated_invars"])
                 return fn(*(copy.deepcopy(args) if donates or call.signature.changed else args))
             # The same operations as in a call, but a loop is not compiled again for each batch.
+            # Pruned as the other passes are, it finds what they compiled.
             if (call.jaxpr, assignment) not in programs:
-                programs[call.jaxpr, assignment] = Call.of(fn, args)
-        return programs[call.jaxpr, assignment].with_values(call.inputs).execute()[0]
+                programs[call.jaxpr, assignment] = compat.pruned(Call.of(fn, args).jaxpr)
+        return Call(programs[call.jaxpr, assignment], call.inputs).execute()[0]
 
     return run
 

@@ -17,13 +17,17 @@ from fp8debug.compat import Arrays
 from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
 from fp8debug.numerics.view import View
+from fp8debug.program.derivative import Passing
 from fp8debug.program.ir.dtypes import varying
-from fp8debug.program.matmuls.gemm import Gemm
+from fp8debug.program.matmuls.gemm import Gemm, Operands
+from fp8debug.program.matmuls.pairing import Role
 from fp8debug.watch import quantizing, stages
 from fp8debug.watch.quantizing import Quantizing
 from fp8debug.watch.remedies.remedy import Array
 from fp8debug.watch.stages import GemmCall
 from pallas_kernels.scaling import Quantizer, SharedExponent
+
+_GRADIENTS: dict[str, Role] = {"activation": "dgrad", "weight": "wgrad"}
 
 
 class ChannelSums(NamedTuple):
@@ -57,18 +61,18 @@ class Moments(NamedTuple):
     dd: Array
 
 
-def completed(gemm: Gemm, dx: jax.Array, dw: jax.Array) -> tuple[jax.Array, jax.Array]:
-    complete = lambda name, d: gemm.tensors[name].completed(d).astype(jnp.float32)
-    return complete("dgrad", dx), complete("wgrad", dw)
+def rounded(call: GemmCall, recipe: AnyRecipe) -> Operands:
+    operands = call.gemm.operands(call.inputs).items()
+    return {k: quantizing.rounded(call, k, x, recipes.method(recipe, k)) for k, x in operands}
 
 
-def forward(call: GemmCall, recipe: AnyRecipe, dx: jax.Array, dw: jax.Array) -> Forward:
-    tensors, (x, w) = call.gemm.tensors, call.gemm.operands(call.inputs).values()
+def forward(recipe: AnyRecipe, call: GemmCall, has: Passing, quantized: Operands) -> Forward:
+    tensors, operands = call.gemm.tensors, call.gemm.operands(call.inputs)
+    exact = _completed(call.gemm, call.gemm.operands(has.input_gradients))
 
-    def operand(name: str, plain: jax.Array, d: jax.Array) -> tuple[OperandSums, jax.Array]:
-        view = tensors[name].view
-        rounded = quantizing.rounded(call, name, plain, recipes.method(recipe, name))
-        plain, rounded = plain.astype(jnp.float32), rounded.astype(jnp.float32)
+    def operand(name: str) -> tuple[OperandSums, jax.Array]:
+        view, d = tensors[name].view, exact[name]
+        plain, rounded = operands[name].astype(jnp.float32), quantized[name].astype(jnp.float32)
         moved = d * (rounded - plain)
         terms = [plain, plain * plain, d, d * d, d * moved, harm := moved * moved]
         sums = _summed(terms, view.batch + view.rows, view.batch_mesh + view.row_mesh)
@@ -78,15 +82,13 @@ def forward(call: GemmCall, recipe: AnyRecipe, dx: jax.Array, dw: jax.Array) -> 
         blocks = _in_blocks(harm, plain, rounded, recipes.method(recipe, name), view)
         return OperandSums(channels, *blocks), harm
 
-    (of_x, harm), (of_w, _) = operand("activation", x, dx), operand("weight", w, dw)
+    (of_x, harm), (of_w, _) = operand("activation"), operand("weight")
     return Forward(of_x, of_w, of_each_row(harm, tensors["activation"].view))
 
 
-def backward(
-    call: GemmCall, recipe: AnyRecipe, dy: jax.Array, exact: Sequence[jax.Array]
-) -> tuple[Moments, ...]:
-    """Compares the dgrad and wgrad that `Quantize` computes with the `exact` ones."""
-    tensors = call.gemm.operands(call.inputs) | {"gradient": dy}
+def backward(recipe: AnyRecipe, call: GemmCall, has: Passing) -> tuple[Moments, ...]:
+    """Compares the dgrad and wgrad that `Quantize` computes with the exact ones."""
+    tensors = call.gemm.operands(call.inputs) | {"gradient": has.gradient}
 
     def result(gemm: Gemm) -> jax.Array:
         stage = Quantizing.of(gemm.role, dict.fromkeys(OPERANDS, recipe))
@@ -99,8 +101,15 @@ def backward(
         lines = _summed([error * error, error * d, d * d], [d.ndim - 1], ())
         return Moments(*_summed(lines, range(d.ndim - 1), sum(view.meshes, ())))
 
-    quantized = (result(call.gemm.derivative(role)) for role in ("dgrad", "wgrad"))
-    return tuple(map(moments, OPERANDS[:2], completed(call.gemm, *quantized), exact))
+    found = {name: result(call.gemm.derivative(role)) for name, role in _GRADIENTS.items()}
+    found = _completed(call.gemm, found)
+    exact = _completed(call.gemm, call.gemm.operands(has.input_gradients))
+    return tuple(moments(name, found[name], exact[name]) for name in _GRADIENTS)
+
+
+def _completed(gemm: Gemm, gradients: Operands) -> Operands:
+    complete = lambda name, role: gemm.tensors[role].completed(gradients[name])
+    return {name: complete(name, role).astype(jnp.float32) for name, role in _GRADIENTS.items()}
 
 
 def of_each_row(terms: jax.Array, view: View) -> jax.Array:
