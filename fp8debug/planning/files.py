@@ -46,13 +46,12 @@ def stored_fitted(fitted: Mapping[str, FittedRecipe]) -> tuple[dict[str, object]
 def read_fitted(
     entries: Mapping[str, _Entry], arrays: Arrays, recipes: Mapping[str, AnyRecipe]
 ) -> dict[str, FittedRecipe]:
-    def stage(layer: str, name: str) -> Remedy:
+    def stage(layer: str, name: str, make: Callable[..., Remedy]) -> Remedy:
         read = lambda k: recipes[layer] if k == "recipe" else arrays[f"{layer}:{name}:{k}"]
-        make: Callable[..., Remedy] = STAGES[name]
         return make(*(read(field.name) for field in dataclasses.fields(STAGES[name])))
 
     def fitted(layer: str, entry: _Entry) -> FittedRecipe:
-        stages = tuple(stage(layer, name) for name in entry["stages"])
+        stages = tuple(stage(layer, name, STAGES[name]) for name in entry["stages"])
         remedies, (batch, rows, columns) = tuple(entry["remedies"]), entry["shape"]
         return FittedRecipe(recipes[layer], stages, remedies, (batch, rows, columns))
 
