@@ -22,7 +22,7 @@ SUSPICIONS = ("inverted_scale", "implausible", "dead_blocks", "saturated_blocks"
 _REMEDIES = {
     "range": "Keep such a weight in a wider dtype, or mend it if it is not finite.",
     "missing_weight": "Check that every shard is there, and was saved whole.",
-    **dict.fromkeys(SUSPICIONS, "Compare it with its original, which confirms it or clears it."),
+    **dict.fromkeys(SUSPICIONS, "Unless its original clears it, write the checkpoint again."),
 }
 
 

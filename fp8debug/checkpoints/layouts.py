@@ -18,6 +18,9 @@ as one less than it is) as the weight `up.weight`:
         is_stored_in_out=True,
     ),
 
+Plain codes need less: `Packing("uint8", "uint4")` is two to a byte, the first in the low bits, and
+`Packing("uint8")` is one.
+
 A weight is left out if it has a tensor of scales that its layout does not name. No layout can
 state a permutation of the columns (`g_idx`), or scales that have a block scale of their own.
 Give a new one a row in docs/scan-reference.md, and a writer in tests/checkpoints/quantizers.py.

@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return arguments.run(arguments)
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        return 2
     except (ValueError, OSError, ImportError) as error:
         message = as_text(str(error).splitlines())
         print(f"fp8debug {arguments.command}: {message}", file=sys.stderr)

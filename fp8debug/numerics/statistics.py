@@ -11,10 +11,15 @@ In `OF_QUANTIZATION` its function takes each value and what comes back of it:
 
     "mean_abs_error": _mean(Elementwise(lambda x, back: abs(back - x), "sum", degree=1)),
 
-The function must give 0 or False for a zero, since padding holds zeros. For the share of zeros,
-count the others. Where `_percent`, `_mean`, `_sum` and `_extreme` do not serve, write a
-`Definition`: it reads any terms from `Totals`, and names one of `partials.KINDS`, which says how
-two parts merge. docs/statistics.md has a row for each statistic.
+Blocks run along a matmul's contracted axis, which for `fd.stats` is the last. The function must
+give 0 or False for a zero, since the spare rows of experts and rotations hold zeros; a test checks
+that. For a share that takes in the zeros, count the others and write a `Definition`:
+
+    far = Elementwise(lambda x: abs(x) >= 1e-3, "count")
+    "near_zero%": Definition("percent", (far,), lambda t: [t.size - t.count(far), t.size]),
+
+Its function reads the terms from `Totals`, and its kind says how two parts merge. A "percent" is a
+numerator and a denominator, and NaN if that is zero; `partials.KINDS` has the other kinds.
 """
 
 import dataclasses

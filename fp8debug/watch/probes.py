@@ -14,13 +14,14 @@ from fp8debug.config.schedule import Schedule
 from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.recipes import MAX_BLOCK_SIDE, Method
-from fp8debug.numerics.statistics import Request
+from fp8debug.numerics.statistics import Request, TermName
 from fp8debug.numerics.summarizer import PROGRAM, Outcome, Summarizer
 from fp8debug.numerics.view import View
 from fp8debug.program.matmuls.geometry import Tensor
 from fp8debug.watch import experts, quantizing
 from fp8debug.watch.stages import GemmCall
 from pallas_kernels.summary import recentre
+from pallas_kernels.terms import Elementwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +190,14 @@ def fill_for(request: Request, method: Method | str | None) -> experts.Fill:
     if request.base in ("scale_inv_min", "scale_inv_max"):
         block = method.block if isinstance(method, Method) else None
         return 1 if not block or block[0] > MAX_BLOCK_SIDE else block[0]  # That is a whole column.
-    return {"min": 1, "max": 1, "std": "mean", "kurtosis": "mean"}.get(request.base, "zeros")  # pyright: ignore
+    kind, terms = request.definition.kind, request.definition.terms
+    if request.base in ("min", "max") or any(_is_extreme(term) for term in terms):
+        return 1
+    return "mean" if kind in ("std", "kurtosis") else "zeros"
+
+
+def _is_extreme(term: TermName) -> bool:
+    return isinstance(term, Elementwise) and term.how in ("min", "max")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -222,11 +222,15 @@ def test_chunks_of_a_host_array_add_up_to_it(shape):
 def test_a_new_statistic_is_one_entry(monkeypatch, recipe):
     """Those of the module's docstring, as they are written there."""
     entries = [line for line in statistics.__doc__.splitlines() if line.startswith('    "')]
-    for name, definition in eval("{" + "".join(entries) + "}", vars(statistics)).items():
+    (term,) = (line for line in statistics.__doc__.splitlines() if line.startswith("    far"))
+    exec(term.strip(), names := dict(vars(statistics)))
+    for name, definition in eval("{" + "".join(entries) + "}", names).items():
         table = statistics.OF_QUANTIZATION if "error" in name else statistics.OF_VALUES
         monkeypatch.setitem(table, name, definition)
     x = normal(0, 7, 50) * np.float32(1e12)
+    x[1, :5] = 0
     want = {
+        "near_zero%": 100 * 5 / x.size,
         "negative%": 100 * np.mean(x < 0),
         "mean_abs_cubed": np.mean(abs(x.astype(float)) ** 3),
         "mean_abs_error": np.mean(abs(np.asarray(fd.fake_quantize(x, recipe)) - x)),

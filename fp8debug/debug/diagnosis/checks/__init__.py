@@ -36,8 +36,14 @@ judge of the readings. The gauges of all checks are read in one compiled run. Th
 
         return Check(judge, gauges)
 
-A check of the arguments needs no gauge: `call.inputs` are concrete, `call.arguments` are their
-names, and `call.parameters.by_input` has the indices of the weights.
+- `node.name` is that of JAX's primitive, such as "logistic" for a sigmoid.
+- A gauge's function is traced, and may return a small array. `readings[gauge]` has one for each
+  time that the operation ran, in each shard. A layer is a whole scanned stack.
+- `kind` is any short name. `size` is a fraction, and findings are listed from the largest.
+- Yield `Explained` only if the finding accounts for what those operations round: the search for
+  roundings then leaves them out.
+- A check of the arguments needs no gauge: `call.inputs` are concrete, `call.arguments` are their
+  names, and `call.parameters.by_input` has the indices of the weights.
 """
 
 import dataclasses
