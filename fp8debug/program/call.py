@@ -1,6 +1,5 @@
 """`Call`: a function traced on its arguments. Everything that fp8debug does starts from one."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jax.core import Tracer
 
 from fp8debug import compat
-from fp8debug.compat import Arrays, Eqn, Jaxpr
+from fp8debug.compat import Arrays, Atom, Eqn, Jaxpr
 from fp8debug.program.casts.recognizer import Cast
 from fp8debug.program.ir import containers
 from fp8debug.program.ir.containers import Control, Path
@@ -99,11 +98,13 @@ class Call:
             if not donates and (donated := eqn.params.get("donated_invars")):
                 pairs = zip(inputs, donated, strict=True)
                 inputs = [jnp.copy(x) if is_donated else x for x, is_donated in pairs]
+            if mesh and any(map(_is_on_a_mesh, eqn.outvars)):
+                with jax.set_mesh(mesh), compat.context_of(eqn):
+                    return in_step(compat.bind_compiled(eqn, inputs))
             return in_step(compat.bind_compiled(eqn, inputs))
 
         mesh = self.missing_mesh()
-        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
-            return walk(self.jaxpr, self.inputs, visit)
+        return walk(self.jaxpr, self.inputs, visit)
 
     def missing_mesh(self) -> jax.sharding.Mesh | None:
         """The arguments' mesh, if it must be set for operations to run one by one.
@@ -165,6 +166,10 @@ class Call:
                 return None
             (path,) = sources
         return self.arguments[path[1]] if path[0] == ARGUMENT else None
+
+
+def _is_on_a_mesh(var: Atom) -> bool:
+    return hasattr(var.aval, "sharding") and not var.aval.sharding.mesh.empty
 
 
 _RESCALES = PARTS | named(Nature.SCALE, Nature.CLIP, Nature.ROUND) | {"bitcast_convert_type"}

@@ -241,3 +241,12 @@ def test_a_static_argument_named_step_and_a_transfer_guard():
         watched(*given, 2, step=step)
     jax.jit(lambda n: watched(*given, 2, step=n))(2)
     assert sorted({r.step for r in received(rows)}) == [0, 1, 2]
+
+
+def test_an_unlogged_call_sets_no_mesh_for_what_lies_on_one_device():
+    mesh = jax.make_mesh((jax.device_count(),), ("d",), (jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(np.ones((4, 4), np.float32), jax.NamedSharding(mesh, jax.P("d")))
+    count = jax.device_put(np.float32(1), jax.devices()[0])
+    step = fd.instrument(lambda w, x, count: (x @ w, count + 1), fd.Watch(freq=10))
+    _, counted = step(np.eye(4, dtype=np.float32), x, count, step=1)
+    assert counted == 2 and counted.sharding == count.sharding

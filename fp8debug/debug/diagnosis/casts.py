@@ -98,7 +98,9 @@ class NarrowCast:
         shares, errors, peaks, sizes, bounds = zip(*worst, strict=True)
         # The second side meets a tensor that the first has made smaller.
         error = math.hypot(*np.multiply(errors, sizes)) / (max(sizes) or 1)
-        return Clipping(sum(shares), error, max(peaks), max(sizes), max(bounds))
+        return Clipping(
+            sum(shares), error, max(peaks), max(sizes), min(filter(None, bounds), default=0)
+        )
 
     def flushing(self, readings: Readings) -> Flushing:
         runs = [Flushing(*map(float, reading)) for reading in readings[self.flush]]

@@ -204,12 +204,6 @@ class _Policy(Flow[_Operand]):
         traced = _Operand.of(frame.body.jaxpr.out_avals[position], adapts=False)
         return fact if frame.control is Control.CALL else traced
 
-    def either(self, facts: Sequence[_Operand], scope: Scope, inputs: list[_Operand]) -> _Operand:
-        return facts[0]
-
-    def widen(self, entered: _Operand, produced: _Operand) -> _Operand:
-        return entered
-
     def choose(self, eqn: Eqn, inputs: list[_Operand], path: Path) -> tuple[np.dtype | None, bool]:
         """The dtype to compute in, or None for that of the trace; and whether the result adapts."""
         name = eqn.primitive.name

@@ -46,7 +46,7 @@ def check_range(
         fn: The function. Pass `jax.grad` of a loss to see the backward pass and the safe loss
             scales.
         *args: Its arguments.
-        dtype: object float dtype.
+        dtype: Any float dtype.
         params_argnum: Which arguments hold the weights, after which layers are named, as in
             `fd.sites`.
         params: The weights themselves, if the function closes over them.

@@ -67,7 +67,7 @@ def _lead(scaled: Expression, factors: Sequence[Factor], limit: float) -> list[E
     is_unclear = False
     for i, step in enumerate(lead[first:-1], first):
         bounds = cast_scales.bounds(step)
-        if 0 in map(cast_scales.number_of, bounds):
+        if _is_relu(step):
             return lead[: end + 1]
         if bounds and all(cast_scales.is_range(bound, factors, limit) for bound in bounds):
             end = i + 1
@@ -76,6 +76,10 @@ def _lead(scaled: Expression, factors: Sequence[Factor], limit: float) -> list[E
         elif step.primitive not in SAME:
             break
     return None if is_unclear else lead[: end + 1]
+
+
+def _is_relu(step: Expression) -> bool:
+    return 0 in map(cast_scales.number_of, cast_scales.bounds(step))
 
 
 def _has_zero_point(original: Expression, is_scaled: bool, dtype: np.dtype, users: Users) -> bool:
@@ -131,6 +135,9 @@ class OwnCast:
         before = found.in_place
         dtype, ahead = after[-1].aval.dtype, [f for step in after if (f := factor_of(step))]
         factors = cast_scales.of_cast(before[-1], ahead or later, _largest(dtype))
+        if not factors:  # With no scale, a bound of zero is a ReLU, which is the model's.
+            relus = (i for i, step in enumerate(before) if _is_relu(step))
+            before = before[: next(relus, len(before)) + 1]
         needs_scale = jnp.issubdtype(dtype, jnp.integer) or any(
             x.primitive in SCALES for x in after
         )

@@ -9,7 +9,7 @@ Only Transformer Engine is known by name, since its kernels hide the pattern.
 
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Self
 
 from fp8debug.program.casts.cast_scales import SAME, SCALES, size
@@ -35,7 +35,7 @@ class Cast:
         """None unless this very value is where floats become codes."""
         if te_casts.is_copy(codes.eqn, codes.position):
             return cls((codes,))
-        if codes.primitive != "convert_element_type" or not is_narrow(codes.aval):
+        if not _narrows(codes):
             return None
         steps = [codes, codes.inputs[0]]
         while earlier := _earlier(steps[-1], is_integer=not is_float(codes.aval)):
@@ -58,7 +58,7 @@ class Cast:
     @property
     def rounding(self) -> Expression:
         """The step that drops the digits: an explicit rounding, or else a conversion of floats."""
-        conversions = (step for step in self.steps if is_float(step.inputs[0].aval))
+        conversions = (step for step in self.steps if step.eqn and is_float(step.inputs[0].aval))
         return next((step for step in self.steps if step.primitive in ROUNDS), None) or next(
             conversions
         )
@@ -83,12 +83,14 @@ def _earlier(step: Expression, is_integer: bool) -> Expression | None:
     """The value that a step of a cast is made from. None if it is no such step."""
     if any(is_narrow(operand.aval) for operand in step.inputs):  # An earlier cast gave it.
         return None
+    if step.across and not is_narrow(step.aval):
+        return step.across
     if step.primitive in PARTS | SAME:
         return step.inputs[0]
     if clean := _without_noise(step):
         return clean
     is_offset = is_integer and step.primitive in _ADDS
-    if is_offset and any(chain(x, SAME)[-1].primitive in ROUNDS for x in step.inputs):
+    if is_offset and any(chain(x, SAME, _narrows)[-1].primitive in ROUNDS for x in step.inputs):
         return main_input(step)
     return main_input(step) if step.primitive in CLIPS | ROUNDS else None
 
@@ -96,26 +98,35 @@ def _earlier(step: Expression, is_integer: bool) -> Expression | None:
 def _without_noise(total: Expression) -> Expression | None:
     """The `x` of `x + random numbers`, as stochastic rounding has it."""
     for x, noise in (total.inputs, total.inputs[::-1]) if total.primitive == "add" else ():
-        if chain(noise, _SHAPES_NOISE)[-1].primitive == "random_bits":
+        if chain(noise, _SHAPES_NOISE, _narrows)[-1].primitive == "random_bits":
             return x
     return None
 
 
 def main_input(step: Expression) -> Expression:
     """The one that holds the data, as against a scale or a bound."""
-    return max(step.inputs, key=lambda x: (x.extent, size(x)))
+    is_lone_datum = lambda x: x.extent == 1 and not x.follows_from(set())
+    return max(step.inputs, key=lambda x: (x.extent, size(x), is_lone_datum(x)))
+
+
+def _narrows(value: Expression) -> bool:
+    return value.primitive == "convert_element_type" and is_narrow(value.aval)
 
 
 def is_first_cast(value: Expression) -> bool:
     """Whether it is the codes that a conversion makes from wide numbers."""
-    is_plain = value.primitive == "convert_element_type" and not is_narrow(value.inputs[0].aval)
-    return is_plain and Cast.of(value) is not None
+    return _narrows(value) and not is_narrow(value.inputs[0].aval) and Cast.of(value) is not None
 
 
-def chain(last: Expression, through: Collection[str]) -> list[Expression]:
-    """The value and those of its size before it, through these primitives. A cast ends it."""
+def chain(
+    last: Expression, through: Collection[str], ends: Callable[[Expression], bool] = is_first_cast
+) -> list[Expression]:
+    """The value and those of its size before it, through these primitives, as far as a cast.
+
+    While one cast is being recognized, `ends` must not recognize all the earlier ones again.
+    """
     found = [last]
-    while found[-1].primitive in through and not is_first_cast(found[-1]):
+    while found[-1].primitive in through and not ends(found[-1]):
         if size(before := main_input(found[-1])) != size(last):
             break
         found.append(before)

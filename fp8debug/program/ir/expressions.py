@@ -41,6 +41,7 @@ class Expression:
     position: int = 0  # among the equation's outputs
     constant: jax.Array | None = None
     compute: Callable[..., jax.Array] | None = None  # from the inputs, where no equation does it
+    across: "Expression | None" = None  # what it is on the other side of a scan or a shard_map
 
     @classmethod
     def of(
@@ -127,8 +128,14 @@ class Expressions(Flow[Expression]):
             self._keys.append(key)
         return self._numbers[key]
 
-    def _made(self, aval: ShapedArray, number: int, root: int | None = None) -> Expression:
-        return Expression(aval, number, self._root(number, root))
+    def _made(
+        self,
+        aval: ShapedArray,
+        number: int,
+        root: int | None = None,
+        across: Expression | None = None,
+    ) -> Expression:
+        return Expression(aval, number, self._root(number, root), across=across)
 
     def _root(self, number: int, root: int | None = None) -> int:
         """A number keeps the root that it was first given."""
@@ -200,8 +207,8 @@ class Expressions(Flow[Expression]):
             number = key[2 + frame.index]
         elif frame.control is not Control.SHARDS:
             return fact
-        aval = frame.body.jaxpr.in_avals[position]
-        return self._made(aval, number, root)
+        across = None if position in frame.body.carry or frame.control is Control.BRANCH else fact
+        return self._made(frame.body.jaxpr.in_avals[position], number, root, across)
 
     def leave(self, fact: Expression, frame: Frame, position: int) -> Expression:
         if frame.control in (Control.CALL, Control.CUSTOM):
@@ -211,8 +218,8 @@ class Expressions(Flow[Expression]):
             number, root = self._number("final", number), None
         elif frame.control is Control.SCAN:
             number = self._number("stack", number)
-        aval = frame.eqn.outvars[position].aval
-        return self._made(aval, number, root)
+        across = None if position < len(frame.body.carry) else fact
+        return self._made(frame.eqn.outvars[position].aval, number, root, across)
 
     def either(
         self, facts: Sequence[Expression], scope: Scope, inputs: list[Expression]

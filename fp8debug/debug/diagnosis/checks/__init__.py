@@ -124,6 +124,7 @@ def run_checks(
     check_checkable(call, call.watched)
     files = pkgutil.iter_modules(__path__, f"{__name__}.")
     checks: list[Check] = [importlib.import_module(file.name).check(call) for file in files]
+    assert checks, "With none, every call would get an all-clear."
     checks.sort(key=lambda check: check.order)
     readings = Readings.of(call, [g for check in checks for g in check.gauges], runs, on_run)
     for check in checks:
