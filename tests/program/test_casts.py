@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax import lax
 from reference import cast, normal
 
@@ -14,7 +15,7 @@ E4M3, X = jnp.float8_e4m3fn, normal(0, 4, 32)
 
 
 def on_shards(fn):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "d")
+    mesh = make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
     return jax.shard_map(fn, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
 
 

@@ -105,8 +105,10 @@ def _without_noise(total: Expression) -> Expression | None:
 
 def main_input(step: Expression) -> Expression:
     """The one that holds the data, as against a scale or a bound."""
-    is_lone_datum = lambda x: x.extent == 1 and not x.follows_from(set())
-    return max(step.inputs, key=lambda x: (x.extent, size(x), is_lone_datum(x)))
+    is_lone = step.primitive in CLIPS and size(step) == 1  # Then only a constant tells the bound.
+    return max(
+        step.inputs, key=lambda x: (x.extent, size(x), is_lone and not x.follows_from(set()))
+    )
 
 
 def _narrows(value: Expression) -> bool:
