@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import Array, Fitting, changed, for_rows
+from fp8debug.watch.remedies.remedy import Array, Fitting, changed_activation, for_rows
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 
@@ -30,10 +30,10 @@ class Centering:
 
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
         x = operands["activation"]
-        centred = changed(call, "activation", x, lambda x: x - for_rows(self.mean, x))
+        centred = changed_activation(call, x, lambda x: x - for_rows(self.mean, x))
         (y, *others), words = proceed({**operands, "activation": centred})
         zeros = _one_row(call, jnp.zeros_like(x))
-        mean = changed(call, "activation", zeros, lambda x: x + for_rows(self.mean, x))
+        mean = changed_activation(call, zeros, lambda x: x + for_rows(self.mean, x))
         bias = call.gemm.multiply({**operands, "activation": mean}, call.inputs)[0]
         return Product([(y + bias).astype(y.dtype), *others], words)
 

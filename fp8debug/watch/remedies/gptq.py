@@ -11,11 +11,12 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 
 from fp8debug.numerics import grids
 from fp8debug.numerics.grids import Grid
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import Array, Fitting, changed
+from fp8debug.watch.remedies.remedy import Array, Fitting, changed_weight
 from fp8debug.watch.remedies.scale_search import block_of, weight_grid
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
@@ -47,10 +48,10 @@ class Gptq:
         return cls(*(jnp.concatenate(part, axis=2) for part in zip(*parts, strict=True))), fitting
 
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
-        def nudged(w: jax.Array) -> jax.Array:
-            return w + jnp.asarray(self.nudges).astype(jnp.float32) * self.unit
+        return proceed(changed_weight(call, operands, Partial(Gptq._nudged, self)))
 
-        return proceed({**operands, "weight": changed(call, "weight", operands["weight"], nudged)})
+    def _nudged(self, w: jax.Array) -> jax.Array:
+        return w + self.nudges.astype(jnp.float32) * self.unit
 
 
 @jax.jit

@@ -7,12 +7,16 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import Recipe
+from fp8debug.numerics.view import View
+from fp8debug.program.matmuls.gemm import Operands
 from fp8debug.watch.stages import GemmCall, Stage
 
 Array = jax.Array | np.ndarray
+Change = Callable[[jax.Array], jax.Array]
 STATIC = {"static": True}
 
 
@@ -39,7 +43,7 @@ class Fitting:
     per_expert: bool = False  # each matrix of the batch has a tensor scale of its own
     scales: jax.Array | None = None  # of the weight's blocks, once they are chosen
 
-    def changed(self, evidence: Evidence, change: Callable[[jax.Array], jax.Array]) -> Self:
+    def changed(self, evidence: Evidence, change: Change) -> Self:
         weight = None if self.weight is None else change(self.weight)
         return dataclasses.replace(self, evidence=evidence, weight=weight)
 
@@ -53,19 +57,25 @@ class Remedy(Stage, Protocol):
     def fit(cls, fitting: Fitting) -> tuple[Self, Fitting]: ...
 
 
-def changed(
-    call: GemmCall, name: str, x: jax.Array, change: Callable[[jax.Array], jax.Array]
-) -> jax.Array:
-    """`change` gets float32: an activation as `[batch, rows, K]`, a weight as `[batch, K, N]`.
+def changed_activation(call: GemmCall, x: jax.Array, change: Change) -> jax.Array:
+    """`change` gets `[batch, rows, K]` in float32, with all channels, on any shard."""
+    return _changed(x, change, call.gemm.tensors["activation"].view, (2,))
 
-    It sees every channel, and all of a weight, however shards divide them.
-    """
-    view = call.gemm.tensors[name].view
-    view, needed = (view.T, (0, 1, 2)) if name == "weight" else (view, (2,))
+
+def changed_weight(call: GemmCall, operands: Operands, change: Partial) -> Operands:
+    """`change` gets all of it, as `[batch, K, N]`. Outside a `jit` too, that is one operation."""
+    view = call.gemm.tensors["weight"].view.T
+    return {**operands, "weight": _compiled(operands["weight"], change, view, (0, 1, 2))}
+
+
+def _changed(x: jax.Array, change: Change, view: View, needed: tuple[int, ...]) -> jax.Array:
     own = view.matrices(shards.replicated(jnp.asarray(x))).astype(jnp.float32)
     result = shards.own_part(change(shards.gather(own, view, needed)), view, own.shape)
     result, sharding = view.restore(result, x.shape), jax.typeof(x).sharding
     return jax.sharding.reshard(result, sharding) if any(sharding.spec) else result
+
+
+_compiled = jax.jit(_changed, static_argnums=(2, 3))
 
 
 def for_rows(vector: Array, x: jax.Array) -> jax.Array:

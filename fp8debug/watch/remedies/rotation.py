@@ -12,9 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from jax import lax
+from jax.tree_util import Partial
 
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import Array, Evidence, Fitting, changed
+from fp8debug.watch.remedies.remedy import (
+    Array,
+    Evidence,
+    Fitting,
+    changed_activation,
+    changed_weight,
+)
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 GROUP = 16
@@ -46,9 +53,8 @@ class Rotation:
         def of_rows(x: jax.Array) -> jax.Array:
             return _turned(x.reshape(-1, depth, 1)).reshape(x.shape)
 
-        x = changed(call, "activation", operands["activation"], of_rows)
-        w = changed(call, "weight", operands["weight"], _turned)
-        return proceed({"activation": x, "weight": w})
+        x = changed_activation(call, operands["activation"], of_rows)
+        return proceed(changed_weight(call, {**operands, "activation": x}, Partial(_turned)))
 
 
 @jax.jit

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.tree_util import Partial
 
 from fp8debug.numerics import grids, recipes
 from fp8debug.numerics.grids import Grid
 from fp8debug.numerics.recipes import Recipe
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import STATIC, Array, Fitting, changed
+from fp8debug.watch.remedies.remedy import STATIC, Array, Fitting, changed_weight
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 from pallas_kernels.tile import Block
 
@@ -47,15 +48,14 @@ class ScaleSearch:
         return cls(scales, fitting.recipe), dataclasses.replace(fitting, scales=scales)
 
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
+        return proceed(changed_weight(call, operands, Partial(ScaleSearch._rounded, self)))
+
+    def _rounded(self, w: jax.Array) -> jax.Array:
         grid = weight_grid(self.recipe)
-
-        def rounded(w: jax.Array) -> jax.Array:
-            blocks = grids.in_blocks(w, block_of(grid, w))
-            values = grid.rounded(blocks, jnp.asarray(self.scales)[:, :, None, :, None])
-            values = values.reshape(len(w), blocks.shape[1] * blocks.shape[2], -1)
-            return values[:, : w.shape[1], : w.shape[2]]
-
-        return proceed({**operands, "weight": changed(call, "weight", operands["weight"], rounded)})
+        blocks = grids.in_blocks(w, block_of(grid, w))
+        values = grid.rounded(blocks, jnp.asarray(self.scales)[:, :, None, :, None])
+        values = values.reshape(len(w), blocks.shape[1] * blocks.shape[2], -1)
+        return values[:, : w.shape[1], : w.shape[2]]
 
 
 def weight_grid(recipe: Recipe) -> Grid:

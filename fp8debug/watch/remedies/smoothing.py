@@ -8,9 +8,17 @@ from typing import ClassVar, Self
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import Array, Evidence, Fitting, changed, for_rows
+from fp8debug.watch.remedies.remedy import (
+    Array,
+    Evidence,
+    Fitting,
+    changed_activation,
+    changed_weight,
+    for_rows,
+)
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 _FLOOR = 1e-4  # of the mean power, so that a silent channel gets a finite factor
@@ -37,9 +45,10 @@ class Smoothing:
         return w * self.factors[None, :, None]
 
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
-        x, w = operands["activation"], operands["weight"]
-        x = changed(call, "activation", x, lambda x: x / for_rows(self.factors, x))
-        return proceed({"activation": x, "weight": changed(call, "weight", w, self._of_weight)})
+        operands = changed_weight(call, operands, Partial(Smoothing._of_weight, self))
+        divided = lambda x: x / for_rows(self.factors, x)
+        x = changed_activation(call, operands["activation"], divided)
+        return proceed({**operands, "activation": x})
 
 
 def _floored(power: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from fp8debug.numerics import recipes, rounding
 from fp8debug.numerics.recipes import Recipe
 from fp8debug.numerics.view import View
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import STATIC, Array, Fitting, changed
+from fp8debug.watch.remedies.remedy import STATIC, Array, Fitting, changed_activation
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 HEADROOM = 2  # times the largest value seen; larger ones saturate
@@ -43,7 +43,7 @@ class StaticScale:
             x = x.at[:, -1].set(self.amax)
             return rounding.round_trip(x, rounding.settings(), method, _MATRICES)[:, :rows]
 
-        x = changed(call, "activation", operands["activation"], rounded)
+        x = changed_activation(call, operands["activation"], rounded)
         return proceed({**operands, "activation": x})
 
 
