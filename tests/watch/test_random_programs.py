@@ -14,8 +14,9 @@ import fp8debug as fd
 
 pytestmark = pytest.mark.jax_internals
 QUICK, COUNT = 6, int(os.environ.get("FP8DEBUG_PROGRAMS", 24))
-# A zero tangent's product in a branch; two rules on one input; a shard_map hoisted out of a scan.
-RARE = [140, 247, 262]
+# A zero tangent's product in a branch; two rules on one input; a shard_map hoisted out of a scan;
+# a gradient for each example, on shards of the examples.
+RARE = [140, 247, 262, 497]
 SEEDS = [pytest.param(i, marks=[pytest.mark.slow] * (i >= QUICK)) for i in {*range(COUNT), *RARE}]
 OPERANDS = ("activation", "weight", "gradient")
 

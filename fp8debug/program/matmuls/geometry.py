@@ -43,8 +43,19 @@ class Tensor:
     def held_as(self, shape: Sequence[int], dtype: DTypeLike, view: View) -> "Tensor":
         """The same tensor where the program has it in another layout."""
         axes = {"batch": view.batch, "rows": view.rows, "columns": view.columns}
-        type = jax.ShapeDtypeStruct(shape, dtype)
-        return dataclasses.replace(self, type=type, view=dataclasses.replace(self.view, **axes))
+        view = dataclasses.replace(self.view, **axes)
+        # A gradient for each example has the vmapped axis in its batch, with what splits that axis.
+        _, rows, _ = view.shape(shape)
+        runs = ((name, run) for name, run in view.runs if name in view.row_mesh)
+        outer = {name: run // rows for name, run in runs if run > rows}
+        if outer and view.batch:
+            view = dataclasses.replace(
+                view,
+                batch_mesh=(*view.batch_mesh, *outer),
+                row_mesh=tuple(name for name in view.row_mesh if name not in outer),
+                runs=tuple((dict(view.runs) | outer).items()),
+            )
+        return dataclasses.replace(self, type=jax.ShapeDtypeStruct(shape, dtype), view=view)
 
     def completed(self, x: jax.Array) -> jax.Array:
         """This shard's part of the logical tensor."""
