@@ -16,6 +16,7 @@ NARROW_BITS = 6  # Wider weights gain too little from GPTQ to pay for a state of
 RESOLUTION = 2048  # The frontier keeps one assignment for each of this many levels of cost.
 LOOK_AHEAD = 8  # candidates tried beyond the one where bisection ends
 TOP_UPS = 24  # single layers tried after that
+RETRIES = 4  # and tried again after those
 CURVE_POINTS = 5
 BITS_SLACK = 1 + 1e-12  # A mean of eights must count as 8.
 NOISY = 0.25  # of the budget. With a larger standard error, the search may be fitting noise.

@@ -66,16 +66,23 @@ def cheapest(
 
 
 def _topped_up(best: np.ndarray, cost: np.ndarray, harm: np.ndarray, holds: Holds) -> np.ndarray:
-    """Narrows one layer at a time, the least harm for its saving first, and keeps what holds."""
-    layers, untried = np.arange(len(best)), np.isfinite(harm)
-    for _ in range(limits.TOP_UPS):
-        saved, added = cost[layers, best, None] - cost, harm - harm[layers, best, None]
-        if not len(moves := np.argwhere(usable := untried & (saved > 0))):
+    """Narrows one layer at a time, the least harm for its saving first, and keeps what holds.
+
+    Errors may cancel, so a few that were refused are tried again if others were narrowed since.
+    """
+    layers = np.arange(len(best))
+    for tries in (limits.TOP_UPS, limits.RETRIES):
+        start, untried = best, np.isfinite(harm)
+        for _ in range(tries):
+            saved, added = cost[layers, best, None] - cost, harm - harm[layers, best, None]
+            if not len(moves := np.argwhere(usable := untried & (saved > 0))):
+                break
+            layer, option = moves[np.argmin(added[usable] / saved[usable])]
+            untried[layer, option] = False
+            if holds(trial := np.where(layers == layer, option, best)):
+                best = trial
+        if best is start:
             break
-        layer, option = moves[np.argmin(added[usable] / saved[usable])]
-        untried[layer, option] = False
-        if holds(trial := np.where(layers == layer, option, best)):
-            best = trial
     return best
 
 

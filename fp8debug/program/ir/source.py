@@ -16,7 +16,7 @@ _JAX = tuple(
     os.path.join(os.path.dirname(jax.__file__), "_src", folder)
     for folder in ("numpy", "nn", "scipy", "random")
 )
-_OURS = tuple(os.path.dirname(module.__file__) + os.sep for module in (compat, floats))
+_OURS = tuple(os.path.dirname(file) + os.sep for file in (compat.__file__, floats.__file__))
 _FLAX = f"{os.sep}flax{os.sep}nnx{os.sep}"  # JAX leaves out the frames of Linen by itself.
 # What models are built from. Any other installed package may be the model itself.
 _TOOLKITS = tuple(
