@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from fp8debug.numerics import recipes, shards
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.planning import limits, passes
 from fp8debug.planning.calls import Calls
@@ -18,7 +19,7 @@ from fp8debug.planning.estimate import fitted_scores
 from fp8debug.program.processes import on_host
 from fp8debug.watch.probes import only_grouped_rows
 from fp8debug.watch.remedies.fitted import ROUNDINGS, FittedRecipe
-from fp8debug.watch.remedies.remedy import Array, Evidence, Fitting
+from fp8debug.watch.remedies.remedy import Evidence, Fitting
 from fp8debug.watch.stages import GemmCall
 
 # What "auto" tries. Choosing freely fits noise, so all but the first two must be clearly better.

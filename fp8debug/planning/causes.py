@@ -10,10 +10,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.planning import limits
 from fp8debug.planning.sums import ChannelSums, Forward, OperandSums
-from fp8debug.watch.remedies.remedy import Array
 
 # In order of precedence: a dead block often has an outlier behind it, and an offset looks like one.
 PATTERNS: tuple[str, ...] = ("clipping", "dead blocks", "common offset", "outlier channels")

@@ -24,7 +24,7 @@ from fp8debug.display import progress_bar
 from fp8debug.planning import limits, passes
 from fp8debug.planning.calls import Calls, Numbering
 from fp8debug.program.call import Call
-from fp8debug.program.ir.containers import Path
+from fp8debug.program.ir.containers import Path, is_one_jit
 from fp8debug.program.rewrite import Replacing, Step, rewrite
 from fp8debug.watch import stages
 from fp8debug.watch.api import collect
@@ -75,7 +75,7 @@ def collecting(config_of: Callable[[Assignment], Config]) -> Runner:
         call, args, fn = calls.batches[batch], calls.arguments[batch], wrapped(calls, assignment)
         with warnings.catch_warnings():  # What cannot be quantized has been said.
             warnings.filterwarnings("ignore", module="fp8debug")
-            if [eqn.primitive.name for eqn in call.jaxpr.eqns] == ["jit"]:
+            if is_one_jit(call.jaxpr.eqns):
                 donates = any(call.jaxpr.eqns[0].params["donated_invars"])
                 return fn(*(copy.deepcopy(args) if donates or call.signature.changed else args))
             # The same operations as in a call, but a loop is not compiled again for each batch.

@@ -15,6 +15,7 @@ from jax import lax
 
 from fp8debug.compat import Arrays
 from fp8debug.numerics import recipes, shards
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Method
 from fp8debug.numerics.view import View
 from fp8debug.program.derivative import Passing
@@ -23,7 +24,6 @@ from fp8debug.program.matmuls.gemm import Gemm, Operands
 from fp8debug.program.matmuls.pairing import Role
 from fp8debug.watch import quantizing, stages
 from fp8debug.watch.quantizing import Quantizing
-from fp8debug.watch.remedies.remedy import Array
 from fp8debug.watch.stages import GemmCall
 from pallas_kernels.scaling import Quantizer, SharedExponent
 

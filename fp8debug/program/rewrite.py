@@ -168,7 +168,7 @@ def rewrite_start(call: Call, paths: Collection[Path], run: Callable[[Call], Arr
 
         return CONTAINERS["jit"].rebuild(eqn, inside, inputs, {})[0]
 
-    if [eqn.primitive.name for eqn in first] == ["jit"]:
+    if containers.is_one_jit(first):
         values = walk(start, call.inputs, into_jit)
     else:
         values = run(Call(start, call.inputs, at=call.at))

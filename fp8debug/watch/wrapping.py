@@ -17,6 +17,7 @@ from fp8debug.config.rules import Config, Inspect, Watch
 from fp8debug.config.schedule import Schedule
 from fp8debug.numerics.statistics import BLOCKWISE, OF_VALUES
 from fp8debug.program.call import Call, Function
+from fp8debug.program.ir.containers import is_one_jit
 from fp8debug.program.ir.tracing import is_module, is_ref
 from fp8debug.program.ir.walker import walk
 from fp8debug.program.matmuls.inventory import BackwardPass, Matmuls
@@ -136,7 +137,7 @@ class Wrapping:
         return len(watches) < len(self.config.rules) or not adds_up
 
     def collect(self, call: Call, when: When) -> tuple[Arrays, Snapshot]:
-        if compat.is_eager() and [eqn.primitive.name for eqn in call.jaxpr.eqns] == ["jit"]:
+        if compat.is_eager() and is_one_jit(call.jaxpr.eqns):
             return self._compiled(call, when)
         plain, again = self.stateless(call), functools.partial(self.instrument, call.parameters)
         if self.quantizes:

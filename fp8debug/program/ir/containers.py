@@ -66,6 +66,10 @@ def control_of(eqn: Eqn) -> Control | None:
     return container and container.control
 
 
+def is_one_jit(eqns: Sequence[Eqn]) -> bool:
+    return [eqn.primitive.name for eqn in eqns] == ["jit"]
+
+
 def bodies(eqn: Eqn) -> list[Jaxpr]:
     """The jaxprs of an equation, in the order that a `Path` counts them."""
     if eqn.primitive.name not in CONTAINERS:

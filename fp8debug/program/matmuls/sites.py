@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fp8debug.display import Displayed, Listing, Parts, Table
-from fp8debug.messages import plural, printable, typed
+from fp8debug.messages import at, plural, printable, typed
 from fp8debug.program.matmuls import reasons
 from fp8debug.program.matmuls.inventory import Matmuls
 from fp8debug.program.matmuls.matmul import Matmul
@@ -45,8 +45,7 @@ class Skipped:
     source: str
 
     def __str__(self) -> str:
-        where = f" at {self.source}" if self.source else ""
-        return printable(f"{self.name or self.primitive}{where}: {self.reason}")
+        return printable(f"{self.name or self.primitive}{at(self.source)}: {self.reason}")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.numerics.measures import Array
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import Array, Fitting, changed_activation, for_rows
+from fp8debug.watch.remedies.remedy import Fitting, changed_activation, for_rows
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 

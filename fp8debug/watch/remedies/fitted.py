@@ -13,13 +13,14 @@ from jax import lax
 from fp8debug.config.rules import Quantize
 from fp8debug.names import LayerId
 from fp8debug.numerics import recipes
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.program.matmuls.gemm import Operands
 from fp8debug.watch import stages
 from fp8debug.watch.quantizing import Quantizing
 from fp8debug.watch.remedies.centering import Centering
 from fp8debug.watch.remedies.gptq import Gptq
-from fp8debug.watch.remedies.remedy import STATIC, Array, Fitting, Remedy
+from fp8debug.watch.remedies.remedy import STATIC, Fitting, Remedy
 from fp8debug.watch.remedies.rotation import Rotation
 from fp8debug.watch.remedies.scale_search import TARGETS, ScaleSearch
 from fp8debug.watch.remedies.smoothing import Smoothing

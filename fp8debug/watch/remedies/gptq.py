@@ -15,8 +15,9 @@ from jax.tree_util import Partial
 
 from fp8debug.numerics import grids
 from fp8debug.numerics.grids import Grid
+from fp8debug.numerics.measures import Array
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import Array, Fitting, changed_weight
+from fp8debug.watch.remedies.remedy import Fitting, changed_weight
 from fp8debug.watch.remedies.scale_search import block_of, weight_grid
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 

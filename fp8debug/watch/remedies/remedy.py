@@ -10,12 +10,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from fp8debug.numerics import shards
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import Recipe
 from fp8debug.numerics.view import View
 from fp8debug.program.matmuls.gemm import Operands
 from fp8debug.watch.stages import GemmCall, Stage
 
-Array = jax.Array | np.ndarray
 Change = Callable[[jax.Array], jax.Array]
 STATIC = {"static": True}
 

@@ -17,9 +17,10 @@ from jax.tree_util import Partial
 
 from fp8debug.numerics import grids, recipes
 from fp8debug.numerics.grids import Grid
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import Recipe
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import STATIC, Array, Fitting, changed_weight
+from fp8debug.watch.remedies.remedy import STATIC, Fitting, changed_weight
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 from pallas_kernels.tile import Block
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.numerics import recipes, rounding
+from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import Recipe
 from fp8debug.numerics.view import View
 from fp8debug.program.matmuls.gemm import Operands
-from fp8debug.watch.remedies.remedy import STATIC, Array, Fitting, changed_activation
+from fp8debug.watch.remedies.remedy import STATIC, Fitting, changed_activation
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 HEADROOM = 2  # times the largest value seen; larger ones saturate
