@@ -1,7 +1,9 @@
 """How results show themselves: as text in a terminal, and as HTML in a notebook."""
 
 import contextlib
+import dataclasses
 import html
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, overload
 
@@ -17,37 +19,60 @@ class Table:
         self, header: Iterable[str], rows: Iterable[Iterable[object]], text_columns: int = 1
     ) -> None:
         cell = lambda value: f"{value:.4g}" if isinstance(value, float) else printable(value)
-        self._lines = [[cell(value) for value in row] for row in [header, *rows]]
-        self._is_text = [i < text_columns for i in range(len(self._lines[0]))]
+        self.lines = [[cell(value) for value in row] for row in [header, *rows]]
+        self.is_text = [i < text_columns for i in range(len(self.lines[0]))]
 
     def __str__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self._lines, strict=True)]
+        widths = [max(map(len, column)) for column in zip(*self.lines, strict=True)]
         pad = lambda text, width, is_text: text.ljust(width) if is_text else text.rjust(width)
         return "\n".join(
-            "  ".join(map(pad, line, widths, self._is_text)).rstrip() for line in self._lines
+            "  ".join(map(pad, line, widths, self.is_text)).rstrip() for line in self.lines
         )
 
     def html(self) -> str:
         def row(tag: str, line: list[str]) -> str:
-            sides = ("left" if is_text else "right" for is_text in self._is_text)
+            sides = ("left" if is_text else "right" for is_text in self.is_text)
             cells = (
                 f'<{tag} style="text-align:{side};padding:.2em .6em">{html.escape(text)}</{tag}>'
                 for text, side in zip(line, sides, strict=True)
             )
             return f"<tr>{''.join(cells)}</tr>"
 
-        header, *body = self._lines
+        header, *body = self.lines
         rows = "".join(row("td", line) for line in body)
         start = '<table style="margin:.4em 0;font-variant-numeric:tabular-nums">'
         return f"{start}<thead>{row('th', header)}</thead><tbody>{rows}</tbody></table>"
 
 
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """A finding as it is shown. Its first paragraph is its headline. Only a page has `places`."""
+
+    paragraphs: tuple[str, ...]
+    places: Table | None = None
+    is_mild: bool = False
+
+    def __str__(self) -> str:
+        return "\n".join(map(wrapped, self.paragraphs))
+
+    def html(self) -> str:
+        style = "margin:.3em 0;overflow-wrap:anywhere"
+        headline, *rest = self.paragraphs
+        lines = [html_line(headline, f"{style};font-weight:600")]
+        lines += [html_line(text, style) for text in rest]
+        return html_block(lines, "border-left:3px solid #c0392b;padding:.1em .8em;margin:1em 0")
+
+
 # A string is one line, and may be empty.
-Parts = Iterable[str | Table]
+Parts = Iterable[str | Table | Card]
 
 
 def as_text(parts: Parts) -> str:
-    return "\n".join(str(part) if isinstance(part, Table) else printable(part) for part in parts)
+    return "\n".join(printable(part) if isinstance(part, str) else str(part) for part in parts)
+
+
+def wrapped(text: str) -> str:
+    return textwrap.fill(printable(text), 96, break_long_words=False, break_on_hyphens=False)
 
 
 def spaced(groups: Iterable[Parts]) -> Parts:
@@ -75,7 +100,7 @@ class Displayed:
 
     def _repr_html_(self) -> str:
         line = lambda text: html_line(text, "white-space:pre-wrap;min-height:.7em")
-        return html_block(p.html() if isinstance(p, Table) else line(p) for p in self._parts())
+        return html_block(line(p) if isinstance(p, str) else p.html() for p in self._parts())
 
 
 class Listing(Sequence[T]):

@@ -17,8 +17,8 @@ SOURCES = {
 }
 # Each may import only those after it.
 LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "report", "runs"]
-LAYERS += ["checkpoints", "planning", "debug", "findings", "watch", "program", "config", "files"]
-LAYERS += ["numerics", "names", "display", "messages", "compat", "pallas_kernels"]
+LAYERS += ["checkpoints", "planning", "debug", "findings", "watch", "program", "config", "pages"]
+LAYERS += ["files", "numerics", "names", "display", "messages", "compat", "pallas_kernels"]
 
 
 def imported(tree):

@@ -1,12 +1,12 @@
 """Writes the report: one HTML page that needs nothing else."""
 
 import os
-import re
 from collections.abc import Iterable
 
 from fp8debug.files import stored
 from fp8debug.findings import Findings
 from fp8debug.numerics.record import Record
+from fp8debug.pages.writer import write_template
 from fp8debug.report import charts, coverage, recipes
 from fp8debug.report.checks.signs import number
 from fp8debug.report.findings import judge
@@ -38,8 +38,6 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         >>> first.kind, first.layer, first.tensor, first.step
         ('nonfinite', 'proj', 'activation', 2)
     """
-    import jinja2
-
     path = stored.locate_page(path)
     run = as_run(records)
     if not run:
@@ -51,16 +49,11 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
     findings, faults, gaps = judge(timeline)
     is_judged = bool(findings) or coverage.has_checked(timeline)
     data, omitted = charts.data(timeline, faults)
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or "", "page"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.policies["json.dumps_kwargs"] = {"allow_nan": False, "separators": (",", ":")}
-    pages.filters |= {"number": number, "code_spans": _code_spans}
-    page = pages.get_template("report.html").render(
+    write_template(
+        path,
+        __package__ or "",
+        "report.html",
+        number=number,
         run=run,
         timeline=timeline,
         findings=findings,
@@ -72,16 +65,9 @@ def write_report(records: Iterable[Record], path: str | os.PathLike[str]) -> Fin
         compared=recipes.COMPARED,
         data=data,
     )
-    stored.write(path, page.encode(errors="backslashreplace"))
     if not is_judged:
         raise ValueError(
             f"Nothing could be checked, since no check reads {', '.join(timeline.stats)}. Also "
             f"watch cur_amax, or the default statistics. {path} has the charts."
         )
     return findings
-
-
-def _code_spans(text: str) -> list[str]:
-    """Prose and code by turns. As in Markdown, code that holds a backtick has a longer fence."""
-    parts = re.split(r"(`+)(.+?)(?<!`)\1(?!`)", text)
-    return [part for i, part in enumerate(parts) if i % 3 != 1]
