@@ -83,6 +83,16 @@ class DumpHook:
 def load_dump(path: str | os.PathLike[str]) -> Dump:
     """Reads one file that `DumpTensors` wrote.
 
+    The file's metadata has one key, `fp8debug.dump`: JSON with `version` (1), `layer`, `tensor`,
+    `step`, `recipes` and `dtypes`. Its arrays are `high_precision`, and `data`, `scale_inv` and
+    `dequantized` after `rowwise.` or `columnwise.`. Codes of 8 bits or fewer take one `uint8` each.
+    They are rounded to nearest, and on an unquantized layer are those of `Config.recipe`.
+
+    Files are written whenever the records are read, and never overwritten: further ones of a step
+    end in `.1.safetensors`, `.2.safetensors` and so on. A call without a step goes to `iter_none`.
+    On several simulated CPU devices JAX can hang when steps that dump overlap, so call
+    `jax.block_until_ready` on each step's result there.
+
     Args:
         path: A `.safetensors` file under `tensor_dumps`, or its URL.
 

@@ -194,6 +194,9 @@ def hook_signature(*keywords: str) -> inspect.Signature:
 class Inspect(_Scheduled):
     """A rule that calls a function of your own on the tensors of each matmul.
 
+    A scanned stack is traced once, so there `layer_name` is the stack's, unless the hook is
+    `on_host`. The quantized copies round to nearest. In a call without a step, `iteration` is -1.
+
     Args:
         hook: Traced JAX code. It is given those of `layer_name`, `tensor_name`, `iteration`,
             `tensor`, `rowwise_quantized_tensor`, `columnwise_quantized_tensor` and `quantizer` that

@@ -41,6 +41,28 @@ def load_config(
 ) -> Config:
     """Reads a YAML file in Transformer Engine's format, or one that `to_yaml` wrote.
 
+    A feature of your own becomes an `Inspect` hook on its entry's tensors and schedule. It may name
+    that hook's keywords, `config` for the entry's keys, and `tp_group` and `tp_size`, which are
+    None and 1. It may have the attributes `merge` and `on_host`. A method `inspect_tensor_enabled`
+    is asked at each scheduled step, and implies `on_host`.
+
+    A file is UTF-8, or UTF-16 with a byte-order mark. `yes` and `on` are true, `1e3` and `"1000"`
+    are numbers, a single value is a list of one, and anchors and `<<` work. Duplicate keys and tags
+    are refused. It may hold 1 MiB, 50,000 keys and values with its aliases expanded, 32 levels, and
+    256 items in a list of tensors, GEMMs or statistics.
+
+    Where Transformer Engine raises an error or does nothing, this differs on purpose:
+
+    - `end_step: -1` is open, every `tensors_struct` entry of a tensor applies, and a `gemms_struct`
+      entry without tensors takes the feature's.
+    - `layer_numbers` reads the first number of a name, leaving out `fc1` and the like, or else the
+      index in a scanned stack. A name without one does not match.
+    - A layer that is not in `exact_layer_names` does not match.
+    - `LogTensorStats` also runs outside the `transformer_engine` namespace.
+    - `LogFp8TensorStats` logs an unquantized tensor as a what-if, and `FakeQuant` takes MXFP8.
+    - An unknown tensor warns where it is only to be logged or dumped, since files in use list
+      `fprop` there. Any other unknown word is an error, with its line.
+
     Args:
         path: The file, or its URL.
         log_dir: Where dumps go. By default, the current folder.

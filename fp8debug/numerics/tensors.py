@@ -135,6 +135,11 @@ def stats(
 ) -> dict[str, jax.Array]:
     """Computes statistics of one tensor, in as few passes over it as they allow.
 
+    Extremes and counts are exact. Sums are float32 within a tile, in units of a power of two near
+    the largest value, so they hold at 1e-25 and at 1e25 alike. Moments are taken about a centre
+    near the mean, so a large offset does not cancel them. An error below 1e-19 of the tensor's amax
+    adds nothing to `mse`. An empty tensor gives 0, and changes nothing that it is merged into.
+
     Args:
         x: A float32, bfloat16 or float16 array. A `QuantizedArray` has only the statistics of its
             values.

@@ -90,6 +90,10 @@ def diff_runs(a: Iterable[Record], b: Iterable[Record], *, rtol: float = 1e-4) -
 
     Records and statistics that only one run has are listed in a note, and are no difference.
 
+    To agree, the runs must share a tenth of the shorter one's steps, and there half of each one's
+    records. A record counts only if both have more of it than counts of 0, such as a `nan_count`.
+    Steps that a run went back from are left out.
+
     Args:
         a: A run from `load_run`, or any records.
         b: Another, logged with the same rules.

@@ -12,6 +12,10 @@ from fp8debug.runs.sinks import Sink
 def prefixed(prefix: str, sink: Sink) -> Sink:
     """Keeps one model's records apart from another's, such as a teacher's from its student's.
 
+    The prefix is added on the host, so a rule's `layers` matches names without it. If it is
+    forgotten, different weights under one name at one step are an error. Where no weight is
+    watched, two models of one architecture look exactly like two microbatches.
+
     Args:
         prefix: Goes in front of each layer's name: `Dense_0` becomes `teacher/Dense_0`.
         sink: Gets the renamed records. The models may share it, and it is for you to close.

@@ -44,6 +44,14 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
     It warns of records that were lost, such as a last line that a crash cut short.
 
+    A gap in a writer's segments warns too. Lines carry no checksum, so a changed digit goes
+    unnoticed, as does the loss of a writer's last segments.
+
+    A weight that comes again counts once. Two differ if their sizes do, or a statistic that both
+    have by more than 1 in 10,000; where they share statistics of the values alone, only those are
+    compared. If the weights of two processes differ, it warns, and every layer gets the prefix
+    `process<n>/`.
+
     Args:
         path: The folder of a `RunWriter`, or one of its files, as a path or an fsspec URL.
 

@@ -1,4 +1,9 @@
-"""Which of a run's stored parts count, once it has been resumed or rolled back."""
+"""Which of a run's stored parts count, once it has been resumed or rolled back.
+
+In older files a `process` may not be below `processes`, and the number of ranks is then inferred.
+If a launch has ranks 0 to n - 1, a higher rank's parts do not count in the records that it logged
+again, unless that rank's last step is nearer to the new launch's last than to the old one's.
+"""
 
 import itertools
 import math

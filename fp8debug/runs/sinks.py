@@ -211,6 +211,15 @@ def _metric_name(name: str) -> str:
 class MetricWriter(_ByStep):
     """A sink that calls `log(flatten(records), step=step)` once for each step, in order.
 
+    If a part of a step comes late, its tensor is written again with all its parts merged. After a
+    rollback the steps are written anew. Calls without a step are numbered from 0.
+
+    wandb drops values for a step that it has passed, so they join its open row, at most one step
+    later, and are charted against `fp8debug/step`. If SIGTERM ends the job, the sink finishes
+    wandb's run. MLflow has an active run for each thread, and records arrive on other threads. So a
+    writer that is made outside a run warns, and holds the records until `close()`. A function of
+    your own that wraps `mlflow.log_metrics` must pass `run_id=` itself.
+
     Args:
         log: Such as `wandb.log`, or `mlflow.log_metrics` for the run that is active now. Pass
             those two as they are, so that each gets what it needs to keep every value.
@@ -262,6 +271,9 @@ class _ToLog(_ByStep):
 class TELogWriter(_ToLog):
     """A sink that writes the statistics that are numbers as Transformer Engine's log.
 
+    Values have at least six significant digits. Behind a URL the log is a series of segments,
+    `nvdlfw_inspect_globalrank-<process>.<time>.<id>.log`, to be joined with `cat`.
+
     Args:
         log_dir: A folder or its URL. Each process writes
             `nvdlfw_inspect_statistics_logs/nvdlfw_inspect_globalrank-<process>.log` in it.
@@ -304,6 +316,10 @@ class TensorBoardWriter(_ToLog):
 
     Scalars are tagged `layer/tensor/stat`. `exponent_histogram` becomes a histogram of the log2 of
     the magnitudes, without zeros, Inf and NaN.
+
+    After a rollback, TensorBoard is told to forget the earlier attempt, unless it would forget
+    another function's steps too. Behind a URL the file is a series of segments, which it reads as
+    one run.
 
     Args:
         folder: A folder or its URL.

@@ -40,6 +40,21 @@ class RunWriter(Closing):
     writer on the same folder resumes the run, and so does a rollback: what is logged again replaces
     what was logged before.
 
+    It raises an error rather than replace what it does not resume: a run that began at the same
+    step, 0 or 1, with other weights or another recipe; one that began there on other data, unless
+    `process` is given; or a writer with the same process number that still logs the same tensors.
+    To start a job again on other data, give `process=0, processes=1`.
+
+    On SIGTERM, what has gathered is sent and the steps on the device are awaited before the signal
+    is passed on. A stuck store or device delays a handler by at most 5 seconds, and the end of a
+    job without one by 25. If the job goes on, each later call sends its records before it returns.
+
+    If the disk is full or an upload fails three times, there is one warning, training goes on, and
+    up to 256 MiB wait in memory. Past that, each call raises an error, and the number of lost
+    records is stored. Uploads are tried again every 30 seconds, and no record is stored twice. A
+    failure that lasts until `close()` is an error. What a store has not taken then goes to a
+    temporary folder that the error names: copy its files beside the run's earlier segments.
+
     Args:
         folder: A path, or any URL that fsspec has a driver for.
         process: By default `jax.process_index()`. Set it where processes that share a folder do

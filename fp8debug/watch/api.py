@@ -87,6 +87,35 @@ def instrument(
     Forward-mode `jax.jvp` is not supported. Callbacks are asynchronous: call
     `jax.effects_barrier()` before reading what the sink holds.
 
+    What a call runs depends on where the step is known:
+
+    - On the host: a logged step is a second program, one for each set of schedules that meet. It
+      holds no callback, so JAX's persistent compilation cache keeps it.
+    - Traced, inside your own `jit`: one program holds both under a conditional. With several
+      schedules, a logged step has one more for each tensor.
+    - Traced, under your own `grad`: there are two conditionals. Unless the function is quantized or
+      has effects, your passes stay as they are, and a logged step runs them again to measure them.
+
+    A function that is not jitted runs its logged steps one operation at a time, unless it only
+    calls one that is. A jitted one keeps its static arguments, shardings and donations. The first
+    call checks the rules, logged or not. If a sink raises, you get a warning, and the next call
+    raises the error before it runs; inside your own `jit`, the call itself raises it.
+
+    A step may be up to 2^53, or what its dtype holds if it is traced, and may stall, jump or go
+    back. Reading it from the device makes the host wait for the step before, unless a `jax.jit`
+    function returns the counter plus a constant and its arguments keep their types.
+
+    A wrapped train step has backward tensors only for the layers that its own gradient reaches. A
+    frozen layer's wgrad and the first layer's dgrad are computed for you, unless the layer has a
+    derivative of its own. Under `jax.grad`, as with `value_and_grad`, what follows every watched
+    layer is differentiated: put `stop_gradient` between a frozen layer and a `while` loop or a
+    callback. What remat recomputes counts once. To watch a GEMM's result, it is run a second time,
+    since another reader would change how XLA fuses and rounds the first.
+
+    Examples that `jax.vmap` maps around the wrapper are one tensor. Around `collect`, each is a
+    microbatch. To differentiate a wrapped loss with `nnx.grad`, bind `step` with
+    `functools.partial`. Call a wrapped module inside the function that is jitted or differentiated.
+
     Args:
         fn: The function, unedited. If it is jitted, so is the result.
         config: Its rules. By default, the default statistics are watched.
@@ -295,6 +324,29 @@ def sites(
     **kwargs: object,
 ) -> Sites:
     """Lists the matmuls of a function that can be watched, without computing anything.
+
+    A site is a `dot_general`, a `ragged_dot`, a convolution or a known kernel that contracts a
+    weight with an activation. In a train state, the optimizer's part holds no weights. If the first
+    argument is multiplied with another and their names say that it is the batch, as in `fn(x,
+    params)`, the other holds the weights; if only the program's form says so, that is an error. A
+    tuple, as in `params_argnum=(0,)`, is taken as it is.
+
+    - Nested scans give names such as `up@3.1`. A weight that is used again has its own wgrad as
+      `proj#1`. The same path in a later argument of `params_argnum` is `arg1/proj`.
+    - One weight in every iteration of a loop is one site. Its `wgrad_partial` then says that its
+      wgrad describes the parts and not their sum, as it does under a gradient penalty.
+    - A tied embedding is the head, and its wgrad leaves out the lookup's share.
+    - LoRA's base and its two factors are three sites, but `W + A @ B` takes the name of `W`.
+    - Experts are one site. No block or scale spans two of them, and rows past the last group count
+      for nothing. A convolution's blocks run along its input channels.
+    - In attention's two products, the right operand is the "weight".
+
+    These matmuls are skipped, besides those of unknown kernels and unknown weights:
+
+    - A backward one that fits several sites equally. `value_and_grad` may tell them apart.
+    - One in the test of a `while` loop, or in a loop whose examples end apart under `vmap`.
+    - One in a branch or loop that only some shards take, and one in float64.
+    - Attention's and an optimizer's, which do not count against the coverage.
 
     Args:
         fn: A model, a loss or a whole train step.

@@ -48,6 +48,15 @@ def check_accuracy(
 
     The second comparison is that of `diagnose`, so the two give one verdict.
 
+    So a loss's gradient is judged too, a train step is judged by its gradients, and the choices of
+    an `argmax` or a `top_k` are held to the reference's and get rows of their own. A float32 matmul
+    counts as the format that it multiplies in: by default TF32 on a GPU and bfloat16 on a TPU.
+    Bitcasts and kernels keep their dtypes.
+
+    A constant that was rounded to 16 bits before tracing is the same in both runs, so the reference
+    runs once more with each moved by half a step. If that moves an output by more than its
+    tolerance (`.doubt`), the comparison says "cannot tell", and is not `ok`.
+
     Args:
         fn: The function.
         *args: Its arguments.

@@ -61,6 +61,14 @@ def autocast(
     Matmuls run in `dtype`. Sums, norms, softmax, exponentials and the angles of sines run in
     float32, and other arithmetic follows its operands.
 
+    An angle takes in its positions or timesteps and the matmuls that project them, but no hidden
+    layer. These keep their own dtype: whatever depends on arguments alone, an optimizer after a
+    backward pass, what a loop or a branch carries, a custom derivative's rule, and its function
+    unless that holds a matmul.
+
+    A report also keeps each matmul that reads a value which would overflow, and in a scan it keeps
+    an operation for every iteration. A layer is kept with what follows it, up to the next matmul.
+
     Args:
         fn: The function. It is traced again at each call, so put `jax.jit` around the result.
         dtype: float16 or bfloat16.

@@ -42,6 +42,18 @@ def check_range(
 ) -> RangeReport:
     """Runs a function in its own precision, and holds every value against a dtype's range.
 
+    An argument or a closed-over array that is out of range shows as the primitive `argument` or
+    `constant`, where it is used. A scalar constant shows if it would become Inf or zero. Underflow
+    is reported without a warning.
+
+    These values are excused, since they are harmless while they are computed in float32:
+
+    - Squares and sums that lead only to a square root or to a batch norm's running average, and the
+      sum inside a mean. Not the squares of a mean squared error, or a plain sum.
+    - What leads only into `tanh`, a sigmoid or `erf`, as inside gelu. Not a matmul's result.
+    - Large negative values that lead only into `exp`, as a mask's do.
+    - Float32 values in a function whose matmuls all have 16-bit operands already.
+
     Args:
         fn: The function. Pass `jax.grad` of a loss to see the backward pass and the safe loss
             scales.

@@ -31,6 +31,12 @@ def find_nonfinite(
     One that is masked or absorbed on its way is no origin. The arguments are left as they were:
     nothing is donated, and NNX objects are not updated.
 
+    The function first runs as it is written, so one that is not jitted is judged op by op. If an
+    output is bad, it is replayed one operation at a time, and callbacks and `jax.debug.print` run
+    again. A primitive that holds code of its own, such as `pallas_call` or a linear solve, is one
+    operation. So is a branch or a loop in a `shard_map` once the shards disagree about it. A
+    closed-over `jax.Ref` is refused.
+
     Args:
         fn: The function. It may be jitted, sharded or differentiated.
         *args: Its arguments.

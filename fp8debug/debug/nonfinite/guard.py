@@ -80,6 +80,9 @@ def guard(
     The arguments must outlive the call, so nothing is donated, whatever `step` asks for. NNX
     objects are updated only after a good step.
 
+    The saved file is safetensors with a format version, and holds no pickle. Keyword arguments are
+    saved as one last argument, a dictionary. If saving or the search fails, the error says so.
+
     Args:
         step: The step. The guard jits it: arrays, ints and floats are traced, and other leaves
             are static.
