@@ -8,24 +8,10 @@ from collections.abc import Hashable
 
 from rich import filesize
 
-from fp8debug.display import Listing, html_block, html_line
-from fp8debug.files import stored
-from fp8debug.messages import percent, printable
-
-_LINE = "margin:.3em 0;overflow-wrap:anywhere"
-_CARD = "border-left:3px solid #c0392b;padding:.1em .8em;margin:1em 0"
-_PAGE = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark">
-<title>fp8debug findings</title>
-<body style="font:16px/1.45 system-ui,sans-serif;max-width:56em;margin:2em auto;padding:0 1em">
-<h1>Findings</h1>
-{}
-</body>
-</html>
-"""
+from fp8debug.display import Card, Listing, Table, html_block, html_line, wrapped
+from fp8debug.messages import percent, plural
+from fp8debug.pages.pictures import Bar, Bars, Picture
+from fp8debug.pages.writer import write_page
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -141,7 +127,7 @@ class Finding(Occurrence):
     cure: Cure | None = None
 
     def __repr__(self) -> str:
-        return "\n".join(map(_wrapped, self._paragraphs()))
+        return "\n".join(map(wrapped, self._paragraphs()))
 
     def _paragraphs(self) -> list[str]:
         what_if = " (what-if)" if self.is_what_if else ""
@@ -158,14 +144,16 @@ class Finding(Occurrence):
             lines.append(f"{'Or by hand' if self.cure else 'Try'}: {self.remedy}")
         return lines
 
-    def _repr_html_(self, number: str = "") -> str:
+    def _card(self, number: str = "") -> Card:
         headline, *rest = self._paragraphs()
-        first = html_line(number + headline, f"{_LINE};font-weight:600")
-        return html_block([first, *(html_line(text, _LINE) for text in rest)], _CARD)
+        size = lambda p: "" if p.size is None else p.size if self.since else percent(p.size)
+        rows = [(p.where or "another place", p.detail, size(p)) for p in self.others]
+        places = [(self.where, "", size(self)), *rows]
+        table = Table(("place", "", self.stat), places, text_columns=2) if rows else None
+        return Card((number + headline, *rest), table, is_mild=self.is_what_if)
 
-
-def _wrapped(text: str) -> str:
-    return textwrap.fill(printable(text), 96, break_long_words=False, break_on_hyphens=False)
+    def _repr_html_(self) -> str:
+        return self._card().html()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -178,34 +166,58 @@ class Findings(Listing[Finding]):
         found: The findings, as a tuple.
         notes: What could not be checked, or was excused. "No findings" does not hold for these.
         verdict: The answer in a sentence, where there is one. It is printed first.
+        picture: What `write` draws. Without one it draws the sizes of a call's findings.
     """
 
     found: tuple[Finding, ...]
     notes: tuple[str, ...]
     verdict: str = ""
+    picture: Picture | None = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         listed = [
             f"{i}. {textwrap.indent(str(finding), '   ').lstrip()}"
             for i, finding in enumerate(self, 1)
         ]
-        notes = "\n".join(_wrapped(f"Note: {note}") for note in self.notes)
-        return "\n\n".join(filter(None, [_wrapped(self._answer), *listed, notes]))
+        notes = "\n".join(wrapped(f"Note: {note}") for note in self.notes)
+        return "\n\n".join(filter(None, [wrapped(self._answer), *listed, notes]))
 
     @property
     def _answer(self) -> str:
         return self.verdict or ("" if self else "No findings.")
 
-    def _repr_html_(self) -> str:
-        cards = [finding._repr_html_(f"{i}. ") for i, finding in enumerate(self, 1)]
-        notes = (html_line(f"Note: {note}", f"{_LINE};opacity:.75") for note in self.notes)
-        answer = [html_line(self._answer, _LINE)] if self._answer else []
-        return html_block([*answer, *cards, *notes])
+    def _cards(self) -> list[Card]:
+        return [finding._card(f"{i}. ") for i, finding in enumerate(self, 1)]
 
-    def write(self, path: str | os.PathLike[str]) -> None:
-        """Writes the findings and the notes as one HTML page that needs nothing else.
+    def _repr_html_(self) -> str:
+        notes = (html_line(f"Note: {note}", "margin:.3em 0;opacity:.75") for note in self.notes)
+        answer = [html_line(self._answer, "margin:.3em 0")] if self._answer else []
+        return html_block([*answer, *(card.html() for card in self._cards()), *notes])
+
+    def write(self, path: str | os.PathLike[str], title: str = "findings") -> None:
+        """Writes one HTML page that needs nothing else, with a picture and every place.
 
         Args:
             path: The file to write, such as `findings.html`. An existing one is replaced.
+            title: The page's heading.
         """
-        stored.write(stored.locate_page(path), _PAGE.format(self._repr_html_()).encode())
+        verdict = self._answer or f"{len(self)} {plural('finding', len(self))}, worst first."
+        parts = [*self._cards(), *(f"Note: {note}" for note in self.notes)]
+        is_sound = False if self else None if self.notes else True
+        write_page(path, title, verdict, parts, self.picture or self._sizes(), is_sound=is_sound)
+
+    def _sizes(self) -> Bars | None:
+        """A run's sizes are left out: each has a unit of its own."""
+        bars = tuple(
+            Bar(
+                f"{i}. {f.where or f.title}",
+                (f.size, f.size_without),
+                note=f"{f.title}: {f.stat}{', at most' if f.is_bound else ''}",
+            )
+            for i, f in enumerate(self, 1)
+            if f.size is not None and not f.since
+        )
+        has_pairs = any(bar.values[1] is not None for bar in bars)
+        series = ("as it is", "without that rounding") if has_pairs else ()
+        picture = Bars("How large each fault is", bars, series, is_log=has_pairs, is_percent=True)
+        return picture if bars else None

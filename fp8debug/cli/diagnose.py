@@ -23,6 +23,6 @@ def run(arguments: argparse.Namespace) -> int:
         findings = fd.diagnose(fn, *args, ignore=arguments.ignore, runs=arguments.runs)
     print(findings)
     if arguments.output is not None:
-        findings.write(arguments.output)
+        findings.write(arguments.output, "diagnose")
         print(f"\nWrote {arguments.output}")
     return int(bool(findings))

@@ -25,7 +25,7 @@ def write_page(
         path: The file to write, or its URL. An existing one is replaced.
         title: What made the result, such as "plan".
         verdict: The answer, in a sentence or two.
-        parts: Lines of text, `Table`s, and `Card`s such as `Findings.cards()` gives. An empty
+        parts: Lines of text, `Table`s, and `Card`s such as `Findings._cards()` gives. An empty
             line starts a new group. Text in backticks shows as code.
         picture: The one picture that explains the result.
         is_sound: Colours the verdict as good or as bad. None is neither.

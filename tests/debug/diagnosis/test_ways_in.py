@@ -35,7 +35,9 @@ def test_text_notebook_and_page_say_the_same_and_keep_names_as_text(tmp_path):
     assert {node.tag for node in shown.iter()} == {"div"}
     assert "src=x>&amp;" in repr(findings) and "\x1b" not in repr(findings)
     findings.write(tmp_path / "findings.html")
-    assert findings._repr_html_() in (tmp_path / "findings.html").read_text()
+    page = (tmp_path / "findings.html").read_text()
+    assert findings[0].title in page and "src=x&gt;&amp;amp;" in page
+    assert "<img" not in page and "\x1b" not in page
     with pytest.raises(ValueError, match="is a folder"):
         findings.write(tmp_path)
 
