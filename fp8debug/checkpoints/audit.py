@@ -9,7 +9,8 @@ from fp8debug.checkpoints import faults, original, siblings
 from fp8debug.checkpoints.faults import fault
 from fp8debug.checkpoints.folders import Checkpoint, LeftOut
 from fp8debug.checkpoints.layouts import FP8_TYPES
-from fp8debug.checkpoints.pairing import Contents, StoredWeight, contents_of
+from fp8debug.checkpoints.pairing import Contents, contents_of
+from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.weight_audit import Audited, Questions, audit_weight
 from fp8debug.display import progress_bar

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fp8debug.checkpoints.pairing import StoredWeight
+from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.numerics.view import View
 
 _KERNEL = r"kernel([./]value)?$"

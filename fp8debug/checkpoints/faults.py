@@ -8,7 +8,8 @@ import numpy as np
 
 from fp8debug.checkpoints import layouts, limits, values
 from fp8debug.checkpoints.layouts import ALL
-from fp8debug.checkpoints.pairing import StoredWeight, split
+from fp8debug.checkpoints.pairing import split
+from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.values import Scaled
 from fp8debug.findings import Finding
@@ -32,7 +33,7 @@ def fault(tensor: Stored | StoredWeight, kind: str, cause: str) -> Finding:
 
 
 def of_layout(weight: StoredWeight) -> Iterator[Finding]:
-    """Scales that are missing or misshapen. No value is read."""
+    """Scales, zero points and group indices that are missing or misshapen."""
     assert weight.layout is not None
     layout, leaf = weight.layout, split(weight.key.removesuffix(weight.layout.weight))[1]
     if weight.scale is None:
@@ -40,7 +41,7 @@ def of_layout(weight: StoredWeight) -> Iterator[Finding]:
         yield fault(weight, "missing_scale", cause)
     elif weight.block is None:
         wanted = " or ".join(
-            f"{list(layouts.grid(block, weight.shape))} for {_described(block)}"
+            f"{list(layouts.grid(block, weight.blocked_shape))} for {_described(block)}"
             for block in weight.blocks_to_try
         )
         source = "its config" if weight.declared.block else layout.name
@@ -52,6 +53,21 @@ def of_layout(weight: StoredWeight) -> Iterator[Finding]:
             yield fault(weight, "missing_scale", f"its tensor scale is missing ({name})")
         else:
             cause = f"{name} has shape {list(weight.tensor_scale.shape)}, and should be one number"
+            yield fault(weight, "misshapen_scale", cause)
+    if not weight.has_its_zero_points:
+        name = f"{leaf}{layout.zero_point}"
+        if weight.zero_point is None:
+            yield fault(weight, "missing_scale", f"its zero points are missing ({name})")
+        else:
+            cause = f"{name} has shape {list(weight.zero_point.shape)}, and not one for each scale"
+            yield fault(weight, "misshapen_scale", cause)
+    if not weight.has_its_groups:
+        name = f"{leaf}{layout.groups}"
+        if weight.groups is None:
+            cause = f"{name} is missing, though its config has columns out of order"
+            yield fault(weight, "missing_scale", cause)
+        else:
+            cause = f"{name} does not deal its {weight.shape[-1]:,} columns evenly to its scales"
             yield fault(weight, "misshapen_scale", cause)
     if weight.declared.has_input_scale and layout.input_scales and weight.input_scale is None:
         cause = f"{layout.input_scales[0]} is missing, though its config has static activations"
@@ -126,7 +142,7 @@ class Blocks:
         energy, at_top = np.empty((2, *by_row), np.float32)
         parts, width, (lowest, highest) = [], scaled.block[1], scaled.packing.extremes
         for rows in values.slabs(scaled.shape):
-            slab = scaled[rows]
+            slab = scaled.grouped(rows)
             steps = codes = np.asarray(slab.data)
             if (points := slab.zero_point) is not None:
                 steps = grids.dequantize(codes, np.ones_like(points), points, (1, width))

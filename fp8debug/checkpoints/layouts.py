@@ -1,40 +1,34 @@
 """How published checkpoints store a quantized weight. A new layout is one entry of `LAYOUTS`.
 
 A `WeightLayout` names the tensors, and a `Packing` says how integers or floats lie in the words of
-one. Every check of `fp8debug scan` follows from those. This reads `up.qweight` (int32, `[in / 8,
-out]`), `up.scales` (`[in / 128, out]`) and `up.qzeros` (int32, `[in / 128, out / 8]`, each stored
+one. Every check of `fp8debug scan` follows from those. This reads `up.words` (int32, `[in / 8,
+out]`), `up.scales` (`[in / 128, out]`) and `up.zeros` (int32, `[in / 128, out / 8]`, each stored
 as one less than it is) as the weight `up.weight`:
 
     WeightLayout(
         name="Example INT4",
         weight=".weight",
-        codes=".qweight",
+        codes=".words",
         packings=(Packing("int32", "int4", values=range(-8, 8)),),
         scale=".scales",
         scale_types=WIDE,
         blocks=((1, 128),),
-        zero_point=".qzeros",
+        zero_point=".zeros",
         zero_point_packings=(Packing("int32", "int4", values=range(-7, 9), along="out"),),
         is_stored_in_out=True,
     ),
 
-Plain codes need less: `Packing("uint8", "uint4")` is two to a byte, the first in the low bits, and
-`Packing("uint8")` is one.
-
-A weight is left out if it has a tensor of scales that its layout does not name. No layout can
-state a permutation of the columns (`g_idx`), or scales that have a block scale of their own.
-Give a new one a row in docs/scan-reference.md, and a writer in tests/checkpoints/quantizers.py.
+A weight is left out if it has a tensor of scales that its layout does not name. Give a new layout
+a row in docs/checkpoints.md, and a file that its own library wrote in tests/checkpoints/written.
 """
 
 import dataclasses
-import math
+import itertools
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Literal
 
-import jax
 import numpy as np
 
+from fp8debug.checkpoints.packing import INTERLEAVED, Packing
 from fp8debug.numerics import grids
 from pallas_kernels.tile import Block
 
@@ -43,61 +37,6 @@ FP8_TYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz
 E8M0 = ("uint8", "float8_e8m0fnu")
 E4M3 = ("float8_e4m3fn",)
 WIDE = ("float32", "bfloat16", "float16", "float64")
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Packing:
-    """How codes of 2, 4 or 8 bits lie in a tensor's words. Zero points may also be wider."""
-
-    word: str  # the tensor's dtype, by NumPy's name
-    code: str | None = None  # that of a code, such as "int4", if it is not the word's
-    # What the bit patterns 0, 1, 2, ... stand for, if not what that dtype says. Codes with an
-    # offset are `range(-8, 8)`, and a code book is its entries. `code` is then only a name.
-    values: Sequence[float] | None = None
-    along: Literal["in", "out"] = "in"  # the weight's axis along which neighbours share a word
-    order: Sequence[int] = ()  # which neighbour lies in each field, from the lowest bits up
-
-    @property
-    def name(self) -> str:
-        return self.code or self.word
-
-    @cached_property
-    def bits(self) -> int:
-        if self.values is None:
-            return jax.dtypes.itemsize_bits(self.name)
-        return len(self.values).bit_length() - 1
-
-    @cached_property
-    def block(self) -> Block:
-        """The rows and columns of `[out, in]` that one word holds."""
-        count = 8 * np.dtype(self.word).itemsize // self.bits
-        return (count, 1) if self.along == "out" else (1, count)
-
-    @cached_property
-    def _table(self) -> np.ndarray:
-        """What each byte stands for, as float32 `[256, codes in a byte]`."""
-        patterns = np.arange(2**self.bits, dtype=np.uint8)
-        values = patterns.view(self.name) if self.values is None else np.array(self.values)
-        fields = (np.arange(256)[:, None] >> np.arange(0, 8, self.bits)[None]) % patterns.size
-        return values.astype(np.float32)[fields]
-
-    @cached_property
-    def extremes(self) -> tuple[float, float]:
-        finite = self._table[np.isfinite(self._table)]
-        return float(finite.min()), float(finite.max())
-
-    def shape(self, words: Sequence[int]) -> tuple[int, ...]:
-        return *words[:-2], words[-2] * self.block[0], words[-1] * self.block[1]
-
-    def unpack(self, words: np.ndarray) -> np.ndarray:
-        """`[..., out, in]` in float32, with one look-up for each byte."""
-        if self.bits > 8:
-            return words.astype(np.float32)
-        codes = self._table.take(np.ascontiguousarray(words).view(np.uint8), axis=0)
-        codes = codes.reshape(*words.shape, math.prod(self.block))
-        codes = codes[..., np.argsort(self.order)] if self.order else codes
-        codes = codes.swapaxes(-1, -2) if self.along == "out" else codes
-        return codes.reshape(self.shape(words.shape))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -114,11 +53,20 @@ class WeightLayout:
     packings: tuple[Packing, ...]  # one for each dtype that the codes may have
     scale: str
     scale_types: tuple[str, ...]
-    blocks: tuple[Block, ...]  # the (out, in) under one scale; tried in turn if no config states it
+    # The (out, in) under one scale, tried in turn if no config states it. With none, it is the
+    # tensor, a row, or the equal parts of a row that the scales' shape implies.
+    blocks: tuple[Block, ...] = ()
+    has_fixed_block: bool = False  # The block in its config is that of the model's other weights.
     tensor_scale: str | None = None
     divides: bool = False  # by the tensor scale
     zero_point: str = "_zero_point"  # One for each scale. Where the tensor is absent, they are 0.
     zero_point_packings: tuple[Packing, ...] = ()  # With none, any but 0 leave the weight out.
+    needs_zero_points: bool = False
+    groups: str | None = None  # the block of each column, if columns may be out of order
+    shape: str | None = None  # a tensor that holds the weight's shape
+    dialect: str | None = None  # what a config calls it, where other layouts have the same names
+    needs_config: bool = False  # Its tensors cannot be told from those of another dialect.
+    is_flat: bool = False  # Blocks run on from one row into the next.
     input_scales: tuple[str, ...] = ()  # names in the weight's module, for static activations
     has_block_axis: bool = False  # The codes are `[..., blocks, words of a block]`.
     is_stored_in_out: bool = False  # Codes, scales and zero points have their last axes swapped.
@@ -136,17 +84,103 @@ _GPT_OSS = WeightLayout(
     blocks=((1, 32),),
     has_block_axis=True,
 )
+_V4_FP4 = WeightLayout(
+    name="DeepSeek-V4 FP4",
+    packings=(Packing("int8", "float4_e2m1fn"),),
+    scale="_scale_inv",
+    scale_types=E8M0,
+    blocks=((1, 32),),
+    has_fixed_block=True,
+)
+_DEEPSEEK = WeightLayout(
+    name="DeepSeek FP8",
+    packings=FP8,
+    scale="_scale_inv",  # Despite its name, it multiplies.
+    scale_types=WIDE + E8M0,
+    blocks=((128, 128), (ALL, ALL), (1, 32)),
+    input_scales=("activation_scale", "input_scale"),
+)
+_INT8 = WeightLayout(
+    name="compressed-tensors INT8",
+    packings=(Packing("int8"),),
+    scale="_scale",
+    scale_types=WIDE,
+    zero_point_packings=(Packing("int8"), Packing("int32")),
+    groups="_g_idx",
+    input_scales=("input_scale",),
+)
+
+
+def _compressed(bits: int) -> WeightLayout:
+    codes = Packing("int32", f"int{bits}", values=range(-(2 ** (bits - 1)), 2 ** (bits - 1)))
+    return dataclasses.replace(
+        _INT8,
+        name=f"compressed-tensors INT{bits}",
+        codes="_packed",
+        packings=(codes,),
+        zero_point_packings=(dataclasses.replace(codes, along="out"), Packing("int8")),
+        shape="_shape",
+    )
+
+
+def _gptq(bits: int, dialect: str) -> WeightLayout:
+    """The first format stores each zero point less one, so 0 wraps round to the top."""
+    points = [(stored + (dialect == "gptq")) % 2**bits for stored in range(2**bits)]
+    return WeightLayout(
+        name=f"GPTQ{' v2' * (dialect != 'gptq')} INT{bits}",
+        weight=".weight",
+        codes=".qweight",
+        packings=(Packing("int32", f"uint{bits}"),),
+        scale=".scales",
+        scale_types=WIDE,
+        zero_point=".qzeros",
+        zero_point_packings=(Packing("int32", f"uint{bits}", points, along="out"),),
+        needs_zero_points=True,
+        groups=".g_idx",
+        dialect=dialect,
+        needs_config=dialect != "gptq",
+        is_stored_in_out=True,
+    )
+
+
+def _quark(code: str, scheme: str, order: str) -> WeightLayout:
+    is_turned, fields = scheme == "per_group", INTERLEAVED if order == "reorder" else ()
+    codes = points = Packing(code)
+    if code.endswith("4"):
+        points = Packing("int32", code, along="out", order=fields)
+        codes = points if is_turned else dataclasses.replace(points, along="in")
+    return dataclasses.replace(
+        _INT8,
+        name=f"Quark {code.upper()}",
+        packings=(codes,),
+        zero_point_packings=(points,),
+        groups=None,
+        dialect=f"quark {code} {scheme} {order}",
+        needs_config=True,
+        is_stored_in_out=is_turned,
+    )
+
+
+def _flat(kind: str, values: Sequence[float]) -> WeightLayout:
+    return WeightLayout(
+        name=f"bitsandbytes {kind.upper()}",
+        packings=(Packing("uint8", kind, values, order=(1, 0)),),
+        scale=".absmax",
+        scale_types=WIDE,
+        is_flat=True,
+    )
+
+
+_AWQ_CODES = (Packing("int32", "uint4", along="out", order=INTERLEAVED),)
+_QUARK = ("int4", "uint4", "int8", "uint8"), ("per_group", "per_channel"), ("reorder", "order")
+_NF4 = [-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0]
+_NF4 += [0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+_FP4 = [sign * value / 12 for sign in (1, -1) for value in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+FLAT = {"nf4": _flat("nf4", _NF4), "fp4": _flat("fp4", _FP4)}  # which bitsandbytes.py pairs
 LAYOUTS = (
+    _DEEPSEEK,
     WeightLayout(
-        name="DeepSeek FP8",
-        packings=FP8,
-        scale="_scale_inv",  # Despite its name, it multiplies.
-        scale_types=WIDE + E8M0,
-        blocks=((128, 128), (ALL, ALL), (1, 32)),
-        input_scales=("activation_scale", "input_scale"),
-    ),
-    WeightLayout(
-        name="compressed-tensors FP8",  # and ModelOpt's
+        name="compressed-tensors FP8",  # and ModelOpt's and Quark's
         packings=FP8,
         scale="_scale",
         scale_types=WIDE,
@@ -190,6 +224,45 @@ LAYOUTS = (
     ),
     _GPT_OSS,
     dataclasses.replace(_GPT_OSS, codes="_blocks", scale="_scales", is_original_in_out=True),
+    WeightLayout(
+        name="Quark MXFP4",
+        packings=FP4,
+        scale="_scale",
+        scale_types=E8M0,
+        blocks=((1, 32),),
+    ),
+    _INT8,
+    dataclasses.replace(
+        _INT8,
+        name="compressed-tensors INT4",
+        packings=(Packing("int8", "int4", is_padded=True),),
+        needs_config=True,
+    ),
+    *map(_compressed, (4, 8, 2)),
+    *itertools.starmap(_gptq, itertools.product((4, 8, 2), ("gptq", "gptq_v2"))),
+    dataclasses.replace(
+        _gptq(4, "gptq"),
+        name="AWQ INT4",
+        packings=_AWQ_CODES,
+        zero_point_packings=_AWQ_CODES,
+        groups=None,
+        dialect="awq gemm",
+    ),
+    *itertools.starmap(_quark, itertools.product(*_QUARK)),
+    WeightLayout(
+        name="bitsandbytes INT8",
+        weight=".weight",
+        codes=".weight",
+        packings=(Packing("int8", values=[code / 127 for code in (*range(128), *range(-128, 0))]),),
+        scale=".SCB",
+        scale_types=WIDE,
+        blocks=((1, ALL),),
+    ),
+    _V4_FP4,
+    dataclasses.replace(_V4_FP4, weight=".weight", codes=".weight", scale=".scale"),
+    dataclasses.replace(
+        _DEEPSEEK, name="DeepSeek-V4 FP8", weight=".weight", codes=".weight", scale=".scale"
+    ),
 )
 
 
@@ -211,13 +284,15 @@ def grid(block: Block, shape: Sequence[int]) -> tuple[int, ...]:
     return *shape[:-2], -(-shape[-2] // height), -(-shape[-1] // width)
 
 
-def fits(scales: Sequence[int], block: Block, shape: Sequence[int]) -> bool:
+def fits(
+    scales: Sequence[int], block: Block, shape: Sequence[int], packing: Packing | None = None
+) -> bool:
     """Writers add or drop last axes of size 1, and may give a whole stack one scale."""
 
     def trimmed(sizes: Sequence[int]) -> tuple[int, ...]:
         return trimmed(sizes[:-1]) if sizes and sizes[-1] == 1 else tuple(sizes)
 
-    *stack, rows, columns = grid(block, shape)
+    *stack, rows, columns = packing.words(grid(block, shape)) if packing else grid(block, shape)
     spellings = [(*stack, rows, columns), (*stack, rows, 1, columns)]  # The second is ModelOpt's.
     is_shared = block == (ALL, ALL) and not trimmed(scales)
     return is_shared or trimmed(scales) in map(trimmed, spellings)

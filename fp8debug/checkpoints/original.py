@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8debug.checkpoints import limits, values
-from fp8debug.checkpoints.pairing import StoredWeight
+from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.checkpoints.values import Loaded, Scaled
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from fp8debug.checkpoints import limits
 from fp8debug.checkpoints.faults import fault
-from fp8debug.checkpoints.pairing import StoredWeight, split
+from fp8debug.checkpoints.pairing import split
+from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.checkpoints.weight_audit import Audited
 from fp8debug.findings import Finding
 

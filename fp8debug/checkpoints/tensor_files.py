@@ -28,9 +28,10 @@ _SAFETENSORS_TYPES = {
     "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     # Words of packed codes, and E8M0 scales.
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32)},
 }
+_STORES_ZEROS = "store_array_data_equal_to_fill_value"
 _NAMELESS = "NumPy did not save the name of its type. Save it as safetensors"
 
 
@@ -269,10 +270,12 @@ def orbax_tensors(folder: Path) -> list[Stored]:
             store = {"driver": "ocdbt", "base": files, "path": key}
         else:
             store = {"driver": "file", "path": files["path"] + key}
+        is_sparse = about.get("use_zarr3") and not about.get(_STORES_ZEROS)
         spec = {
             "driver": "zarr3" if about.get("use_zarr3") else "zarr",
             "kvstore": store,
-            "fill_missing_data_reads": False,  # or a lost chunk would read as zeros
+            # Orbax once stored no chunk that was all zeros. Where it stores all, one may be lost.
+            "fill_missing_data_reads": bool(is_sparse),
         }
         array = tensorstore.open(spec, open=True, read=True).result()
 

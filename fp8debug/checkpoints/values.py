@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from fp8debug.checkpoints import layouts
-from fp8debug.checkpoints.layouts import Packing
-from fp8debug.checkpoints.pairing import StoredWeight
+from fp8debug.checkpoints.packing import Packing
+from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.numerics import grids
 from fp8debug.numerics.host_copy import HostCopy
 from fp8debug.numerics.quantized import QuantizedArray, on_host
@@ -33,16 +33,23 @@ class Scaled:
     scales: np.ndarray  # `[matrices, blocks down, blocks across]`
     zero_points: np.ndarray | None  # likewise
     factors: np.ndarray  # `[matrices or 1, 1, 1]`: what the tensor scale multiplies by
+    order: np.ndarray | None = None  # of the columns in which each block's lie together
 
     @cached_property
     def multipliers(self) -> np.ndarray:
         return (self.scales * self.factors).astype(np.float32, copy=False)
 
-    def __getitem__(self, rows: slice) -> QuantizedArray:
-        """These rows, with a row of scales for each."""
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        """The float32 values of these rows."""
+        values = np.asarray(self.grouped(rows))
+        return values if self.order is None else values[:, np.argsort(self.order)]
+
+    def grouped(self, rows: slice) -> QuantizedArray:
+        """These rows, with a row of scales for each, and their columns in `order`."""
         numbers, down = range(math.prod(self.shape[:-1]))[rows], self.packing.block[0]
         words = self.words[numbers.start // down : -(-numbers.stop // down)]
-        codes = self.packing.unpack(words)[numbers.start % down :][: len(numbers)]
+        codes = self.packing.unpack(words)[numbers.start % down :][: len(numbers), : self.shape[-1]]
+        codes = codes if self.order is None else codes[:, self.order]
         matrix, row = np.divmod(np.arange(numbers.start, numbers.stop), self.shape[-2])
         blocks = matrix, row // self.block[0]
         points = None if self.zero_points is None else self.zero_points[blocks]
@@ -88,9 +95,11 @@ def load(weight: StoredWeight) -> Loaded | None:
     """None if a scale is missing or misshapen, so that the weight has no values."""
     if weight.layout is None:
         return weight.stored.read()
-    if not (weight.scale and (block := weight.block) and weight.has_its_tensor_scale):
+    if not (weight.is_well_formed and weight.has_its_groups):
         return None
-    shape, outer = weight.shape, weight.tensor_scale
+    shape, block, outer = weight.blocked_shape, weight.block, weight.tensor_scale
+    assert block and weight.scale
+    groups = weight.groups.read().ravel() if weight.groups else np.zeros(0)
     grid = math.prod(shape[:-2]), *layouts.grid(block, shape)[-2:]
     on_grid = lambda x: np.broadcast_to(x.reshape(-1, *grid[1:]), grid)
     points = _zero_points(weight, block)
@@ -104,19 +113,17 @@ def load(weight: StoredWeight) -> Loaded | None:
         scales=on_grid(layouts.scale_values(weight.scale.read())),
         zero_points=None if points is None else on_grid(points),
         factors=1 / factors if weight.layout.divides else factors,
+        order=np.argsort(groups, stable=True) if np.any(groups[1:] < groups[:-1]) else None,
     )
 
 
 def _zero_points(weight: StoredWeight, block: Block) -> np.ndarray | None:
-    if not (weight.layout and (stored := weight.zero_point)):
+    if not (stored := weight.zero_point):
         return None
-    if not (packing := layouts.packing_of(stored.dtype, weight.layout.zero_point_packings)):
-        if stored.is_float and not stored.read().astype(np.float32).any():
+    if not (packing := weight.zero_point_packing):
+        if not stored.read().astype(np.float32).any():
             return None  # Some writers store zeros beside symmetric codes.
         raise ZeroPointError("it has zero points, which are not applied")
-    words, (*_, down, across) = stored.read(), layouts.grid(block, weight.shape)
-    # Their last word may be padded.
-    points = packing.unpack(words if words.ndim > 1 else words.reshape(-1, 1))[..., :down, :across]
-    if not layouts.fits(points.shape, block, weight.shape):
-        raise ZeroPointError(f"its zero points, of shape {list(stored.shape)}, fit no block")
-    return points
+    *_, down, across = grid = layouts.grid(block, weight.shape)
+    words = stored.read().reshape(-1, *packing.words(grid)[-2:])
+    return packing.unpack(words)[..., :down, :across]  # Their last word may be padded.

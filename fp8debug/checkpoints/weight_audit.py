@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.checkpoints import axes, faults, layouts, original, values
-from fp8debug.checkpoints.pairing import StoredWeight
+from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.checkpoints.values import Loaded, Scaled, ZeroPointError
 from fp8debug.findings import Finding
 from fp8debug.numerics import recipes, rounding, statistics

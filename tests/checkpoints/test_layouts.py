@@ -35,7 +35,7 @@ def packed(codes, order=range(8)):
 
 def documented(w, offset=1):
     codes, scales, points, values = asymmetric(w, 15, 128)
-    parts = {".qweight": packed(codes).T, ".scales": scales.T, ".qzeros": packed(points.T - offset)}
+    parts = {".words": packed(codes).T, ".scales": scales.T, ".zeros": packed(points.T - offset)}
     example = re.search(r"^    WeightLayout\(.*?^    \)", layouts.__doc__, re.DOTALL | re.MULTILINE)
     return eval(textwrap.dedent(example[0]), vars(layouts)), parts, values
 
@@ -76,7 +76,7 @@ def bytes_by_row(w, point_type="int8"):
 @pytest.fixture
 def compared(scan, tmp_path, monkeypatch):
     def compared(layout, parts, status):
-        monkeypatch.setattr(layouts, "LAYOUTS", (*layouts.LAYOUTS, layout))
+        monkeypatch.setattr(layouts, "LAYOUTS", (layout,))
         tensors = {"up" + suffix: x for suffix, x in parts.items()}
         path = q.save(tmp_path / "q.safetensors", tensors)
         original = q.save(tmp_path / "o.safetensors", {"up.weight": W})
@@ -107,10 +107,10 @@ def test_another_convention_differs_from_the_original(compared, write):
     assert [f["kind"] for f in compared(*write(W)[:2], status=1)["findings"]] == ["differs"]
 
 
-def test_zero_points_that_fit_no_block_leave_the_weight_out(compared):
+def test_zero_points_that_fit_no_block_are_named(compared):
     layout, parts, _ = documented(W)
-    (item,) = compared(layout, parts | {".qzeros": parts[".qzeros"][:2]}, status=2)["left_out"]
-    assert "fit no block" in item["reason"]
+    (item,) = compared(layout, parts | {".zeros": parts[".zeros"][:2]}, status=1)["findings"]
+    assert item["kind"] == "misshapen_scale" and "up.zeros has shape" in item["cause"]
 
 
 def test_its_missing_scale_is_named(compared):

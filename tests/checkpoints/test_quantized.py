@@ -250,7 +250,8 @@ def test_codes_that_lost_every_scale(scan, tmp_path):
     "parts",
     [
         {"_packed": np.ones((8, 8), np.int32), "_scale": np.ones((8, 1), q.BF16)},
-        {"": np.ones((8, 8), np.int8), "_scale": np.ones((8, 1), q.BF16)},
+        {"": np.ones((8, 8), np.int8), "_scale": np.ones((3, 8), q.BF16)},
+        {"": np.ones((8, 8), np.int8)},
         {"": np.ones((8, 8), np.uint8), "_scale": np.ones((8, 1), np.float32)},
         {"": np.ones((8, 1), np.uint8), ".absmax": np.ones(1, np.float32)},
         q.fp8_by_row(weights())[0] | {"_zero_point": np.ones((160, 1), q.E4M3)},

@@ -115,7 +115,7 @@ def test_the_report_names_findings_as_text(scan, tmp_path):
     said = scan(one_file(tmp_path, tensors), "--recipes", "mxfp8")
     assert "Not fit for float16 (3)" in said and "big: 1 of 3 saturate (up to 100000)" in said
     assert "\\x1b[2J" in said and "float8_e4m3fn[1, 1]" in said
-    assert "Not scanned: 1 of type I64 (first: ids)" in said
+    assert "Not scanned: 1 of type int64 (first: ids)" in said
 
 
 @pytest.mark.parametrize(("kind", "copies"), [("safetensors", 4), ("msgpack", 9)])
