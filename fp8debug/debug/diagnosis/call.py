@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from fp8debug.debug.calls import watched_outputs
-from fp8debug.debug.diagnosis.state import Carry, find_states
 from fp8debug.program.call import Call, Function
 from fp8debug.program.derivative import with_gradients
 from fp8debug.program.ir.dtypes import is_float, is_narrow
 from fp8debug.program.ir.primitives import MATMULS
 from fp8debug.program.ir.tracing import is_nnx_object
+from fp8debug.program.states import Carry, find_states
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,13 +8,13 @@ import numpy as np
 
 from fp8debug.debug.diagnosis.casts import NarrowCast
 from fp8debug.debug.diagnosis.readings import OutputGauge, Readings
-from fp8debug.debug.diagnosis.state import shared_ending
 from fp8debug.program.call import Call
 from fp8debug.program.ir import te_casts
 from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import ARGUMENT, Graph
 from fp8debug.program.ir.primitives import MATMULS, Nature, named
 from fp8debug.program.processes import on_host
+from fp8debug.program.states import shared_ending
 
 _SCALES = named(Nature.SCALE)
 

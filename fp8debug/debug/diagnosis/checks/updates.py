@@ -13,14 +13,20 @@ from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Explained, Verdict, worst_of
 from fp8debug.debug.diagnosis.readings import Gauge, OutputGauge, Readings
-from fp8debug.debug.diagnosis.state import ADDITIONS, Carry, constant_factor
 from fp8debug.debug.rounding.reruns import Rerun, as_written
 from fp8debug.findings import Finding
 from fp8debug.messages import percent
 from fp8debug.program.call import Call
-from fp8debug.program.ir.dtypes import is_float
-from fp8debug.program.ir.graph import ARGUMENT, Graph, Node
+from fp8debug.program.ir.graph import Graph
 from fp8debug.program.rewrite import Step, rewrite
+from fp8debug.program.states import (
+    ADDITIONS,
+    Carry,
+    constant_factor,
+    is_compensated,
+    narrowest,
+    store_of,
+)
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -30,7 +36,7 @@ def check(call: DiagnosedCall) -> Check:
     narrow = [state for state in call.states if _may_lose_updates(call, state)]
     unchanged = OutputGauge(functools.partial(_read_unchanged, narrow))
     totals = (state for state in call.states if _is_total(call, state))
-    absorbed = {state: Gauge(_store(graph, state).path, _read_absorbed) for state in totals}
+    absorbed = {state: Gauge(store_of(graph, state).path, _read_absorbed) for state in totals}
 
     def judge(readings: Readings, earlier: Diagnosis) -> Iterator[Verdict]:
         for state in [state for state in call.states if _is_scaled_by_one(call, state)][:1]:
@@ -48,7 +54,7 @@ def check(call: DiagnosedCall) -> Check:
             share, never_decays = lost / max(due, 1), _never_decays(graph, state)
             is_many = lost >= limits.UNLUCKY or share >= limits.MOST
             if never_decays or (share >= limits.LOST and is_many):
-                by_line[never_decays, _store(graph, state).stack].append(state)
+                by_line[never_decays, store_of(graph, state).stack].append(state)
         for _, states in sorted(by_line.items(), key=lambda item: item[0][0]):
             states.sort(key=lambda state: -int(counts[state][1]))
             yield worst_of(_finding(call, state, *counts[state].tolist()) for state in states)
@@ -86,16 +92,10 @@ def _read_absorbed(inputs: Arrays, outputs: Arrays) -> jax.Array:
     return jnp.stack([is_due.sum(), is_lost.sum()])
 
 
-def _narrowest(graph: Graph, state: Carry) -> np.dtype:
-    """The dtype that the state is stored in, or a narrower one that it passes through."""
-    results = (graph.nodes[path].aval for path in state.chain)
-    return min((aval.dtype for aval in results if is_float(aval)), key=lambda d: d.itemsize)
-
-
 def _may_lose_updates(call: Call, state: Carry) -> bool:
-    is_narrow = _narrowest(call.graph, state).itemsize < 4
+    is_narrow = narrowest(call.graph, state).itemsize < 4
     is_quick = state.decay is not None and state.decay <= limits.QUICK_DECAY
-    return is_narrow and not is_quick and not _is_compensated(call, state)
+    return is_narrow and not is_quick and not is_compensated(call, state)
 
 
 def _is_scaled_by_one(call: Call, state: Carry) -> bool:
@@ -106,33 +106,16 @@ def _is_scaled_by_one(call: Call, state: Carry) -> bool:
 
 def _is_total(call: Call, state: Carry) -> bool:
     """Float32 counters and totals too stop growing, at about 2**24 times what is added."""
-    store, aval = _store(call.graph, state), call.jaxpr.in_avals[state.argument]
+    store, aval = store_of(call.graph, state), call.jaxpr.in_avals[state.argument]
     is_total = aval.size == 1 and state.decay is None and store.name == "add"
-    is_wide = _narrowest(call.graph, state).itemsize >= 4
+    is_wide = narrowest(call.graph, state).itemsize >= 4
     is_trained = store.path in call.graph.optimizer
-    return is_total and is_wide and not is_trained and not _is_compensated(call, state)
-
-
-def _is_compensated(call: Call, state: Carry) -> bool:
-    """Whether another array keeps what the sum drops, as in Kahan's summation."""
-    graph, avals = call.graph, call.jaxpr.out_avals
-    casts = graph.named({"convert_element_type"})
-    uses = lambda sources: graph.users_of(graph.after(sources, casts) | sources)
-    both = uses({(ARGUMENT, state.argument)}) & uses(graph.results[state.output])
-    kept = graph.downstream(both.difference(state.chain) & graph.named({"sub"}))
-    alike = (j for j, aval in enumerate(avals) if aval.shape == avals[state.output].shape)
-    return any(graph.results[j] & kept for j in alike if j != state.output)
-
-
-def _store(graph: Graph, state: Carry) -> Node:
-    """The last operation that adds to the state."""
-    nodes = [graph.nodes[path] for path in state.chain]
-    return ([node for node in nodes if node.name in ADDITIONS] or nodes)[-1]
+    return is_total and is_wide and not is_trained and not is_compensated(call, state)
 
 
 def _never_decays(graph: Graph, state: Carry) -> bool:
     """`d * old + (1 - d) * new` with a `d` of exactly 1: the program holds only the rounded one."""
-    store = _store(graph, state)
+    store = store_of(graph, state)
     if state.decay != 1 or store.name not in ADDITIONS:
         return False
     factors = [constant_factor(graph.nodes[path]) for path in store.sources if path in graph.nodes]
@@ -141,7 +124,7 @@ def _never_decays(graph: Graph, state: Carry) -> bool:
 
 
 def _finding(call: Call, state: Carry, due: int, lost: int) -> Finding:
-    dtype, share = _narrowest(call.graph, state), lost / max(due, 1)
+    dtype, share = narrowest(call.graph, state), lost / max(due, 1)
     title = "An update is rounded away"
     detail = (
         f"{percent(share)} of the elements that should change ({lost:,} of {due:,}) keep their "
@@ -167,7 +150,7 @@ def _finding(call: Call, state: Carry, due: int, lost: int) -> Finding:
         title=title,
         detail=detail,
         remedy=remedy,
-        source=_store(call.graph, state).source,
+        source=store_of(call.graph, state).source,
         argument=call.arguments[state.argument],
         stat="share of elements",
         size=share,

@@ -100,3 +100,26 @@ def _decay(graph: Graph, chain: list[Path], argument: int) -> float | None:
     uses = [graph.nodes[p] for p in chain if p not in old and old & graph.nodes[p].sources]
     factors = [constant_factor(node) for node in uses if node.name != "select_n"]
     return factors[0] if len(factors) == 1 else None
+
+
+def narrowest(graph: Graph, state: Carry) -> np.dtype:
+    """The dtype that the state is stored in, or a narrower one that it passes through."""
+    results = (graph.nodes[path].aval for path in state.chain)
+    return min((aval.dtype for aval in results if is_float(aval)), key=lambda d: d.itemsize)
+
+
+def is_compensated(call: Call, state: Carry) -> bool:
+    """Whether another array keeps what the sum drops, as in Kahan's summation."""
+    graph, avals = call.graph, call.jaxpr.out_avals
+    casts = graph.named({"convert_element_type"})
+    uses = lambda sources: graph.users_of(graph.after(sources, casts) | sources)
+    both = uses({(ARGUMENT, state.argument)}) & uses(graph.results[state.output])
+    kept = graph.downstream(both.difference(state.chain) & graph.named({"sub"}))
+    alike = (j for j, aval in enumerate(avals) if aval.shape == avals[state.output].shape)
+    return any(graph.results[j] & kept for j in alike if j != state.output)
+
+
+def store_of(graph: Graph, state: Carry) -> Node:
+    """The last operation that adds to the state."""
+    nodes = [graph.nodes[path] for path in state.chain]
+    return ([node for node in nodes if node.name in ADDITIONS] or nodes)[-1]
