@@ -77,12 +77,16 @@ def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct", blocks=30, head=64, thet
     return logits, lambda p, ids: next_token_loss(logits(p, ids), ids), params, {}
 
 
-def documentation(model, count, length=128):
-    """The first tokens of `count` topics of Python's own documentation, in a fixed random order."""
+def documentation(model, count):
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(HUB_NAMES[model], "tokenizer.json")).compile()
-    encoded = (tokenizer.encode(" ".join(topics[name].split())).ids for name in sorted(topics))
+    return encoded_topics(lambda text: tokenizer.encode(text).ids, count)
+
+
+def encoded_topics(encode, count, length=128):
+    """The first tokens of `count` topics of Python's own documentation, in a fixed random order."""
+    encoded = (encode(" ".join(topics[name].split())) for name in sorted(topics))
     texts = np.unique(np.int32([ids[:length] for ids in encoded if len(ids) >= length]), axis=0)
     assert len(texts) >= count, f"This Python's documentation has only {len(texts)} such topics."
     return np.random.default_rng(0).permutation(texts)[:count]

@@ -98,6 +98,7 @@ class SharedExponent(Scaling):
     """The E8M0 scale of the MX formats. Rounded up it never clips; the OCP rule rounds down."""
 
     round_up: bool = True
+    to_even: bool = False  # The amax is first rounded to the format's precision, as servers do.
     stored_dtype = jnp.uint8
     has_subnormal_multiplier = True  # 2^-127, in a block that holds an Inf
 
@@ -105,7 +106,8 @@ class SharedExponent(Scaling):
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
     ) -> tuple[Scale, jax.Array]:
         top = constant_bits(fmt.max)
-        power = _exponent_over(amax, top - MANTISSA if self.round_up else top & INFINITY)
+        early = self.to_even << (22 - fmt.info.nmant)  # half a step of the binade below
+        power = _exponent_over(amax, top - MANTISSA if self.round_up else (top & INFINITY) - early)
         power = choose(amax == INFINITY, 2 * _ONE, power)
         multiplier = floats.power_of_two(2 * _ONE - power)
         return Scale(multiplier, floats.power_of_two(power)), power >> 23

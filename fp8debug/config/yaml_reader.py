@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from fp8debug.config import entries
 from fp8debug.config.document import Readers, YamlNode
@@ -20,7 +20,8 @@ from fp8debug.numerics.recipes import OPERANDS, RECIPE_NAMES, TENSORS, Recipe
 from fp8debug.numerics.statistics import Statistic, parse
 
 TE_NAMESPACE, OWN_NAMESPACE = "transformer_engine", "fp8debug"
-VERSION = 1  # of what stands under the fp8debug namespace
+# Of what stands under the fp8debug namespace. In 1, serving recipes had other defaults.
+VERSION = 2
 SETTINGS: Readers = {
     "recipe": lambda node: _read_recipe(node),
     "attention": YamlNode.flag,
@@ -177,9 +178,11 @@ def _read_own_section(node: YamlNode, context: Context) -> Config:
             f"These rules have format {version.integer()}, and this fp8debug reads up to "
             f"{VERSION}. Upgrade fp8debug."
         )
-    settings = body.fields(OWN_NAMESPACE, SETTINGS, others=["version", "rules"])
+    make = recipes.as_first_stored if version.integer() < 2 else recipes.recipe
+    own = {"recipe": lambda node: _read_recipe(node, make)}
+    settings = body.fields(OWN_NAMESPACE, {**SETTINGS, **own}, others=["version", "rules"])
     rules = body.mapping(OWN_NAMESPACE).get("rules", YamlNode([])).items()
-    return body.call(Config, *(_read_rule(rule, context) for rule in rules), **settings)
+    return body.call(Config, *(_read_rule(rule, context, own) for rule in rules), **settings)
 
 
 def _read_kernel(node: YamlNode) -> Kernel:
@@ -191,7 +194,7 @@ def _read_kernel(node: YamlNode) -> Kernel:
     return node.call(Kernel, **fields)
 
 
-def _read_rule(node: YamlNode, context: Context) -> ConfigRule:
+def _read_rule(node: YamlNode, context: Context, versioned: Readers) -> ConfigRule:
     kinds = {kind.__name__: kind for kind in RULE_KEYS}
     name = node.required("A rule", "rule", "Quantize").name("rule", kinds)
     kind = kinds[name]
@@ -199,7 +202,7 @@ def _read_rule(node: YamlNode, context: Context) -> ConfigRule:
     readers: Readers = {
         "layers": lambda n: read_layers(n) if isinstance(n.value, dict) else read_pattern(n),
         "stats": lambda n: entries.read_statistics(n, context),
-        "recipe": _read_recipe,
+        **versioned,
         "tensors": lambda n: [item.name("tensor", tensors) for item in n.items()],
         "gemms": lambda n: [item.name("GEMM", GEMMS) for item in n.items()],
         "seed": YamlNode.integer,
@@ -214,11 +217,11 @@ def _read_rule(node: YamlNode, context: Context) -> ConfigRule:
     return node.call(kind, **fields, **entries.read_schedule(node))
 
 
-def _read_recipe(node: YamlNode) -> Recipe | None:
+def _read_recipe(node: YamlNode, make: Callable[..., Recipe] = recipes.recipe) -> Recipe | None:
     if not isinstance(node.value, dict):
-        return None if node.is_null else recipes.recipe(node.name("recipe", RECIPE_NAMES))
+        return None if node.is_null else make(node.name("recipe", RECIPE_NAMES))
     name = node.required("A recipe", "name", "mxfp8").name("recipe", RECIPE_NAMES)
     options = {key: item.data() for key, item in node.value.items() if key != "name"}
     for key, value in options.items():
         node.value[key].call(recipes.recipe, name, **{key: value})
-    return node.call(recipes.recipe, name, **options)
+    return node.call(make, name, **options)

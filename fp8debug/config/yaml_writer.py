@@ -31,7 +31,7 @@ def to_yaml(config: Config | ConfigRule) -> str:
         rules:
           enabled: true
           fp8debug:
-            version: 1
+            version: 2
             rules:
             - rule: Quantize
               layers: '^up$'

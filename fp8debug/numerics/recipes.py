@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from fp8debug.messages import check_name
 from fp8debug.numerics import grids
-from fp8debug.numerics.grids import INTEGERS, ROW, Grid
+from fp8debug.numerics.grids import ROW, Grid
 from pallas_kernels import floats
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.scaling import (
@@ -30,6 +30,7 @@ RESULTS = ("output", "dgrad", "wgrad")
 TENSORS = ("activation", "weight", "output", "gradient", "dgrad", "wgrad")
 MAX_BLOCK_SIDE = 1024
 UNROUNDED = "none"  # the format of an operand that a recipe leaves as it is
+FIXED = "fixed_range"
 
 
 class Scheme(abc.ABC):
@@ -120,7 +121,7 @@ class Method:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Made by `fd.recipe`. `formats` and `blocks` are for the activation, weight and gradient.
+    """Made by `fd.recipe`. Its tuples are for the activation, the weight and the gradient.
 
     An operand whose format is `"none"` is left as it is.
     """
@@ -137,6 +138,8 @@ class Recipe:
     amax_compute_algo: str = "max"
     margin: float = 0
     asymmetric: bool = False
+    narrow_range: bool = False
+    fixed_ranges: tuple[float | None, ...] = (None,) * 3
 
     @property
     def is_delayed(self) -> bool:
@@ -155,8 +158,10 @@ class Recipe:
         changed = {
             name: getattr(self, name)
             for name in default.options
-            if getattr(self, name) != getattr(default.recipe, name)
+            if name != FIXED and getattr(self, name) != getattr(default.recipe, name)
         }
+        if any(self.fixed_ranges):
+            changed[FIXED] = {t: r for t, r in zip(OPERANDS, self.fixed_ranges, strict=True) if r}
         for keyword, field in (("format", "formats"), ("block", "blocks")):
             if (values := getattr(self, field)) != getattr(default.recipe, field):
                 same = len(set(values)) == 1
@@ -214,7 +219,8 @@ _FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 _HYBRID, _E4M3, _WHOLE = ("e4m3", "e4m3", "e5m2"), ("e4m3",) * 3, (None,) * 3
 _RANGE_OPTIONS = ("power_2_scale", "amax_epsilon")
 _full_range = lambda r: FullRange(r.power_2_scale, r.amax_epsilon)
-_shared_exponent = lambda r: SharedExponent(r.scale_rounding == "up")
+_shared_exponent = lambda r: SharedExponent(r.scale_rounding == "up", r.scale_rounding == "even")
+_INT = ("asymmetric", "narrow_range")
 
 
 def _served(
@@ -227,7 +233,7 @@ def _served(
 ) -> list[_Family]:
     """A recipe for inference, and its twin that quantizes only the weight."""
     valid = _FP8 if format in _FP8 else (format,)
-    rounding = "floor" if "scale_rounding" in options else "up"  # Servers keep to the OCP rule.
+    rounding = "even" if "scale_rounding" in options else "up"
     both = Recipe(name, (format,) * 3, (block,) * 3, scale_rounding=rounding)
     twin = dataclasses.replace(both, name=weights_name, formats=(UNROUNDED, format, UNROUNDED))
     return [_Family(r, options, valid, scaling) for r in (both, twin) if r.name]
@@ -271,10 +277,10 @@ _FAMILIES = {
         _Family(Recipe("bf16", ("bf16",) * 3, _WHOLE), (), ("bf16",), lambda r: Supplied()),
         *_served("nvfp4_serving", "nvfp4_weights", "e2m1", (1, 16), lambda r: TwoLevel()),
         *_served("mxfp4", "mxfp4_weights", "e2m1", (1, 32), _shared_exponent, "scale_rounding"),
-        *_served("fp8_per_channel", "fp8_weights", "e4m3", ROW, _full_range),
-        *_served("int8_per_channel", None, "int8", ROW, _full_range, "asymmetric"),
-        *_served("int8_groups", "int8_weights", "int8", (1, 128), _full_range, "asymmetric"),
-        *_served("int4_groups", "int4_weights", "int4", (1, 128), _full_range, "asymmetric"),
+        *_served("fp8_per_channel", "fp8_weights", "e4m3", ROW, _full_range, FIXED),
+        *_served("int8_per_channel", None, "int8", ROW, _full_range, *_INT, FIXED),
+        *_served("int8_groups", "int8_weights", "int8", (1, 128), _full_range, *_INT),
+        *_served("int4_groups", "int4_weights", "int4", (1, 128), _full_range, *_INT),
     )
 }
 RECIPE_NAMES = tuple(_FAMILIES)
@@ -292,8 +298,9 @@ _VALID: dict[str, tuple[Callable[[object], bool], str]] = {
     "random_hadamard_transform": _FLAG,
     "stochastic_rounding": _FLAG,
     "asymmetric": _FLAG,
+    "narrow_range": _FLAG,
     "amax_epsilon": (lambda v: _is_number(v) and 0 <= v < floats.F32_MAX, "a number, 0 or more"),
-    "scale_rounding": (lambda v: v in ("up", "floor"), "'up' or 'floor'"),
+    "scale_rounding": (lambda v: v in ("up", "floor", "even"), "'up', 'floor' or 'even'"),
     "amax_history_len": (lambda v: type(v) is int and v >= 1, "an integer, 1 or more"),
     "amax_compute_algo": (lambda v: v in ("max", "most_recent"), "'max' or 'most_recent'"),
     "margin": (lambda v: _is_number(v) and abs(v) <= 126, "a number from -126 to 126"),
@@ -305,7 +312,7 @@ def recipe(
     *,
     format: str | Mapping[str, str] | None = None,
     block: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
-    **options: float | str,
+    **options: float | str | Mapping[str, float],
 ) -> Recipe:
     """Makes a recipe: how a matmul's activation, weight and gradient are each quantized.
 
@@ -329,7 +336,7 @@ def recipe(
     family = _FAMILIES[name]
     for option, value in options.items():
         check_name(f"{name} option", option, (*family.options, "format", "block"))
-        if not _VALID[option][0](value):
+        if option != FIXED and not _VALID[option][0](value):
             raise ValueError(f"{option} must be {_VALID[option][1]}, not {value!r}.")
     if isinstance(format, str) and format.lower() == "hybrid":
         format = dict(zip(OPERANDS, _HYBRID, strict=True))
@@ -340,7 +347,35 @@ def recipe(
     for fmt, default in zip(formats, defaults, strict=True):
         check_name(f"{name} format", fmt, [UNROUNDED] if default == UNROUNDED else family.formats)
     blocks = tuple(_block(b, family.recipe) for b in _per_operand(block, family.recipe.blocks))
-    return dataclasses.replace(family.recipe, formats=formats, blocks=blocks, **options)
+    ranges = _fixed_ranges(options.pop(FIXED, None), formats)
+    if options.get("asymmetric") and (any(ranges) or options.get("narrow_range")):
+        raise ValueError(f"{FIXED} and narrow_range are symmetric. Drop asymmetric=True, or them.")
+    parts = {"formats": formats, "blocks": blocks, "fixed_ranges": ranges}
+    return dataclasses.replace(family.recipe, **parts, **options)
+
+
+def as_first_stored(name: str, **options: Any) -> Recipe:
+    """What these keywords mean in a file from before the serving recipes rounded as servers do."""
+    own = _FAMILIES[name].options if name in _FAMILIES else ()
+    if "narrow_range" in own and not options.get("asymmetric"):
+        options = {"narrow_range": True} | options
+    if name in ("mxfp4", "mxfp4_weights"):
+        options = {"scale_rounding": "floor"} | options
+    return recipe(name, **options)
+
+
+def _fixed_ranges(given: object, formats: Sequence[str]) -> tuple[float | None, ...]:
+    """One number is for the operands of the forward product: no gradient keeps to a range."""
+    if not isinstance(given, Mapping):
+        given = {t: given for t, f in zip(OPERANDS[:2], formats, strict=False) if f != UNROUNDED}
+    ranges = []
+    for value, fmt in zip(_per_operand(given, (None,) * 3), formats, strict=True):
+        if value is not None and not (_is_number(value) and 0 < value < floats.F32_MAX):
+            raise ValueError(f"{FIXED} is the largest magnitude, such as 224, not {value!r}.")
+        if value and fmt == UNROUNDED:
+            raise ValueError(f"This recipe rounds only the weight, so only that has a {FIXED}.")
+        ranges.append(float(value) if _is_number(value) else None)
+    return tuple(ranges)
 
 
 def _per_operand(value: object, defaults: Sequence[object]) -> Sequence[object]:
@@ -387,7 +422,8 @@ def grid(of: AnyRecipe | None, tensor: str) -> Grid | None:
     i = OPERANDS.index(tensor)
     if not isinstance(of, Recipe) or of.formats[i] == UNROUNDED:
         return None
-    return Grid(of.formats[i], of.blocks[i], _FAMILIES[of.name].scaling(of), of.asymmetric)
+    scaling, codes = _FAMILIES[of.name].scaling(of), (of.asymmetric, of.narrow_range)
+    return Grid(of.formats[i], of.blocks[i], scaling, *codes, of.fixed_ranges[i])
 
 
 def method(
@@ -397,7 +433,7 @@ def method(
     if isinstance(of, Scheme):
         return Method(of, columnwise)
     own = grid(of, tensor)
-    if not own or own.format in INTEGERS or own.block == ROW:
+    if not own or own.has_free_scales:
         return Method(own or Unrounded(), columnwise)
     quantizer = Quantizer(FORMATS[own.format], own.block, own.scaling, stochastic)
     rotated = columnwise and of.random_hadamard_transform and tensor != "weight"

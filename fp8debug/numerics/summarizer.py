@@ -172,7 +172,8 @@ class Summarizer:
     def _outcome(self, x: jax.Array, method: Method) -> tuple[jax.Array, View, Outcome]:
         whole = shards.gather(self.view.matrices(shards.replicated(x)), self.view)
         codes = rounding.to_codes(whole, method)
-        clipped = jnp.zeros(whole.shape, bool)  # A grid clips nothing, and a scheme is not asked.
+        # Nothing else of a grid clips, and a scheme is not asked.
+        clipped = jnp.abs(whole) > (getattr(method.quantizer, "fixed_range", None) or jnp.inf)
         outcome = Outcome(rounding.from_codes(codes, method), codes.scale_inv, clipped)
         return whole, View.of(3, batch=[0]), outcome
 

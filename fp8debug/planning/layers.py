@@ -3,18 +3,19 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from fp8debug.display import Parts, Table
 from fp8debug.names import LayerId
 
 FULL = "full precision"
+FLOPS, BYTES = COSTS = "flops", "bytes"
 _IN_A_LIST = 12  # More layers than this print as a grid.
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """What one layer was given, and how large it is. Plans of format 1 lack the last two."""
+    """What one layer was given, and its size. Earlier formats lack the fields with defaults."""
 
     name: str
     recipe: str | None
@@ -24,15 +25,40 @@ class Layer:
     module: str  # the path of the Flax module that holds the weight
     scale_bytes: int | None = None  # of the weight
     group: int | None = None  # the same for layers that share an input
+    size: int | None = None  # the weight's elements
 
     @property
     def id(self) -> LayerId:
         """From the name, which is what a plan's file holds."""
         return LayerId.parse(self.name)
 
+    @property
+    def matrix(self) -> LayerId:
+        """The same for all the uses of one weight."""
+        return dataclasses.replace(self.id, use=0)
+
+    @property
+    def stored_bytes(self) -> float:
+        return self.weight_bytes + (self.scale_bytes or 0)
+
 
 def mean_bits(layers: Sequence[Layer]) -> float:
     return sum(layer.bits * layer.flops for layer in layers) / sum(each.flops for each in layers)
+
+
+def copies(layers: Sequence[Layer], apart: Container[str]) -> list[Layer]:
+    """Several uses of one weight in one format count once, unless remedies set them `apart`."""
+    return list({(k.name if k.name in apart else k.matrix, k.recipe): k for k in layers}.values())
+
+
+def elements(layers: Sequence[Layer]) -> int:
+    return sum({layer.matrix: layer.size or 0 for layer in layers}.values())
+
+
+def bits_by(cost: str, layers: Sequence[Layer], apart: Container[str]) -> float:
+    if cost == FLOPS:
+        return mean_bits(layers)
+    return 8 * sum(layer.stored_bytes for layer in copies(layers, apart)) / elements(layers)
 
 
 def shares(layers: Sequence[Layer], field: str, names: Iterable[str]) -> dict[str | None, float]:

@@ -16,14 +16,14 @@ from fp8debug.files import stored
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.planning import files, qwix_rules
-from fp8debug.planning.layers import FULL, Layer, listed, mean_bits, shares
+from fp8debug.planning.layers import FLOPS, FULL, Layer, bits_by, copies, listed, shares
 from fp8debug.watch.remedies.fitted import STAGES, Calibrated, FittedRecipe
 from fp8debug.watch.remedies.static_scale import StaticScale
 
 if TYPE_CHECKING:
     import qwix
 
-FORMAT, VERSION = "fp8debug plan", 2
+FORMAT, VERSION = "fp8debug plan", 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +66,7 @@ class Plan(Displayed):
     validation_kl: float | None = None
     bound: float | None = None  # what the budget was held to: the mean, and the margin
     fitted: Mapping[str, FittedRecipe] = dataclasses.field(default_factory=dict)  # if calibrated
+    cost: str = FLOPS
 
     @property
     def recipes(self) -> dict[str, str | None]:
@@ -79,8 +80,11 @@ class Plan(Displayed):
 
     @property
     def bits(self) -> float:
-        """The cost: the bits of an operand's element, averaged over the matmul FLOPs."""
-        return mean_bits(self.layers)
+        """The cost: the bits of an operand's element, averaged over the matmul FLOPs.
+
+        Under `cost="bytes"`, the bits that a weight's element takes, scales included.
+        """
+        return bits_by(self.cost, self.layers, self.remedies)
 
     @property
     def flops_share(self) -> dict[str | None, float]:
@@ -90,20 +94,14 @@ class Plan(Displayed):
     @property
     def weight_bytes_share(self) -> dict[str | None, float]:
         """Of the elements alone."""
-        return shares(self._copies, "weight_bytes", self.definitions)
+        return shares(copies(self.layers, self.remedies), "weight_bytes", self.definitions)
 
     @property
     def weight_bytes(self) -> int | None:
         """What the layers' weights take, scales included. None for a plan of format 1."""
         if any(layer.scale_bytes is None for layer in self.layers):
             return None
-        return round(sum(each.weight_bytes + (each.scale_bytes or 0) for each in self._copies))
-
-    @property
-    def _copies(self) -> list[Layer]:
-        """Several uses of one weight in one format count once, unless remedies set them apart."""
-        key = lambda k: (k.name if k.name in self.remedies else (k.id.path, k.id.index), k.recipe)
-        return list({key(layer): layer for layer in self.layers}.values())
+        return round(sum(each.stored_bytes for each in copies(self.layers, self.remedies)))
 
     @property
     def config(self) -> Config:
@@ -187,7 +185,7 @@ class Plan(Displayed):
         yield (
             f"Measured loss increase: {self.loss_increase:+.4g}{error} (from {self.loss:.5g})"
             f"{validated(self.validation_loss_increase, '+.4g')}. "
-            f"Operands average {self.bits:.2f} bits."
+            f"{'Operands' if self.cost == FLOPS else 'Weights'} average {self.bits:.2f} bits."
         )
         if self.kl is not None:
             yield f"Measured KL: {self.kl:.4g}{validated(self.validation_kl, '.4g')}."
@@ -279,12 +277,13 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         raise ValueError(f"{foreign}: {error}.") from None
     if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
         raise ValueError(f"{foreign}. For a YAML config use fd.load_config.")
-    stored.check_version(repr(os.fspath(path)), "plan", data.pop("version", None), VERSION)
+    stored.check_version(
+        repr(os.fspath(path)), "plan", version := data.pop("version", None), VERSION
+    )
+    make = recipes.recipe if float(version) > 2 else recipes.as_first_stored
     try:
         data["layers"] = tuple(Layer(**layer) for layer in data["layers"])
-        named = data["definitions"] = {
-            k: recipes.recipe(**r) for k, r in data["definitions"].items()
-        }
+        named = data["definitions"] = {k: make(**r) for k, r in data["definitions"].items()}
         points = (point | {"flops_share": dict(point["flops_share"])} for point in data["curve"])
         data["curve"], data["notes"] = tuple(Point(**p) for p in points), tuple(data["notes"])
         by_layer = {layer.name: named[layer.recipe] for layer in data["layers"] if layer.recipe}

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fp8debug.config.rules import Quantize
+from fp8debug.messages import check_name
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.planning import arguments, calibration, limits, measurement, qwix_rules, search
 from fp8debug.planning.arguments import DEFAULT_RECIPES, Batch, Remedies
@@ -17,7 +18,7 @@ from fp8debug.planning.calibration import Calibration, Prescription
 from fp8debug.planning.calls import Calls, check_same_layers
 from fp8debug.planning.causes import score_of
 from fp8debug.planning.estimate import estimator, fitted_scores
-from fp8debug.planning.layers import mean_bits, shares
+from fp8debug.planning.layers import COSTS, FLOPS, bits_by, shares
 from fp8debug.planning.measurement import Impact, Options, bound, standard_error
 from fp8debug.planning.plan import Plan, Point, config_of
 from fp8debug.planning.scores import Sensitivity
@@ -46,6 +47,7 @@ def plan(
     remedies: Remedies = None,
     confidence: float = 0.95,
     fuse: bool = True,
+    cost: str = FLOPS,
 ) -> Plan:
     """Chooses a recipe, or full precision, for each layer within one budget, and measures it.
 
@@ -59,7 +61,7 @@ def plan(
         *batch: One batch, as the loss's other arguments.
         recipes: The names, `Recipe`s or `Scheme`s to choose among.
         max_loss_increase: Seeks the fewest bits at which the loss rises by no more than this.
-        max_bits: Seeks the least harm at this many bits an operand, averaged over the FLOPs.
+        max_bits: Seeks the least harm at this many bits of `cost`.
         pin: Regular expressions, each with the recipe that its layers get. The later one wins.
         batches: Several batches, each a tuple of arguments.
         validation: Batches that take no part in the choice, on which the plan is measured too.
@@ -72,6 +74,8 @@ def plan(
         confidence: How likely a new batch should be to stay within the budget, judging by the
             spread of the batches. At 0.5 there is no margin.
         fuse: Gives one recipe to layers that share an input, unless they are pinned.
+        cost: "flops" counts the bits of an operand's element, averaged over the forward FLOPs.
+            "bytes" counts those that a weight's element takes in storage, scales included.
 
     Returns:
         A `Plan`, whose `.config` runs the model as planned.
@@ -86,6 +90,7 @@ def plan(
     """
     budgets = {"max_loss_increase": max_loss_increase, "max_kl": max_kl, "max_bits": max_bits}
     budget, wanted = _budget(budgets, confidence), arguments.remedy_names(remedies)
+    check_name("cost", cost, COSTS)
     if max_kl is not None and logits_fn is None:
         raise TypeError("max_kl is a budget on the logits, so pass logits_fn= too.")
     if wanted and harm is not None:
@@ -98,6 +103,7 @@ def plan(
         logits = Calls.of(logits_fn, params, data | unseen, params_argnum, losses)
     names, modules = losses.layers.names, qwix_rules.modules_of(params)
     space = SearchSpace.of(losses.only(data), definitions, len(offered), pins, modules, fuse)
+    space = space if cost == FLOPS else space.for_size(are_uses_apart=bool(wanted))
     if max_bits is not None and space.least_bits > max_bits * limits.BITS_SLACK:
         raise ValueError(
             f"No plan has max_bits={max_bits}: the narrowest has {space.least_bits:.4g}. Raise it, "
@@ -140,7 +146,8 @@ def plan(
     def point(own: np.ndarray) -> Point:
         increase, kl = (final if (own == by_layer).all() else tried).means(own, judging)
         layers = space.layers(own)
-        return Point(mean_bits(layers), increase, shares(layers, "flops", definitions), kl)
+        bits = bits_by(cost, layers, [name for name, k in fitted(own).items() if k.remedies])
+        return Point(bits, increase, shares(layers, "flops", definitions), kl)
 
     drawn = np.unique([best, *candidates[search.spread(len(candidates))]], axis=0)[:, space.units]
     increase, kl = final.means(by_layer, judging)
@@ -158,6 +165,7 @@ def plan(
         validation_kl=unseen_kl,
         bound=bound(harms, budget.confidence) if max_bits is None else None,
         fitted=fitted(by_layer),
+        cost=cost,
     )
     notes = _notes(found, len(data), budget, harms)
     for note in notes:

@@ -1,5 +1,6 @@
 """What a plan may choose among: each layer under each option, with its cost."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
@@ -13,7 +14,7 @@ from fp8debug.messages import nearest
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Scheme
 from fp8debug.planning.calls import Calls
-from fp8debug.planning.layers import Layer, mean_bits
+from fp8debug.planning.layers import Layer, elements
 from fp8debug.program.matmuls.geometry import Tensor
 
 
@@ -27,6 +28,7 @@ class SearchSpace:
     options: list[list[Layer]]  # [layer, option]
     units: np.ndarray  # of each layer
     allowed: np.ndarray  # [unit, option]
+    bits_of: np.ndarray  # [layer, option]: what each adds to the cost of a plan
 
     @classmethod
     def of(
@@ -48,7 +50,8 @@ class SearchSpace:
             for label, recipe in choices.items():
                 (x, _), (w, scales) = (_stored(gemm.tensors[t], recipe, t) for t in OPERANDS[:2])
                 cost = (x + w) / 2, float(flops[i]), size * w / 8
-                row.append(Layer(name, label, *cost, modules.get(leaf, leaf), scales, groups[i]))
+                module = modules.get(leaf, leaf)
+                row.append(Layer(name, label, *cost, module, scales, groups[i], size))
             options.append(row)
         allowed = np.zeros((len(options), len(choices)), bool)
         allowed[:, : 1 + offered] = True
@@ -60,7 +63,24 @@ class SearchSpace:
             allowed[selected] = [recipe == rule.recipe for recipe in choices.values()]
         keys = [groups[i] if fuse and own.sum() > 1 else -1 - i for i, own in enumerate(allowed)]
         firsts, units = np.unique([keys.index(key) for key in keys], return_inverse=True)
-        return cls(options, units, allowed[firsts])
+        bits = np.array([[k.bits * k.flops for k in row] for row in options]) / flops.sum()
+        return cls(options, units, allowed[firsts], bits)
+
+    def for_size(self, are_uses_apart: bool) -> Self:
+        """With storage as the cost. The uses of a weight get one option, and so share one copy."""
+        layers, units = [row[0] for row in self.options], self.units.copy()
+        first: dict[object, int] = {}
+        for i, layer in enumerate(layers):
+            kind = layer.matrix, self.allowed[self.units[i]].tobytes()
+            units[units == units[i]] = units[first.setdefault(kind, i)]
+        keys = [(layer.matrix, unit) for layer, unit in zip(layers, units, strict=True)]
+        counts = collections.Counter(keys)
+        sharing = np.repeat([[counts[key]] for key in keys], self.allowed.shape[1], axis=1)
+        if are_uses_apart:  # Remedies make a copy for each.
+            sharing[:, 1:] = 1
+        stored = np.array([[k.stored_bytes for k in row] for row in self.options]) / sharing
+        kept, units = np.unique(units, return_inverse=True)
+        return type(self)(self.options, units, self.allowed[kept], 8 * stored / elements(layers))
 
     def _by_unit(self, by_layer: np.ndarray) -> np.ndarray:
         """Sums along the first axis."""
@@ -70,7 +90,7 @@ class SearchSpace:
 
     @property
     def cost(self) -> np.ndarray:
-        return self._by_unit(np.array([[k.bits * k.flops for k in row] for row in self.options]))
+        return self._by_unit(self.bits_of)
 
     def harm(self, scores: np.ndarray, measure: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Of each unit under each option, from `[recipe, layer]`: infinite where a pin forbids."""
@@ -88,7 +108,7 @@ class SearchSpace:
         return tuple(row[option] for row, option in zip(self.options, by_layer, strict=True))
 
     def bits(self, assignment: np.ndarray) -> float:
-        return mean_bits(self.layers(assignment[self.units]))
+        return float(self.bits_of[np.arange(len(self.units)), assignment[self.units]].sum())
 
     @property
     def least_bits(self) -> float:
@@ -104,5 +124,6 @@ def _stored(tensor: Tensor, recipe: AnyRecipe | None, operand: str) -> tuple[int
         return jax.dtypes.itemsize_bits(data.dtype), size
     if grid := recipes.grid(recipe, operand):
         count = tensor.shape[0] if tensor.experts else 1  # Each has its own tensor scale.
-        return grid.bits, count * grid.scale_bytes((tensor.shape[0] // count, *tensor.shape[1:]))
+        shape = tensor.shape[0] // count, *tensor.shape[1:]
+        return grid.bits, count * grid.scale_bytes(shape, tensor.type.dtype.itemsize)
     return jax.dtypes.itemsize_bits(tensor.type.dtype), 0

@@ -96,5 +96,5 @@ def test_what_could_not_be_read_back_is_refused(monkeypatch):
 
 
 def test_a_newer_format_is_refused(load):
-    with pytest.raises(ValueError, match=r"yaml:4: These rules have format 2.*Upgrade"):
-        load(fd.to_yaml(fd.Watch()).replace("version: 1", "version: 2"))
+    with pytest.raises(ValueError, match=r"yaml:4: These rules have format 3.*Upgrade"):
+        load(fd.to_yaml(fd.Watch()).replace("version: 2", "version: 3"))

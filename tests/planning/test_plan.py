@@ -318,7 +318,7 @@ def test_a_plan_survives_its_file_and_yaml(tmp_path):
     [
         (lambda data: "a: b", "is not a plan"),
         (lambda data: "[]", "is not a plan"),
-        (lambda data: json.dumps(data | {"version": 3}), "has plan format 3.*Upgrade"),
+        (lambda data: json.dumps(data | {"version": 4}), "has plan format 4.*Upgrade"),
         (lambda data: json.dumps(data | {"definitions": {}}), "damaged"),
         (lambda data: json.dumps(data | {"layers": []}), "damaged"),
     ],

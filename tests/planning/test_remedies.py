@@ -92,9 +92,9 @@ def test_the_search_picks_each_blocks_best_scale():
 def test_gptq_is_the_optimal_brain_surgeon_with_the_strongest_channel_first():
     hessian, w = SEEN.T @ SEEN, W.astype(np.float64)
     inverse = np.linalg.inv(hessian + 0.1 * np.diag(hessian).mean() * np.eye(32))
-    step = np.abs(W).max(0) / 7
+    step = np.abs(W).max(0) / 7.5
     for k in np.argsort(-np.diag(hessian)):
-        error = w[k] - np.round(w[k] / step).clip(-7, 7) * step
+        error = w[k] - np.round(w[k] / step - 1e-6).clip(-8, 7) * step
         w -= np.outer(inverse[k], error) / inverse[k, k]
         inverse -= np.outer(inverse[k], inverse[k]) / inverse[k, k]
     assert_same_rounding(remedied(["gptq"], "int4_weights"), X @ w)

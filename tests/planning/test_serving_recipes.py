@@ -1,3 +1,5 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +15,8 @@ W = normal(2, 160, 8)
 
 def integers(top, group):
     def rounded(x):
-        step = block_amax(x, 1, group) / np.float32(top)
-        return np.round(x / step) * step
+        step = block_amax(x, 1, group) / np.float64(top + 0.5)
+        return np.float32(np.round(x / step - 1e-9).clip(max=top) * step)
 
     return rounded
 
@@ -25,7 +27,7 @@ def per_row(x):
 
 
 def mxfp4(x):
-    step = np.exp2(np.floor(np.log2(block_amax(x, 1, 32))) - 2)
+    step = np.exp2(np.floor(np.log2(block_amax(x, 1, 32) / np.float64(3.5))))
     return cast(x / step, E2M1) * step
 
 
@@ -99,9 +101,9 @@ def test_options_survive_yaml_and_bad_ones_are_refused(tmp_path):
 
 
 def test_integers_keep_zeros_and_do_not_hide_a_nan():
-    x = np.float32([[0, 0], [1, np.nan], [7, -3.4]])
+    x = np.float32([[0, 0], [1, np.nan], [-7.5, 3.4]])
     found = fd.fake_quantize(x, "int4_groups")
-    np.testing.assert_array_equal(found, [[0, 0], [np.nan, np.nan], [7, -3]])
+    np.testing.assert_array_equal(found, [[0, 0], [np.nan, np.nan], [-8, 3]])
 
 
 def test_a_plan_keeps_zero_points_and_fits_no_rounding_that_lacks_them(tmp_path):
@@ -115,3 +117,63 @@ def test_a_plan_keeps_zero_points_and_fits_no_rounding_that_lacks_them(tmp_path)
     pytest.importorskip("qwix")
     with pytest.raises(ValueError, match="no zero points"):
         plan.to_qwix()
+
+
+def test_the_integers_of_earlier_files_keep_their_grid(tmp_path):
+    x, names = np.float32([[-7, 3.4]]), ("int4_groups", "int8_weights", "mxfp4")
+    options = {"narrow_range": True}, {"narrow_range": True}, {"scale_rounding": "floor"}
+    earlier = [fd.recipe(name, **own) for name, own in zip(names, options, strict=True)]
+    np.testing.assert_array_equal(fd.fake_quantize(x, earlier[0]), [[-7, 3]])
+    text = fd.to_yaml(fd.Config(*map(fd.Quantize, names), recipe=names[0]))
+    (tmp_path / "rules.yaml").write_text(text.replace("version: 2", "version: 1"))
+    config = fd.Config(*map(fd.Quantize, earlier), recipe=earlier[0])
+    assert fd.load_config(tmp_path / "rules.yaml") == config
+
+    loss = lambda w, x: jnp.mean((x @ w) ** 2)
+    plan = fd.plan(loss, W, batches=[(X,)] * 4, recipes=earlier[:1], max_bits=4)
+    plan.save(path := tmp_path / "plan")
+    stored = json.loads(path.read_text())
+    del stored["cost"], stored["definitions"][names[0]]["narrow_range"]
+    path.write_text(json.dumps(stored | {"version": 2}))
+    assert fd.load_plan(path) == plan
+
+
+@pytest.mark.parametrize(("name", "top"), [("fp8_per_channel", 448), ("int8_per_channel", 127.5)])
+def test_a_fixed_range_saturates_and_says_so(name, top, tmp_path):
+    recipe, step = fd.recipe(name, fixed_range={"activation": 2}), np.float32(2 / top)
+    codes = cast(X / step, E4M3) if top == 448 else np.round(X / step).clip(-128, 127)
+    assert np.mean(~np.isclose(fd.fake_quantize(X, recipe), codes * step)) < 1e-3
+    found = fd.stats(X, ["overflows%"], recipe)["overflows%"]
+    assert found == pytest.approx(100 * np.mean(abs(X) > 2)) and found > 5
+    assert fd.recipe(name, fixed_range=224).fixed_ranges == (224, 224, None)
+    (tmp_path / "rules.yaml").write_text(fd.to_yaml(fd.Quantize(recipe)))
+    assert fd.load_config(tmp_path / "rules.yaml").rules[0].recipe == recipe
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("fp8_weights", {"fixed_range": -1}, "largest magnitude"),
+        ("fp8_weights", {"fixed_range": {"activation": 1}}, "only the weight"),
+        ("int8_per_channel", {"fixed_range": 1, "asymmetric": True}, "are symmetric"),
+    ],
+)
+def test_an_impossible_range_is_refused(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        fd.recipe(name, **options)
+
+
+def test_a_plan_for_size_counts_scales_and_each_weight_once():
+    """Only one matrix has room to be in FP8, and `b` is harmed the most."""
+    params = {name: jnp.bfloat16(normal(i, 128, 16)) for i, name in enumerate("abc")}
+    x = jnp.bfloat16(normal(9, 8, 128))
+    uses = lambda p, x: x @ p["a"] + (x + 1) @ p["a"] + 9 * (x - 1) @ p["b"] + (2 * x) @ p["c"]
+    loss = lambda p, x: jnp.mean(uses(p, x).astype(jnp.float32) ** 2)
+    options = {"batches": [(x,)] * 4, "recipes": ["int4_weights", "fp8_weights"], "cost": "bytes"}
+    plan = fd.plan(loss, params, max_bits=5.5, **options)
+    assert plan.recipes == dict.fromkeys(["a", "a#1", "c"], "int4_weights") | {"b": "fp8_weights"}
+    assert plan.weight_bytes == 1024 + 1024 + 2048 + 3 * 16 * 2
+    assert plan.bits == 8 * plan.weight_bytes / (3 * 128 * 16)
+    assert "Weights average 5.46 bits" in repr(plan) and "this plan" in repr(plan)
+    with pytest.raises(ValueError, match=r"the narrowest has 4\.125"):
+        fd.plan(loss, params, max_bits=4, **options)

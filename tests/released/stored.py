@@ -54,10 +54,11 @@ def plan_with_remedies():
     return fd.plan(loss, params, recipes=["nvfp4_serving"], max_bits=4, **options)
 
 
-def quantized_arrays():
+def quantized_arrays(**integers):
     head = arguments()[0]["head"]
     names = ("mxfp8", "nvfp4", "int4_groups", "fp8_per_channel", "int4_weights")
-    return {name: jax.device_get(fd.quantize(head, name)) for name in names}
+    recipes = (fd.recipe(name, **integers if "int" in name else {}) for name in names)
+    return {recipe.name: jax.device_get(fd.quantize(head, recipe)) for recipe in recipes}
 
 
 def store():

@@ -81,7 +81,7 @@ def test_a_plan_keeps_what_its_remedies_fitted(release):
 @pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
 def test_a_pickled_quantized_array_opens(release):
     loaded = pickle.loads((release / "files" / "quantized.pickle").read_bytes())
-    for name, fresh in stored.quantized_arrays().items():
+    for name, fresh in stored.quantized_arrays(narrow_range=True).items():
         np.testing.assert_array_equal(loaded[name].dequantize(), fresh.dequantize(), name)
         np.testing.assert_array_equal(loaded[name].scale_inv, fresh.scale_inv, name)
 
