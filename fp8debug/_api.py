@@ -33,6 +33,7 @@ from fp8debug.planning.scores import Sensitivity
 from fp8debug.planning.sensitivity import sensitivity
 from fp8debug.program.matmuls.sites import Sites
 from fp8debug.report.diff import Comparison, diff_runs
+from fp8debug.report.printer import Printer
 from fp8debug.report.writer import write_report
 from fp8debug.runs.prefix import prefixed
 from fp8debug.runs.reader import load_run
@@ -55,6 +56,7 @@ __all__ = [
     "NonFiniteError",
     "NonFiniteOrigin",
     "Plan",
+    "Printer",
     "Quantize",
     "QuantizedArray",
     "RangeReport",

@@ -20,7 +20,7 @@ MAIN = ("diagnose", "instrument", "collect", "value_and_grad", "sites", "find_no
 MAIN += ("check_range", "autocast", "sensitivity", "plan", "quantize", "stats", "write_report")
 # Users build these. The other classes are results or errors, whose constructors are not public.
 BUILT = ("Config", "Watch", "Quantize", "Inspect", "Kernel", "Statistic", "testing.Recorder")
-BUILT += ("RunWriter", "MetricWriter", "TELogWriter", "TensorBoardWriter", "Tee")
+BUILT += ("RunWriter", "MetricWriter", "TELogWriter", "TensorBoardWriter", "Tee", "Printer")
 
 
 def members(owner):

@@ -16,8 +16,8 @@ SOURCES = {
     for path in sorted((ROOT / package).rglob("*.py"))
 }
 # Each may import only those after it.
-LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "report", "runs"]
-LAYERS += ["checkpoints", "planning", "debug", "findings", "watch", "program", "config", "pages"]
+LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "checkpoints"]
+LAYERS += ["planning", "debug", "watch", "report", "runs", "findings", "program", "config", "pages"]
 LAYERS += ["files", "numerics", "names", "display", "messages", "compat", "pallas_kernels"]
 
 

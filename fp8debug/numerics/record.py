@@ -10,7 +10,6 @@ from typing import Any, TypedDict, TypeGuard
 
 import numpy as np
 
-from fp8debug.display import Table
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.statistics import OF_VALUES
 
@@ -235,15 +234,3 @@ def join_each(groups: list[list[Record]]) -> list[Record]:
 def numbers(record: Record) -> dict[str, float]:
     """Its statistics that are no arrays."""
     return {name: value for name, value in record.stats.items() if isinstance(value, float)}
-
-
-def print_records(records: list[Record]) -> None:
-    """The default sink: a compact table of the statistics that are numbers."""
-    rows = [numbers(r) | {n: "n/a" for n in r.unavailable if n not in r.stats} for r in records]
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [
-        ("-" if r.step is None else r.step, r.layer, r.tensor, *(row.get(n, "") for n in names))
-        for r, row in zip(records, rows, strict=True)
-    ]
-    if lines:
-        print(Table(("step", "layer", "tensor", *names), lines, text_columns=3), flush=True)

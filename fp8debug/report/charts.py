@@ -13,14 +13,11 @@ from fp8debug.numerics.record import Where
 from fp8debug.report import limits
 from fp8debug.report.checks.signs import Sign
 from fp8debug.report.findings import harm_ranking
+from fp8debug.report.ranking import is_worse_low, shown_values
 from fp8debug.report.timeline import Series, Timeline
 from pallas_kernels.formats import FORMATS
 
 _NOT_LOGGED = 0x7FC00001  # a NaN that no statistic is
-
-
-def is_worse_low(stat: str) -> bool:
-    return "sqnr_db" in stat or stat == "min" or "scale_inv_min" in stat
 
 
 def data(
@@ -97,7 +94,7 @@ def _over_time(timeline: Timeline, shown: Sequence[Series]) -> dict[str, object]
 
     def stat(name: str, width: int) -> dict[str, object]:
         logged = timeline.column(name).logged[rows]
-        values, owner = _values(timeline, name, rows[logged]), owners[logged]
+        values, owner = shown_values(timeline, name, rows[logged]), owners[logged]
         columns = -(-timeline.moments // width)
         column, offset = np.divmod(timeline.moment[rows[logged]], width)
         cell = owner * columns + column
@@ -124,15 +121,6 @@ def _over_time(timeline: Timeline, shown: Sequence[Series]) -> dict[str, object]
         if size <= limits.MAX_BYTES or width >= timeline.moments:
             return {"width": width, "stats": stats}
         width = math.ceil(width * size / limits.MAX_BYTES)
-
-
-def _values(timeline: Timeline, name: str, rows: np.ndarray) -> np.ndarray:
-    """A tensor of NaN has no underflow or error, whatever the counts say. Inf does overflow."""
-    values, request = timeline.at(name, rows), timeline.known.get(name)
-    if request is None or not request.needs_recipe:
-        return values
-    has_overflowed = (request.base == "overflows%") & (values > 0)
-    return np.where(timeline.nonfinite[rows] & ~has_overflowed, np.nan, values)
 
 
 def _worst_of_each(cells: np.ndarray, badness: np.ndarray) -> np.ndarray:

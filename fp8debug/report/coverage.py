@@ -61,6 +61,13 @@ def has_checked(timeline: Timeline) -> bool:
     return any(found.any() for found in itertools.chain(counted, seen))
 
 
+def unchecked(timeline: Timeline) -> list[str]:
+    """The checks for which no tensor has the statistics."""
+    seen = [item for series in timeline.series for item in _seen(timeline, series).items()]
+    made = {check for check, found in seen if found.any()}
+    return list(dict.fromkeys(check for check, _ in seen if check not in made))
+
+
 def gaps(timeline: Timeline) -> dict[str, list[str]]:
     """A note on each thing that was not checked, and all the places of that."""
     found = collections.defaultdict(dict)

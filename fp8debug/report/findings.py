@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
     gaps: dict[str, list[str]]  # all the places of each note on what was not checked
 
 
-def judge(timeline: Timeline) -> Verdict:
+def judge(timeline: Timeline, with_gaps: bool = True) -> Verdict:
     left = _left_behind(timeline)
     timeline = timeline.without(timeline.abandoned)
     routine = nonfinite.routine_overflows(timeline)
@@ -40,7 +40,8 @@ def judge(timeline: Timeline) -> Verdict:
     for module in (nonfinite, growth, quantization, zeros):
         seen += module.check(judged)
     faults = _ranked([sign for sign in seen if isinstance(sign, Sign)])
-    harm, share, gaps = harm_ranking(timeline), coverage.share(timeline), coverage.gaps(timeline)
+    harm, share = harm_ranking(timeline), coverage.share(timeline)
+    gaps = coverage.gaps(timeline) if with_gaps else {}
     unseen = [] if share in ("", "100%") else [f"Only {share} of the weight FLOPs can be watched."]
     notes = (*timeline.run.notes, *left, *unseen, *gaps, *_excused(timeline, seen))
     found = tuple(_told(timeline, fault, harm) for fault in faults)

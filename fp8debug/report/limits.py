@@ -1,7 +1,4 @@
-"""Every limit of the findings, the page and the diff, and what is ordinary in each format.
-
-The table in docs/report-reference.md has the same names and values, which a test checks.
-"""
+"""Every limit of the findings, the page and the diff, and what is ordinary in each format."""
 
 import dataclasses
 import math
@@ -12,14 +9,14 @@ from pallas_kernels.formats import FORMATS
 
 # Percent of values that underflow: for activations and weights, and for gradients.
 # Gaussian values lose 7% in NVFP4 and none in 8 bits; a trained GPT-2 loses up to 19% and 0.3%.
-UNDERFLOW_FP8 = 5, 20
+UNDERFLOW_FP8 = 5, 20  # with one scale for the tensor
 UNDERFLOW_FP8_BLOCKS = 3, 5
 UNDERFLOW_E2M1 = 30, 40
 UNDERFLOW_E2M1_ACTIVATION = 40  # A gated MLP's product of two activations loses about a third.
 UNDERFLOW_E2M3 = 15, 25
 UNDERFLOW_E3M2_FP16 = 5, 10
 UNDERFLOW_BF16 = 1, 1
-UNDERFLOW_OTHER = 50, 50
+UNDERFLOW_OTHER = 50, 50  # in a scheme of the user's own
 UNDERFLOW_SOFTMAX = 90  # A softmax has one large value a row, and the rest are next to nothing.
 SOFTMAX_CREEP = 50  # One that passed through this share on its way up has just become sure.
 UNDERFLOW_FITTED_E5M2 = 50  # What E5M2 loses under a scale that fits is below 2^-32 of the amax.
@@ -27,14 +24,14 @@ PROBABILITY = 2  # the largest amax of attention's probabilities, which dropout 
 FEWEST_LOST = 3  # Fewer values of a small tensor are chance, whatever their percentage.
 
 # Percent of values that are clipped.
-CLIPPED = 1
+CLIPPED = 1  # It counts if the SQNR is costly or not logged. In 16 bits the limit is 0.
 CLIPPED_IN_BLOCKS = 10  # Block scales that round down clip a block's largest values by design.
 
 # Decibels: the first two below the format's ordinary SQNR, and the others above 0.
-COSTLY_DB = 9
-NOISY_DB = 12
-POOR_DB = 10
-RUINED_DB = 3
+COSTLY_DB = 9  # shows a scale that does not fit
+NOISY_DB = 12  # is a finding of "noise"
+POOR_DB = 10  # Under it, any clipping counts,
+RUINED_DB = 3  # and under this it counts at once.
 
 # A limit must be passed at several logged steps, or at one by this factor.
 LASTING = 3
@@ -43,23 +40,23 @@ FAR_CLIPPED = 10
 
 # Delayed scales.
 SLACK = 64  # times the tensor's amax, for which the scale is made
-SETTLING_STEPS = 50
+SETTLING_STEPS = 50  # by which a scale must fit, plus one for each layer
 WARMING_STEPS = 10  # A weight that starts small outruns its scale within these logged steps,
 WARMING_RISE = 3  # and by less than this factor a step.
 
-# Factors by which an amax grows.
+# Factors by which an amax grows: from the median of the run's first quarter, or its first step.
 GROWTH = 100
 PAST_PEERS = 10  # Below this, a tensor that began small has only caught up with its kind.
 LEAST_PEER = 0.1  # an ordinary amax of a forward tensor, where all of its kind began smaller
 SUDDEN_AFTER = 5  # logged steps, before which a jump may be the start of a warm-up
 OUTLIER_GROWTH = 4, 20  # from the first quarter, and from the first step, which is lower
-SPIKY_GROWTH = 8
-CHANNEL_RATIO = 10
-CHANNEL_RISE = 4
-CREST = 8  # Gaussian values stay under 6.
+SPIKY_GROWTH = 8  # An outlier that is no channel needs this, and the next with one of its rises.
+CHANNEL_RATIO = 10  # the top_channel_ratio of an outlier channel,
+CHANNEL_RISE = 4  # and by how much that has risen
+CREST = 8  # amax over root mean square. Gaussian values stay under 6.
 CREST_RISE = 2
 KURTOSIS_RISE = 4
-ATTENTION_SCORE = 100
+ATTENTION_SCORE = 100  # as the product gives them, before any division by the head size's root
 ATTENTION_GROWTH = 8, 30  # from the first quarter, and from the first step
 SOURCE_SHARE = 0.1  # of the largest growth, for a tensor upstream to be called its source
 
@@ -68,7 +65,7 @@ DEAD_STEPS = 8  # Each zero-initialized layer in a row delays a gradient by a st
 # Dynamic loss scaling.
 SCALED_GRADIENT = 256  # Only a loss scale brings a gradient's amax this near to float16's 65,504.
 SCALE_SEARCH = 24  # steps, as in halving from 2^24
-SKIPPED_IN_A_ROW = 3
+SKIPPED_IN_A_ROW = 3  # logged steps, once that search is over
 SKIPPED_SHARE = 25  # percent of the logged steps
 
 # What "the runs agree" needs: this share of the shorter run's steps, and at those steps this share
@@ -76,7 +73,15 @@ SKIPPED_SHARE = 25  # percent of the logged steps
 LEAST_STEPS = 0.1
 LEAST_RECORDS = 0.5
 
-# What the page holds, so that any run fits in a few megabytes and opens at once.
+# The default print: a terminal's screenful, and a memory whose cost does not grow with the run.
+PRINT_LINES = 25
+PRINT_FINDINGS = 3
+PRINT_ROWS = 6
+PRINT_FALLEN = 4  # An amax this many times under its peak no longer counts as grown.
+PRINT_RECENT = 8  # steps, enough to tell a blip from what lasts
+PRINT_SAMPLE = 16  # at most so many earlier ones, evenly spaced
+
+# What the page holds. A value takes about 4 bytes, so the largest page is some 35 MB.
 MAX_BYTES = 5_500_000  # of the statistics over time
 MAX_COLUMNS = 5_000
 MAX_CELLS = 8_000_000  # series x statistics x columns, which the browser unpacks

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8debug.findings import Findings
-from fp8debug.report.charts import is_worse_low
 from fp8debug.report.checks import quantization
 from fp8debug.report.checks.quantization import StatReading
 from fp8debug.report.checks.signs import Sign
 from fp8debug.report.limits import Use
+from fp8debug.report.ranking import is_worse_low
 from fp8debug.report.timeline import Timeline
 
 COMPARED = ("underflows%", "overflows%", "sqnr_db", "mse")

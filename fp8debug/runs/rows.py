@@ -124,6 +124,12 @@ class Builder:
     def __len__(self) -> int:
         return len(self._index) // len(ROW.names or ())
 
+    def emptied(self) -> "Builder":
+        """A builder without parts, which takes those that this one has `encoded`."""
+        other = Builder()
+        other._layouts, other._contexts, other.context = self._layouts, self._contexts, self.context
+        return other
+
     def layout(self, layout: RecordLayout) -> int:
         return self._layouts.setdefault(layout, len(self._layouts))
 

@@ -10,13 +10,13 @@ import numpy as np
 from fp8debug import compat
 from fp8debug.compat import Arrays
 from fp8debug.config.rules import Config, ConfigRule, Inspect, Watch, as_config
-from fp8debug.numerics.record import print_records
 from fp8debug.program.call import Function
 from fp8debug.program.derivative import with_gradients
 from fp8debug.program.matmuls import sites as listing
 from fp8debug.program.matmuls.geometry import BACKWARD
 from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.matmuls.sites import Sites
+from fp8debug.report.printer import Printer
 from fp8debug.watch import jitted, scaling, steps
 from fp8debug.watch.argnums import Differentiated, check_loss, differentiated_inputs, likely_params
 from fp8debug.watch.delivery import Outlet, Sink
@@ -120,7 +120,7 @@ def instrument(
         fn: The function, unedited. If it is jitted, so is the result.
         config: Its rules. By default, the default statistics are watched.
         sink: Called with a list of records for each logged call, and again for its derivative. By
-            default they are printed.
+            default it is a `Printer`.
         params_argnum: The argument, or several, that holds the parameters or the train state.
         params: The parameters, if `fn` closes over them. Or a name for each array of
             `params_argnum`, if that is a flat list.
@@ -142,7 +142,7 @@ def instrument(
     collector = _Collector(wrapping, params_argnum)
     if sink is not None and not callable(sink):
         raise TypeError(f"sink is a function of a list of records, such as rows.extend: {sink!r}.")
-    outlet = Outlet(print_records if sink is None else sink)
+    outlet = Outlet(Printer() if sink is None else sink)
 
     def send(when: When, /, *args: object, **kwargs: object) -> Any:
         call = wrapping.trace(args, kwargs, params_argnum)

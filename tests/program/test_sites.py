@@ -212,9 +212,10 @@ def test_a_hook_sees_the_tensor_and_both_copies_and_its_parts_merge():
 def test_the_default_sink_prints_a_table_and_keeps_names_as_text(capsys):
     fd.instrument(lambda p, x: x @ p["a\x1b[2J"])({"a\x1b[2J": W}, X, step=7)
     jax.effects_barrier()
-    header, activation, _ = capsys.readouterr().out.splitlines()
-    assert header.split()[:4] == ["step", "layer", "tensor", "cur_amax"]
-    assert activation.split()[:4] == ["7", r"a\x1b[2J", "activation", f"{abs(X).max():.4g}"]
+    header, *rows = capsys.readouterr().out.splitlines()[2:5]
+    [activation] = (row for row in rows if "activation" in row)
+    row = dict(zip(header.split(), activation.split(), strict=True))
+    assert (row["layer"], row["cur_amax"]) == (r"a\x1b[2J", f"{abs(X).max():.3g}")
 
 
 def test_a_stored_quantized_weight_is_a_site_whose_error_is_unavailable():

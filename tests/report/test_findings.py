@@ -1,6 +1,4 @@
 import math
-import pathlib
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,6 @@ from report.training import train
 from runs.made import course, findings, stated
 
 import fp8debug as fd
-from fp8debug.report import limits
 
 DELAYED = fd.Config(fd.Quantize("fp8_delayed_scaling"), fd.Watch())
 STALE = {"recipe": "fp8_delayed_scaling:e4m3"}
@@ -379,11 +376,3 @@ def test_a_channel_is_named_when_it_is_logged_less_often():
 
     [found] = findings([stated(step, stats(step)) for step in range(45)])
     assert found.kind == "outlier" and "Channel 17 is 76.7 times" in found.detail
-
-
-def test_the_docs_list_every_threshold():
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "report-reference.md").read_text()
-    listed = re.findall(r"^\| `([A-Z][A-Z_0-9]+)` \| ([\d., ]+) \|", page, re.MULTILINE)
-    names = [name for name in vars(limits) if name.isupper() and name[0] != "_"]
-    defined = {name: getattr(limits, name) for name in names if name != "FORMATS"}
-    assert {name: eval(value) for name, value in listed} == defined

@@ -9,7 +9,6 @@ import pytest
 from runs.made import described
 
 import fp8debug as fd
-from fp8debug.numerics.record import print_records
 from fp8debug.runs.run import rows_of
 
 
@@ -131,7 +130,7 @@ def test_a_new_wrapper_counts_from_0(tmp_path, start):
 def test_the_two_calls_of_a_derivative_go_back_together(tmp_path, capsys):
     logged, watch = {}, fd.Watch(["l2_norm"], tensors=["activation", "weight", "wgrad"])
     metrics = fd.MetricWriter(lambda m, step: logged.update({step: m}))
-    with fd.Tee(fd.RunWriter(tmp_path), metrics, print_records) as sink:
+    with fd.Tee(fd.RunWriter(tmp_path), metrics, fd.Printer(everything=True)) as sink:
         model = fd.instrument(lambda p, x: (x @ p["w"]).sum(), watch, sink)
         gradient = jax.jit(lambda x, step: jax.grad(model)({"w": x}, x, step=step))
         for value, steps in (9, range(5)), (2, range(1, 5)):
