@@ -46,6 +46,13 @@ def _effect(rule: ConfigRule) -> str:
     condition = f" (only under {under})" if under else ""
     if isinstance(rule, Quantize):
         operands = f"the {tensors} of {', '.join(rule.gemms)}"
+        if not rule.schedule.is_always:
+            condition = f" {_steps(rule.schedule)}{condition}"
+        if rule.when:
+            side = lambda stat: "below" if stat == "sqnr_db" else "above"
+            limits = " or ".join(f"{k} is {side(k)} {limit:g}" for k, limit in rule.when.items())
+            wide = "full precision" if rule.recipe is None else _recipe(rule.recipe)
+            return f"fall back to {wide} while {limits} in {operands}{condition}"
         if rule.recipe is None:
             return f"leave {operands} unquantized{condition}"
         return f"quantize {operands} with {_recipe(rule.recipe)}{condition}"

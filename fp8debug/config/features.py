@@ -23,6 +23,8 @@ QUANT_FORMATS = {
     for element in ("e4m3", "e5m2")
 }
 _PER_TENSOR = Quantize("fp8_current_scaling", only_under="fp8_delayed_scaling", keep_format=True)
+# AutoswitchGemm's keys, each with its statistic and its default.
+_THRESHOLDS = {"underflow_threshold_pct": ("underflows%", 5.0), "mse_threshold": ("mse", 1e-4)}
 _RESULT_OF = {"fprop": "output", "dgrad": "dgrad", "wgrad": "wgrad"}
 
 # A rule about one tensor, and one GEMM if it quantizes, after the word that asks for it.
@@ -134,6 +136,35 @@ def _modify(feature: str, node: YamlNode, context: Context) -> Iterator[Effect]:
         context.warn(node, f"None of the tensors of {feature} is an operand of its GEMMs.")
 
 
+def _autoswitch(feature: str, node: YamlNode, context: Context) -> Iterator[Effect]:
+    """The flag about FP8 parameters changes nothing: emulation always has the wide weight."""
+    keys = (*_THRESHOLDS, *SCHEDULE_KEYS, "allow_fp8_model_params_dequantized_weight")
+
+    def listing(node: YamlNode, key: str, default: Iterable[str]) -> YamlNode:
+        return YamlNode({key: YamlNode.of([*default])} | node.mapping(feature), node.where)
+
+    gemms = entries.targets(feature, listing(node, "gemms", GEMMS), "gemm", (*TENSOR_KEYS, *keys))
+    for gemm_name, of_gemm in gemms:
+        gemm = gemm_name.name("GEMM", GEMMS)
+        operands = entries.targets(feature, listing(of_gemm, "tensors", OPERANDS), "tensor", keys)
+        for name, entry in operands:
+            given, schedule = entry.mapping(feature), entries.read_schedule(entry)
+            when = {}
+            for key, (stat, default) in _THRESHOLDS.items():
+                if (limit := given[key].data() if key in given else default) is not None:
+                    when[stat] = limit
+                    given.get(key, entry).call(Quantize, None, when=when)  # which checks it
+            if schedule.get("freq", 1) != 1:
+                context.warn(
+                    given["freq"],
+                    f"{feature} can switch only on the steps that freq divides, and a switch lasts "
+                    "for that step. To check every step, set freq to 1.",
+                )
+            if (tensor := name.name("operand", OPERANDS)) in GEMMS[gemm] and when:
+                where = {"gemms": gemm, "tensors": tensor}
+                yield name, entry.call(Quantize, None, when=when, **where, **schedule)
+
+
 FEATURES: dict[str, Callable[[str, YamlNode, Context], Iterator[Effect]]] = {
     "LogTensorStats": _log,
     "LogFp8TensorStats": _log,
@@ -143,6 +174,7 @@ FEATURES: dict[str, Callable[[str, YamlNode, Context], Iterator[Effect]]] = {
     "DisableQuantizationLayer": _disable_layer,
     "FakeQuant": _modify,
     "PerTensorScaling": _modify,
+    "AutoswitchGemm": _autoswitch,
 }
 
 
@@ -154,8 +186,10 @@ def read_features(features: Iterable[tuple[str, YamlNode]], context: Context) ->
             context.warn(node, f"{name} is deprecated. Write {RENAMED[name]}.", DeprecationWarning)
         if node.required(name, "enabled", "true").flag():
             effects += FEATURES.get(RENAMED.get(name, name), _users_own)(name, node, context)
-    changes = [(node, rule) for node, rule in effects if isinstance(rule, Quantize)]
-    others = [rule for _, rule in effects if not isinstance(rule, Quantize)]
+    changes = [
+        (node, rule) for node, rule in effects if isinstance(rule, Quantize) and not rule.when
+    ]
+    others = [rule for _, rule in effects if not isinstance(rule, Quantize) or rule.when]
     return _joined([*_decided(changes), *others])
 
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import inspect
+import math
+import numbers
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from fp8debug.config.kernels import Kernel
-from fp8debug.config.schedule import Schedule
+from fp8debug.config.schedule import Phases, Schedule
 from fp8debug.messages import check_name, nearest
 from fp8debug.numerics import recipes, statistics
 from fp8debug.numerics.recipes import OPERANDS, TENSORS, AnyRecipe
@@ -19,6 +21,8 @@ GEMMS: dict[str, dict[str, bool]] = {
     "dgrad": {"gradient": False, "weight": True},
     "wgrad": {"gradient": True, "activation": True},
 }
+# The statistics that can make a GEMM fall back. The last does so by falling below its limit.
+FALLBACK_STATS = ("underflows%", "overflows%", "mse", "sqnr_db")
 DEFAULT_STATS = (
     *("cur_amax", "nan_count", "inf_count"),
     *("underflows%", "overflows%", "sqnr_db", "mxfp8_underflows%"),
@@ -118,8 +122,7 @@ class Watch(_Scheduled):
             raise ValueError("Watch needs at least one statistic, such as ['cur_amax'].")
         chosen = () if self.stats == DEFAULT_STATS else self.stats  # The defaults suit any tensor.
         for request in (statistics.parse(s) for s in chosen if not isinstance(s, Statistic)):
-            fits = ("gradient",) if request.base == statistics.HARM else OPERANDS
-            if request.needs_recipe and not set(fits) & set(self.tensors):
+            if not set(fits := request.tensors) & set(self.tensors):
                 raise ValueError(
                     f"{request.name} is a statistic of {', '.join(fits)}, and this rule watches "
                     f"only {', '.join(self.tensors)}. Change tensors=, or drop the statistic."
@@ -129,8 +132,20 @@ class Watch(_Scheduled):
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(ConfigRule):
+class Quantize(_Scheduled):
     """A rule that emulates a recipe, by rounding the operands of matmuls. The later rule wins.
+
+    Each operand is quantized from its original values, along its GEMM's contracted axis. The
+    product is the program's own, at the program's `precision`. Where a 16-bit dtype cannot hold the
+    quantized values exactly, the product is taken in float32, so emulation adds no rounding or
+    overflow of its own. A kernel is the exception, since it takes only its own dtype. A GEMM that
+    the model has already quantized is refused.
+
+    The noise of stochastic rounding is a function of `seed`, the step, the layer and the element's
+    position in its shard, so a run repeats exactly, and remat rounds as the first pass did. Without
+    a step, a digest of the gradient stands in for it.
+
+    A rule with a schedule needs each call's step. One program holds all the phases of the run.
 
     Args:
         recipe: A name, a `Recipe` or a `Scheme`. None is full precision.
@@ -141,6 +156,14 @@ class Quantize(ConfigRule):
         only_under: Makes the rule an error on a layer that earlier rules do not quantize with the
             recipe of this name.
         keep_format: Lets an operand keep the element format that earlier rules gave it.
+        freq: Applies on the steps that this divides.
+        start_step: The first step at which it applies.
+        end_step: The last.
+        start_end_list: Several `(start, end)` windows, in place of those two.
+        when: Makes the rule a fallback, as in `{"underflows%": 20}`. Both operands of a GEMM get
+            `recipe` on each run in which one of `tensors` passes a limit under the earlier rules:
+            above it for "underflows%", "overflows%" or "mse", and below it for "sqnr_db". Such
+            runs are counted as `fallbacks`, in a record of the GEMM's output, dgrad or wgrad.
     """
 
     recipe: str | AnyRecipe | None
@@ -150,14 +173,18 @@ class Quantize(ConfigRule):
     seed: int = 0
     only_under: str | None = None
     keep_format: bool = False
+    when: Mapping[str, float] | None = None
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         vars(self).update(
             recipe=None if self.recipe is None else recipes.as_recipe(self.recipe),
             gemms=_names("GEMM", self.gemms, GEMMS),
             tensors=_names("operand", self.tensors, OPERANDS),
+            when=None if self.when is None else _limits(self.when),
         )
+        super().__post_init__()
+        if self.when and recipes.is_delayed(self.recipe and recipes.as_recipe(self.recipe)):
+            raise ValueError("A fallback keeps no amax history. Use fp8_current_scaling.")
         if not any(tensor in GEMMS[gemm] for gemm in self.gemms for tensor in self.tensors):
             raise ValueError(f"None of {self.tensors} is an operand of {self.gemms}.")
         if type(self.seed) is not int:
@@ -273,6 +300,12 @@ class Config:
         vars(self).update(settings, rules=tuple(flat), kernels=tuple(declared))
 
 
+def phases_of(config: Config) -> Phases:
+    """The parts of a run that are quantized differently."""
+    schedules = (rule.schedule for rule in config.rules if isinstance(rule, Quantize))
+    return Phases(tuple(dict.fromkeys(each for each in schedules if not each.is_always)))
+
+
 def as_config(config: Config | ConfigRule | None) -> Config:
     """With no config, or no rules in it, the default statistics are watched."""
     config = Config() if config is None else Config(config)
@@ -286,6 +319,20 @@ def _names(kind: str, names: str | Sequence[str], valid: Collection[str]) -> tup
     for name in names:
         check_name(kind, name, valid)
     return tuple(dict.fromkeys(names))
+
+
+def _limits(when: object) -> object:
+    if not isinstance(when, Mapping) or not when:
+        raise TypeError(f"when maps statistics to limits, as in {{'mse': 1e-4}}, not {when!r}.")
+    for name, limit in when.items():
+        check_name("statistic of a fallback", name, FALLBACK_STATS)
+        if (
+            isinstance(limit, bool)
+            or not isinstance(limit, numbers.Real)
+            or not math.isfinite(limit)
+        ):
+            raise ValueError(f"The limit of {name} must be a finite number, not {limit!r}.")
+    return _Frozen({name: float(limit) for name, limit in when.items()})
 
 
 class _Frozen(dict[str, object]):

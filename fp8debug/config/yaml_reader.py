@@ -30,7 +30,10 @@ SETTINGS: Readers = {
 }
 RULE_KEYS = {
     Watch: ("layers", "stats", "tensors", *SCHEDULE_KEYS, "only_under", "per_expert"),
-    Quantize: ("layers", "recipe", "gemms", "tensors", "seed", "only_under", "keep_format"),
+    Quantize: (
+        *("layers", "recipe", "gemms", "tensors", "seed", "only_under", "keep_format", "when"),
+        *SCHEDULE_KEYS,
+    ),
 }
 
 
@@ -209,6 +212,7 @@ def _read_rule(node: YamlNode, context: Context, versioned: Readers) -> ConfigRu
         "only_under": lambda n: n.name("recipe", RECIPE_NAMES),
         "keep_format": YamlNode.flag,
         "per_expert": YamlNode.flag,
+        "when": YamlNode.data,
     }
     keys = node.mapping(name, ("rule", *RULE_KEYS[kind]))
     if kind is Quantize:

@@ -218,6 +218,7 @@ class _Family:
 _FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 _HYBRID, _E4M3, _WHOLE = ("e4m3", "e4m3", "e5m2"), ("e4m3",) * 3, (None,) * 3
 _RANGE_OPTIONS = ("power_2_scale", "amax_epsilon")
+_TRAINING_OPTIONS = ("random_hadamard_transform", "stochastic_rounding")
 _full_range = lambda r: FullRange(r.power_2_scale, r.amax_epsilon)
 _shared_exponent = lambda r: SharedExponent(r.scale_rounding == "up", r.scale_rounding == "even")
 _INT = ("asymmetric", "narrow_range")
@@ -234,9 +235,11 @@ def _served(
     """A recipe for inference, and its twin that quantizes only the weight."""
     valid = _FP8 if format in _FP8 else (format,)
     rounding = "even" if "scale_rounding" in options else "up"
+    training = _TRAINING_OPTIONS if "scale_rounding" in options else ()  # MXFP4 trains too.
     both = Recipe(name, (format,) * 3, (block,) * 3, scale_rounding=rounding)
     twin = dataclasses.replace(both, name=weights_name, formats=(UNROUNDED, format, UNROUNDED))
-    return [_Family(r, options, valid, scaling) for r in (both, twin) if r.name]
+    own = (both, options + training), (twin, options)
+    return [_Family(r, names, valid, scaling) for r, names in own if r.name]
 
 
 _FAMILIES = {
@@ -269,7 +272,7 @@ _FAMILIES = {
                 random_hadamard_transform=True,
                 stochastic_rounding=True,
             ),
-            ("random_hadamard_transform", "stochastic_rounding"),
+            _TRAINING_OPTIONS,
             ("e2m1",),
             lambda r: TwoLevel(),
         ),

@@ -36,7 +36,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fp8debug.messages import check_name, nearest
-from fp8debug.numerics.recipes import RECIPE_NAMES
+from fp8debug.numerics.recipes import OPERANDS, RECIPE_NAMES, TENSORS
 from pallas_kernels.floats import INFINITY, MAGNITUDE, SMALLEST_NORMAL, ordered
 from pallas_kernels.summary import CENTRE, EXPONENT, WORD
 from pallas_kernels.terms import Elementwise, Term, block_range_in_bits
@@ -224,8 +224,14 @@ OF_QUANTIZATION: dict[str, Definition] = {
     "sqnr_db": _norms("decibels", "sum_squares", "squared_error"),
 }
 _UNLISTED = {"finite_amax": _largest_magnitude("amax")}
-# Needs a matmul's three operands at once, so only `Watch` offers it, on the gradient.
 HARM = "harm"
+# A layer's part in the error of the whole gradient, and its share. Either name logs both.
+GRADIENT_ERROR, ERROR_SHARE = "gradient_error", "gradient_error%"
+LOST_UPDATE = "lost_update%"
+FALLBACKS = "fallbacks"  # `Quantize(when=...)` logs it, and it cannot be asked for.
+# These need more than one tensor, so only `Watch` offers them. Each has the tensor of its record.
+OF_LAYER = dict.fromkeys([HARM, GRADIENT_ERROR, ERROR_SHARE], "gradient") | {LOST_UPDATE: "weight"}
+_OF_RECIPE = (*OF_QUANTIZATION, HARM, GRADIENT_ERROR, ERROR_SHARE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -240,7 +246,14 @@ class Request:
 
     @property
     def needs_recipe(self) -> bool:
-        return self.base in (*OF_QUANTIZATION, HARM)
+        return self.base in _OF_RECIPE
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """Those for which it means something."""
+        if self.base in OF_LAYER:
+            return (OF_LAYER[self.base],)
+        return OPERANDS if self.needs_recipe else TENSORS
 
     @property
     def definition(self) -> Definition:
@@ -263,14 +276,22 @@ def parse(stat: object, tensor: str = "activation") -> Request:
         return _blockwise_request(**(defaults | dict(options)))
     if isinstance(stat, str):
         recipes, bases = "|".join(RECIPE_NAMES), "|".join([*OF_QUANTIZATION, HARM])
-        if stat in OF_VALUES:
+        if match := re.fullmatch(rf"(?:({recipes})_)?({GRADIENT_ERROR}%?)", stat):
+            return Request(stat, match[2], match[1])
+        if stat in (*OF_VALUES, LOST_UPDATE):
             return Request(stat, stat)
         if match := re.fullmatch(rf"(?:({recipes})_)?({bases})(_columnwise)?", stat):
             return Request(stat, match[2], match[1], bool(match[3]))
         if match := _BLOCKWISE.fullmatch(stat):
             return _blockwise_request(int(match[1]), int(match[2]), bool(match[3]))
-    prefixed = [f"{recipe}_{base}" for recipe in RECIPE_NAMES for base in (*OF_QUANTIZATION, HARM)]
-    known = [*OF_VALUES, *OF_QUANTIZATION, HARM, *prefixed, f"{BLOCKWISE}_block_size_32_dims_1"]
+    prefixed = [f"{recipe}_{base}" for recipe in RECIPE_NAMES for base in _OF_RECIPE]
+    known = [
+        *OF_VALUES,
+        *OF_QUANTIZATION,
+        *OF_LAYER,
+        *prefixed,
+        f"{BLOCKWISE}_block_size_32_dims_1",
+    ]
     word = next(iter(stat), "") if isinstance(stat, Mapping) else stat
     raise ValueError(f"Unknown statistic {word!r}. {nearest(word, known)}")
 

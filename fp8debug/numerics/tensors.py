@@ -191,7 +191,7 @@ def _finished_on_host(
 
 
 def _check_answerable(request: statistics.Request, x: TensorLike, tensor: str) -> None:
-    if request.base == statistics.HARM:
+    if request.base in statistics.OF_LAYER:
         raise ValueError(
             f"{request.name} needs a whole matmul. Use it in Watch, or fd.sensitivity."
         )

@@ -17,7 +17,7 @@ from fp8debug.program.matmuls.geometry import BACKWARD
 from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.matmuls.sites import Sites
 from fp8debug.report.printer import Printer
-from fp8debug.watch import jitted, scaling, steps
+from fp8debug.watch import jitted, scaling, shadows, steps
 from fp8debug.watch.argnums import Differentiated, check_loss, differentiated_inputs, likely_params
 from fp8debug.watch.delivery import Outlet, Sink
 from fp8debug.watch.policy import needing_gradients
@@ -268,9 +268,11 @@ def value_and_grad(
         _check_scaling(instrumentation.treated, scaling)
 
         def run(gates: Gates) -> tuple[Arrays, jax.Array, Scaling | None]:
-            outputs, measured = instrumentation.run(both, when.step, gates, scaling)
+            figures = shadows.figures(instrumentation, both, when.step, gates, scaling)
+            outputs, measured = instrumentation.run(both, when.step, gates, scaling, figures)
             words, step = instrumentation.completed(measured), steps.low_bits(when.step)
-            state = scaling and _next_scaling(instrumentation.treated, scaling, words, step)
+            phase = instrumentation.phase(when.step)
+            state = scaling and _next_scaling(instrumentation.treated, scaling, words, step, phase)
             weights = [call.inputs[i] for i in instrumentation.weight_inputs]
             return outputs, instrumentation.pack(words, members(weights)), state
 

@@ -17,7 +17,7 @@ from fp8debug.program.call import Call
 from fp8debug.program.derivative import Linearization
 from fp8debug.program.matmuls.inventory import BackwardPass
 from fp8debug.program.rewrite import rewrite_start
-from fp8debug.watch import delivery
+from fp8debug.watch import delivery, shadows
 from fp8debug.watch.delivery import Outlet
 from fp8debug.watch.instrumentation import Instrumentation
 from fp8debug.watch.policy import needing_gradients, quantizes
@@ -37,7 +37,8 @@ def run(call: Call, instrumentation: Instrumentation, when: When, outlet: Outlet
 
     def treat(start: Call) -> Arrays:
         def under(gates: Gates) -> tuple[Arrays, jax.Array]:
-            outputs, measured = instrumentation.run(start, when.step, gates)
+            figures = shadows.figures(instrumentation, call, when.step, gates)
+            outputs, measured = instrumentation.run(start, when.step, gates, figures=figures)
             words = instrumentation.pack(instrumentation.completed(measured), members(weights))
             if outlet and measured and any_open(gates) is not False:
                 outlet.send(instrumentation.layout, when, words)

@@ -15,19 +15,21 @@ from jax import lax
 
 from fp8debug import compat
 from fp8debug.compat import Arrays
-from fp8debug.config.rules import Config
+from fp8debug.config.rules import Config, phases_of
+from fp8debug.config.schedule import Phases
 from fp8debug.messages import plural
 from fp8debug.numerics import shards
 from fp8debug.numerics.recipes import TENSORS
 from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import BACKWARD_PASS, Path
 from fp8debug.program.ir.dtypes import varying
+from fp8debug.program.ir.expressions import Known
 from fp8debug.program.matmuls import sites
 from fp8debug.program.matmuls.gemm import Gemm
 from fp8debug.program.matmuls.inventory import Matmuls
 from fp8debug.program.matmuls.sites import Warn
 from fp8debug.program.rewrite import Replacing, Step, rewrite
-from fp8debug.watch import scaling, stages
+from fp8debug.watch import scaling
 from fp8debug.watch.scaling import Scaling
 from fp8debug.watch.snapshot import DISAGREE, Entry, Part, SnapshotLayout
 from fp8debug.watch.stages import GemmCall, State, Words
@@ -39,6 +41,7 @@ from pallas_kernels.compat import usual_promotion
 T = TypeVar("T")
 # For each GEMM, an array for each of its tensors, with a leading axis for each loop.
 Measured = Mapping[Path, Words]
+Figures = Mapping[Path, dict[str, jax.Array]]  # likewise, for each statistic that is relayed
 
 
 @jax.tree_util.register_dataclass
@@ -48,9 +51,10 @@ class Lane:
 
     words: Words
     scales: dict[str, jax.Array]  # the delayed ones
-    choice: np.ndarray | None  # which treatment this iteration has
+    choice: np.ndarray | jax.Array | None  # which treatment this iteration has
     position: np.ndarray | None  # a number for the iteration, which seeds its stochastic rounding
     fitted_index: np.ndarray | None  # the iteration's place among a treatment's fitted recipes
+    figures: dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,6 +81,13 @@ class Instrumentation:
     def treatments(self) -> list[Treatment]:
         return [treatment for each in self.treated for treatment in each.treatments]
 
+    @functools.cached_property
+    def phases(self) -> Phases:
+        return phases_of(self.config)
+
+    def phase(self, step: jax.Array | None) -> int | jax.Array:
+        return self.phases.at(None if step is None else jnp.asarray(step))
+
     def of_pass(self, at: Path) -> list[Treated]:
         """The GEMMs of the jaxpr that holds `at`: a backward pass may be one of its own."""
         is_late = lambda path: path[:1] == (BACKWARD_PASS,)
@@ -84,7 +95,12 @@ class Instrumentation:
 
     @usual_promotion()
     def run(
-        self, call: Call, step: jax.Array | None, gates: Gates, state: Scaling | None = None
+        self,
+        call: Call,
+        step: jax.Array | None,
+        gates: Gates,
+        state: Scaling | None = None,
+        figures: Figures | None = None,
     ) -> tuple[Arrays, Measured]:
         """The outputs and the words of the program, or of a part of it."""
         is_logged = any(gate is not False for gate in gates.values())
@@ -95,24 +111,13 @@ class Instrumentation:
 
         own = self.of_pass(call.at)
         active = {each.gemm.path: each for each in own if any(map(is_active, each.treatments))}
-        lanes = {path: _lane(each, state, step) for path, each in active.items()}
-        traced = None if step is None else jnp.asarray(step)
+        phase, figures = self.phase(step), figures or {}
+        lanes = {
+            at: lane_of(t, state, step, phase, figures.get(at, {})) for at, t in active.items()
+        }
 
         def replace(at: Step[Lane], inputs: Arrays) -> Arrays:
-            each = active[at.path]
-
-            def under(treatment: Treatment, inputs: Arrays, lane: Lane) -> tuple[Arrays, Lane]:
-                step, opened, own = _here((traced, list(gates.values()), lane))
-                seed = _seed(treatment, own.position, step, each.gemm, inputs)
-                now = dict(zip(gates, opened, strict=True))
-                state = State(step, now, seed, own.scales, own.words, own.fitted_index)
-                product = stages.run(treatment.stages, GemmCall(each.gemm, inputs, state, at.known))
-                words = _like(product.words, lane.words)
-                return product.outputs, dataclasses.replace(lane, words=words)
-
-            branches = [functools.partial(under, treatment) for treatment in each.treatments]
-            chosen = functools.partial(lax.switch, at.lane.choice, branches)
-            outputs, at.lane = (chosen if branches[1:] else branches[0])(inputs, at.lane)
+            outputs, at.lane = treated(active[at.path], inputs, at.lane, step, gates, at.known)
             return outputs
 
         gemms = [each.gemm for each in active.values()]
@@ -160,28 +165,23 @@ class Instrumentation:
             own_members = tuple(members[i] for i in sorted(inputs) if i in members)
             for tensor, width in each.widths.items():
                 for iteration in runs:
-                    treatment = each.treatments[each.choice[iteration]]
-                    facts = next((f for f in treatment.facts if f.tensor == tensor), None)
-                    if facts and gemm.is_first_shard(iteration):
-                        matrix = tuple(
-                            gemm.at(iteration).get(p) for p in sorted(gemm.site.stack_loops)
-                        )
-                        part = Part(
-                            start, tuple(treatment.measuring.of(tensor)), matrix, own_members
-                        )
-                        parts[gemm.site.path, gemm.id(iteration), facts].append(part)
+                    matrix = tuple(gemm.at(iteration).get(p) for p in sorted(gemm.site.stack_loops))
+                    for phase, choice in enumerate(each.choice):
+                        treatment = each.treatments[choice[iteration]]
+                        facts = next((f for f in treatment.facts if f.tensor == tensor), None)
+                        if facts and gemm.is_first_shard(iteration):
+                            own = tuple(treatment.measuring.of(tensor))
+                            part = Part(start, own, matrix, own_members)
+                            parts[gemm.site.path, gemm.id(iteration), facts, phase].append(part)
                     start += width
         layers = {key: i for i, key in enumerate(dict.fromkeys(key[:2] for key in parts))}
         order = sorted(parts, key=lambda k: (k[0], layers[k[:2]], TENSORS.index(k[2].tensor)))
-        entries = tuple(
-            Entry(layer, facts, tuple(parts[path, layer, facts])) for path, layer, facts in order
-        )
+        entries = tuple(Entry(key[1], key[2], tuple(parts[key]), key[3]) for key in order)
         probes = (probe for each in self.treatments for probe in each.measuring.probes)
         sizes = (n for probe in probes for n in probe.geometry.shape)
         extents = tuple(dict.fromkeys(filter(jax.export.is_symbolic_dim, sizes)))
-        return SnapshotLayout(
-            entries, start + len(extents), extents, self._context(), bool(compat.manual_axes())
-        )
+        size, is_mapped = start + len(extents), bool(compat.manual_axes())
+        return SnapshotLayout(entries, size, extents, self._context(), is_mapped, self.phases)
 
     def _context(self) -> dict[str, object]:
         found = sites.describe(self.matmuls)
@@ -205,15 +205,40 @@ def _of_all_shards(
 
 
 def _blank(each: Treated) -> Words:
-    return {t: jnp.zeros((*each.choice.shape, n), jnp.int32) for t, n in each.widths.items()}
+    return {t: jnp.zeros((*each.shape, n), jnp.int32) for t, n in each.widths.items()}
 
 
-def _lane(each: Treated, state: Scaling | None, step: jax.Array | None) -> Lane:
-    choice = each.choice if len(each.treatments) > 1 else None
-    places = np.arange(each.choice.size, dtype=np.int32).reshape(each.choice.shape)
+def treated(
+    each: Treated, inputs: Arrays, lane: Lane, step: jax.Array | None, gates: Gates, known: Known
+) -> tuple[Arrays, Lane]:
+    """One run of a GEMM, under the treatment that its lane chooses."""
+    traced = None if step is None else jnp.asarray(step)
+
+    def under(treatment: Treatment, inputs: Arrays, lane: Lane) -> tuple[Arrays, Lane]:
+        step, opened, own = _here((traced, list(gates.values()), lane))
+        seed = _seed(treatment, own.position, step, each.gemm, inputs)
+        now = dict(zip(gates, opened, strict=True))
+        state = State(step, now, seed, own.scales, own.words, own.fitted_index, own.figures)
+        product = treatment.run(GemmCall(each.gemm, inputs, state, known))
+        return product.outputs, dataclasses.replace(lane, words=_like(product.words, lane.words))
+
+    branches = [functools.partial(under, treatment) for treatment in each.treatments]
+    chosen = functools.partial(lax.switch, lane.choice, branches)
+    return (chosen if branches[1:] else branches[0])(inputs, lane)
+
+
+def lane_of(
+    each: Treated,
+    state: Scaling | None,
+    step: jax.Array | None,
+    phase: int | jax.Array,
+    figures: dict[str, jax.Array],
+) -> Lane:
+    choice = each.chosen(phase) if len(each.treatments) > 1 else None
+    places = np.arange(math.prod(each.shape), dtype=np.int32).reshape(each.shape)
     index = places if any(treatment.fitted for treatment in each.treatments) else None
     scales = scaling.in_use(each, state, low_bits(step))
-    return Lane(varying(_blank(each)), scales, choice, _positions(each), index)
+    return Lane(varying(_blank(each)), scales, choice, _positions(each), index, figures)
 
 
 def _here(tree: T) -> T:
@@ -256,7 +281,7 @@ def _positions(each: Treated) -> np.ndarray | None:
     scans = [1 if loop.mesh else loop.length for loop in each.gemm.loops]
     first = zlib.crc32(each.gemm.site.key.encode())
     numbers = (first + np.arange(math.prod(scans))).astype(np.uint32).view(np.int32)
-    return np.broadcast_to(numbers.reshape(scans), each.choice.shape)
+    return np.broadcast_to(numbers.reshape(scans), each.shape)
 
 
 def _seed(

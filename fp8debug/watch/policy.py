@@ -21,6 +21,7 @@ class Policy:
     used: dict[tuple[str, str], AnyRecipe | None]  # by (GEMM, operand)
     seed: int = 0
     trained_with: frozenset[str] = frozenset()
+    fallbacks: tuple[tuple[str, Quantize], ...] = ()  # (GEMM, a rule with `when`), in their order
 
     @classmethod
     def of(cls, rules: Sequence[ConfigRule], config: Config, layer: str) -> "Policy":
@@ -36,8 +37,14 @@ class Policy:
 
     def _after(self, rule: Quantize) -> "Policy":
         chosen = None if rule.recipe is None else recipes.as_recipe(rule.recipe)
-        policy = self
-        for gemm, tensor in ((g, t) for g in rule.gemms for t in rule.tensors if t in GEMMS[g]):
+        places = [(g, t) for g in rule.gemms for t in rule.tensors if t in GEMMS[g]]
+        gemms = dict(places)
+        if rule.when:
+            added = tuple((gemm, rule) for gemm in gemms)
+            return dataclasses.replace(self, fallbacks=self.fallbacks + added)
+        kept = tuple(fallback for fallback in self.fallbacks if fallback[0] not in gemms)
+        policy = dataclasses.replace(self, fallbacks=kept)
+        for gemm, tensor in places:
             recipe, earlier = chosen, policy.own(tensor)[0]
             if rule.keep_format and isinstance(recipe, Recipe) and isinstance(earlier, Recipe):
                 recipe = dataclasses.replace(recipe, formats=earlier.formats)
@@ -51,7 +58,7 @@ class Policy:
     def calibrated(self) -> Calibrated | None:
         """The last rule for the forward product, if it brings remedies."""
         rules = (r for r in reversed(self.rules) if isinstance(r, Quantize) and "fprop" in r.gemms)
-        last = next((rule for rule in rules if set(rule.tensors) & set(GEMMS["fprop"])), None)
+        last = next((r for r in rules if set(r.tensors) & set(GEMMS["fprop"]) and not r.when), None)
         return last if isinstance(last, Calibrated) else None
 
     def admits(self, rule: Quantize | Watch) -> bool:
@@ -115,10 +122,5 @@ def needing_gradients(matmuls: Matmuls, config: Config) -> Iterator[Gemm]:
 def asked(rule: Watch, tensor: str) -> list[Request | Statistic]:
     """The rule's statistics that mean something for this tensor."""
 
-    def applies(stat: Request | Statistic) -> bool:
-        if isinstance(stat, Statistic) or not stat.needs_recipe:
-            return True
-        return tensor in (["gradient"] if stat.base == HARM else OPERANDS)
-
     parsed = (s if isinstance(s, Statistic) else statistics.parse(s, tensor) for s in rule.stats)
-    return list(filter(applies, parsed))
+    return [stat for stat in parsed if isinstance(stat, Statistic) or tensor in stat.tensors]

@@ -20,6 +20,7 @@ from fp8debug.numerics.view import View
 from fp8debug.program.matmuls.geometry import Tensor
 from fp8debug.watch import experts, quantizing
 from fp8debug.watch.stages import GemmCall
+from pallas_kernels import floats
 from pallas_kernels.summary import recentre
 from pallas_kernels.terms import Elementwise
 
@@ -227,6 +228,47 @@ class Harm(Statistics):
         (norm,) = self.summarizer.read(vector).values()
         count = 0 if self.geometry.experts else runs * self.geometry.size
         return [Measurement({self.name: Partial("sum", (norm.value() ** 2,))}, count)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Relay(Probe):
+    """Passes on one of the state's `figures`. A negative one stands for none."""
+
+    name: str
+
+    size = 1  # pyright: ignore
+
+    def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
+        return floats.bits(call.state.figures[self.name].astype(jnp.float32))[None]
+
+    def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return b
+
+    def read(
+        self, vector: np.ndarray, runs: int, layer: LayerId, step: int | None
+    ) -> list[Measurement]:
+        value = float(vector.view(np.float32)[0])
+        return [] if value < 0 else [self._found(Partial("mean", (value, 1.0)), runs)]
+
+    def _found(self, partial: Partial, runs: int) -> Measurement:
+        """How many rows the experts got is not known here, so another probe's count prevails."""
+        count = 1 if self.geometry.experts else runs * self.geometry.size
+        return Measurement({self.name: partial}, count)
+
+
+class Fallbacks(Relay):
+    """Counts the runs of a GEMM that fell back. A step without any gets no record."""
+
+    def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
+        return jnp.minimum(call.state.figures[self.name], 1)[None]
+
+    def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return a + b
+
+    def read(
+        self, vector: np.ndarray, runs: int, layer: LayerId, step: int | None
+    ) -> list[Measurement]:
+        return [self._found(Partial("sum", (float(vector[0]),)), runs)] if vector[0] else []
 
 
 def forward_call(call: GemmCall) -> GemmCall:

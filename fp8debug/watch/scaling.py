@@ -41,7 +41,7 @@ def _stack_shape(site: Matmul) -> tuple[int, ...]:
 
 def _places(each: Treated) -> np.ndarray:
     """For each iteration of a GEMM's loops, its layer's place in the flattened state."""
-    gemm, places = each.gemm, np.zeros(each.choice.shape, np.int32)
+    gemm, places = each.gemm, np.zeros(each.shape, np.int32)
     loops = [loop.path for loop in gemm.site.loops if loop.path in gemm.site.stack_loops]
     for iteration in gemm.iterations() if loops else ():
         at = gemm.at(iteration)
@@ -101,6 +101,7 @@ def updated(
     scaling: Scaling,
     words: Mapping[Path, Mapping[str, jax.Array]],
     step: jax.Array | None,
+    phase: int | jax.Array,
 ) -> Scaling:
     """The state after a call. A tensor's first probe holds its amax."""
 
@@ -110,7 +111,8 @@ def updated(
         bits = jnp.full(math.prod(shape), -1, jnp.int32)
         for each in (e for e in treated if e.gemm.site.key == key and tensor in e.widths):
             found = words[each.gemm.path][tensor]
-            is_delayed = np.array([tensor in dict(t.delayed) for t in each.treatments])[each.choice]
+            keeps = jnp.array([tensor in dict(t.delayed) for t in each.treatments])
+            is_delayed = keeps[each.chosen(phase)]
             own = jnp.where((found[..., RUNS] > 0) & is_delayed, found[..., HEADER], -1)
             bits = bits.at[_places(each)].max(shards.replicated(own))
         ran, amax = bits.reshape(shape) >= 0, floats.from_bits(jnp.maximum(bits, 0).reshape(shape))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from fp8debug.config.schedule import Phases
 from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.record import Record
@@ -39,6 +40,7 @@ class Entry:
     layer: LayerId
     facts: Facts
     parts: tuple[Part, ...]
+    phase: int  # of the run: the array holds it only on those steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,7 @@ class SnapshotLayout:
     extents: tuple[Hashable, ...]  # those that are symbolic, whose values end the array
     context: Mapping[str, object] = dataclasses.field(compare=False)
     in_shard_map: bool  # then every device holds the words of the whole tensors
+    phases: Phases
 
     def __hash__(self) -> int:
         return hash(len(self.entries))  # JAX hashes this on every call that takes a snapshot.
@@ -57,7 +60,9 @@ class SnapshotLayout:
 
     def records(self, calls: np.ndarray, step: int | None, rollbacks: int = 0) -> list[Record]:
         """The records of one step, from a `[calls, words]` array."""
-        found = [record for entry in self.entries for record in self._records(entry, calls, step)]
+        phase = self.phases.at(step)
+        entries = (entry for entry in self.entries if entry.phase == phase)
+        found = [record for entry in entries for record in self._records(entry, calls, step)]
         return [dataclasses.replace(r, rollbacks=rollbacks) for r in found] if rollbacks else found
 
     def _records(self, entry: Entry, calls: np.ndarray, step: int | None) -> Iterator[Record]:

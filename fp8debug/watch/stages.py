@@ -31,6 +31,8 @@ class State:
     scales: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)  # the delayed ones
     words: Words = dataclasses.field(default_factory=dict)  # from a while loop's earlier runs
     fitted_index: ArrayLike | None = 0  # which of the GEMM's `FittedRecipes` applies
+    # By statistic, what was worked out for this run outside its stages.
+    figures: Mapping[str, jax.Array] = dataclasses.field(default_factory=dict)
 
     def settings(self, tensor: str) -> jax.Array:
         return rounding.settings(self.scales.get(tensor), self.seed)

@@ -9,33 +9,46 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.config.rules import GEMMS, Config, ConfigRule
+from fp8debug.config.rules import GEMMS, Config, ConfigRule, Quantize, phases_of
 from fp8debug.config.schedule import Schedule
 from fp8debug.messages import nearest
 from fp8debug.numerics import statistics
-from fp8debug.numerics.recipes import OPERANDS, Method, Recipe
-from fp8debug.numerics.statistics import HARM, Request, Statistic
+from fp8debug.numerics.recipes import OPERANDS, Method, Recipe, as_recipe, is_delayed
+from fp8debug.numerics.statistics import (
+    ERROR_SHARE,
+    FALLBACKS,
+    GRADIENT_ERROR,
+    HARM,
+    LOST_UPDATE,
+    OF_LAYER,
+    Request,
+    Statistic,
+)
 from fp8debug.numerics.summarizer import PROGRAM, Item, Summarizer, can_audit, method_for
 from fp8debug.numerics.view import View
 from fp8debug.program.matmuls.gemm import Gemm
 from fp8debug.program.matmuls.geometry import BACKWARD, Tensor
 from fp8debug.program.matmuls.sites import Warn
-from fp8debug.watch import experts
+from fp8debug.watch import experts, stages
+from fp8debug.watch.fallback import FallingBack, Trigger
+from fp8debug.watch.gradient_error import is_opaque
 from fp8debug.watch.hooks import HostHook, TracedHook
 from fp8debug.watch.measuring import Measuring, is_constant
 from fp8debug.watch.policy import Policy, asked
 from fp8debug.watch.probes import (
     Amax,
     ExpertStatistics,
+    Fallbacks,
     Harm,
     Probe,
+    Relay,
     Statistics,
     Unavailable,
     fill_for,
 )
 from fp8debug.watch.quantizing import Quantizing, is_stochastic
 from fp8debug.watch.remedies.fitted import Calibrated, FittedRecipes
-from fp8debug.watch.stages import Stage
+from fp8debug.watch.stages import GemmCall, Product
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,10 +74,13 @@ class Treatment:
     facts: tuple[Facts, ...]  # of each tensor that is logged
     calibrated: Calibrated | None = None
     fitted: FittedRecipes | None = None  # that rule's, for each iteration; they do the quantizing
+    falling_back: FallingBack | None = None
 
-    @property
-    def stages(self) -> list[Stage]:
-        return [self.measuring, *[self.fitted or self.quantizing] * bool(self.quantizing.methods)]
+    def run(self, call: GemmCall) -> Product:
+        if self.falling_back:
+            call = self.falling_back.decided(call)
+        rounding = self.falling_back or self.fitted or self.quantizing
+        return stages.run([self.measuring, *[rounding] * bool(self.quantizing.methods)], call)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +89,15 @@ class Treated:
 
     gemm: Gemm
     treatments: tuple[Treatment, ...]
-    choice: np.ndarray  # one index into `treatments` for each iteration
+    choice: np.ndarray  # `[phase, *iteration]`: an index into `treatments`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The lengths of its loops."""
+        return self.choice.shape[1:]
+
+    def chosen(self, phase: int | jax.Array) -> np.ndarray | jax.Array:
+        return self.choice[phase] if isinstance(phase, int) else jnp.asarray(self.choice)[phase]
 
     @property
     def widths(self) -> dict[str, int]:
@@ -85,24 +109,31 @@ class Treated:
 def treat(gemms: Sequence[Gemm], config: Config, warn: Warn) -> list[Treated]:
     """The GEMMs of the sites that some rule selects."""
     treated, unused, every_name = [], dict(enumerate(config.rules)), set()
+    phases, has_shadow = phases_of(config), not any(map(is_opaque, gemms))
+    applies = lambda rule, at: not isinstance(rule, Quantize) or phases.includes(at, rule.schedule)
     for gemm in gemms:
         treatments: dict[Treatment, int] = {}
         by_rules: dict[tuple[int, ...], int] = {}
-        choice = np.zeros([loop.length for loop in gemm.loops], np.int32)
+        choice = np.zeros([len(phases.cases), *(loop.length for loop in gemm.loops)], np.int32)
         for iteration in gemm.iterations():
             every_name.update(names := gemm.names(iteration))
-            selected = tuple(i for i, rule in enumerate(config.rules) if rule.selects(names))
-            if selected not in by_rules:
-                policy = Policy.of([config.rules[i] for i in selected], config, gemm.layer())
-                treatment = _Planner(gemm, policy, warn).treatment()
-                by_rules[selected] = treatments.setdefault(treatment, len(treatments))
-                unused = {i: rule for i, rule in unused.items() if i not in selected}
-            choice[iteration] = by_rules[selected]
+            own = [i for i, rule in enumerate(config.rules) if rule.selects(names)]
+            for phase in range(len(choice)):
+                selected = tuple(i for i in own if applies(config.rules[i], phase))
+                if selected not in by_rules:
+                    policy = Policy.of([config.rules[i] for i in selected], config, gemm.layer())
+                    treatment = _Planner(gemm, policy, warn, has_shadow).treatment()
+                    by_rules[selected] = treatments.setdefault(treatment, len(treatments))
+                    unused = {i: rule for i, rule in unused.items() if i not in selected}
+                choice[phase, *iteration] = by_rules[selected]
         if any(by_rules):
-            fitted = tuple(_fitted(each, gemm, choice == i) for each, i in treatments.items())
+            fitted = tuple(_fitted(t, gemm, (choice == i).any(0)) for t, i in treatments.items())
             treated.append(Treated(gemm, fitted, choice))
     for rule in unused.values():
         _refuse_unused(rule, sorted(every_name), warn)
+    rules = [rule for rule in config.rules if isinstance(rule, Quantize)]
+    if any(rule.when for rule in rules) and not any(r.recipe and not r.when for r in rules):
+        warn("Nothing is quantized, so nothing can fall back. Put fd.Quantize(recipe) first.")
     return treated
 
 
@@ -127,8 +158,9 @@ def _refuse_unused(rule: ConfigRule, names: Sequence[str], warn: Warn) -> None:
 class _Planner:
     """Turns a layer's policy into the stages of one of its GEMMs."""
 
-    def __init__(self, gemm: Gemm, policy: Policy, warn: Warn):
+    def __init__(self, gemm: Gemm, policy: Policy, warn: Warn, has_shadow: bool):
         self.gemm, self.policy, self.warn, self.name = gemm, policy, warn, gemm.layer()
+        self.has_shadow = has_shadow  # whether errors can be followed to the whole gradient
         self.casts = gemm.audit.casts if gemm.audit else {}
         fitted = policy.calibrated.fitted if policy.calibrated else {}
         self.fitted = [
@@ -143,6 +175,12 @@ class _Planner:
                 f"{self.name!r} is already quantized by the model. Narrow Quantize's layers."
             )
         probes = [probe for tensor in self.gemm.reports for probe in self._probes(tensor)]
+        fallbacks = [rule for role, rule in self.policy.fallbacks if role == self.gemm.role]
+        if falling_back := self._falling_back(quantizing, fallbacks):
+            # A rule that applies in this phase applies at this step, so any one's schedule will do.
+            result, schedule = self.gemm.result, fallbacks[0].schedule
+            counted = Fallbacks(result, self._geometry(result), schedule, FALLBACKS)
+            probes += [counted] * (result in self.gemm.reports)
         facts = tuple(map(self._facts, dict.fromkeys(probe.tensor for probe in probes)))
         delayed = self.policy.delayed
         # An amax comes first, so that its place in the tensor's words is known.
@@ -151,8 +189,38 @@ class _Planner:
         measuring = Measuring((*amaxes, *probes), tuple(map(self._quantizing, absent)))
         rule = self.policy.calibrated if self.gemm.role == "fprop" else None
         random = any(is_stochastic(r, tensor) for (_, tensor), r in self.policy.used.items() if r)
+        random |= any(
+            r.recipe and is_stochastic(as_recipe(r.recipe), "gradient") for r in fallbacks
+        )
         seed, kept = self.policy.seed, tuple(delayed.items())
-        return Treatment(measuring, quantizing, seed, random, kept, facts, rule)
+        return Treatment(measuring, quantizing, seed, random, kept, facts, rule, None, falling_back)
+
+    def _falling_back(self, usual: Quantizing, rules: Sequence[Quantize]) -> FallingBack | None:
+        role, rungs = self.gemm.role, []
+        for rule in rules:
+            checked = [tensor for tensor, _ in usual.methods if tensor in rule.tensors]
+            if triggers := tuple(self._trigger(tensor, rule) for tensor in checked):
+                wide = dict.fromkeys(GEMMS[role], rule.recipe and as_recipe(rule.recipe))
+                rungs.append((triggers, Quantizing.of(role, wide)))
+        if rungs and self.fitted and role == "fprop":
+            raise ValueError(
+                f"{self.name!r} has a plan's remedies, so its fprop cannot fall back. Narrow the "
+                "fallback's layers or gemms."
+            )
+        return FallingBack(usual, tuple(rungs)) if rungs else None
+
+    def _trigger(self, tensor: str, rule: Quantize) -> Trigger:
+        own = self.policy.used[self.gemm.role, tensor]
+        assert own and rule.when
+        has_copies = not isinstance(own, Recipe) or own.blocks[0] is not None
+        is_turned, is_random = (
+            has_copies and GEMMS[self.gemm.role][tensor],
+            is_stochastic(own, tensor),
+        )
+        requests = (Request(stat, stat, columnwise=is_turned) for stat in rule.when)
+        items = [(r, method_for(r, tensor, own, True, is_random)) for r in requests]
+        (probe,) = self._statistics(tensor, rule.schedule, items)
+        return Trigger(probe, tuple(rule.when.items()))
 
     def _quantizing(self, role: str) -> Quantizing:
         return Quantizing.of(role, {t: self.policy.used.get((role, t)) for t in GEMMS[role]})
@@ -201,10 +269,12 @@ class _Planner:
             self.unavailable[tensor] += [s.name for s in stats if not self._can_give(s, tensor)]
             given = [stat for stat in stats if self._can_give(stat, tensor)]
             requests = [stat for stat in given if isinstance(stat, Request)]
-            items = [(r, self._method(r, tensor)) for r in requests if r.base != HARM]
+            items = [(r, self._method(r, tensor)) for r in requests if r.base not in OF_LAYER]
             if items or self.unavailable[tensor]:
                 probes += self._statistics(tensor, schedule, items)
             probes += [self._harm(r, schedule) for r in requests if r.base == HARM]
+            relayed = dict.fromkeys(name for r in requests for name in _relayed(r))
+            probes += [Relay(tensor, where, schedule, name) for name in relayed]
             probes += [
                 TracedHook(tensor, where, schedule, _AsHook(s), s.merge, None, self.name)
                 for s in given
@@ -231,7 +301,9 @@ class _Planner:
             for rule in rules
         ]
 
-    def _statistics(self, tensor: str, schedule: Schedule, items: Sequence[Item]) -> list[Probe]:
+    def _statistics(
+        self, tensor: str, schedule: Schedule, items: Sequence[Item]
+    ) -> list[Statistics]:
         where = self._geometry(tensor)
         if (
             not where.experts
@@ -277,6 +349,9 @@ class _Planner:
             return False
         if isinstance(stat, Statistic) or not stat.needs_recipe:
             return True
+        if stat.base in (GRADIENT_ERROR, ERROR_SHARE):
+            is_stateless = stat.prefix or not is_delayed(self.policy.default)
+            return self.has_shadow and bool(is_stateless or any(self.policy.used.values()))
         if self.fitted and (stat.base == HARM or (stat.columnwise and not stat.prefix)):
             return False  # They are of the operands as they were before the remedies.
         if self._is_fitted(tensor) and not stat.prefix:
@@ -303,6 +378,13 @@ class _Planner:
         where = self.gemm.tensors["gradient"]
         summarizer = Summarizer(((statistics.parse("l2_norm"), None),), where.view, where.shape)
         return Harm("gradient", where, schedule, summarizer, request.name, methods)
+
+
+def _relayed(request: Request) -> list[str]:
+    """The figures of a second run of the step that answer a request."""
+    if request.base in (GRADIENT_ERROR, ERROR_SHARE):
+        return [name := request.name.removesuffix("%"), f"{name}%"]
+    return [request.name] * (request.base == LOST_UPDATE)
 
 
 @dataclasses.dataclass(frozen=True)

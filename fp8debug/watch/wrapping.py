@@ -13,7 +13,7 @@ from jax.core import Tracer
 
 from fp8debug import compat
 from fp8debug.compat import Arrays, Jaxpr
-from fp8debug.config.rules import Config, Inspect, Watch
+from fp8debug.config.rules import Config, Inspect, Quantize, Watch, phases_of
 from fp8debug.config.schedule import Schedule
 from fp8debug.numerics.statistics import BLOCKWISE, OF_VALUES
 from fp8debug.program.call import Call, Function
@@ -55,8 +55,10 @@ class Wrapping:
 
     @functools.cached_property
     def schedules(self) -> tuple[Schedule, ...]:
-        found = (getattr(rule, "schedule", None) for rule in self.config.rules)
-        return tuple(filter(None, dict.fromkeys(found)))
+        """Those of the rules that log."""
+        kinds = (rule for rule in self.config.rules if isinstance(rule, Watch | Inspect | Quantize))
+        logging = (rule for rule in kinds if not isinstance(rule, Quantize) or rule.when)
+        return tuple(dict.fromkeys(rule.schedule for rule in logging))
 
     @functools.cached_property
     def quantizes(self) -> bool:
@@ -64,18 +66,20 @@ class Wrapping:
 
     def when(self, step: Step) -> When:
         """Takes note of a call's step. One that its program would give out must fit JAX's types."""
-        if not steps.fits_device(step) and (self._is_hooked or not compat.is_eager()):
+        if not steps.fits_device(step) and (self._reads_step or not compat.is_eager()):
             raise ValueError(
-                f"step is {step}, and JAX's integers end at 2^32, so neither a traced hook nor a "
-                "transformed call can be given it. Set jax_enable_x64, or count in larger units."
+                f"step is {step}, and JAX's integers end at 2^32, so no traced hook, scheduled "
+                "Quantize or transformed call can be given it. Set jax_enable_x64, or count in "
+                "larger units."
             )
         is_known = step is None or isinstance(step, int)
         choice = tuple([s.is_active(step) for s in self.schedules]) if is_known else None
         return When(steps.for_device(step), self.schedules, choice, self.history.note(step))
 
     @property
-    def _is_hooked(self) -> bool:
-        return any(isinstance(rule, Inspect) and not rule.on_host for rule in self.config.rules)
+    def _reads_step(self) -> bool:
+        is_hooked = any(isinstance(r, Inspect) and not r.on_host for r in self.config.rules)
+        return is_hooked or bool(phases_of(self.config).schedules)
 
     def like_fn(self, run: Callable[..., T], donate: bool = True) -> Callable[..., T]:
         """`run(when, *args, **kwargs)` under the jit of `fn`, with a program for each choice."""

@@ -36,6 +36,7 @@ class Matmuls:
     gemms: Sequence[Gemm]  # in the program's order, those of sites that are skipped included
     others: Sequence[Matmul]  # what cannot be read, and backward matmuls that have no site
     expressions: Expressions
+    parameters: Parameters
 
     @classmethod
     def of(
@@ -61,7 +62,7 @@ class Matmuls:
             else:
                 gemms.append(Gemm(matmul, *readings[0], loops))
         gemms = _completed(sorted(gemms, key=lambda gemm: gemm.path), expressions)
-        return cls(gemms, sorted(others, key=lambda matmul: matmul.path), expressions)
+        return cls(gemms, sorted(others, key=lambda matmul: matmul.path), expressions, parameters)
 
     @property
     def forward(self) -> list[Gemm]:

@@ -36,6 +36,16 @@ class Loop:
         return {a: range(int(i), size) for (a, size), i in zip(self.mesh, coordinates, strict=True)}
 
 
+def loops_around(scope: Scope) -> tuple[Loop, ...]:
+    def loop(path: Path, eqn: Eqn) -> Loop:
+        if "length" in eqn.params:
+            return Loop(path, eqn.params["length"])
+        mesh = tuple((axis, eqn.params["mesh"].shape[axis]) for axis in containers.shard_axes(eqn))
+        return Loop(path, math.prod(size for _, size in mesh), mesh)
+
+    return tuple(loop(f.path, f.eqn) for f in scope.within(Control.SCAN, Control.SHARDS))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Matmul:
     """One in a forward pass is a site, unless it has a `reason` not to be."""
@@ -73,15 +83,7 @@ class Matmul:
 
     @functools.cached_property
     def loops(self) -> tuple[Loop, ...]:
-        def loop(path: Path, eqn: Eqn) -> Loop:
-            if "length" in eqn.params:
-                return Loop(path, eqn.params["length"])
-            mesh = tuple(
-                (axis, eqn.params["mesh"].shape[axis]) for axis in containers.shard_axes(eqn)
-            )
-            return Loop(path, math.prod(size for _, size in mesh), mesh)
-
-        return tuple(loop(f.path, f.eqn) for f in self.scope.within(Control.SCAN, Control.SHARDS))
+        return loops_around(self.scope)
 
     def iterations(self) -> Iterator[Iteration]:
         return itertools.product(*(range(loop.length) for loop in self.loops))

@@ -1,0 +1,127 @@
+"""The statistics that take a second run of the step, against that step run by hand."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from reference import mxfp8, normal
+
+import fp8debug as fd
+
+WIDTH = 128
+X, Y = normal(0, 256, WIDTH), normal(1, 256, WIDTH)
+PARAMS = {"a": normal(2, WIDTH, WIDTH) / 11, "b": normal(3, WIDTH, WIDTH) / 25}
+WATCH = fd.Watch(["gradient_error"])
+
+
+def loss(params, x=X, y=Y):
+    return jnp.square(jnp.tanh(x @ params["a"]) @ params["b"] - y).sum() / 2
+
+
+def gradient(rounded):
+    """In NumPy, with all three GEMMs of one layer in MXFP8."""
+    dot = lambda layer, p, q: mxfp8(p) @ mxfp8(q.T).T if layer == rounded else p @ q
+    h = np.tanh(dot("a", X, PARAMS["a"]))
+    dy = dot("b", h, PARAMS["b"]) - Y
+    dh = dot("b", dy, PARAMS["b"].T) * (1 - h * h)
+    return np.concatenate([dot("a", X.T, dh), dot("b", h.T, dy)])
+
+
+@functools.cache
+def errors():
+    exact, norm = gradient(None), np.linalg.norm
+    return np.array([norm(gradient(layer) - exact) / norm(exact) for layer in "ab"])
+
+
+def check(records, name="gradient_error", rtol=0.15):
+    """Each layer has three sums of 128 squares, so its root has a sampling error of 5%."""
+    sizes, shares = (np.array([r.stats[k] for r in records]) for k in (name, f"{name}%"))
+    np.testing.assert_allclose(sizes, errors(), rtol=rtol)
+    np.testing.assert_allclose(shares, 100 * sizes**2 / (sizes**2).sum(), rtol=1e-4)
+
+
+def test_a_what_if_changes_nothing_and_costs_only_on_logged_steps():
+    config = fd.Watch(["mxfp8_gradient_error%"], freq=2)
+    train = fd.value_and_grad(jax.jit(loss), config)
+    (_, grads), snapshot = train(PARAMS, X, Y, step=0)
+    check(snapshot.records(), "mxfp8_gradient_error")
+    jax.tree.map(np.testing.assert_array_equal, grads, jax.jit(jax.grad(loss))(PARAMS, X, Y))
+    matmuls = lambda fn: jax.jit(fn).lower(PARAMS).as_text().count("dot_general")
+    assert matmuls(functools.partial(train, step=1)) == matmuls(jax.grad(loss))
+
+
+def test_the_recipe_in_use_in_a_train_step_whose_effects_happen_once():
+    optimizer, calls = optax.chain(optax.clip_by_global_norm(1), optax.adam(1e-3)), []
+
+    def train_step(state):
+        value, grads = jax.value_and_grad(loss)(state["params"])
+        jax.debug.callback(calls.append, value)
+        updates, moments = optimizer.update(grads, state["opt_state"])
+        return {"params": optax.apply_updates(state["params"], updates), "opt_state": moments}
+
+    config = fd.Config(fd.Quantize("mxfp8", layers="b"), WATCH)
+    state = {"params": PARAMS, "opt_state": optimizer.init(PARAMS)}
+    a, b = jax.jit(fd.collect(train_step, config))(state, step=3)[1].records()
+    assert a.stats == {"gradient_error": 0, "gradient_error%": 0}
+    assert b.stats == pytest.approx({"gradient_error": errors()[1], "gradient_error%": 100}, 0.15)
+    jax.effects_barrier()
+    assert len(calls) == 1
+
+
+def scanned(stack, x=X, y=Y):
+    @jax.checkpoint
+    def layer(x, each):
+        w, is_last = each
+        return jnp.where(is_last, z := x @ w, jnp.tanh(z)), None
+
+    return jnp.square(jax.lax.scan(layer, x, (stack, jnp.arange(2) == 1))[0] - y).sum() / 2
+
+
+def sharded(params):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    local = lambda params, x, y: jax.lax.psum(loss(params, x, y), "data")
+    specs = {"in_specs": (jax.P(), jax.P("data"), jax.P("data")), "out_specs": jax.P()}
+    return jax.shard_map(local, mesh=mesh, **specs)(params, X, Y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fn", "params"), [(scanned, np.stack([*PARAMS.values()])), (sharded, PARAMS)]
+)
+def test_containers_and_traced_schedules_change_no_figure(fn, params):
+    watches = fd.Watch(["gradient_error"], freq=2), fd.Watch(["max"], tensors="gradient", freq=3)
+    train = jax.jit(fd.value_and_grad(fn, fd.Config(fd.Quantize("mxfp8"), *watches)))
+    check(train(params, step=2)[1].records())
+    assert [list(r.stats) for r in train(params, step=3)[1].records()] == [["max"]] * 2
+
+
+def test_without_the_whole_gradient_it_is_unavailable():
+    records = []
+    with pytest.warns(UserWarning, match="Cannot give gradient_error"):
+        jax.jit(jax.grad(fd.instrument(loss, WATCH, records.extend)))(PARAMS)
+    jax.effects_barrier()
+    assert [(r.stats, r.unavailable) for r in records] == [({}, ("gradient_error",))] * 2
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(jnp.bfloat16, 3e-4), (jnp.float32, 5e-9)])
+def test_the_share_of_an_update_that_is_lost(dtype, rate):
+    stack = (np.stack([*PARAMS.values()]) * np.float32([1, 0.1])[:, None, None]).astype(dtype)
+
+    def train_step(stack):
+        update = rate * jnp.sign(jax.grad(scanned)(stack.astype(jnp.float32))) * abs(X[:WIDTH])
+        return (stack.astype(jnp.float32) - update).astype(dtype), update
+
+    (new, update), snapshot = jax.jit(fd.collect(train_step, fd.Watch(["lost_update%"])))(stack)
+    size = np.abs(np.float64(update))
+    expected = 100 * (size * (np.asarray(new) == stack)).sum((1, 2)) / size.sum((1, 2))
+    assert expected[0] > 10 > expected[1]
+    found = {r.layer: r.stats["lost_update%"] for r in snapshot.records()}
+    assert found == pytest.approx({"weight@0": expected[0], "weight@1": expected[1]}, abs=0.05)
+
+
+def test_a_lost_update_needs_a_train_step():
+    with pytest.raises(ValueError, match="Wrap the whole train step"):
+        fd.collect(jax.jit(loss), fd.Watch(["lost_update%"]))(PARAMS)
