@@ -46,20 +46,20 @@ plugins:
             docstring_section_style: list
 
 nav:
-  - Start:
-      - index.md
-      - Tutorial: tutorial.md
+  - index.md
+  - Jobs:
+      - Watch a run: tutorial.md
+      - Find and fix a fault: diagnose.md
+      - Train in 4 or 8 bits: training.md
+      - Serve a quantized model: planning.md
   - Guides:
-      - Diagnosing: diagnose.md
-      - NaN and Inf: nonfinite.md
-      - Float16: float16.md
-      - Watching a model: watching.md
+      - How watching works: watching.md
       - Your framework: frameworks.md
-      - Training in a recipe: training.md
-      - Planning: planning.md
-      - Remedies: remedies.md
       - Storing runs: runs.md
       - The report: report.md
+      - NaN and Inf: nonfinite.md
+      - Float16: float16.md
+      - Remedies: remedies.md
       - Checkpoints: checkpoints.md
       - Tests: pytest.md
       - Coming from Transformer Engine: transformer-engine.md
