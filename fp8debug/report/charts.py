@@ -1,4 +1,4 @@
-"""The numbers behind the page's charts, cut down so that any run fits in a few megabytes."""
+"""The numbers behind the page's charts, cut down only where a browser could not hold them all."""
 
 import base64
 import itertools
@@ -15,9 +15,11 @@ from fp8debug.report.checks.signs import Sign
 from fp8debug.report.findings import harm_ranking
 from fp8debug.report.ranking import is_worse_low, shown_values
 from fp8debug.report.timeline import Series, Timeline
+from fp8debug.runs.rows import Column
 from pallas_kernels.formats import FORMATS
 
 _NOT_LOGGED = 0x7FC00001  # a NaN that no statistic is
+_RATIO = "top_channel_ratio"
 
 
 def data(
@@ -60,7 +62,10 @@ def data(
         "times": _packed(timeline.times.astype("<f8")),
         **_over_time(timeline, shown),
         "findings": [focus(lead) for lead, *_ in faults],
-        "harm": [[stat, ranked(scores)] for stat, scores in harm_ranking(timeline).items()],
+        "harm": [
+            {"stat": stat, "unit": timeline.known[stat].base, "ranking": ranked(scores)}
+            for stat, scores in harm_ranking(timeline).items()
+        ],
         "histograms": [
             {"series": index[s.place], **_histogram(timeline, s, s.rows[has_histogram[s.rows]])}
             for s in drawn[: limits.MAX_HISTOGRAMS]
@@ -91,36 +96,47 @@ def _over_time(timeline: Timeline, shown: Sequence[Series]) -> dict[str, object]
     """Every logged value if they fit, and else the worst of each `width` moments."""
     rows = np.concatenate([series.rows for series in shown])
     owners = np.repeat(np.arange(len(shown)), [len(series.rows) for series in shown])
+    found = {
+        name: Column(shown_values(timeline, name, rows), timeline.column(name).logged[rows])
+        for name in timeline.numbers
+    }
+    rankers = {name: name for name in found}
+    if "top_channel" in found:  # A channel's index is no measure of it.
+        found[_RATIO] = _channel_ratios(timeline, rows)
+        rankers |= {"top_channel": _RATIO, _RATIO: _RATIO}
+    most = min(limits.MAX_COLUMNS, limits.MAX_CELLS // (len(shown) * len(found) or 1) or 1)
+    width = -(-timeline.moments // most)
+    columns = -(-timeline.moments // width)
 
-    def stat(name: str, width: int) -> dict[str, object]:
-        logged = timeline.column(name).logged[rows]
-        values, owner = shown_values(timeline, name, rows[logged]), owners[logged]
-        columns = -(-timeline.moments // width)
+    def stat(name: str) -> dict[str, object]:
+        logged = found[name].logged
+        values, owner = found[name].values[logged], owners[logged]
+        badness = found[rankers[name]].values[logged] * (-1 if is_worse_low(name) else 1)
         column, offset = np.divmod(timeline.moment[rows[logged]], width)
         cell = owner * columns + column
-        worst = _worst_of_each(cell, -values if is_worse_low(name) else values)
-        last = np.flatnonzero(np.diff(owner, append=-1))
+        worst, last = _worst_of_each(cell, badness), np.flatnonzero(np.diff(owner, append=-1))
         offsets = np.zeros(len(shown) * columns if width > 1 else 0, "<u4")
         if width > 1:
             offsets[cell[worst]] = offset[worst]
         return {
             "name": name,
             "low": is_worse_low(name),
+            "by": rankers[name],
             "cells": _packed(_cells(values[worst], cell[worst], len(shown) * columns)),
             "offsets": _packed(offsets),
             "last": _packed(_cells(values[last], owner[last], len(shown))),
         }
 
-    most = min(
-        limits.MAX_COLUMNS, limits.MAX_CELLS // (len(shown) * len(timeline.numbers) or 1) or 1
-    )
-    width = -(-timeline.moments // most)
-    while True:
-        stats = [stat(name, width) for name in timeline.numbers]
-        size = sum(len(str(each[key])) for each in stats for key in ("cells", "offsets"))
-        if size <= limits.MAX_BYTES or width >= timeline.moments:
-            return {"width": width, "stats": stats}
-        width = math.ceil(width * size / limits.MAX_BYTES)
+    return {"width": width, "stats": list(map(stat, found))}
+
+
+def _channel_ratios(timeline: Timeline, rows: np.ndarray) -> Column:
+    """Where only `top_channel` was watched, its partial holds what the ratio needs."""
+    values, logged = (part[rows] for part in timeline.column(_RATIO))
+    for i in np.flatnonzero(timeline.rows.has_array("top_channel")[rows] & ~logged):
+        channels = timeline.rows.record(int(rows[i])).partials["top_channel"]
+        values[i], logged[i] = channels._replace(kind=_RATIO).value(), True
+    return Column(values, logged)
 
 
 def _worst_of_each(cells: np.ndarray, badness: np.ndarray) -> np.ndarray:

@@ -82,8 +82,7 @@ PRINT_RECENT = 8  # steps, enough to tell a blip from what lasts
 PRINT_SAMPLE = 16  # at most so many earlier ones, evenly spaced
 
 # What the page holds. A value takes about 4 bytes, so the largest page is some 35 MB.
-MAX_BYTES = 5_500_000  # of the statistics over time
-MAX_COLUMNS = 5_000
+MAX_COLUMNS = 50_000  # logged steps, each of which is a point of every chart
 MAX_CELLS = 8_000_000  # series x statistics x columns, which the browser unpacks
 MAX_TRACKS = 60_000  # series x statistics
 MAX_SERIES = 10_000

@@ -5,8 +5,9 @@ import numpy as np
 from fp8debug.numerics.statistics import HARM
 from fp8debug.report.timeline import Timeline
 
+OF_A_LAYER = (HARM,)
 # What says most about the loss comes first. Underflow says little: the lost values may be tiny.
-WORST_BY = (HARM, "sqnr_db", "mse", "underflows%", "overflows%")
+WORST_BY = (*OF_A_LAYER, "sqnr_db", "mse", "underflows%", "overflows%")
 
 
 def is_worse_low(stat: str) -> bool:

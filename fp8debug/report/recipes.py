@@ -11,18 +11,17 @@ from fp8debug.report.checks import quantization
 from fp8debug.report.checks.quantization import StatReading
 from fp8debug.report.checks.signs import Sign
 from fp8debug.report.limits import Use
-from fp8debug.report.ranking import is_worse_low
+from fp8debug.report.ranking import OF_A_LAYER, WORST_BY, is_worse_low
 from fp8debug.report.timeline import Timeline
 
 COMPARED = ("underflows%", "overflows%", "sqnr_db", "mse")
 
 
 class Spread(NamedTuple):
-    """A statistic's median over layers and steps, its worst value, and the layer that had that."""
+    """A statistic's median over layers and steps, and its worst value."""
 
     typical: float
     worst: float
-    layer: str
 
 
 class Contender(NamedTuple):
@@ -34,11 +33,16 @@ class Contender(NamedTuple):
     over_limit: int  # the layers whose underflow under it would be a finding
     has_finding: bool  # which a what-if beside the recipe in use never has
     spreads: dict[str, Spread]
+    worst: StatReading | None  # of the worst layer, by the best measure that tells layers apart
 
 
 def contenders(timeline: Timeline, findings: Findings) -> list[Contender]:
     found = collections.defaultdict(lambda: collections.defaultdict(list))
+    harms = collections.defaultdict(list)  # A layer's harm is logged on its gradient alone.
     for spell in (spell for series in timeline.series for spell in timeline.spells(series)):
+        for base in OF_A_LAYER:
+            for reading in quantization.readings(timeline, spell, base):
+                harms[reading.use.recipe, reading.use.is_real, base].append(reading)
         for base in COMPARED:
             for reading in quantization.readings(timeline, spell, base):
                 found[reading.use, timeline.known[reading.stat].columnwise][base].append(reading)
@@ -46,14 +50,21 @@ def contenders(timeline: Timeline, findings: Findings) -> list[Contender]:
     rows = []
     for (use, columnwise), bases in found.items():
         over = [reading for reading in bases.get("underflows%", ()) if _is_over(reading)]
+        layers = {r.series.layer for readings in bases.values() for r in readings}
+        measures = {
+            base: [r for r in harms[use.recipe, use.is_real, base] if r.series.layer in layers]
+            for base in OF_A_LAYER
+        } | bases
+        worsts = (_worst(measures.get(base, ()), base in OF_A_LAYER) for base in WORST_BY)
         rows.append(
             Contender(
                 use=use,
                 columnwise=columnwise,
-                layers=len({r.series.layer for readings in bases.values() for r in readings}),
+                layers=len(layers),
                 over_limit=len({reading.series.layer for reading in over}),
                 has_finding=any((r.series.layer, use.tensor, r.stat) in named for r in over),
                 spreads={base: _spread(bases[base]) for base in COMPARED if base in bases},
+                worst=next(filter(None, worsts), None),
             )
         )
     tensors = list(dict.fromkeys(series.tensor for series in timeline.series))
@@ -65,11 +76,16 @@ def _is_over(reading: StatReading) -> bool:
 
 
 def _spread(readings: Sequence[StatReading]) -> Spread:
-    worst_of = np.argmin if is_worse_low(readings[0].stat) else np.argmax
-    worsts = [reading.values[worst_of(reading.values)] for reading in readings]
+    worst_of = np.min if is_worse_low(readings[0].stat) else np.max
     typical = _middle(np.array([_middle(reading.values) for reading in readings]))
-    worst = int(worst_of(worsts))
-    return Spread(typical, float(worsts[worst]), readings[worst].series.layer)
+    return Spread(typical, float(worst_of([worst_of(reading.values) for reading in readings])))
+
+
+def _worst(readings: Sequence[StatReading], by_mean: bool) -> StatReading | None:
+    """Harm counts by its mean, as in its own section, and an error by its worst step."""
+    badness = lambda reading: -reading.values if is_worse_low(reading.stat) else reading.values
+    scores = [sum(x.tolist()) / len(x) if by_mean else x.max() for x in map(badness, readings)]
+    return readings[int(np.argmax(scores))] if len(set(scores)) > 1 else None
 
 
 def _middle(values: np.ndarray) -> float:

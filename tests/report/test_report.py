@@ -76,16 +76,16 @@ def test_names_stay_text(tmp_path, capsys):
     assert "\x1b" not in printed and "\\x1b[31m" in printed
 
 
-@pytest.mark.parametrize(("room", "is_thinned"), [(limits.MAX_BYTES, False), (4000, True)])
+@pytest.mark.parametrize(("room", "is_thinned"), [(2000, False), (700, True)])
 def test_a_run_that_does_not_fit_keeps_its_worst_steps(tmp_path, monkeypatch, room, is_thinned):
-    monkeypatch.setattr(limits, "MAX_BYTES", room)
+    monkeypatch.setattr(limits, "MAX_CELLS", room)
     values = np.random.default_rng(0).uniform(1, 9, 1000).astype("f4")
     values[[7, 502, 503]] = 99, math.inf, math.nan
     records = [stated(3 * i, {"my": x, "sqnr_db": -x}) for i, x in enumerate(values)]
     fd.write_report(records, tmp_path / "r.html")
     data = data_of(tmp_path / "r.html")
     assert (data["width"] > 1) == is_thinned
-    assert sum(len(stat["cells"] + stat["offsets"]) for stat in data["stats"]) <= room
+    assert sum(len(unpacked(stat["cells"])) for stat in data["stats"]) <= room
     np.testing.assert_array_equal(unpacked(data["times"], "<f8"), 3 * np.arange(1000))
     starts = np.arange(0, 1000, data["width"])
     for stat, sign in zip(data["stats"], (1, -1), strict=True):

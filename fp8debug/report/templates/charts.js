@@ -48,6 +48,9 @@ function scaleOf(values, name, { calm = false } = {}) {
   if (isDecibels && calm) low = Math.min(low, high - 20);
   if (name === "cur_amax" || low === high) [low, high] = [Math.min(low, 0), Math.max(high, 0)];
   if (low === high) high = low + 1;
+  // A tenth of the values' size at least, or rounding noise would fill the chart.
+  const missing = Math.max(-low, high) / 10 - (high - low);
+  if (missing > 0) [low, high] = [low - missing / 2, high + missing / 2];
   return { low, high, middle: (low + high) / 2, at: (x) => (x - low) / (high - low), isLog: false };
 }
 
@@ -59,19 +62,22 @@ function moved(key, [back, forth], index, count) {
 }
 
 // One statistic of one tensor over time. `show(column)` marks a value and reads it out.
-function lineChart(stat, id, columns, { limit = null, moment = null, width = 320, height = 130, onPick } = {}) {
+// `onPoint` hears of the column under the pointer, or of null, and `onPick` of one that is chosen.
+function lineChart(stat, id, columns, { limit = null, moment = null, width = 320, height = 130, onPoint, onPick } = {}) {
   const points = columns.map((column) => stat.point(id, column)).filter((point) => point.value !== null);
   const scale = scaleOf([limit || null, ...points.map((point) => point.value)], stat.name);
   const finite = points.filter(({ value }) => Number.isFinite(value));
   const broken = points.filter(({ value }) => isBroken(value, stat.name));
   const ticks = finite.length ? [scale.low, scale.middle, scale.high] : [];
-  const left = Math.max(36, ...ticks.map((tick) => 8 + 6 * format(tick).length)), bottom = height - 16;
+  const left = Math.max(36, ...ticks.map((tick) => 8 + 6.8 * format(tick).length)), bottom = height - 16;
   const first = firstMoment(columns[0]), last = lastMoment(columns.at(-1)), span = times[last] - times[first];
   const x = (at) => left + (width - left - 4) * (span ? (times[at] - times[first]) / span : 0.5);
   const y = (value) => bottom - (bottom - 8) * scale.at(value);
   const path = points.map((point, i) => Number.isFinite(point.value)
     ? `${Number.isFinite(points[i - 1]?.value) ? "L" : "M"}${x(point.moment).toFixed(1)} ${y(point.value).toFixed(1)}h0` : "");
   const band = clamp((width - left) / columns.length, 2, 8);
+  const isTight = 6.5 * (when(first) + when(last)).length > width - left - 10;
+  const lastLabel = isTight ? when(last).replace("step ", "") : when(last);
   const cursor = line("cursor", 0, 4, 0, bottom), readout = html("output", {});
   const chart = svg("svg", { viewBox: `0 0 ${width} ${height}`, tabindex: 0, role: "application",
     "aria-label": `${stat.name} over time. Arrow keys read each step.` },
@@ -80,7 +86,7 @@ function lineChart(stat, id, columns, { limit = null, moment = null, width = 320
     limit > 0 && [line("limit", left, y(limit), width, y(limit)), label(left + 3, y(limit) - 3, "start", "limit")],
     moment !== null && line("onset", x(moment), 4, x(moment), bottom),
     svg("path", { class: "course", d: path.join(""), "stroke-width": finite.length > 1 ? 1.8 : 6 }),
-    cursor, label(left, height - 2, "start", when(first)), span > 0 && label(width, height - 2, "end", when(last)));
+    cursor, label(isTight ? 0 : left, height - 2, "start", when(first)), span > 0 && label(width, height - 2, "end", lastLabel));
 
   let shown = columns.at(-1);
   function show(column) {
@@ -88,18 +94,21 @@ function lineChart(stat, id, columns, { limit = null, moment = null, width = 320
     cursor.setAttribute("transform", `translate(${x(point.moment)})`);
     readout.textContent = reading(stat, point);
   }
-  const pick = onPick ?? show;
-  chart.onpointermove = chart.onpointerdown = (event) => {
+  const pick = onPick ?? show, point = onPoint ?? ((column) => column === null || show(column));
+  function nearest(event) {
     const box = chart.getBoundingClientRect(), at = ((event.clientX - box.left) / box.width) * width;
     const distance = (point) => Math.abs(x(point.moment) - at);
-    if (points.length) pick(points.reduce((a, b) => (distance(b) < distance(a) ? b : a)).column);
-  };
+    return points.reduce((a, b) => (distance(b) < distance(a) ? b : a)).column;
+  }
+  chart.onpointermove = (event) => points.length && point(nearest(event));
+  chart.onpointerleave = () => point(null);
+  chart.onclick = (event) => points.length && pick(nearest(event));
   chart.onkeydown = (event) => {
     const here = points.findLastIndex((point) => point.column <= shown);
     const next = moved(event.key, ["ArrowLeft", "ArrowRight"], here, points.length);
     if (next === null) return;
     event.preventDefault();
-    pick(points[next].column);
+    pick(points[next].column, chart);
   };
   const remarks = [
     scale.isLog && "log scale",
@@ -107,14 +116,16 @@ function lineChart(stat, id, columns, { limit = null, moment = null, width = 320
     finite.length + broken.length < points.length && "a gap is no error",
   ].filter(Boolean);
   const caption = html("figcaption", {}, html("b", {}, stat.name), remarks.map((remark) => ` · ${remark}`));
-  show(points.at(-1)?.column ?? shown);
+  show(moment === null ? points.at(-1)?.column ?? shown : columnOf(moment));
   return { parts: [caption, chart, readout], show };
 }
+
+const extreme = (stat) => (stat.ranker() !== stat ? "worst" : stat.low ? "lowest" : "highest");
 
 function reading(stat, { column, moment, value }) {
   const first = firstMoment(column), last = lastMoment(column), span = `${when(first)} to ${when(last)}`;
   if (value === null) return `${first === last ? when(first) : span}: not logged`;
-  return `${when(moment)}: ${exact(value)}${first === last ? "" : `, the ${stat.low ? "lowest" : "highest"} of ${span}`}`;
+  return `${when(moment)}: ${exact(value)}${first === last ? "" : `, the ${extreme(stat)} of ${span}`}`;
 }
 
 function histogramChart({ last, first, format: own, amax, stored }, formats) {

@@ -23,17 +23,31 @@ const times = await unpacked(data.times, Float64Array);
 const COLUMNS = Array.from({ length: Math.ceil(times.length / data.width) }, (_, column) => column);
 const firstMoment = (column) => column * data.width;
 const lastMoment = (column) => Math.min((column + 1) * data.width, times.length) - 1;
+const columnOf = (moment) => Math.floor(moment / data.width);
 const when = (moment) => (moment < data.steps ? `step ${times[moment]}` : `call ${moment - data.steps}`);
 
-async function statistic({ name, low, cells, offsets, last }) {
+const ALL = "all"; // in place of a kind of tensor
+
+async function statistic({ name, low, by, cells, offsets, last }) {
   const cell = await cellReader(cells), offset = await unpacked(offsets, Uint32Array), worsts = new Map();
-  const value = (id, column) => cell(id * COLUMNS.length + column);
-  const worse = (a, b) => (a === null ? b : b === null ? a : (low ? Math.min : Math.max)(a, b)); // NaN wins.
-  const worstOf = (id, columns) => columns.reduce((found, column) => worse(found, value(id, column)), null);
+  const value = (id, column) => cell(id * COLUMNS.length + column), ranker = () => stats.get(by);
+  const isWorse = (a, b) => a !== null && (b === null || (Number.isNaN(a) ? !Number.isNaN(b) : low ? a < b : a > b));
+  // The column of a tensor's worst value, or undefined if none of these has one.
+  function worstColumn(id, columns) {
+    const rank = ranker().value;
+    let found, worst = null;
+    for (const column of columns) {
+      if (value(id, column) === null) continue;
+      if (found === undefined || isWorse(rank(id, column), worst)) [found, worst] = [column, rank(id, column)];
+    }
+    return found;
+  }
+  const worstOf = (id, columns) => ((column) => (column === undefined ? null : value(id, column)))(worstColumn(id, columns));
   return {
-    name, low, value, worse, worstOf,
+    name, low, value, ranker, isWorse, worstColumn, worstOf,
     last: await cellReader(last),
     worst: (id) => (worsts.has(id) ? worsts : worsts.set(id, worstOf(id, COLUMNS))).get(id),
+    lastColumn: (id, columns) => columns.findLast((column) => value(id, column) !== null),
     point: (id, column) =>
       ({ column, moment: firstMoment(column) + (offset[id * COLUMNS.length + column] ?? 0), value: value(id, column) }),
   };
@@ -51,7 +65,11 @@ function shortened(names) {
   return { prefix, short: names.map((name) => name.slice(prefix.length)) };
 }
 
-const matches = (words, text) => words.toLowerCase().split(/\s+/).every((word) => text.toLowerCase().includes(word));
+// A test of a layer's name: it holds each word, or it is what stands in quotes.
+function matcher(text) {
+  const exact = /^["“”](.*)["“”]$/s.exec(text.trim())?.[1], words = text.toLowerCase().replace(/^\s*["“”]/, "").split(/\s+/);
+  return (name) => (exact === undefined ? words.every((word) => name.toLowerCase().includes(word)) : name === exact);
+}
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 const byValue = (isWorseLow) => {
   const key = (x) => (Number.isNaN(x) ? (isWorseLow ? -Infinity : Infinity) : x); // NaN is the worst of all.

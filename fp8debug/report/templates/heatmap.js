@@ -4,6 +4,7 @@ const RAMPS = {
   light: { calm: [[240, 245, 252], [112, 156, 216]], alarm: [[255, 232, 176], [246, 144, 68], [200, 44, 56], [96, 12, 36]] },
   dark: { calm: [[34, 44, 62], [78, 122, 186]], alarm: [[92, 62, 28], [186, 84, 40], [246, 112, 84], [255, 220, 170]] },
 };
+const MARK = 3; // pixels, the least that a NaN takes
 const LINE_HEIGHT = 14, MAX_LINES = 4, LETTER = 7; // pixels; a letter of the 11.5 px monospace names
 
 function colour(ramp, t) {
@@ -16,7 +17,9 @@ function edgesOf(columns) {
   const last = lastMoment(columns.at(-1)), start = times[firstMoment(columns[0])];
   const span = times[last] - start + (last > firstMoment(columns[0]) ? times[last] - times[last - 1] : 1);
   const end = start + span, at = (time) => (time - start) / span;
-  return { start, end, at, edges: [...columns.map((column) => at(times[firstMoment(column)])), 1] };
+  const edges = [...columns.map((column) => at(times[firstMoment(column)])), 1];
+  const densest = columns.reduce((least, _, c) => Math.min(least, edges[c + 1] - edges[c]), 1);
+  return { start, end, at, edges, densest };
 }
 
 // Every row is as tall as its name needs, so that none is cut where it differs from the others.
@@ -32,35 +35,36 @@ function drawNames(rows) {
   return { prefix, rowHeight };
 }
 
-function paint(stat, rows, columns, edges, scale, ramps) {
+// A NaN does not last until the next step, as a value does: it is as wide as the densest logging.
+function paint(stat, rows, columns, { edges, densest }, scale, ramps) {
   const canvas = $("#heat canvas"), width = Math.max($("#heat-plot").clientWidth, 1);
   [canvas.width, canvas.height] = [width, Math.max(rows.length, 1)];
-  const image = new ImageData(width, canvas.height), pixels = edges.map((edge) => Math.floor(edge * width));
+  const image = new ImageData(width, canvas.height), pixel = (edge) => Math.floor(edge * width + 1e-6);
   rows.forEach((s, r) => {
-    let value = null; // Columns that share a pixel show their worst, so that no bad one is hidden.
+    const painted = Array(width).fill(null); // Columns that share a pixel show their worst.
     columns.forEach((column, c) => {
-      value = stat.worse(value, stat.value(s.id, column));
-      if (pixels[c + 1] === pixels[c]) return;
-      if (value !== null) {
-        const ramp = s.flagged !== null && lastMoment(column) >= s.flagged ? ramps.alarm : ramps.calm;
-        const rgb = isBroken(value, stat.name) ? NOT_FINITE : colour(ramp, stat.low ? 1 - scale.at(value) : scale.at(value));
-        for (let x = pixels[c], i = 4 * (r * width + x); x < pixels[c + 1]; x++, i += 4) {
-          [image.data[i], image.data[i + 1], image.data[i + 2], image.data[i + 3]] = [rgb[0], rgb[1], rgb[2], 255];
-        }
+      const value = stat.value(s.id, column);
+      if (value === null) return;
+      const isBad = isBroken(value, stat.name), least = isBad ? MARK : 1, rank = isBad ? NaN : value;
+      const from = clamp(pixel(edges[c]), 0, width - least), to = pixel(isBad ? edges[c] + densest : edges[c + 1]);
+      const ramp = s.flagged !== null && lastMoment(column) >= s.flagged ? ramps.alarm : ramps.calm;
+      const rgb = isBad ? NOT_FINITE : colour(ramp, stat.low ? 1 - scale.at(value) : scale.at(value));
+      for (let x = from, i = 4 * (r * width + x); x < clamp(to, from + least, width); x++, i += 4) {
+        if (!stat.isWorse(rank, painted[x])) continue;
+        [painted[x], image.data[i], image.data[i + 1], image.data[i + 2], image.data[i + 3]] = [rank, ...rgb, 255];
       }
-      value = null;
     });
   });
   canvas.getContext("2d").putImageData(image, 0, 0);
 }
 
 function drawAxis({ start, end, at }) {
-  const plot = $("#heat-plot"), axis = $("#heat-steps"), room = 8 * Math.max(`step ${end}`.length, 10);
+  const plot = $("#heat-plot"), axis = $("#heat-steps"), letters = `step ${end}`.length, room = 8 * Math.max(letters, 10);
   const least = (room * (end - start)) / Math.max(plot.clientWidth, room);
   const stride = Math.max([1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(least))).find((n) => n >= least), 1);
   const firstCall = times[data.steps] ?? Infinity, ticks = [];
   const tick = (i) => (Math.ceil(start / stride) + i) * stride;
-  while ((1 - at(tick(ticks.length))) * plot.clientWidth > room - 20) ticks.push(tick(ticks.length));
+  while ((1 - at(tick(ticks.length))) * plot.clientWidth > 7.4 * letters) ticks.push(tick(ticks.length));
   axis.style.cssText = `margin-left: ${plot.offsetLeft}px; width: ${plot.clientWidth}px`;
   axis.replaceChildren(...(ticks.length ? [...new Set(ticks)] : [start]).map((time) =>
     html("span", { style: `left: ${100 * at(time)}%` }, time < firstCall ? `step ${time}` : `call ${time - firstCall}`)));
@@ -76,12 +80,15 @@ function drawLegend(stat, scale, ramps, { hasFindings, hasBroken }) {
   ].filter(Boolean));
 }
 
+const hideTip = () => ($("#tip").hidden = true);
+for (const kind of ["pointerdown", "scroll", "keydown"]) addEventListener(kind, hideTip, { capture: true, passive: true });
+
 // Draws the map, and returns a function that marks a row and a column in it.
 function drawMap(stat, rows, columns, onPick) {
   const ramps = RAMPS[DARK.matches ? "dark" : "light"], axis = edgesOf(columns), { edges } = axis;
-  const values = rows.flatMap((s) => columns.map((column) => stat.value(s.id, column)));
-  const scale = scaleOf(values, stat.name, { calm: true }), { prefix, rowHeight } = drawNames(rows);
-  paint(stat, rows, columns, edges, scale, ramps);
+  const coloured = stat.ranker(), values = rows.flatMap((s) => columns.map((column) => coloured.value(s.id, column)));
+  const scale = scaleOf(values, coloured.name, { calm: true }), { prefix, rowHeight } = drawNames(rows);
+  paint(coloured, rows, columns, axis, scale, ramps);
   drawAxis(axis);
   drawLegend(stat, scale, ramps, {
     hasFindings: rows.some((s) => s.flagged !== null),
@@ -89,7 +96,8 @@ function drawMap(stat, rows, columns, onPick) {
   });
   $("#heat-caption").textContent = [
     rows.length ? `${rows.length} ${rows.length > 1 ? "layers" : "layer"}${prefix && ` under ${prefix}`}.` : "No layer matches.",
-    data.width > 1 && `The run is too large to hold every step, so a cell is the ${stat.low ? "lowest" : "highest"} of ${data.width} logged steps.`,
+    data.width > 1 && `The run is too large to hold every step, so a cell is the ${extreme(stat)} of ${data.width} logged steps.`,
+    coloured !== stat && `Colours show ${coloured.name}.`,
     values.includes(null) && "Hatched cells were not logged.",
     "Click, or use the arrow keys, to choose a layer and a step.",
   ].filter(Boolean).join(" ");
@@ -102,8 +110,8 @@ function drawMap(stat, rows, columns, onPick) {
     return [s, across < 0 ? marked.column : columns[Math.min(edges.findLastIndex((edge) => edge <= across), columns.length - 1)]];
   };
   $("#heat-rows").onclick = (event) => rows.length && onPick(...cellAt(event));
-  $("#heat-plot").onmouseleave = () => (tip.hidden = true);
-  $("#heat-plot").onmousemove = (event) => {
+  $("#heat-plot").onpointerleave = (event) => void (event.pointerType === "touch" || hideTip()); // A finger leaves at once.
+  $("#heat-plot").onpointermove = $("#heat-plot").onpointerup = (event) => {
     const [s, column] = cellAt(event);
     if ((tip.hidden = !s)) return;
     tip.textContent = `${s.layer}\n${reading(stat, stat.point(s.id, column))}`;
@@ -117,7 +125,7 @@ function drawMap(stat, rows, columns, onPick) {
       : moved(event.key, ["ArrowLeft", "ArrowRight"], columns.indexOf(marked.column), columns.length);
     if (next === null || !rows.length) return;
     event.preventDefault();
-    onPick(rows[isVertical ? next : marked.row], isVertical ? marked.column : columns[next]);
+    onPick(rows[isVertical ? next : marked.row], isVertical ? marked.column : columns[next], heat);
   };
 
   return (s, column) => {
