@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from fp8debug.checkpoints import faults, original, siblings
+from fp8debug.checkpoints import faults, original, rescaling, siblings
 from fp8debug.checkpoints.faults import fault
 from fp8debug.checkpoints.folders import Checkpoint, LeftOut
 from fp8debug.checkpoints.layouts import FP8_TYPES
@@ -51,15 +51,22 @@ def audit_checkpoint(
         for found in siblings.of_siblings(audits[weight.name] for weight in model.weights):
             audits[found.tensor].findings.append(found)
     audited = list(audits.values())
-    for audit in (audit for audit in audited if audit.agrees_with_its_original):
-        audit.findings = [found for found in audit.findings if found.kind not in faults.SUSPICIONS]
+    undone = rescaling.allow_for(audited, sources)
+    for audit in audited:
+        is_explained = any(found.kind in original.MISREAD for found in audit.findings)
+        if audit.agrees_with_its_original or is_explained:
+            audit.findings = [f for f in audit.findings if f.kind not in faults.SUSPICIONS]
     audited.sort(key=_severity, reverse=True)
     return CheckpointAudit(
         weights=audited,
         findings=[*(found for audit in audited for found in audit.findings), *others],
         skipped=[tensor for model in models for tensor in model.skipped],
         left_out=left_out + [LeftOut(a.weight.name, a.unchecked) for a in audited if a.unchecked],
-        notes=[*_notes(checkpoint, models, audited, bool(against)), *_if_swapped(audited, sources)],
+        notes=[
+            *_notes(checkpoint, models, audited, bool(against)),
+            *_if_rescaled(undone),
+            *_if_swapped(audited, sources),
+        ],
     )
 
 
@@ -125,6 +132,15 @@ def _notes(
         yield "This file is one shard of several. What it lacks may be in another: scan the folder."
     if layouts and not compared:
         yield "A weight can look sane and still be wrong. --against ORIGINAL measures its error."
+
+
+def _if_rescaled(names: Sequence[str]) -> Iterator[str]:
+    if names:
+        yield (
+            f"Channels rescaled in ways that cancel, as by AWQ or SmoothQuant: {len(names):,} "
+            f"{plural('tensor', len(names))} (first: {names[0]}). Their errors are net of that. "
+            "Which layer feeds which is not checked."
+        )
 
 
 def _if_swapped(audits: Sequence[Audited], sources: Mapping[str, StoredWeight]) -> Iterator[str]:

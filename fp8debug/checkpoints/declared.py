@@ -101,7 +101,7 @@ def _groups(method: str, section: Section) -> Iterator[Declared]:
         yield from (_quark(layer, order) for layer in (section["global_quant_config"], *by_class))
         for pattern, layer in (section.get("layer_quant_config") or {}).items():
             yield _only_for(_quark(layer, order), fnmatch.translate(pattern))
-    elif "bits" in section:  # Several other methods use GPTQ's names with other meanings.
+    elif method == "bitsandbytes" or "bits" in section:  # Several use GPTQ's names in other ways.
         yield Declared(dialect=method or "a method with no name")
     elif (algorithm := section.get("quant_algo")) in ("NVFP4", "FP8"):
         block = _in_a_row("group_size", section, 16) if algorithm == "NVFP4" else None

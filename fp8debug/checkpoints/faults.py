@@ -1,12 +1,14 @@
 """What can be wrong with one weight, judged with nothing to compare it to."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
 import ml_dtypes
 import numpy as np
 
-from fp8debug.checkpoints import layouts, limits, values
+from fp8debug.checkpoints import layouts, limits
+from fp8debug.checkpoints.blocks import count_blocks
 from fp8debug.checkpoints.layouts import ALL
 from fp8debug.checkpoints.pairing import split
 from fp8debug.checkpoints.stored_weight import StoredWeight
@@ -14,16 +16,23 @@ from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.values import Scaled
 from fp8debug.findings import Finding
 from fp8debug.messages import plural
-from fp8debug.numerics import grids
-from fp8debug.numerics.measures import RangeCounts, range_counts
+from fp8debug.numerics.measures import RangeCounts
 from pallas_kernels.tile import Block
 
 # These only look wrong, so an original that agrees with the weight clears them.
 SUSPICIONS = ("inverted_scale", "implausible", "dead_blocks", "saturated_blocks", "unusual_size")
+SUSPICIONS += ("shifted",)
+_E8M0_ZERO = 2.0**-127  # what its byte 0 stands for
 _REMEDIES = {
     "range": "Keep such a weight in a wider dtype, or mend it if it is not finite.",
     "missing_weight": "Check that every shard is there, and was saved whole.",
+    "code_order": "Pack the codes in the layout's order, or name the right one in the config.",
     **dict.fromkeys(SUSPICIONS, "Unless its original clears it, write the checkpoint again."),
+    **dict.fromkeys(
+        ("zero_point", "shifted"),
+        "Check that the config names the writer's format: gptq stores each zero point less one, "
+        "and gptq_v2 does not.",
+    ),
 }
 
 
@@ -99,7 +108,7 @@ def of_scale(
     `weights` counts what each scale multiplies, and is 0 for a block of zeros: its scale may be 0.
     """
     found = layouts.scale_values(scale.read()).ravel()
-    is_zero = found == (2.0**-127 if scale.dtype in layouts.E8M0 else 0)  # E8M0's byte 0
+    is_zero = found == (_E8M0_ZERO if scale.dtype in layouts.E8M0 else 0)
     if weights is not None:
         is_zero &= weights.ravel() > 0
     for kind, word, effect, is_bad in (
@@ -121,50 +130,64 @@ def of_scales(weight: StoredWeight, live: np.ndarray | None) -> Iterator[Finding
     """`live` is the size of each block that has a code other than zero, if blocks are known."""
     for scale in weight.scales:
         counts = None
-        if live is not None and scale is not weight.input_scale:
+        if live is not None and scale is weight.scale:
             counts = live if scale.size == live.size else live.reshape(scale.size, -1).sum(1, float)
-        yield from of_scale(weight, scale, counts)
+        elif live is not None and scale is weight.tensor_scale:
+            counts = live.reshape(scale.size, -1).sum(1, float)
+        found = of_scale(weight, scale, counts)
+        if weight.scale_of_scales:  # Rounding takes a small scale to zero, or just past it.
+            is_outer = scale is weight.scale_of_scales
+            kinds = ("negative_scale", "nonfinite_scale") if is_outer else ("nonfinite_scale",)
+            found = (finding for finding in found if finding.kind in kinds)
+        yield from found
 
 
 class Blocks:
-    """One pass over a weight's codes, and the faults that it shows.
-
-    Attributes:
-        counts: How the values fit a dtype.
-        is_dead: In the shape of the scales, whether all of a block's codes stand for zero.
-        at_top: Likewise, how many codes are the lowest or the highest.
-        rms: The root mean square of the values of each matrix.
-    """
+    """The faults that a weight's codes show, with its scales."""
 
     def __init__(self, weight: StoredWeight, scaled: Scaled, dtype: np.dtype) -> None:
         self.weight, self.scaled, self.size = weight, scaled, math.prod(scaled.shape[-2:])
-        by_row = values.matrix_shape(scaled.shape)[0], scaled.scales.shape[-1]
-        energy, at_top = np.empty((2, *by_row), np.float32)
-        parts, width, (lowest, highest) = [], scaled.block[1], scaled.packing.extremes
-        for rows in values.slabs(scaled.shape):
-            slab = scaled.grouped(rows)
-            steps = codes = np.asarray(slab.data)
-            if (points := slab.zero_point) is not None:
-                steps = grids.dequantize(codes, np.ones_like(points), points, (1, width))
-            steps = values.in_blocks(steps, width)
-            energy[rows] = np.einsum("rbc,rbc->rb", steps, steps)
-            is_at_top = values.in_blocks((codes == lowest) | (codes == highest), width)
-            at_top[rows] = np.einsum("rbc->rb", is_at_top.astype(np.float32))
-            parts.append(range_counts(slab.dequantize(), dtype))
-        energy, self.at_top = scaled.sum_down(energy), scaled.sum_down(at_top)
-        self.counts, self.is_dead = RangeCounts.merged(parts), energy == 0
-        self.rms = [
-            math.sqrt(np.sum(squares * multipliers.astype(float) ** 2) / self.size)
-            for squares, multipliers in zip(energy, scaled.multipliers, strict=True)
-        ]
+        self.counts, self.is_dead, self.at_top, self.rms, self.mean_step = count_blocks(
+            scaled, dtype
+        )
+        is_flat = weight.layout and weight.layout.is_flat
+        if is_flat and (is_full := self.at_top == scaled.block_sizes).any():
+            # A block of zeros that was divided by its scale of 0 has the code for -1 throughout.
+            rounding = np.median(scaled.scales) / limits.ORDINARY_SCALE
+            is_empty = is_full & (abs(scaled.scales) <= rounding * bool(weight.scale_of_scales))
+            self.is_dead, self.at_top = self.is_dead | is_empty, self.at_top * ~is_empty
 
     def of_values(self) -> list[Finding]:
         """Only the first cause is named, since each of these would set off those after it."""
         return (
-            list(of_scales(self.weight, ~self.is_dead * self.scaled.block_sizes))
+            list(self._of_scales())
             or list(self._of_magnitude())
             or list(of_range(self.weight, self.counts))
         )
+
+    def _of_scales(self) -> Iterator[Finding]:
+        weight, scaled = self.weight, self.scaled
+        if all(
+            x.min() > _E8M0_ZERO and x.max() < math.inf for x in (scaled.scales, scaled.factors)
+        ):
+            return of_scales(dataclasses.replace(weight, scale=None, tensor_scale=None), None)
+        return of_scales(weight, ~self.is_dead * scaled.block_sizes)
+
+    def of_zero_points(self) -> Iterator[Finding]:
+        """Off by one, they move every weight by a step, and trained weights are centred."""
+        packing, points = self.scaled.packing, self.scaled.zero_points
+        if points is None:
+            return
+        middle, first = math.ceil(sum(packing.extremes) / 2), float(points.flat[0])
+        # Writers give a symmetric grid the middle code, and any other seldom one code throughout.
+        is_shared = points.size >= limits.MANY_ZERO_POINTS and np.all(points == first)
+        if is_shared and abs(first - middle) == 1 and (first - middle) * self.mean_step < 0:
+            cause = f"all are {first:g}, where a symmetric grid has {middle}"
+        elif packing.bits <= 4 and abs(abs(self.mean_step) - 1) < limits.NEARLY_A_STEP:
+            cause = f"its weights average {self.mean_step:.2f} steps, and trained ones about 0"
+        else:
+            return
+        yield fault(self.weight, "shifted", f"its zero points look off by one: {cause}")
 
     def _of_magnitude(self) -> Iterator[Finding]:
         weight, scaled, amax = self.weight, self.scaled, self.counts.amax
@@ -201,7 +224,10 @@ class Blocks:
         types = ["float8_e4m3fn"] if weight.tensor_scale else ["bfloat16", "float16", "float32"]
         epsilons = [float(ml_dtypes.finfo(name).eps) for name in types]
         placeholders = [1.0] if weight.scale.dtype in layouts.E8M0 else [1.0, *epsilons]
-        if (is_lost := is_dead & is_usual & ~np.isin(scales, placeholders)).any():
+        is_placeholder = np.isin(scales, placeholders)
+        if (packing := self.scaled.packing).step:  # GPTQ gives zeros the range from -1 to 1.
+            is_placeholder |= np.isclose(scales, 2 / (2**packing.bits - 1), rtol=2**-7)
+        if (is_lost := is_dead & is_usual & ~is_placeholder).any():
             cause = f"dead (all zeros) under an ordinary scale: {self._counted(is_lost)}"
             yield fault(weight, "dead_blocks", cause)
 
@@ -212,8 +238,10 @@ class Blocks:
 
         sizes, (low, high) = self.scaled.block_sizes, self.scaled.packing.extremes
         is_saturated = is_piled_up(self.at_top, sizes)
-        is_in_large = is_saturated & (sizes >= limits.LARGE_BLOCK)
-        if is_in_large.any() or is_saturated.mean() > limits.SATURATED_SHARE:
+        share = np.count_nonzero(is_saturated) / is_saturated.size
+        if (
+            share and np.any(is_saturated & (sizes >= limits.LARGE_BLOCK))
+        ) or share > limits.SATURATED_SHARE:
             worst = (self.at_top / sizes)[is_saturated].max()
             found = f"{self._counted(is_saturated)}, with up to {worst:.0%} of the codes"
         elif is_piled_up(at_top := self.at_top.sum(axis=(1, 2), dtype=float), self.size).any():

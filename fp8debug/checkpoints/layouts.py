@@ -255,6 +255,7 @@ LAYOUTS = (
         codes=".weight",
         packings=(Packing("int8", values=[code / 127 for code in (*range(128), *range(-128, 0))]),),
         scale=".SCB",
+        dialect="bitsandbytes",
         scale_types=WIDE,
         blocks=((1, ALL),),
     ),
@@ -274,7 +275,7 @@ def scale_values(stored: np.ndarray) -> np.ndarray:
     """As float32, or float64 if so stored. Plain bytes are E8M0, in which 255 is NaN."""
     dtype = "float8_e8m0fnu" if stored.dtype.name in E8M0 else stored.dtype.name
     if dtype.startswith("float8"):  # A look-up is faster than a cast.
-        return Packing(dtype).unpack(stored.reshape(1, -1)).reshape(stored.shape)
+        return Packing(dtype).levels.take(stored.view(np.uint8)).reshape(stored.shape)
     return stored if stored.itemsize == 8 else stored.astype(np.float32)
 
 

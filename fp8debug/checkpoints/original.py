@@ -9,8 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8debug.checkpoints import limits, values
+from fp8debug.checkpoints.faults import fault
+from fp8debug.checkpoints.misreadings import misreadings
 from fp8debug.checkpoints.stored_weight import StoredWeight
-from fp8debug.checkpoints.values import Loaded, Scaled
+from fp8debug.checkpoints.values import Loaded, Rows, Scaled
+from fp8debug.findings import Finding
+
+MISREAD = ("code_order", "zero_point")
+DIFFERENCES = ("differs", *MISREAD)
+Factors = tuple[np.ndarray, np.ndarray]  # by which to multiply the original's rows and columns
 
 
 class RealError(NamedTuple):
@@ -42,70 +49,143 @@ def _nearness(weight: StoredWeight, original: StoredWeight) -> int:
     return len(ours & theirs)
 
 
-def oriented(loaded: Loaded, other: StoredWeight) -> Loaded:
+def aligned(
+    weight: StoredWeight, ours: Loaded, source: StoredWeight, theirs: Loaded
+) -> tuple[Loaded, Loaded] | None:
+    """Both as tall matrices of one shape, or None if they are not of one shape."""
+    ours, theirs = _oriented(ours, weight, source), _oriented(theirs, source, weight)
+    shapes = {
+        w.shape if isinstance(x, Scaled) else x.shape for w, x in ((weight, ours), (source, theirs))
+    }
+    if len(shapes) > 1:
+        return None
+    if isinstance(ours, Scaled) and isinstance(theirs, Scaled) and ours.shape != theirs.shape:
+        theirs = theirs[:]
+    shape = next((x.shape for x in (ours, theirs) if isinstance(x, Scaled)), ours.shape)
+    tall = lambda x: x if isinstance(x, Scaled) else x.reshape(values.matrix_shape(shape))
+    return tall(ours), tall(theirs)
+
+
+def _oriented(loaded: Loaded, weight: StoredWeight, other: StoredWeight) -> Loaded:
     """With its axes in the order of the weight that it is compared with."""
-    is_transposed = other.layout is not None and other.layout.is_original_in_out
-    if is_transposed and isinstance(loaded, np.ndarray) and loaded.ndim > 1:
-        return loaded.swapaxes(-1, -2)
-    return loaded
+    if not (other.layout and isinstance(loaded, np.ndarray) and loaded.ndim > 1):
+        return loaded
+    # These libraries replace GPT-2's `[in, out]` layers by their own.
+    is_replaced = weight.is_in_out and bool(other.layout.weight or other.layout.is_flat)
+    return loaded.swapaxes(-1, -2) if other.layout.is_original_in_out or is_replaced else loaded
+
+
+class _Sums(NamedTuple):
+    """For each row of each block, since one wrong block hides in a tensor's total."""
+
+    noise: np.ndarray
+    signal: np.ndarray
+    rounding: np.ndarray  # the noise of the nearest integers over the original's range, or zeros
+    error: RealError
 
 
 def compare(
-    weight: StoredWeight, ours: Loaded, theirs: Loaded
-) -> tuple[RealError, list[str]] | None:
+    weight: StoredWeight, ours: Loaded, theirs: Loaded, factors: Factors | None = None
+) -> tuple[RealError, list[Finding]] | None:
     """The error, and why it is too large. None if the original is not finite."""
-    rows, columns = values.matrix_shape(shape := ours.shape)
-    if not rows * columns:
+    if not math.prod(ours.shape):
         return RealError(math.inf, 0.0, 0.0, 1.0), []
-    # Sums are kept for each row of each block, since one wrong block hides in a tensor's total.
+    sums = _summed(ours, theirs, factors)
+    if not np.isfinite(sums.signal.sum()):
+        return None
+    if not np.isfinite(sums.error.max_error):  # which is a finding already
+        return RealError(-math.inf, math.inf, math.inf, math.nan), []
+    found = [fault(weight, "differs", cause) for cause in _causes(weight, ours, sums)]
+    is_suspect = found or sums.noise.sum() > limits.SUSPECT_NOISE * sums.rounding.sum() > 0
+    if is_suspect and isinstance(ours, Scaled) and factors is None:
+        found = list(_misread(weight, ours, theirs)) or found
+    return sums.error, found
+
+
+def _summed(ours: Loaded, theirs: Loaded, factors: Factors | None = None) -> _Sums:
+    rows, columns = values.matrix_shape(ours.shape)
     width = ours.block[1] if isinstance(ours, Scaled) else columns
-    noise, signal = np.empty((2, rows, -(-columns // width)))
+    is_integer = isinstance(ours, Scaled) and ours.packing.step
+    noise, signal, tops = np.zeros((3, rows, -(-columns // width)))
     peak = product = 0.0
-    ours, theirs = (x if isinstance(x, Scaled) else x.reshape(rows, -1) for x in (ours, theirs))
-    for slab in values.slabs(shape):
-        original = values.in_blocks(np.asarray(theirs[slab], float), width)
-        error = values.in_blocks(np.asarray(ours[slab], float), width) - original
+    for slab in values.slabs(ours.shape):
+        error, original = (values.in_blocks(x, width) for x in _error(ours, theirs, slab, factors))
         noise[slab] = np.einsum("rbc,rbc->rb", error, error)
         signal[slab] = np.einsum("rbc,rbc->rb", original, original)
         product += np.einsum("rbc,rbc->", error, original)
         peak = np.maximum(peak, abs(error).max())
-    if not np.isfinite(total := signal.sum()):
-        return None
-    if not np.isfinite(peak):  # which is a finding already
-        return RealError(-math.inf, math.inf, math.inf, math.nan), []
+        if is_integer:
+            tops[slab] = abs(original).max(2)
+    if is_integer and isinstance(ours, Scaled):
+        tops = ours.flat(ours.reduce_down(np.maximum, tops))[ours.block_rows]
+        tops = width * (2 * tops / (2**ours.packing.bits - 1)) ** 2 / 12
+    total = signal.sum()
     sqnr_db = float(10 * np.log10(total / noise.sum())) if peak else math.inf
     gain = float(1 + product / total) if total else 1.0
-    found = RealError(sqnr_db, float(noise.sum() / (rows * columns)), float(peak), gain)
-    return found, list(_causes(weight, found, noise, signal, shape, width))
+    error = RealError(sqnr_db, float(noise.sum() / (rows * columns)), float(peak), gain)
+    return _Sums(noise, signal, tops, error)
 
 
-def _causes(
-    weight: StoredWeight,
-    error: RealError,
-    noise: np.ndarray,
-    signal: np.ndarray,
-    shape: tuple[int, ...],
-    width: int,
-) -> Iterator[str]:
+def _error(
+    ours: Loaded, theirs: Loaded, rows: Rows, factors: Factors | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """With the original, both in float64, and with the columns of each block together."""
+    original = np.asarray(theirs[rows], float)
+    if factors:
+        original = original * factors[0][rows, None] * factors[1][None]
+    if not isinstance(ours, Scaled):
+        return np.asarray(ours[rows], float) - original, original
+    original = ours.ordered(original)
+    return ours.grouped(rows) - original, original
+
+
+def _misread(weight: StoredWeight, ours: Scaled, theirs: Loaded) -> Iterator[Finding]:
+    """Names another convention, if the weight agrees with its original under that."""
+    count = len(ours.block_rows)
+    sample = np.unique(np.linspace(0, count - 1, limits.SAMPLED_ROWS).astype(int))
+    noise = lambda scaled: np.square(_error(scaled, theirs, sample)[0]).sum()
+    best = min(misreadings(ours), key=lambda reading: noise(reading[2]), default=None)
+    if best and noise(best[2]) < noise(ours) / 2:
+        kind, cause, scaled = best
+        if not any(_causes(weight, scaled, sums := _summed(scaled, theirs))):
+            mended = f"read that way, it is {sums.error.sqnr_db:.1f} dB from the original"
+            yield fault(weight, kind, f"{cause}; {mended}")
+
+
+def _causes(weight: StoredWeight, ours: Loaded, sums: _Sums) -> Iterator[str]:
+    noise, signal, rounding, error = sums
     dtype, bits = weight.packing.name, weight.packing.bits
     floor = limits.E5M2_FLOOR if "e5m2" in dtype else limits.FLOORS.get(bits, limits.FLOORS[16])
-    allowed = 10 ** (-floor.tensor / 10)
+    least = floor.tensor
+    if rounding.any():
+        by_rounding = 10 * np.log10(signal.sum() / (limits.OVER_ROUNDING * rounding.sum()))
+        least = min(least, max(math.floor(by_rounding), limits.LEAST_FLOOR))
+    allowed = 10 ** (-least / 10)
     # What would remain of the error if the weight were divided by its gain.
     residue = np.float64(10) ** (-error.sqnr_db / 10) - (error.gain - 1) * (error.gain - 1)
     is_a_multiple = residue < allowed * error.gain * error.gain
     # A block of small values is judged by the tensor's usual block, which is what a product feels.
     is_wrong = noise > 10 ** (-floor.block / 10) * np.maximum(signal, signal.mean())
-    *row, column = np.unravel_index(is_wrong.argmax(), (*shape[:-1], noise.shape[1]))
-    first = [*map(int, row), int(column) * width]
-    place = f"{is_wrong.mean():.2%} of it is wrong, from {first} on"
+    is_wrong &= noise > limits.OVER_ROUNDING_IN_A_BLOCK * rounding
+    place = f"{is_wrong.mean():.2%} of it is wrong, from {_first(weight, ours, is_wrong)} on"
     if is_a_multiple and abs(error.gain - 1) > math.sqrt(allowed) / 3:
         yield f"it is {error.gain:.3g} times the original"
-    elif error.sqnr_db < floor.tensor:
+    elif error.sqnr_db < least:
         form = weight.layout.name if weight.layout else dtype
-        cause = f"{error.sqnr_db:.1f} dB from the original, where {form} keeps over {floor.tensor}"
+        cause = f"{error.sqnr_db:.1f} dB from the original, where {form} keeps over {least}"
         if abs(error.gain) < limits.UNRELATED_GAIN:
             yield f"{cause}: it is another tensor, or its values are in another order"
         else:
             yield f"{cause}: {place}" if is_wrong.any() else cause
     elif is_wrong.any():
         yield f"near the original as a whole, but {place}"
+
+
+def _first(weight: StoredWeight, ours: Loaded, is_wrong: np.ndarray) -> list[int]:
+    """The index in the weight at which the first wrong block starts."""
+    row, column = divmod(int(is_wrong.argmax()), is_wrong.shape[1])
+    if isinstance(ours, Scaled):
+        column *= ours.block[1]
+        column = column if ours.order is None else int(ours.order[column])
+    place = row * ours.shape[-1] + column
+    return [int(i) for i in np.unravel_index(place, weight.shape or (1,))]

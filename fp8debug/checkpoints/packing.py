@@ -1,7 +1,6 @@
 """How codes lie in the words of a stored tensor, and what each bit pattern stands for."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal
@@ -49,20 +48,21 @@ class Packing:
     @cached_property
     def levels(self) -> np.ndarray:
         """What each bit pattern stands for, as float32."""
-        patterns = np.arange(2**self.bits, dtype=np.uint8)
-        values = patterns.view(self.name) if self.values is None else np.array(self.values)
-        return values.astype(np.float32)
+        if self.values is not None:
+            return np.array(self.values, np.float32)
+        patterns = np.arange(256 if self.is_padded else 2**self.bits, dtype=np.uint8)
+        return patterns.view(self.word if self.is_padded else self.name).astype(np.float32)
 
     @cached_property
     def table(self) -> np.ndarray:
         """What each byte stands for, as float32 `[256, codes in a byte]`."""
-        if self.is_padded:
-            return np.arange(256, dtype=np.uint8).view(self.word).astype(np.float32)[:, None]
-        fields = np.arange(256)[:, None] >> np.arange(0, 8, self.bits)[None]
-        return self.levels[fields % self.levels.size]
+        shifts = np.arange(0, 8, 8 if self.is_padded else self.bits)
+        return self.levels[(np.arange(256)[:, None] >> shifts[None]) % self.levels.size]
 
     @cached_property
     def extremes(self) -> tuple[float, float]:
+        if self.is_padded:
+            return ml_dtypes.iinfo(self.name).min, ml_dtypes.iinfo(self.name).max
         finite = self.levels[np.isfinite(self.levels)]
         return float(finite.min()), float(finite.max())
 
@@ -70,7 +70,7 @@ class Packing:
     def step(self) -> float | None:
         """The distance between neighbouring codes, if they are evenly spaced as integers are."""
         steps = np.diff(np.sort(self.levels))
-        return float(steps.mean()) if np.allclose(steps, steps[0], rtol=1e-3) else None
+        return float(steps[0]) if np.allclose(steps, steps[0], rtol=1e-3) else None
 
     def shape(self, words: Sequence[int]) -> tuple[int, ...]:
         return *words[:-2], words[-2] * self.block[0], words[-1] * self.block[1]
@@ -79,12 +79,23 @@ class Packing:
         """The shape that holds codes of this shape. The last word along an axis may be padded."""
         return *shape[:-2], -(-shape[-2] // self.block[0]), -(-shape[-1] // self.block[1])
 
+    def patterns(self, words: np.ndarray) -> np.ndarray:
+        """`[..., out, in]`, with the bits of each code in a byte of their own."""
+        data, fields = np.ascontiguousarray(words).view(np.uint8), self.table.shape[1]
+        planes = [(data >> shift) & (self.levels.size - 1) for shift in range(0, 8, 8 // fields)]
+        *stack, rows, columns = words.shape
+        found = np.empty((*stack, rows, self.block[0], columns, self.block[1]), np.uint8)
+        for field, place in enumerate(self.order or range(max(self.block))):
+            down, across = (place, 0) if self.along == "out" else (0, place)
+            byte = planes[field % fields][..., field // fields :: words.itemsize]
+            found[..., down, :, across] = byte
+        return found.reshape(self.shape(words.shape))
+
     def unpack(self, words: np.ndarray) -> np.ndarray:
-        """`[..., out, in]` in float32, with one look-up for each byte."""
+        """`[..., out, in]` in float32."""
         if self.bits > 8:
             return words.astype(np.float32)
+        if self.order or self.along == "out":
+            return self.levels.take(self.patterns(words))
         codes = self.table.take(np.ascontiguousarray(words).view(np.uint8), axis=0)
-        codes = codes.reshape(*words.shape, math.prod(self.block))
-        codes = codes[..., np.argsort(self.order)] if self.order else codes
-        codes = codes.swapaxes(-1, -2) if self.along == "out" else codes
         return codes.reshape(self.shape(words.shape))

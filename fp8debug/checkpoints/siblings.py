@@ -48,7 +48,9 @@ def _unlike(size: float, usual: float, kind: str) -> str:
     ratio = (
         f"{size / usual:.3g} times larger" if size > usual else f"{usual / size:.3g} times smaller"
     )
-    return f"{ratio} than its sibling {kind} (root mean square {size:.3g}, against {usual:.3g})"
+    return (
+        f"{ratio} than its sibling {kind} (root mean square about {size:.2g}, against {usual:.2g})"
+    )
 
 
 def _of_stack(member: Audited) -> Iterator[Finding]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -11,11 +11,10 @@ from fp8debug.checkpoints import layouts
 from fp8debug.checkpoints.packing import Packing
 from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.numerics import grids
-from fp8debug.numerics.host_copy import HostCopy
-from fp8debug.numerics.quantized import QuantizedArray, on_host
 from pallas_kernels.tile import Block
 
 _SLAB = 2**17  # values, so that each pass over them stays in the cache
+Rows = slice | np.ndarray
 
 
 class ZeroPointError(Exception):
@@ -39,35 +38,60 @@ class Scaled:
     def multipliers(self) -> np.ndarray:
         return (self.scales * self.factors).astype(np.float32, copy=False)
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        """The float32 values of these rows."""
-        values = np.asarray(self.grouped(rows))
-        return values if self.order is None else values[:, np.argsort(self.order)]
+    @cached_property
+    def block_rows(self) -> np.ndarray:
+        """For each row, its row of a `flat` array."""
+        matrix, row = np.divmod(np.arange(math.prod(self.shape[:-1])), self.shape[-2])
+        return matrix * self.scales.shape[1] + row // self.block[0]
 
-    def grouped(self, rows: slice) -> QuantizedArray:
-        """These rows, with a row of scales for each, and their columns in `order`."""
-        numbers, down = range(math.prod(self.shape[:-1]))[rows], self.packing.block[0]
-        words = self.words[numbers.start // down : -(-numbers.stop // down)]
-        codes = self.packing.unpack(words)[numbers.start % down :][: len(numbers), : self.shape[-1]]
-        codes = codes if self.order is None else codes[:, self.order]
-        matrix, row = np.divmod(np.arange(numbers.start, numbers.stop), self.shape[-2])
-        blocks = matrix, row // self.block[0]
+    def flat(self, by_block: np.ndarray) -> np.ndarray:
+        """From the shape of `scales` to `[rows of blocks, blocks across]`."""
+        return by_block.reshape(-1, by_block.shape[-1])
+
+    def codes(self, rows: Rows) -> np.ndarray:
+        """In float32, with their columns in `order`."""
+        if (down := self.packing.block[0]) == 1:
+            codes = self.packing.unpack(self.words[rows])
+        else:
+            word, field = np.divmod(np.arange(len(self.block_rows))[rows], down)
+            needed, place = np.unique(word, return_inverse=True)
+            codes = self.packing.unpack(self.words[needed])[place * down + field]
+        return self.ordered(codes[:, : self.shape[-1]])
+
+    def ordered(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self.order is None else rows.take(self.order, axis=1)
+
+    def steps(self, rows: Rows) -> np.ndarray:
+        """The codes less their zero points, `in_blocks`."""
+        return in_blocks(self._times(rows, np.ones_like), self.block[1])
+
+    def grouped(self, rows: Rows) -> np.ndarray:
+        """The float32 values, with their columns in `order`."""
+        return self._times(rows, np.asarray)
+
+    def _times(self, rows: Rows, of: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        blocks = np.divmod(self.block_rows[rows], self.scales.shape[1])
         points = None if self.zero_points is None else self.zero_points[blocks]
-        copy = HostCopy(codes, self.multipliers[blocks], points, block=(1, self.block[1]))
-        return on_host(copy, self.packing.name)
+        factors = of(self.multipliers[blocks])
+        return grids.dequantize(self.codes(rows), factors, points, (1, self.block[1]))
 
-    def sum_down(self, by_row: np.ndarray) -> np.ndarray:
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        """The float32 values of these rows."""
+        values = self.grouped(rows)
+        return values if self.order is None else values.take(np.argsort(self.order), axis=1)
+
+    def reduce_down(self, combine: np.ufunc, by_row: np.ndarray) -> np.ndarray:
         """From `[rows, blocks across]` to the shape of `scales`."""
         matrices = by_row.reshape(len(self.scales), self.shape[-2], -1)
         if self.block[0] == 1:
             return matrices
-        return np.add.reduceat(matrices, range(0, self.shape[-2], self.block[0]), axis=1)
+        return combine.reduceat(matrices, range(0, self.shape[-2], self.block[0]), axis=1)
 
-    @property
+    @cached_property
     def block_sizes(self) -> np.ndarray:
-        """`[blocks down, blocks across]`, since the last of each may be short."""
+        """It broadcasts to `[blocks down, blocks across]`. The last of each may be short."""
         heights, widths = (
-            np.minimum(side, length - np.arange(0, length, side))
+            np.minimum(side, length - np.arange(0, length, side)) if length % side else [side]
             for side, length in zip(self.block, self.shape[-2:], strict=True)
         )
         return np.outer(heights, widths).astype(np.float32)
@@ -80,9 +104,9 @@ def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return math.prod(shape[:-1]), math.prod(shape[-1:])
 
 
-def slabs(shape: tuple[int, ...]) -> Iterator[slice]:
+def slabs(shape: tuple[int, ...], multiple: int = 1) -> Iterator[slice]:
     rows, columns = matrix_shape(shape)
-    step = max(_SLAB // max(columns, 1), 1)
+    step = max(_SLAB // max(columns, 1) // multiple, 1) * multiple
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -109,7 +133,7 @@ def load(weight: StoredWeight) -> Loaded | None:
         shape=shape,
         block=grids.sides(block, shape),
         packing=weight.packing,
-        words=weight.stored.read().reshape(math.prod(shape[:-1]) // weight.packing.block[0], -1),
+        words=weight.stored.read().reshape(matrix_shape(weight.packing.words(shape))),
         scales=on_grid(layouts.scale_values(weight.scale.read())),
         zero_points=None if points is None else on_grid(points),
         factors=1 / factors if weight.layout.divides else factors,

@@ -5,19 +5,15 @@ import re
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.checkpoints import axes, faults, layouts, original, values
+from fp8debug.checkpoints import axes, faults, layouts, original, values, what_if
 from fp8debug.checkpoints.stored_weight import StoredWeight
 from fp8debug.checkpoints.values import Loaded, Scaled, ZeroPointError
 from fp8debug.findings import Finding
-from fp8debug.numerics import recipes, rounding, statistics
 from fp8debug.numerics.measures import RangeCounts, range_counts
-from fp8debug.numerics.summarizer import Summarizer
 from pallas_kernels.tile import Block
 
-STATS = ("sqnr_db", "mse", "underflows%")
 _NO_OPERAND = re.compile(r"(^|[./_])(bias|scale)([./]value)?$")  # Heads and stacks give these axes.
 
 
@@ -47,7 +43,7 @@ class Audited:
 
     @property
     def agrees_with_its_original(self) -> bool:
-        return self.error is not None and all(found.kind != "differs" for found in self.findings)
+        return bool(self.error) and not any(f.kind in original.DIFFERENCES for f in self.findings)
 
 
 @np.errstate(all="ignore")  # NaN and Inf are counted, and reported as findings.
@@ -55,8 +51,13 @@ def audit_weight(
     weight: StoredWeight, questions: Questions, source: StoredWeight | None
 ) -> Audited:
     try:
-        audited = _of_values(weight, questions.dtype, source)
-        _measure_recipes(audited, questions)
+        loaded = values.load(weight)
+        if isinstance(loaded, np.ndarray):
+            audited = _plain(weight, loaded, questions)
+        else:
+            audited = _quantized(weight, loaded, questions.dtype)
+        if source and loaded is not None:
+            _compare(audited, loaded, source)
         return audited
     except ZeroPointError as error:
         return Audited(weight, unchecked=str(error))
@@ -64,16 +65,10 @@ def audit_weight(
         return Audited(weight, unchecked=f"its {weight.stored.size:,} values do not fit in memory")
 
 
-def _of_values(weight: StoredWeight, dtype: np.dtype, source: StoredWeight | None) -> Audited:
-    loaded = values.load(weight)
-    if isinstance(loaded, np.ndarray):
-        counts = range_counts(loaded, dtype)
-        found = [*faults.of_range(weight, counts), *faults.of_unscaled(weight, counts.amax)]
-        audited = Audited(weight, found, counts)
-    else:
-        audited = _quantized(weight, loaded, dtype)
-    if source and loaded is not None:
-        _compare(audited, loaded, source)
+def _plain(weight: StoredWeight, x: np.ndarray, questions: Questions) -> Audited:
+    counts = range_counts(x, questions.dtype)
+    found = [*faults.of_range(weight, counts), *faults.of_unscaled(weight, counts.amax)]
+    _measure_recipes(audited := Audited(weight, found, counts), x, questions)
     return audited
 
 
@@ -87,59 +82,43 @@ def _quantized(weight: StoredWeight, scaled: Scaled | None, dtype: np.dtype) -> 
     blocks = faults.Blocks(weight, scaled, dtype)
     of_values = blocks.of_values()
     audited.findings += [*of_values, *blocks.of_dead(), *blocks.of_saturated()]
+    audited.findings += blocks.of_zero_points()
     audited.counts, audited.rms = blocks.counts, () if of_values else blocks.rms
     audited.block, audited.dead_blocks = scaled.block, int(np.count_nonzero(blocks.is_dead))
     return audited
 
 
 def _compare(audited: Audited, ours: Loaded, source: StoredWeight) -> None:
+    weight = audited.weight
     try:
         theirs = values.load(source)
     except ZeroPointError:
         theirs = None
     if theirs is None:
         audited.unchecked = "its original cannot be decoded. Scan that"
-        return
-    weight = audited.weight
-    ours, theirs = original.oriented(ours, source), original.oriented(theirs, weight)
-    if ours.shape != theirs.shape:
-        causes = [f"its shape is {list(weight.shape)}, and the original's is {list(source.shape)}"]
-    elif result := original.compare(weight, ours, theirs):
-        audited.error, causes = result
+    elif not (pair := original.aligned(weight, ours, source, theirs)):
+        cause = f"its shape is {list(weight.shape)}, and the original's is {list(source.shape)}"
+        audited.findings.append(faults.fault(weight, "differs", cause))
+    elif result := original.compare(weight, *pair):
+        audited.error, found = result
+        audited.findings += found
     else:
-        audited.unchecked, causes = "its original is not finite", []
-    audited.findings += (faults.fault(weight, "differs", cause) for cause in causes)
+        audited.unchecked = "its original is not finite"
 
 
-def _measure_recipes(audited: Audited, questions: Questions) -> None:
-    weight, stored, counts = audited.weight, audited.weight.stored, audited.counts
+def _measure_recipes(audited: Audited, x: np.ndarray, questions: Questions) -> None:
+    weight, counts = audited.weight, audited.counts
     # The error of what is stored in codes was made before it was saved, and is not seen here.
-    is_wide = not weight.layout and np.dtype(stored.dtype).itemsize > 1
+    is_wide = x.itemsize > 1
     is_operand = len(weight.shape) > 1 and not _NO_OPERAND.search(weight.key)
     if not (questions.recipes and is_wide and is_operand and counts and counts.size):
         return
     if counts.nonfinite or counts.amax > np.finfo(np.float32).max.item():
         return
     view = axes.view_of(weight, questions.order, questions.axes)
-    items = tuple(
-        (statistics.parse(f"{name}_{stat}"), recipes.method(recipes.recipe(name), "weight"))
-        for name in questions.recipes
-        for stat in STATS
-    )
-    summarizer = Summarizer(items, view, view.shape(stored.shape))
     try:
-        # It is read anew, so that no copy on the host outlives the transfer.
-        x = jnp.asarray(stored.read(), np.float32 if stored.dtype == "float64" else None)
-        found = summarizer.read(np.asarray(_summarize(x, summarizer)))
+        audited.recipes = what_if.measure(x, view, counts.amax, questions.recipes)
+        audited.contracted = view.columns
     except jax.errors.JaxRuntimeError as error:
         cause = str(error).partition("\n")[0]
         audited.unchecked = f"no recipe was measured ({cause})"
-        return
-    audited.contracted = view.columns
-    for name in questions.recipes:
-        audited.recipes[name] = {stat: found[f"{name}_{stat}"].value() for stat in STATS}
-
-
-_summarize = jax.jit(
-    lambda x, summarizer: summarizer.measure(x, rounding.settings()), static_argnums=1
-)

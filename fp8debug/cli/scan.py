@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import fp8debug as fd
 from fp8debug.display import Table, as_text
 from fp8debug.messages import check_name, plural, typed
 
@@ -84,14 +83,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _recipes(arguments: argparse.Namespace) -> list[str]:
-    from fp8debug.numerics.recipes import RECIPE_NAMES
+    from fp8debug.numerics.recipes import RECIPE_NAMES, recipe
 
     default = RECIPES if arguments.against is None else ()
     asked: Sequence[str] = default if arguments.recipes is None else arguments.recipes
     recipes = list[str](dict.fromkeys(asked))
     for name in recipes:
         check_name("recipe", name, RECIPE_NAMES)
-        if fd.recipe(name).is_delayed:
+        if recipe(name).is_delayed:
             raise ValueError(f"{name} needs a training history. Use fp8_current_scaling.")
     return recipes
 

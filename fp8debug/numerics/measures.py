@@ -121,6 +121,8 @@ def range_counts(x: Array, dtype: np.dtype) -> RangeCounts:
     flat = x.ravel("K")
     bounds = [_rounded(limit, widened(flat[:0]).dtype) for limit in limits(dtype)]
     pieces = (flat[i : i + _PIECE] for i in range(0, x.size, _PIECE))
+    if x.dtype.itemsize == 2:
+        return RangeCounts.merged(_from_bits(piece, dtype) for piece in pieces)
     return RangeCounts.merged(_on_host(piece, *bounds) for piece in pieces)
 
 
@@ -129,6 +131,26 @@ def _on_device(x: jax.Array, dtype: np.dtype) -> list[jax.Array]:
     masks = is_clipped(x, dtype), is_flushed(x, dtype), ~jnp.isfinite(widened(x))
     counter = np.uint32 if x.size < 2**32 else np.float32
     return [amax(x), *(mask.sum(dtype=counter) for mask in masks)]
+
+
+@functools.cache
+def _patterns(of: np.dtype, dtype: np.dtype) -> tuple[np.ndarray, int, int]:
+    """The finite magnitudes of a 16-bit type, the last that flushes, and the first that clips."""
+    sizes = np.arange(2**15, dtype=np.uint16).view(of).astype(np.float32)
+    sizes, (tiny, huge) = sizes[np.isfinite(sizes)].astype(float), limits(dtype)
+    return sizes, int(sizes.searchsorted(tiny, "right")) - 1, int(sizes.searchsorted(huge))
+
+
+def _from_bits(x: np.ndarray, dtype: np.dtype) -> RangeCounts:
+    """Magnitudes are in the order of their bits, which NumPy compares faster than it widens."""
+    sizes, tiny, huge = _patterns(x.dtype, dtype)
+    bits = x.view(np.uint16) & 0x7FFF
+    if (peak := bits.max()) >= len(sizes):
+        bits = bits[bits < len(sizes)]
+        peak = bits.max(initial=0)
+    clipped = np.count_nonzero(bits >= huge) if peak >= huge else 0
+    flushed = np.count_nonzero(bits - 1 < tiny)  # A zero wraps round to the top.
+    return RangeCounts(float(sizes[peak]), int(clipped), int(flushed), x.size - bits.size, x.size)
 
 
 def _on_host(x: np.ndarray, tiny: np.ndarray, huge: np.ndarray) -> RangeCounts:

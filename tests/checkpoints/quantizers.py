@@ -12,7 +12,8 @@ import numpy as np
 E4M3, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16
 _E2M1 = gfloat.formats.format_info_ocp_e2m1
 _TYPES = {"float32": "F32", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "uint8": "U8"}
-_TYPES |= {"float8_e8m0fnu": "F8_E8M0", "int32": "I32", "int8": "I8"}
+_TYPES |= {"float8_e8m0fnu": "F8_E8M0", "int32": "I32", "int8": "I8", "int64": "I64"}
+_TYPES |= {"float16": "F16", "uint32": "U32"}
 
 
 def save(path, tensors):
@@ -92,6 +93,22 @@ def gpt_oss(w, joint="."):
     codes, values = _fp4(w, _spread(2**exponents, 1, 32, w))
     blocks = codes.reshape(*exponents.shape, 16)
     return {f"{joint}blocks": blocks, f"{joint}scales": np.uint8(exponents + 127)}, values
+
+
+def int4(w, width=32):
+    """compressed-tensors' symmetric form, with the shape that tells it from INT8."""
+    scales = np.float32(_amax(w, 1, width) / 7.5)
+    codes = np.clip(np.round(w / _spread(scales, 1, width, w)), -8, 7)
+    fields = np.uint8(codes + 8)
+    words = np.ascontiguousarray(fields[..., ::2] | fields[..., 1::2] << 4).view(np.int32)
+    parts = {"_packed": words, "_scale": scales, "_shape": np.int64(w.shape)}
+    return parts, codes * _spread(scales, 1, width, w)
+
+
+def int8_by_row(w):
+    scales = np.float32(_amax(w, 1, w.shape[-1]) / 127.5)
+    codes = np.clip(np.round(w / scales), -128, 127)
+    return {"": np.int8(codes), "_scale": scales}, codes * scales.astype(float)
 
 
 def gpt_oss_hub(w):

@@ -13,7 +13,6 @@ from fp8debug.checkpoints.layouts import ALL, WIDE, Packing, WeightLayout
 
 # Its slabs end inside a word that is packed along the outputs.
 W = np.random.default_rng(0).normal(0.01, 0.02, (184, 384)).astype(np.float32)
-INTERLEAVED = (0, 2, 4, 6, 1, 3, 5, 7)
 
 
 def asymmetric(w, top, width):
@@ -27,10 +26,10 @@ def asymmetric(w, top, width):
     return codes.reshape(w.shape), scales[..., 0], points[..., 0], values
 
 
-def packed(codes, order=range(8)):
+def packed(codes):
     """Eight neighbours of the last axis in each int32."""
     groups = codes.astype(np.uint32).reshape(len(codes), -1, 8)
-    return sum(groups[..., k] << 4 * i for i, k in enumerate(order)).view(np.int32)
+    return sum(groups[..., i] << 4 * i for i in range(8)).view(np.int32)
 
 
 def documented(w, offset=1):
@@ -38,25 +37,6 @@ def documented(w, offset=1):
     parts = {".words": packed(codes).T, ".scales": scales.T, ".zeros": packed(points.T - offset)}
     example = re.search(r"^    WeightLayout\(.*?^    \)", layouts.__doc__, re.DOTALL | re.MULTILINE)
     return eval(textwrap.dedent(example[0]), vars(layouts)), parts, values
-
-
-def interleaved(w, order=INTERLEAVED):
-    codes, scales, points, values = asymmetric(w, 15, 128)
-    packings = (Packing("int32", "uint4", along="out", order=INTERLEAVED),)
-    layout = WeightLayout(
-        name="interleaved",
-        weight=".weight",
-        codes=".qweight",
-        packings=packings,
-        scale=".scales",
-        scale_types=WIDE,
-        blocks=((1, 128),),
-        zero_point=".qzeros",
-        zero_point_packings=packings,
-        is_stored_in_out=True,
-    )
-    parts = {".qweight": packed(codes.T, order), ".qzeros": packed(points.T, order)}
-    return layout, parts | {".scales": scales.T}, values
 
 
 def bytes_by_row(w, point_type="int8"):
@@ -87,7 +67,7 @@ def compared(scan, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "write",
-    [documented, interleaved, bytes_by_row, functools.partial(bytes_by_row, point_type="float32")],
+    [documented, bytes_by_row, functools.partial(bytes_by_row, point_type="float32")],
 )
 def test_its_values_equal_a_float64_reference(scan, tmp_path, compared, write):
     layout, parts, values = write(W)
@@ -99,12 +79,9 @@ def test_its_values_equal_a_float64_reference(scan, tmp_path, compared, write):
     scan(tmp_path / "q.safetensors", status=0)
 
 
-@pytest.mark.parametrize(
-    "write",
-    [functools.partial(documented, offset=0), functools.partial(interleaved, order=range(8))],
-)
-def test_another_convention_differs_from_the_original(compared, write):
-    assert [f["kind"] for f in compared(*write(W)[:2], status=1)["findings"]] == ["differs"]
+def test_another_convention_is_named(compared):
+    (found,) = compared(*documented(W, offset=0)[:2], status=1)["findings"]
+    assert found["kind"] == "zero_point" and "one too high" in found["cause"]
 
 
 def test_zero_points_that_fit_no_block_are_named(compared):

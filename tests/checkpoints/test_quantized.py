@@ -17,6 +17,7 @@ SCALE = {
     q.fp8_by_tensor: "_scale",
     q.modelopt: "_scale",
     q.compressed_nvfp4: "_scale",
+    q.int8_by_row: "_scale",
     q.gpt_oss: ".scales",
     q.gpt_oss_hub: "_scales",
 }
@@ -292,7 +293,7 @@ def test_a_scale_in_another_shard(scan, tmp_path):
     [
         (q.deepseek, change("_scale_inv", lambda s: 2 * s), "it is 2 times the original"),
         (q.fp8_by_row, change("_scale", lambda s: 1.06 * np.float32(s)), "1.06 times the original"),
-        (q.modelopt, change("", lambda codes: codes << 4 | codes >> 4), "in another order"),
+        (q.modelopt, change("", lambda codes: codes << 4 | codes >> 4), "high nibble first, and"),
         (q.modelopt, change("_scale", lambda s: s.T.reshape(s.shape)), "dB from the original"),
         (q.gpt_oss, lambda parts: parts.update(q.gpt_oss(weights(2))[0]), "another tensor"),
         (q.gpt_oss, put(".scales", 122, 7), "but 0.10% of it is wrong, from [1, 32] on"),

@@ -150,6 +150,19 @@ def test_lost_orbax_data_does_not_read_as_zeros(scan, tmp_path, use_ocdbt):
     assert f"2 checkpoints. Name one, such as {tmp_path / '10'}" in scan(tmp_path, status=2)
 
 
+@pytest.mark.parametrize("stores_zeros", [False, True])
+def test_an_older_orbax_stores_no_chunk_of_zeros(scan, tmp_path, stores_zeros):
+    folder = orbax(tmp_path, use_ocdbt=False, use_zarr3=True) / "7" / "params"
+    (folder / "nan" / "c" / "0").unlink()
+    if stores_zeros:
+        assert "truncated or damaged" in scan(folder, status=2)
+        return
+    about = json.loads((folder / "_METADATA").read_text())
+    old = {key: about[key] for key in ("tree_metadata", "use_zarr3")}
+    (folder / "_METADATA").write_text(json.dumps(old))
+    assert [row["amax"] for row in scan(folder)["tensors"] if row["name"] == "nan"] == [0]
+
+
 def test_a_missing_shard(scan, tmp_path):
     (shards(tmp_path) / "part-1.safetensors").unlink()
     assert "part-1.safetensors, which" in scan(tmp_path, status=2)
