@@ -1,5 +1,8 @@
 """Every result reads the same in a notebook as in a terminal, and a layer's name stays text."""
 
+import functools
+import html
+import re
 from xml.etree import ElementTree
 
 import jax.numpy as jnp
@@ -27,9 +30,22 @@ RESULTS = {
     "trace": lambda: fd.trace_ops(loss, PARAMS, X),
     "range": lambda: fd.check_range(loss, PARAMS, X),
     "sensitivity": lambda: fd.sensitivity(loss, PARAMS, X, recipes=["mxfp8"]),
-    "plan": lambda: fd.plan(loss, PARAMS, X, max_loss_increase=1e9, pin={"<img.*": None}),
+    "plan": functools.cache(
+        lambda: fd.plan(loss, PARAMS, X, max_loss_increase=1e9, pin={"<img.*": None})
+    ),
     "diff": lambda: fd.diff_runs(records(X), records(2 * X)),
 }
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_plans_page_marks_the_plan_on_its_trade_off_and_lists_every_layer(tmp_path):
+    (plan := RESULTS["plan"]()).write(tmp_path / "plan.html")
+    page = (tmp_path / "plan.html").read_text()
+    text = html.unescape(re.sub("<[^>]*>", " ", page))
+    assert repr(plan).splitlines()[0] in text and "<img" not in page and "<script" not in page
+    assert f"this plan: {plan.loss_increase:.3g} at {plan.bits:.4g}" in text
+    assert page.count("<circle") == len(plan.curve) + 1
+    assert text.split("Every layer:")[1].split()[-4:] == ["b", "nvfp4", "c", "nvfp4"]
 
 
 @pytest.mark.filterwarnings("ignore")

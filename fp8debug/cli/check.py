@@ -49,20 +49,24 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.print or arguments.ops or arguments.layers is not None:
             found["ops"] = fd.trace_ops(fn, *args, ops=arguments.ops, layers=arguments.layers)
         found["origin"] = fd.find_nonfinite(fn, *args, ignore=arguments.ignore)
-        ok = not found["origin"]
+        passed = {"finite outputs": not found["origin"]}
         if arguments.accuracy:
             found["accuracy"] = accuracy = fd.check_accuracy(fn, *args, ignore=arguments.ignore)
-            ok = ok and accuracy.ok
+            passed["accuracy"] = accuracy.ok
         if dtype is not None:
             with warnings.catch_warnings(action="ignore", category=fd.RangeWarning):
                 found["range"] = ranges = fd.check_range(fn, *args, dtype=dtype)
-            ok = ok and not ranges.first
+            passed[f"{dtype}'s range"] = not ranges.first
+    ok = all(passed.values())
     if arguments.json:
         document = {"version": JSON_VERSION, "ok": ok, **found}
         print(json.dumps(_plain(document), indent=1, allow_nan=False))
     else:
         found["origin"] = found["origin"] or "Every output is finite."
-        print("\n\n".join(map(str, found.values())))
+        if len(passed) > 1:
+            told = ", ".join(name for name, is_ok in passed.items() if is_ok == ok)
+            print(f"{'Passed' if ok else 'Failed'}: {told}.\n")
+        print("\n\n".join(str(found[name]) for name in sorted(found, key="ops".__eq__)))
     return 0 if ok else 1
 
 

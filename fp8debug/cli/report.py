@@ -31,5 +31,5 @@ def run(arguments: argparse.Namespace) -> int:
     locate_page(arguments.output)
     stored = load(arguments.folder)
     findings = write_report(stored, arguments.output)
-    print(f"{repr(stored).splitlines()[0]}\n\n{findings}\n\nWrote {printable(arguments.output)}")
+    print(f"{findings}\n\n{repr(stored).splitlines()[0]}\nWrote {printable(arguments.output)}")
     return 1 if findings else 0

@@ -15,6 +15,8 @@ from fp8debug.display import Displayed, Parts, Table, spaced
 from fp8debug.files import stored
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import AnyRecipe
+from fp8debug.pages.pictures import Dot, Line, Lines
+from fp8debug.pages.writer import write_page
 from fp8debug.planning import files, qwix_rules
 from fp8debug.planning.layers import FLOPS, FULL, Layer, bits_by, copies, listed, shares
 from fp8debug.watch.remedies.fitted import STAGES, Calibrated, FittedRecipe
@@ -155,6 +157,29 @@ class Plan(Displayed):
         data[files.FITTED], arrays = files.stored_fitted(data.pop("fitted"))
         text = json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1)
         stored.write(path, files.joined(f"{text}\n".encode(), arrays))
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page that needs nothing else, with the trade-off and every layer.
+
+        Args:
+            path: The file to write, such as `plan.html`, or its URL.
+        """
+        harm = lambda point: point.loss_increase if point.kl is None else point.kl
+        dots = tuple(Dot(point.bits, harm(point)) for point in self.curve)
+        picture = Lines(
+            "What fewer bits cost",
+            (Line("measured assignments", dots),),
+            marks=(Dot(self.bits, harm(self), "this plan"),),
+            x_label=f"bits of {'an operand' if self.cost == FLOPS else 'a weight'}, on average",
+            y_label="loss increase" if self.kl is None else "KL",
+        )
+        rows = [
+            (name, recipe or FULL, ", ".join(self.remedies.get(name, ())))
+            for name, recipe in self.recipes.items()
+        ]
+        verdict, *parts = self._parts()
+        every_layer = ["", "Every layer:", Table(("layer", "format", "remedies"), rows, 3)]
+        write_page(path, "plan", str(verdict), [*parts, *every_layer], picture)
 
     @property
     def _calibrated(self) -> dict[str, int]:

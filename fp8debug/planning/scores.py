@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from fp8debug.display import Displayed, Parts, Table, as_text, spaced
-from fp8debug.messages import check_name
+from fp8debug.messages import check_name, percent
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.planning.causes import Cause, advised
 
@@ -65,7 +65,15 @@ class Sensitivity(Displayed):
         sections = [self._forward, *[self._backward] * bool(self.gradients)]
         sections += [self._gains] * bool(self.gains)
         tables = [section(recipe, top) for recipe in self.scores for section in sections]
-        return spaced([*tables, self._remedies(top)])
+        return spaced([map(self._verdict, self.scores), *tables, self._remedies(top)])
+
+    def _verdict(self, recipe: str) -> str:
+        harms = {layer: score for layer, score in self.scores[recipe].items() if not score <= 0}
+        if not harms:
+            return f"{recipe} does no layer any measured harm."
+        worst, total = self.ranking(recipe)[0], sum(harms.values())
+        share = f", with {percent(harms[worst] / total)} of the harm" if total < math.inf else ""
+        return f"{recipe} harms {worst} most{share}."
 
     def _forward(self, recipe: str, top: int | None) -> Parts:
         scores, ranking = self.scores[recipe], self.ranking(recipe)

@@ -55,17 +55,16 @@ class Comparison(Displayed):
 
     def _parts(self) -> Parts:
         notes = [f"Note: {note}" for note in self.notes]
-        lead = [self.unshared] if self.unshared else []
+        unshared = [self.unshared] if self.unshared else []
         if not (first := self.first):
-            subject = "At those steps, the runs" if lead else "The runs"
-            agree = f"{subject} agree within {self.rtol:g} on all {self.compared:,} shared records."
-            return [*lead, agree, *notes]
+            agree = f"The runs agree within {self.rtol:g} on all {self.compared:,} shared records"
+            return [agree + (", but their steps differ." if unshared else "."), *unshared, *notes]
         show = lambda value: "(array)" if np.ndim(value) else f"{value:.7g}"
         size = lambda d: f"{100 * d.relative:.3g}%" if d.relative < math.inf else "not finite"
         rows = [(*d[1:5], show(d.a), show(d.b), size(d)) for d in self.milestones]
         verdict = [
-            *lead,
             f"The runs part at {first.when}, in {first.layer} {first.tensor}.",
+            *unshared,
             f"{self.differing:,} of {self.compared:,} shared records differ by more than "
             f"{self.rtol:g}. The first difference, and the first of each larger size:",
         ]

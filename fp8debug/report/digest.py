@@ -22,7 +22,7 @@ _REST = (
 )
 _FEWEST_LETTERS = 8  # of a layer's name
 _ABOUT_GROWTH = ("outlier", "attention", "growth")
-_ABOUT_ZEROS = ("dead", "vanished")
+_OF_ONE_STEP = ("nonfinite", "stale_scale", "overflow", "underflow", "noise")
 Fault = list[Sign]  # the leading sign first
 
 
@@ -73,11 +73,11 @@ class Digest:
         self._figures |= {_key(sign): sign.figure for fault in alone for sign in fault}
 
         def as_it_stands(sign: Sign) -> Sign | None:
-            if sign.finding.kind in _ABOUT_ZEROS:
-                return sign
             if sign.finding.kind in _ABOUT_GROWTH:
                 amax = so_far.track(sign.series, sign.finding.stat).values[-1]
                 return None if amax < (sign.finding.size or 0) / limits.PRINT_FALLEN else sign
+            if sign.finding.kind not in _OF_ONE_STEP:
+                return sign
             figure = self._figures.get(_key(sign))
             return None if figure is None else sign._replace(figure=figure)
 

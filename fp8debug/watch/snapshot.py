@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fp8debug.config.schedule import Phases
+from fp8debug.messages import plural
 from fp8debug.names import LayerId
 from fp8debug.numerics.partials import Partial
 from fp8debug.numerics.record import Record
@@ -154,6 +155,18 @@ class Snapshot:
     _words: jax.Array = dataclasses.field(repr=False)
     _rollbacks: jax.Array = dataclasses.field(repr=False)
     _layout: SnapshotLayout = dataclasses.field(metadata={"static": True}, repr=False)
+
+    def __str__(self) -> str:
+        """It reads no records, since that would run the hooks and write the dumps."""
+        is_known = isinstance(self.valid, np.generic | np.ndarray | jax.Array)
+        if not is_known or isinstance(self.valid, jax.core.Tracer):
+            return repr(self)
+        valid, tensors = self._on_host(self.valid), len(self._layout.entries)
+        if not valid.any():
+            return "Snapshot: nothing was logged."
+        calls = f" in {valid.sum():,} of {valid.size:,} calls" if valid.ndim else ""
+        logged = f"logged{calls}, watching {tensors:,} {plural('tensor', tensors)}"
+        return f"Snapshot: {logged}. For a verdict, fd.Printer()(snapshot.records())."
 
     def records(self) -> list[Record]:
         """Brings the statistics to the host.

@@ -41,9 +41,13 @@ def check(tmp_path, monkeypatch, capsys):
 def test_the_exit_status_tells_findings_from_none(check):
     status, out, _ = check("factories:fine", "--accuracy", "--print")
     assert status == 0 and "Every output is finite." in out and "they agree" in out
-    assert "sqrt" in out
+    assert (
+        out.startswith("importing\nPassed: finite outputs, accuracy.")
+        and "sqrt" in out.split("\n\n")[-1]
+    )
     status, out, _ = check("factories.py:fine", "--range", "float16")
     assert status == 1 and "float16 overflows, first at mul" in out
+    assert out.removeprefix("importing\n").startswith("Failed: float16's range.")
 
 
 def test_json_is_strict_and_alone_on_standard_output(check):

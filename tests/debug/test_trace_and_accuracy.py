@@ -32,7 +32,9 @@ def test_each_operation_has_a_row():
     ]
     assert (rows[1].shape, rows[1].dtype, rows[1].min, rows[1].infs) == ((1, 2), "float32", -6, 0)
     assert rows[fd.find_nonfinite(model, PARAMS, X).number].primitive == "log"
-    assert str(rows).splitlines()[2].split()[:3] == ["1", "dot_general", "stack@1"]
+    assert str(rows).startswith("NaN or Inf in 2 of 4 operations, first in log in layer stack@1")
+    assert repr(rows[:2]).startswith("No NaN or Inf in 2 operations.")
+    assert str(rows).splitlines()[3].split()[:3] == ["1", "dot_general", "stack@1"]
 
 
 def test_filters_keep_the_numbers():
@@ -201,6 +203,7 @@ def test_an_overflow_is_an_infinite_error():
     found = fd.check_accuracy(lambda x: jnp.sqrt(x * x), np.array([300], f16))
     assert (found.precision.first.primitive, found.precision.first.error) == ("mul", np.inf)
     assert "Own precision against float32: 1 of 1 outputs differ" in str(found)
+    assert str(found).startswith("Not accurate.")
 
 
 @pytest.mark.parametrize("tap_bytes", [1 << 20, 4])

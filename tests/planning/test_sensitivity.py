@@ -67,8 +67,9 @@ def test_the_estimate_is_the_kl_of_each_layer_of_a_scanned_stack():
 
 def test_it_prints_the_ranking_and_a_remedy():
     lines = repr(estimated()).splitlines()
-    assert "KL" in lines[0]
-    assert [line.split()[0] for line in lines[2:6]] == estimated().ranking(FP8)
+    assert lines[0].startswith(f"{FP8} harms {estimated().ranking(FP8)[0]} most, with ")
+    assert "KL" in lines[2]
+    assert [line.split()[0] for line in lines[4:8]] == estimated().ranking(FP8)
     assert lines[-1].startswith("rounding: ")
     assert "and 3 more" in estimated().report(1)
 

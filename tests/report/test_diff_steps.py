@@ -17,16 +17,18 @@ def records(steps, value=1):
         ([0, 1, 2], [0, 2], "The runs logged different steps: A 3 from step 0 to step 2, and B 2"),
     ],
 )
-def test_steps_that_only_one_run_has_are_told_first(tmp_path, capsys, a, b, words):
+def test_steps_that_only_one_run_has_are_told_with_the_verdict(tmp_path, capsys, a, b, words):
     folders = [str(tmp_path / name) for name in "ab"]
     for folder, steps in zip(folders, (a, b), strict=True):
         with fd.RunWriter(folder) as writer:
             writer(records(steps))
     assert main(["diff", *folders]) == 0
-    assert capsys.readouterr().out.startswith(words)
+    verdict, steps, *_ = capsys.readouterr().out.splitlines()
+    assert verdict.endswith("but their steps differ.") and steps.startswith(words)
     assert main(["diff", *folders, "--same-steps"]) == 1
     assert main(["diff", folders[0], folders[0], "--same-steps"]) == 0
-    assert str(fd.diff_runs(records(a), records(b, 2))).startswith(words)
+    verdict, steps, *_ = str(fd.diff_runs(records(a), records(b, 2))).splitlines()
+    assert verdict.startswith("The runs part") and steps.startswith(words)
 
 
 def layers(*names):

@@ -159,6 +159,13 @@ def test_any_step_fits_the_terminal(printed, monkeypatch, width):
         assert "\x1b" not in "".join(lines)
 
 
+def test_a_snapshot_says_whether_it_logged():
+    watched = fd.collect(lambda w, x: x @ w, fd.Watch(["cur_amax"], freq=2))
+    logged, blank = (watched(jnp.eye(2), jnp.eye(2), step=step)[1] for step in (0, 1))
+    assert str(logged).startswith("Snapshot: logged, watching 2 tensors.")
+    assert str(blank) == "Snapshot: nothing was logged."
+
+
 def test_everything_is_a_row_for_each_tensor(capsys):
     fd.Printer(everything=True)(step_of(7, quantized=False))
     header, *rows = capsys.readouterr().out.splitlines()

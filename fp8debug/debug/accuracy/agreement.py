@@ -97,9 +97,24 @@ class Accuracy(Displayed):
         is_precise = self.precision is None or self.precision.ok
         return self.compiled.ok and is_precise and not self.findings
 
+    @property
+    def _verdict(self) -> str:
+        if self.findings:
+            return f"Not accurate. {self.findings[0].title}: {self.findings[0].where}"
+        for each in filter(None, (self.compiled, self.precision)):
+            if not all(output.error <= output.tolerance for output in each.outputs):
+                return f"Not accurate. {each.title}: the outputs differ."
+        if not self.ok:
+            return "Cannot tell, since an array was rounded before the call."
+        return (
+            "Every output is within its tolerance"
+            + ", but some are not finite" * bool(self.nonfinite)
+            + "."
+        )
+
     def _parts(self) -> Parts:
         nothing_higher = ["There is no precision above float64 to compare."]
         precision = self.precision._parts() if self.precision else nothing_higher
         bad = [f"{output} is not finite; see fd.find_nonfinite." for output in self.nonfinite[:1]]
         found = (str(finding).splitlines() for finding in self.findings)
-        return spaced([self.compiled._parts(), precision, bad, *found])
+        return spaced([[self._verdict], self.compiled._parts(), precision, bad, *found])

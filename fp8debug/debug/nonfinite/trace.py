@@ -8,8 +8,8 @@ from fp8debug.compat import Arrays
 from fp8debug.debug import arrays
 from fp8debug.debug.calls import checked, pattern
 from fp8debug.debug.nonfinite.limits import SHOWN
-from fp8debug.display import Displayed, Parts, Table
-from fp8debug.messages import nearest, typed
+from fp8debug.display import Displayed, Parts, Table, as_text
+from fp8debug.messages import nearest, plural, typed
 from fp8debug.numerics.measures import namespace
 from fp8debug.program.call import Call, Function
 from fp8debug.program.ir.dtypes import is_numeric
@@ -55,13 +55,20 @@ class Trace(Displayed, Sequence[TracedOp]):
         return len(self.ops)
 
     def __str__(self) -> str:
-        return str(_table(self.ops))
+        return as_text([self._verdict, _table(self.ops)])
+
+    @property
+    def _verdict(self) -> str:
+        count = f"{len(self):,} {plural('operation', len(self))}"
+        if not (bad := [op for op in self.ops if op.nans or op.infs]):
+            return f"No NaN or Inf in {count}."
+        return f"NaN or Inf in {len(bad):,} of {count}, first in {bad[0].place}"
 
     def _parts(self) -> Parts:
         if len(self) <= SHOWN:
-            return [_table(self.ops)]
+            return [self._verdict, _table(self.ops)]
         gap = f"... {len(self) - SHOWN} more; print() shows them all"
-        return [_table(self.ops[: SHOWN // 2]), gap, _table(self.ops[-SHOWN // 2 :])]
+        return [self._verdict, _table(self.ops[: SHOWN // 2]), gap, _table(self.ops[-SHOWN // 2 :])]
 
 
 def _table(ops: Sequence[TracedOp]) -> Table:

@@ -69,9 +69,13 @@ class Sites(Displayed, Listing[Site]):
             )
             for site in self
         ]
+        skipped = f" {len(self.skipped):,} {plural('matmul', len(self.skipped))} cannot."
+        yield (
+            f"{len(self):,} {plural('site', len(self))} can be watched, with "
+            f"{_percent(self.coverage)} of the weight-matmul FLOPs.{skipped * bool(self.skipped)}"
+        )
         yield Table(("site", "activation", "weight", "layers"), rows, text_columns=3)
         yield from (f"skipped {skipped}" for skipped in self.skipped)
-        yield f"coverage: {_percent(self.coverage)} of weight-matmul FLOPs"
 
 
 def describe(found: Matmuls) -> Sites:
