@@ -31,6 +31,7 @@ from fp8debug.planning.plan import Plan, load_plan
 from fp8debug.planning.planner import plan
 from fp8debug.planning.scores import Sensitivity
 from fp8debug.planning.sensitivity import sensitivity
+from fp8debug.planning.training.plan import TrainingPlan
 from fp8debug.program.matmuls.sites import Sites
 from fp8debug.report.diff import Comparison, diff_runs
 from fp8debug.report.printer import Printer
@@ -74,6 +75,7 @@ __all__ = [
     "Tee",
     "TensorBoardWriter",
     "Trace",
+    "TrainingPlan",
     "Watch",
     "autocast",
     "cast_weights",

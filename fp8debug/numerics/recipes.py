@@ -288,6 +288,7 @@ _FAMILIES = {
 }
 RECIPE_NAMES = tuple(_FAMILIES)
 TRAINED_IN_FP8 = ("fp8_current_scaling", "fp8_delayed_scaling", "fp8_block_scaling", "mxfp8")
+TRAINED_IN_FP4 = ("nvfp4", "mxfp4")
 AnyRecipe = Recipe | Scheme
 
 

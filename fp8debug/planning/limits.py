@@ -21,6 +21,17 @@ CURVE_POINTS = 5
 BITS_SLACK = 1 + 1e-12  # A mean of eights must count as 8.
 NOISY = 0.25  # of the budget. With a larger standard error, the search may be fitting noise.
 
+# Training.
+TRAINING_BATCHES = 4  # With more, a plan within an error would cost over 50 train steps.
+LEAST_RMS = 0.1  # of the whole gradient's. A smaller array may be all noise, as a key's bias is.
+BIAS_WEIGHT = 8  # Momentum averages noise over about ten steps, and leaves a bias as it is.
+CLEAR_BIAS = 2  # standard errors. Less than that may be the estimate's own noise.
+# How much more an error of the forward pass counts, since it stays in the trained model too. The
+# first is the usual one, and a trial runs them all.
+FORWARD_WEIGHTS = 4, 1, 16, 64
+ERROR_LEVELS = 48  # plans among which an error budget is met, in six tries
+LEAST_HARM = 1e-3  # of the narrowest plan's, at the first of them. Eight bits leave about 3%.
+
 # Time and memory.
 FEW_SITES = 16  # compile sooner as a whole than in pieces
 KEPT_BYTES = 2**29  # of the exact logits. Those of further batches are computed again.

@@ -19,6 +19,8 @@ from fp8debug.pages.pictures import Dot, Line, Lines
 from fp8debug.pages.writer import write_page
 from fp8debug.planning import files, qwix_rules
 from fp8debug.planning.layers import FLOPS, FULL, Layer, bits_by, copies, listed, shares
+from fp8debug.planning.training import plan as training
+from fp8debug.planning.training.plan import TrainingPlan
 from fp8debug.watch.remedies.fitted import STAGES, Calibrated, FittedRecipe
 from fp8debug.watch.remedies.static_scale import StaticScale
 
@@ -276,8 +278,8 @@ def config_of(
     return Config(*(rule(key[1], groups[key]) for key in sorted(groups, key=lambda k: k[0])))
 
 
-def load_plan(path: str | os.PathLike[str]) -> Plan:
-    """Reads what `Plan.save` wrote, in this version or an earlier one.
+def load_plan(path: str | os.PathLike[str]) -> Plan | TrainingPlan:
+    """Reads what a plan's `save` wrote, in this version or an earlier one.
 
     Args:
         path: A path or an fsspec URL.
@@ -300,13 +302,17 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{foreign}: {error}.") from None
-    if not isinstance(data, dict) or data.pop("format", None) != FORMAT:
+    if not isinstance(data, dict) or (kind := data.pop("format", None)) not in (
+        FORMAT,
+        training.FORMAT,
+    ):
         raise ValueError(f"{foreign}. For a YAML config use fd.load_config.")
-    stored.check_version(
-        repr(os.fspath(path)), "plan", version := data.pop("version", None), VERSION
-    )
+    version, newest = data.pop("version", None), VERSION if kind == FORMAT else training.VERSION
+    stored.check_version(repr(os.fspath(path)), "plan", version, newest)
     make = recipes.recipe if float(version) > 2 else recipes.as_first_stored
     try:
+        if kind == training.FORMAT:
+            return training.read(data)
         data["layers"] = tuple(Layer(**layer) for layer in data["layers"])
         named = data["definitions"] = {k: make(**r) for k, r in data["definitions"].items()}
         points = (point | {"flops_share": dict(point["flops_share"])} for point in data["curve"])

@@ -23,6 +23,8 @@ from fp8debug.planning.measurement import Impact, Options, bound, standard_error
 from fp8debug.planning.plan import Plan, Point, config_of
 from fp8debug.planning.scores import Sensitivity
 from fp8debug.planning.space import SearchSpace
+from fp8debug.planning.training.plan import TrainingPlan
+from fp8debug.planning.training.planner import plan_training
 from fp8debug.program.call import Function
 from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.watch.remedies.fitted import FittedRecipe
@@ -48,15 +50,25 @@ def plan(
     confidence: float = 0.95,
     fuse: bool = True,
     cost: str = FLOPS,
-) -> Plan:
+    training: bool = False,
+    max_gradient_error: float | None = None,
+    trial_steps: int = 0,
+) -> Plan | TrainingPlan:
     """Chooses a recipe, or full precision, for each layer within one budget, and measures it.
 
     The plan's figures are those of `fd.collect(loss_fn, plan.config)`, and the budget holds for
     them. A `jit` changes last bits, which narrow formats magnify: if the model will run jitted,
     pass jitted functions.
 
+    A plan for training chooses for each operand of each of the three GEMMs, and may add stochastic
+    rounding and rotation to a 4-bit recipe. It is judged by the error of the whole gradient, on the
+    first four batches. Estimates take a derivative of the backward pass, so the model must have
+    plain matmuls and no fused kernel. It takes `max_bits` or `max_gradient_error`, and it
+    ignores `fuse`.
+
     Args:
-        loss_fn: An unedited function of `(params, *batch)` that returns a scalar.
+        loss_fn: An unedited function of `(params, *batch)` that returns a scalar. For training,
+            it may be a whole train step.
         params: Its first argument.
         *batch: One batch, as the loss's other arguments.
         recipes: The names, `Recipe`s or `Scheme`s to choose among.
@@ -76,9 +88,15 @@ def plan(
         fuse: Gives one recipe to layers that share an input, unless they are pinned.
         cost: "flops" counts the bits of an operand's element, averaged over the forward FLOPs.
             "bytes" counts those that a weight's element takes in storage, scales included.
+        training: Plans for training.
+        max_gradient_error: Seeks the fewest bits at which the gradient's error is no more than this
+            share of its norm.
+        trial_steps: Real steps in all, shared by up to four plans of `max_bits`, of which the one
+            with the lowest loss wins. It needs a train step that returns `(new state, loss)`, and
+            half as many batches. Each plan starts from a copy of `params`.
 
     Returns:
-        A `Plan`, whose `.config` runs the model as planned.
+        A `Plan` or a `TrainingPlan`, whose `.config` runs the model as planned.
 
     Example:
         >>> import jax.numpy as jnp, fp8debug as fd
@@ -88,6 +106,22 @@ def plan(
         >>> fd.plan(loss, params, batches=data, max_loss_increase=0.1, pin={"down": None}).recipes
         {'up': 'nvfp4', 'down': None}
     """
+    if training:
+        unused = {"max_loss_increase": max_loss_increase, "max_kl": max_kl, "harm": harm}
+        unused |= {"validation": validation, "logits_fn": logits_fn, "remedies": remedies}
+        unused |= {"cost": None if cost == FLOPS else cost}
+        if named := [name for name, value in unused.items() if value is not None]:
+            raise TypeError(f"{named[0]}= is for inference. Drop it, or training=True.")
+        budget = _budget(
+            {"max_bits": max_bits, "max_gradient_error": max_gradient_error}, confidence
+        )
+        offered, pins = arguments.recipes_by_name(recipes), _pins(pin)
+        pinned = offered, _with_pinned(offered, pins), pins
+        return plan_training(
+            loss_fn, params, batch, batches, *pinned, budget[:2], trial_steps, params_argnum
+        )
+    if max_gradient_error is not None or trial_steps:
+        raise TypeError("max_gradient_error and trial_steps are for training. Pass training=True.")
     budgets = {"max_loss_increase": max_loss_increase, "max_kl": max_kl, "max_bits": max_bits}
     budget, wanted = _budget(budgets, confidence), arguments.remedy_names(remedies)
     check_name("cost", cost, COSTS)
@@ -190,9 +224,8 @@ class _Budget(NamedTuple):
 
 def _budget(given: Mapping[str, float | None], confidence: float) -> _Budget:
     if len(stated := [(name, value) for name, value in given.items() if value is not None]) != 1:
-        raise TypeError(
-            "Give one budget: max_kl or max_loss_increase, such as 0.1, or max_bits, such as 6."
-        )
+        errors = " or ".join(sorted(given.keys() - {"max_bits"}))
+        raise TypeError(f"Give one budget: {errors}, such as 0.1, or max_bits, such as 6.")
     budget, limit = stated[0]
     for name, value in ((budget, limit), ("confidence", confidence)):
         is_scalar = isinstance(value, jax.Array | np.ndarray) and not value.shape

@@ -48,7 +48,9 @@ class SearchSpace:
         for i, (name, (gemm, _)) in enumerate(zip(layers.names, layers.places, strict=True)):
             leaf, size, row = gemm.id().path, gemm.tensors["weight"].size, []
             for label, recipe in choices.items():
-                (x, _), (w, scales) = (_stored(gemm.tensors[t], recipe, t) for t in OPERANDS[:2])
+                (x, _), (w, scales) = (
+                    stored_size(gemm.tensors[t], recipe, t) for t in OPERANDS[:2]
+                )
                 cost = (x + w) / 2, float(flops[i]), size * w / 8
                 module = modules.get(leaf, leaf)
                 row.append(Layer(name, label, *cost, module, scales, groups[i], size))
@@ -115,7 +117,7 @@ class SearchSpace:
         return self.bits(np.where(self.allowed, self.cost, np.inf).argmin(1))
 
 
-def _stored(tensor: Tensor, recipe: AnyRecipe | None, operand: str) -> tuple[int, int]:
+def stored_size(tensor: Tensor, recipe: AnyRecipe | None, operand: str) -> tuple[int, int]:
     """The bits of an element, and the bytes of all the scales."""
     if isinstance(recipe, Scheme):
         matrix = jax.ShapeDtypeStruct(tensor.shape[1:], jnp.float32)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fp8debug.numerics.recipes import OPERANDS
 from fp8debug.numerics.record import listed
+from fp8debug.numerics.statistics import FALLBACKS
 from fp8debug.report import limits
 from fp8debug.report.timeline import (
     COUNT_NONFINITE,
@@ -106,7 +107,7 @@ def _unlogged(timeline: Timeline) -> Iterator[_Entry]:
 
 def _unseen(timeline: Timeline) -> Iterator[_Entry]:
     """The checks that a logged tensor lacks the statistics for, always or for a time."""
-    rows = timeline.rows
+    rows, others = timeline.rows, [name for name in timeline.stats if name != FALLBACKS]
     logged = np.unique(timeline.moment[timeline.mask(timeline.series)])
 
     @functools.cache  # Most tensors share one schedule.
@@ -114,6 +115,10 @@ def _unseen(timeline: Timeline) -> Iterator[_Entry]:
         return list(_blind(timeline, np.frombuffer(moments, logged.dtype), logged))
 
     for series in timeline.series:
+        if timeline.has(series, FALLBACKS).any() and not any(
+            timeline.has(series, name).any() for name in others
+        ):
+            continue  # Its records only say that a GEMM fell back.
         layouts = np.unique(rows.index["layout"][series.rows])
         unavailable = dict.fromkeys(n for i in layouts for n in rows.layouts[i].unavailable)
         if unavailable:

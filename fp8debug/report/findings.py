@@ -8,20 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from fp8debug.findings import Finding, Findings, Occurrence
-from fp8debug.numerics.statistics import HARM
-from fp8debug.report import coverage, limits
-from fp8debug.report.checks import growth, nonfinite, quantization, zeros
+from fp8debug.messages import percent
+from fp8debug.numerics.statistics import ERROR_SHARE, FALLBACKS, HARM
+from fp8debug.report import coverage, limits, remedies
+from fp8debug.report.checks import gradient, growth, nonfinite, quantization, zeros
 from fp8debug.report.checks.signs import Excuse, Sign
-from fp8debug.report.timeline import Timeline
+from fp8debug.report.timeline import Series, Timeline
 
 # Causes come before their effects, and among the causes whichever began first leads.
 _CAUSES, _ECHOES = 1, 4
 _TIERS = {
     "nonfinite": 0,
     **dict.fromkeys(["stale_scale", "overflow", "outlier", "attention", "growth"], _CAUSES),
+    **dict.fromkeys(["error_growth", "gradient_error", "lost_update"], 1.75),
     **{"underflow": 2, "dead": 3, "vanished": 3, "noise": 5},
 }
 _GROWING = ("outlier", "attention", "growth")
+_OF_RECIPE = ("overflow", "underflow", "noise", "outlier")  # which a wider one may cure
 _Harm = dict[str, list[tuple[str, float]]]
 
 
@@ -37,13 +40,20 @@ def judge(timeline: Timeline, with_gaps: bool = True) -> Verdict:
     routine = nonfinite.routine_overflows(timeline)
     judged = timeline.without(routine)
     seen = list(nonfinite.excuse(timeline, routine))
-    for module in (nonfinite, growth, quantization, zeros):
+    for module in (nonfinite, growth, gradient, quantization, zeros):
         seen += module.check(judged)
-    faults = _ranked([sign for sign in seen if isinstance(sign, Sign)])
+    faults = _ranked(_advised(judged, [sign for sign in seen if isinstance(sign, Sign)]))
     harm, share = harm_ranking(timeline), coverage.share(timeline)
     gaps = coverage.gaps(timeline) if with_gaps else {}
     unseen = [] if share in ("", "100%") else [f"Only {share} of the weight FLOPs can be watched."]
-    notes = (*timeline.run.notes, *left, *unseen, *gaps, *_excused(timeline, seen))
+    notes = (
+        *timeline.run.notes,
+        *left,
+        *unseen,
+        *_fell_back(timeline),
+        *gaps,
+        *_excused(timeline, seen),
+    )
     found = tuple(_told(timeline, fault, harm) for fault in faults)
     return Verdict(Findings(found, notes), faults, gaps)
 
@@ -56,6 +66,47 @@ def _left_behind(timeline: Timeline) -> Iterator[str]:
             "before the run went back to an earlier step were not judged."
             + "".join(f" They hold a NaN or Inf from {timeline.when(row)}." for row in bad[:1])
         )
+
+
+def _fell_back(timeline: Timeline) -> Iterator[str]:
+    tracks = (timeline.track(s, FALLBACKS) for s in timeline.series if FALLBACKS in timeline.stats)
+    if tracks := sorted((track for track in tracks if len(track.rows)), key=lambda t: -len(t.rows)):
+        gemm = lambda series: "fprop" if series.tensor == "output" else series.tensor
+        counts = (f"{t.series.layer} {gemm(t.series)} ({len(t.rows):,})" for t in tracks)
+        first = timeline.when(min(int(track.rows[0]) for track in tracks))
+        yield (
+            f"GEMMs fell back to a wider recipe from {first} on, each at so many steps: "
+            f"{coverage.some(timeline, list(counts))}."
+        )
+
+
+def _advised(timeline: Timeline, signs: Sequence[Sign]) -> list[Sign]:
+    """Each fault of a recipe in use, with what its layer's share of the gradient's error says."""
+    in_use = [course.shares() for course in gradient.courses(timeline) if not course.request.prefix]
+    shares: dict[Series, float] = in_use[0] if in_use else {}
+    by_layer = {series.layer: share for series, share in shares.items()}
+    is_training = any(series.is_backward for series in timeline.series)
+
+    def advised(sign: Sign) -> Sign:
+        finding, request = sign.finding, timeline.known.get(sign.finding.stat)
+        use = limits.use_of(sign.series, request and request.prefix)
+        is_scaled = use.bits == 16 and finding.kind != "noise"  # A loss scale is the cure.
+        if finding.kind not in _OF_RECIPE or sign.is_past or is_scaled or not use.is_real:
+            return sign
+        advice = (
+            remedies.by_share(sign.series, shares)
+            if shares
+            else remedies.unmeasured(use, is_training)
+        )
+        detail, share = finding.detail, by_layer.get(sign.series.layer)
+        if share is not None:
+            detail += f" The layer holds {percent(share / 100)} of the gradient's error."
+        finding = dataclasses.replace(
+            finding, detail=detail, remedy=f"{finding.remedy} {advice}".strip()
+        )
+        return sign._replace(finding=finding, share=share or 0)
+
+    return list(map(advised, signs))
 
 
 def _ranked(signs: Sequence[Sign]) -> list[list[Sign]]:
@@ -81,7 +132,13 @@ def _ranked(signs: Sequence[Sign]) -> list[list[Sign]]:
         )
         start = (lead.moment, lead.series.turn, kind in _GROWING)
         what_if = 0.5 if lead.finding.is_what_if else 0
-        return tier + what_if, is_trailing, start if int(tier) == _CAUSES else (), -lead.severity
+        return (
+            tier + what_if,
+            is_trailing,
+            start if int(tier) == _CAUSES else (),
+            -lead.share,
+            -lead.severity,
+        )
 
     return sorted(map(_lead_first, alike.values()), key=rank)
 
@@ -94,8 +151,8 @@ def _source(growing: Sequence[Sign]) -> Sign:
 
 def _lead_first(fault: list[Sign]) -> list[Sign]:
     """A fault that spreads is told from where it began, and any other from where it is worst."""
-    fault = sorted(fault, key=lambda s: (s.is_past, -s.severity))
-    if (kind := fault[0].finding.kind) in ("underflow", "noise"):
+    fault = sorted(fault, key=lambda s: (s.is_past, -s.share, -s.severity))
+    if (kind := fault[0].finding.kind) in ("underflow", "noise", "gradient_error", "lost_update"):
         return fault
     if kind in _GROWING:
         source = _source(fault)
@@ -104,9 +161,9 @@ def _lead_first(fault: list[Sign]) -> list[Sign]:
 
 
 def harm_ranking(timeline: Timeline) -> _Harm:
-    """For each harm statistic, the layers and their mean score, worst first."""
+    """For each kind of harm or of share in the gradient's error, the layers by their mean."""
     ranking = {}
-    for request in timeline.requests(HARM):
+    for request in (*timeline.requests(ERROR_SHARE), *timeline.requests(HARM)):
         tracks = ((s.layer, timeline.track(s, request.name).values) for s in timeline.series)
         scores = [(layer, sum(x.tolist()) / len(x)) for layer, x in tracks if len(x)]
         ranking[request.name] = sorted(scores, key=lambda score: -score[1])

@@ -38,6 +38,17 @@ LASTING = 3
 FAR_UNDERFLOW = 2
 FAR_CLIPPED = 10
 
+# The error of the whole gradient, in percent of its norm. On small transformers, 8-bit recipes stay
+# under 10 and train as float32 does, and 4-bit ones are at 30 or more and do not.
+GRADIENT_ERROR = 20
+GROWN_ERROR = 10  # An error that has grown counts from here,
+ERROR_GROWTH = 2  # if the run's last quarter has this many times that of its first.
+ADVISED_SHARE = 50  # Advice widens the layers that hold this percentage of it,
+MOST_ADVISED = 4  # but no more than these. A plan does better with many.
+
+LOST_UPDATE = 25  # percent of a weight's update,
+LOST_STEPS = 25  # at this percentage of the logged steps: a rate near zero loses what is no loss
+
 # Delayed scales.
 SLACK = 64  # times the tensor's amax, for which the scale is made
 SETTLING_STEPS = 50  # by which a scale must fit, plus one for each layer

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from fp8debug.numerics.statistics import HARM
+from fp8debug.numerics.statistics import ERROR_SHARE, HARM
 from fp8debug.report.timeline import Timeline
 
-OF_A_LAYER = (HARM,)
+OF_A_LAYER = (ERROR_SHARE, HARM)
 # What says most about the loss comes first. Underflow says little: the lost values may be tiny.
 WORST_BY = (*OF_A_LAYER, "sqnr_db", "mse", "underflows%", "overflows%")
 

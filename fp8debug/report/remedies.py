@@ -1,13 +1,16 @@
 """What to try. Code stands between backticks, as in Markdown, and is ready to paste.
 
-No remedy may be in force already. Records name their recipe but not its options, so an option is
-advised by its direction ("a larger margin") and never by a value.
+A recipe is advised only where it was measured to help, since what cures a tensor's underflow or
+clipping can make training worse. Which layers to widen comes from their shares of the gradient's
+error. tests/report/test_obeying.py obeys each kind of advice on precision. No remedy may be in
+force already.
 """
 
-import dataclasses
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from fp8debug.report import limits
 from fp8debug.report.limits import Use, use_of
 from fp8debug.report.timeline import Series, site_of
 
@@ -16,27 +19,28 @@ FOR_ATTENTION = (
     "them in float32."
 )
 _PASS_ON = "Check that each step's `snapshot.scaling` is passed to the next. If it is, "
+FOR_LOST_UPDATE = "Store and update the weights in float32, and cast them only where they are used."
+_PLAN = (
+    "`fd.plan(train_step, state, batches=..., recipes=..., max_bits=..., training=True)` chooses "
+    "what to widen within a budget."
+)
 
 
-def _rule(recipe: str, series: Series) -> str:
-    """`recipe` is Python source."""
-    name = site_of(series.layer).removeprefix(series.prefix)
-    pattern = re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", name)
+def _rule(recipe: str | None, layers: Sequence[Series]) -> str:
+    names = dict.fromkeys(site_of(each.layer).removeprefix(each.prefix) for each in layers)
+    pattern = "|".join("^{}$".format(re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", n)) for n in names)
     fence = "`" * (1 + max(map(len, re.findall("`+", pattern)), default=0))
-    return f"{fence}fd.Quantize({recipe}, layers={f'^{pattern}$'!r}){fence}"
+    return f"{fence}fd.Quantize({recipe!r}, layers={pattern!r}){fence}"
 
 
-def _using(words: str, recipe: str | None, series: Series, format: str = "") -> str:
-    """With the rule that does it, unless the model quantizes itself and takes no such rule."""
-    if use_of(series, None).recipe == "program":
-        return words
-    formats = {series.tensor: format}
-    source = f"fd.recipe({recipe!r}, format={formats!r})" if format else repr(recipe)
-    return f"{words} with {_rule(source, series)}"
-
-
-def _spare(series: Series) -> str:
-    return _using("keep this layer in high precision", None, series)
+def _for_a_stale_scale(series: Series, use: Use) -> str:
+    if use.recipe == "program":
+        return (
+            "Check that the model's scale and amax history are updated at every step, and restored "
+            "with the checkpoint. If they are, use current scaling."
+        )
+    current = _rule("fp8_current_scaling", [series])
+    return f"{_PASS_ON}take the scale from the tensor itself with {current}."
 
 
 def _any_of(options: Sequence[str]) -> str:
@@ -44,9 +48,8 @@ def _any_of(options: Sequence[str]) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _for_a_what_if(use: Use, instead: str = "") -> str:
-    adopt = f"If you adopt it, leave the layer out{instead}."
-    return f"Nothing yet, as this tensor does not use {use}. {adopt}"
+def _for_a_what_if(use: Use) -> str:
+    return f"Nothing yet, as this tensor does not use {use}. `fd.plan` measures if it could."
 
 
 def for_a_past_recipe(latest: Series, since: str) -> str:
@@ -89,67 +92,67 @@ def for_zeros(series: Series, is_float16: bool) -> str:
 def for_clipping(series: Series, use: Use) -> str:
     if not use.is_real:
         return _for_a_what_if(use)
-    if use.recipe == "fp8_delayed_scaling":
-        current = _using("take the scale from the tensor itself", "fp8_current_scaling", series)
-        return f"{_PASS_ON}leave headroom with a larger `margin` in `fd.recipe`, or {current}."
     if use.may_lag:
-        return (
-            "Check that the model's scale and amax history are updated at every step, and restored "
-            "with the checkpoint. If they are, give the scale more margin, or use current scaling."
-        )
+        return _for_a_stale_scale(series, use)
     if use.bits == 16:
         lower = "lower the loss scale" if series.is_backward else "scale this tensor down"
         found = _any_of([lower, "use bfloat16"] if use.format == "fp16" else [lower])
         return f"{found} `fd.check_range` finds the first operation to overflow."
-    # MXFP8 clips only where its scales round down.
-    up = ["round the block scales up with `scale_rounding='up'`"] if use.recipe == "mxfp8" else []
-    return _any_of([*up, _spare(series)])
+    return ""
 
 
 def for_slack(series: Series, use: Use) -> str:
+    return _for_a_stale_scale(series, use) if use.is_real else _for_a_what_if(use)
+
+
+def for_underflow(series: Series, use: Use) -> str:
     if not use.is_real:
         return _for_a_what_if(use)
-    if use.recipe == "program":
-        return "Check that the model updates its scale at every step, and shorten its amax history."
-    current = _using("take the scale from the tensor itself", "fp8_current_scaling", series)
-    return f"{_PASS_ON}let the scale forget sooner with a shorter `amax_history_len`, or {current}."
-
-
-def for_underflow(series: Series, use: Use, better: tuple[float, Use] | None) -> str:
-    """`better` is a recipe that was seen to lose less of the same tensor, and its percentage."""
-    seen = better and f"use {better[1]}, which loses {better[0]:.2g}% of the same values"
-    if not use.is_real:
-        return _for_a_what_if(use, f", or {seen}" if seen else "")
     if use.bits == 16:
         higher = "raise the loss scale" if series.is_backward else "scale this tensor up"
         return _any_of([higher, "use bfloat16"] if use.format == "fp16" else [higher])
-    options = ["check that the scale is updated at every step"] if use.may_lag else []
-    if better:
-        other = better[1]  # An FP8 what-if is measured in the layer's format, not in its own.
-        plain = use_of(dataclasses.replace(series, recipe="", quantized=False), other.recipe)
-        format = "" if other.format == plain.format else other.format
-        options.append(_using(f"{seen},", other.recipe, series, format).removesuffix(","))
-    elif use.bits == 8 and not use.is_blocked:
-        options.append(_using("give each block its own scale", "mxfp8", series))
-    elif use.bits < 8:
-        options.append(_using("use an 8-bit float here", "mxfp8", series))
-    if series.is_backward and use.format.startswith("e4m3"):
-        options.append("give gradients the wider range of e5m2 with `format='hybrid'`")
-    return _any_of([*options, _spare(series)])
+    return "Check that the scale is updated at every step." * use.may_lag
 
 
-def for_outliers(series: Series, is_named: bool) -> str:
+def for_outliers(is_named: bool) -> str:
     text = "Look at what feeds it: a norm's gain, a gated MLP, missing weight decay."
-    use = use_of(series, None)
-    if use.is_real and use.bits < 16:
-        confine = f"{_using('confine it to its block', 'mxfp8', series)}, or "
-        meanwhile = ("" if use.is_blocked else confine) + _spare(series)
-        text += f" An outlier sets the scale for its neighbours, so meanwhile {meanwhile}."
     return text if is_named else f"{text} Watch `top_channel` to name the channel."
 
 
-def for_noise(series: Series, use: Use, unwatched: Sequence[str]) -> str:
+def for_noise(use: Use, unwatched: Sequence[str]) -> str:
     if not use.is_real:
         return _for_a_what_if(use)
-    watch = f"watch {' and '.join(f'`{stat}`' for stat in unwatched)} to see which end is lost"
-    return _any_of([watch, _spare(series)] if unwatched else [_spare(series)])
+    stats = " and ".join(f"`{stat}`" for stat in unwatched)
+    return f"Watch {stats} to see which end is lost." * bool(unwatched)
+
+
+def unmeasured(use: Use, is_training: bool) -> str:
+    """For a fault of a recipe in use, in a run that did not log the gradient's error."""
+    if use.recipe == "program":
+        return (
+            "To see if it does harm, run again without the model's casts, and compare the two with "
+            "`fp8debug diff`."
+        )
+    if is_training:
+        return f"To see if it harms training, watch `gradient_error`. {_PLAN}"
+    return "To see if it does harm, use `fd.sensitivity`. `fd.plan` chooses the layers to widen."
+
+
+def most_of(shares: Mapping[Series, float]) -> list[Series]:
+    """The first few of these layers, the largest first, that hold much of the gradient's error."""
+    before = itertools.accumulate(shares.values(), initial=0)
+    needed = (s for s, held in zip(shares, before, strict=False) if held < limits.ADVISED_SHARE)
+    return [*itertools.islice(needed, limits.MOST_ADVISED)]
+
+
+def by_share(series: Series, shares: Mapping[Series, float], what_if: str | None = None) -> str:
+    """For a fault of `series`, from each layer's share of the gradient's error."""
+    worst = [each for each in most_of(shares) if each.prefix == series.prefix]
+    if not worst:
+        return _PLAN
+    bits = max(use_of(each, what_if).bits for each in worst)
+    is_narrow = 0 < bits < 8 and (what_if or all(each.quantized for each in worst))
+    which = "this layer" if [s.layer for s in worst] == [series.layer] else "what matters most"
+    held = f"{sum(shares[each] for each in worst):.0f}% of the gradient's error"
+    widen = f"widen {which}, with {held}: {_rule('mxfp8' if is_narrow else None, worst)}."
+    return f"{f'If you adopt {what_if}, {widen}' if what_if else _any_of([widen[:-1]])} {_PLAN}"

@@ -30,7 +30,6 @@ from fp8debug.program.rewrite import Replacing, Step, rewrite
 from fp8debug.watch import gradient_error
 from fp8debug.watch.gradient_error import FOLDS
 from fp8debug.watch.instrumentation import Figures, Instrumentation, Lane, lane_of, treated
-from fp8debug.watch.policy import quantizes
 from fp8debug.watch.probes import Relay
 from fp8debug.watch.scaling import Scaling
 from fp8debug.watch.stages import GemmCall
@@ -103,10 +102,13 @@ def _squared_errors(rerun: _Rerun, prefix: str | None) -> jax.Array:
     """What each layer's three GEMMs add to the squared relative error of the whole gradient."""
     config, step = rerun.watched.config, rerun.step
     rules = [rule for rule in config.rules if isinstance(rule, Quantize)]
-    if prefix or not quantizes(config):
-        own = config.recipe or recipes.recipe(DEFAULT_RECIPE)
-        other = recipes.recipe(DEFAULT_RECIPE) if recipes.is_delayed(own) else own
-        rules = [Quantize(recipes.what_if(prefix, "gradient", other, False) if prefix else own)]
+    if prefix:  # A what-if has no stored scale.
+        own = config.recipe if config.recipe and not recipes.is_delayed(config.recipe) else None
+        rules = [
+            Quantize(
+                recipes.what_if(prefix, "gradient", own or recipes.recipe(DEFAULT_RECIPE), False)
+            )
+        ]
     seed = np.int32(0) if step is None else low_bits(step)
     assert seed is not None
     call = gradient_error.projected(rerun.call, rerun.watched.matmuls, seed)

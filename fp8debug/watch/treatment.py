@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fp8debug.config.rules import GEMMS, Config, ConfigRule, Quantize, phases_of
+from fp8debug.config.rules import GEMMS, Config, ConfigRule, Quantize, Watch, phases_of
 from fp8debug.config.schedule import Schedule
 from fp8debug.messages import nearest
 from fp8debug.numerics import statistics
-from fp8debug.numerics.recipes import OPERANDS, Method, Recipe, as_recipe, is_delayed
+from fp8debug.numerics.recipes import OPERANDS, Method, Recipe, as_recipe
 from fp8debug.numerics.statistics import (
     ERROR_SHARE,
     FALLBACKS,
@@ -34,7 +34,7 @@ from fp8debug.watch.fallback import FallingBack, Trigger
 from fp8debug.watch.gradient_error import is_opaque
 from fp8debug.watch.hooks import HostHook, TracedHook
 from fp8debug.watch.measuring import Measuring, is_constant
-from fp8debug.watch.policy import Policy, asked
+from fp8debug.watch.policy import Policy, asked, quantizes
 from fp8debug.watch.probes import (
     Amax,
     ExpertStatistics,
@@ -134,6 +134,13 @@ def treat(gemms: Sequence[Gemm], config: Config, warn: Warn) -> list[Treated]:
     rules = [rule for rule in config.rules if isinstance(rule, Quantize)]
     if any(rule.when for rule in rules) and not any(r.recipe and not r.when for r in rules):
         warn("Nothing is quantized, so nothing can fall back. Put fd.Quantize(recipe) first.")
+    watches = (rule for rule in config.rules if isinstance(rule, Watch))
+    is_bare = any(stat in (GRADIENT_ERROR, ERROR_SHARE) for rule in watches for stat in rule.stats)
+    if is_bare and has_shadow and not quantizes(config):
+        raise ValueError(
+            f"{GRADIENT_ERROR} is about the recipes in use, and nothing is quantized. Add "
+            f"fd.Quantize, or ask what if, as in 'nvfp4_{GRADIENT_ERROR}'."
+        )
     return treated
 
 
@@ -350,8 +357,7 @@ class _Planner:
         if isinstance(stat, Statistic) or not stat.needs_recipe:
             return True
         if stat.base in (GRADIENT_ERROR, ERROR_SHARE):
-            is_stateless = stat.prefix or not is_delayed(self.policy.default)
-            return self.has_shadow and bool(is_stateless or any(self.policy.used.values()))
+            return self.has_shadow
         if self.fitted and (stat.base == HARM or (stat.columnwise and not stat.prefix)):
             return False  # They are of the operands as they were before the remedies.
         if self._is_fitted(tensor) and not stat.prefix:

@@ -36,14 +36,67 @@ def test_a_fault_under_an_earlier_recipe_is_told_as_past():
     assert "from step 5, the tensor uses mxfp8" in found.remedy and "Quantize" not in found.remedy
 
 
-def test_a_better_recipe_is_advised_in_the_format_in_which_it_was_measured():
-    where = {"tensor": "gradient", "recipe": "fp8_current_scaling:e5m2"}
-    [found] = findings(course("underflows%", [50] * 3, {"mxfp8_underflows%": 1}, **where))
-    assert eval(found.remedy.split("`")[1], {"fd": fd}).recipe.formats == ("e4m3", "e4m3", "e5m2")
+def errors(sizes, prefix="", recipe="mxfp4:e2m1", also=None):
+    """A run in which each layer adds these errors to the gradient, step by step."""
+    records = []
+    for step, row in enumerate(zip(*sizes.values(), strict=True)):
+        for layer, size in zip(sizes, row, strict=True):
+            share = 100 * size**2 / sum(x**2 for x in row)
+            stats = {f"{prefix}gradient_error": size, f"{prefix}gradient_error%": share}
+            stats |= (also or {}).get(layer, {})
+            records.append(stated(step, stats, layer, "gradient", recipe, quantized=not prefix))
+    return records
 
 
-def test_the_rule_for_one_expert_selects_its_site():
-    context = {"sites": [{"layers": ["up@0"]}, {"name": "head"}]}
-    found = findings(course("underflows%", [50] * 3, layer="up@0[expert 2]", context=context))
-    assert "layers='^up@0$'" in found[0].remedy
-    assert found.notes[0].startswith("Layers not checked at all: head.")
+def rule_of(finding):
+    return eval(finding.remedy.split("`")[1], {"fd": fd})
+
+
+@pytest.mark.parametrize(
+    ("prefix", "recipe", "wider"),
+    [
+        ("", "mxfp4:e2m1", fd.recipe("mxfp8")),
+        ("", "mxfp8:e4m3", None),
+        ("nvfp4_", "", fd.recipe("mxfp8")),
+    ],
+)
+def test_the_layers_with_half_of_the_error_are_advised_and_no_other(prefix, recipe, wider):
+    sizes = {"a": [0.2] * 4, "a.b[0]": [0.3] * 4, "c": [0.25] * 4, "d": [0.1] * 4}
+    [found] = findings(errors(sizes, prefix, recipe))
+    assert (found.kind, found.layer, found.is_what_if) == ("gradient_error", "a.b[0]", bool(prefix))
+    assert "by 45% of its norm" in found.detail and found.size == pytest.approx(100 * 9 / 20.25)
+    rule, names = rule_of(found), [*sizes, "axb0", "c/d"]
+    assert [name for name in names if rule.selects([name])] == ["a.b[0]", "c"]
+    assert rule.recipe == wider and "75%" in found.remedy and "training=True" in found.remedy
+
+
+def test_underflow_is_ranked_and_advised_by_the_share():
+    lost = {"a": {"underflows%": 99}, "b": {"underflows%": 90}}
+    [found] = findings(errors({"a": [0.01] * 4, "b": [0.02] * 4, "c": [0.1] * 4}, also=lost))
+    assert (found.kind, found.layer) == ("underflow", "b") and "holds 3.8%" in found.detail
+    assert rule_of(found).layers == "^c$"
+
+
+def test_an_error_that_grows_is_told_from_the_layer_that_adds_most():
+    [found] = findings(errors({"a": [0.05] * 8, "b": [0.01] * 5 + [0.15] * 3}))
+    assert (found.kind, found.layer, found.step) == ("error_growth", "b", 5)
+    assert "from 5.1% of its norm to 16%" in found.detail
+
+
+def test_an_error_that_is_small_or_was_raised_on_purpose_is_no_finding():
+    assert not findings(errors({"a": [0.01] * 5 + [0.08] * 3}))
+    narrowed = errors({"a": [0.15] * 8})[4:]
+    assert not findings(errors({"a": [0.03] * 4}, recipe="mxfp8:e4m3"), narrowed)
+
+
+def test_updates_that_are_lost_only_as_the_rate_ends_are_no_finding():
+    lost = lambda values: findings(course("lost_update%", values, tensor="weight"))
+    assert not lost([1] * 13 + [90] * 3)
+    assert [(f.kind, f.step, f.size) for f in lost([1] * 4 + [60] * 4)] == [("lost_update", 4, 60)]
+
+
+def test_fallbacks_get_one_note():
+    fell = [stated(step, {"fallbacks": 1}, "up", "output", "") for step in (2, 5)]
+    notes = findings(course("cur_amax", [1] * 6, layer="up"), fell).notes
+    assert "from step 2 on" in notes[0] and notes[0].endswith("up fprop (2).")
+    assert not any("output" in note for note in notes)

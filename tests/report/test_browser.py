@@ -401,6 +401,7 @@ def test_things_are_shown_as_they_are(show):
     ]
     page.select("stat", "underflows%")
     assert page.texts("#heat-layers div") == ["all_nan", "bare", "changed", "a`b"]
+    page = show(course("gradient_error", [0.5] * 2, {"gradient_error%": 100}, layer="a`b"))
     assert "fd.Quantize(None, layers='^a`b$')" in page.texts(".finding code")
 
 

@@ -91,15 +91,13 @@ def test_a_what_if_is_marked_and_follows_what_really_happens():
     assert "are rounded" in found[0].detail and "would be rounded" in found[1].detail
 
 
-def test_the_remedy_is_a_recipe_seen_to_do_better_and_selects_that_layer_alone():
+def test_a_recipe_seen_to_lose_less_is_told_and_not_advised():
     also = {"mxfp8_underflows%": 0.25, "harm": 2}
     where = {"layer": "a.b[0]", "recipe": "fp8_current_scaling:e4m3"}
     [found] = findings(course("underflows%", [0, 30, 40], also, **where))
     assert "Up to 40%" in found.detail and "ever since step 1" in found.detail
-    assert "ranks 1 of 1" in found.detail and "loses 0.25%" in found.remedy
-    rule = eval(found.remedy.split("`")[1])
-    assert rule.recipe.name == "mxfp8"
-    assert [rule.selects([name]) for name in ("a.b[0]", "axb0", "a.b[0]/c")] == [True, False, False]
+    assert "ranks 1 of 1" in found.detail and "loses 0.25%" in found.detail
+    assert "fd.Quantize" not in found.remedy and "fd.sensitivity" in found.remedy
 
 
 def test_a_blip_and_a_delayed_scales_first_step_are_notes():
@@ -144,7 +142,7 @@ def test_a_scale_that_remembers_a_spike_is_stale():
     ]
     [found] = findings(records)
     assert (found.kind, found.step) == ("stale_scale", 3)
-    assert "1,000,000 of step 2" in found.detail and "amax_history_len" in found.remedy
+    assert "1,000,000 of step 2" in found.detail and "fp8_current_scaling" in found.remedy
 
 
 def test_an_outlier_channel_is_named_even_if_it_grows_from_the_start():

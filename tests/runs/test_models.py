@@ -6,7 +6,7 @@ import math
 import jax
 import numpy as np
 import pytest
-from runs.made import assert_same, described, stated
+from runs.made import assert_same, course, described, stated
 
 import fp8debug as fd
 
@@ -144,9 +144,7 @@ def test_a_prefix_keeps_a_teacher_apart(tmp_path):
 
 
 def test_advice_names_a_prefixed_layer_as_its_model_does(tmp_path):
-    rows, x = [], np.float32([[1e6] + [1e-3] * 31] * 4)
-    config = fd.Config(fd.Quantize("fp8_current_scaling"), fd.Watch())
-    _, snapshot = fd.collect(lambda p, x: x @ p["up"], config)({"up": np.eye(32, dtype="f")}, x)
-    fd.prefixed("teacher", rows.extend)(snapshot.records())
+    rows, where = [], {"layer": "up", "recipe": "fp8_delayed_scaling:e4m3", "context": {}}
+    fd.prefixed("teacher", rows.extend)(course("overflows%", [50] * 4, **where))
     (finding, *_) = fd.write_report(rows, tmp_path / "report.html")
     assert finding.layer == "teacher/up" and "layers='^up$'" in finding.remedy

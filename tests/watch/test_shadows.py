@@ -101,7 +101,9 @@ def test_containers_and_traced_schedules_change_no_figure(fn, params):
 def test_without_the_whole_gradient_it_is_unavailable():
     records = []
     with pytest.warns(UserWarning, match="Cannot give gradient_error"):
-        jax.jit(jax.grad(fd.instrument(loss, WATCH, records.extend)))(PARAMS)
+        jax.jit(
+            jax.grad(fd.instrument(loss, fd.Config(fd.Quantize("mxfp8"), WATCH), records.extend))
+        )(PARAMS)
     jax.effects_barrier()
     assert [(r.stats, r.unavailable) for r in records] == [({}, ("gradient_error",))] * 2
 
@@ -122,6 +124,8 @@ def test_the_share_of_an_update_that_is_lost(dtype, rate):
     assert found == pytest.approx({"weight@0": expected[0], "weight@1": expected[1]}, abs=0.05)
 
 
-def test_a_lost_update_needs_a_train_step():
+def test_what_a_function_cannot_have_is_refused():
+    with pytest.raises(ValueError, match="nvfp4_gradient_error"):
+        fd.value_and_grad(loss, WATCH)(PARAMS)
     with pytest.raises(ValueError, match="Wrap the whole train step"):
         fd.collect(jax.jit(loss), fd.Watch(["lost_update%"]))(PARAMS)

@@ -87,7 +87,7 @@ def _judge(
         if rise.factor >= enough and (found := _outlier_sign(rise, crest)):
             title, sign = found
             is_named = bool(timeline.has(series, "top_channel").any())
-            remedy = remedies.for_outliers(series, is_named)
+            remedy = remedies.for_outliers(is_named)
             return _sign(rise, "outlier", title, remedy, sign)
     if rise := next((rise for rise in rises if rise.factor >= limits.GROWTH), None):
         if not rise.is_sudden and rise.steady.max() < limits.PAST_PEERS * peers:

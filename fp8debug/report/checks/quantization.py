@@ -199,7 +199,9 @@ def underflow(reading: StatReading) -> Signs:
         f"zero under {use}, {reading.span(bad)}. Under {limit:g}% is ordinary there."
     )
     kind, title = "underflow", f"{series.tensor.capitalize()}s underflow"
-    remedy = remedies.for_underflow(series, use, _better(reading, row))
+    remedy = remedies.for_underflow(series, use)
+    if better := _better(reading, row):
+        detail += f" {better[1]} loses {better[0]:.2g}% of the same values."
     if use.may_lag and (slack := _slack(reading, row)):
         kind, title = "stale_scale", "A stale scale flushes values to zero"
         detail, remedy = f"{detail} {slack}", remedies.for_slack(series, use)
@@ -259,7 +261,7 @@ def _noise(reading: StatReading) -> Signs:
             f"{worst:.1f} dB under {use}, {reading.span(bad)}. About {use.ordinary_sqnr:.0f} dB "
             "is ordinary there."
         ),
-        remedy=remedies.for_noise(reading.series, use, unwatched),
+        remedy=remedies.for_noise(use, unwatched),
         size=worst,
         limit=limit,
     )

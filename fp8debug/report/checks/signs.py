@@ -19,6 +19,7 @@ class Sign(NamedTuple):
     moment: int  # at which it first shows
     severity: float  # how far past the limit, among the signs of its kind
     is_past: bool = False  # under a recipe that the tensor no longer has
+    share: float = 0  # its layer's, of the gradient's error, where that says how much it matters
 
 
 class Excuse(NamedTuple):

@@ -1,0 +1,1 @@
+"""Plans for training: a recipe for each operand of each GEMM, by the error of the gradient."""
