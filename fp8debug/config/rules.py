@@ -96,6 +96,26 @@ class Watch(_Scheduled):
     The three results (output, dgrad, wgrad) are never quantized, so they get only the statistics
     that need no recipe.
 
+    In a model that quantizes itself, a bare statistic is an *audit* of the model's own cast. A cast
+    is recognized by its form: a division or product by a scale, any clipping or rounding, then a
+    conversion to 8 bits or fewer. It is followed through the other operand's scale, which qwix
+    folds into a gradient, and through a write to a KV cache. `fd.fake_quantize` makes no narrow
+    dtype, so it is no cast. An audit has `underflows%`, `overflows%`, `mse`, `sqnr_db`,
+    `scale_inv_min` and `scale_inv_max`. An integer overflows when its code is more than a whole
+    step from the scaled value. The error is that of the codes times whatever the program really
+    multiplies them by, so a scale that comes back with another value or axis shows as error.
+
+    - A product ahead of the last one, as in `x / amax * 127`, is the cast's if the program undoes
+      it, if it is made from the tensor's own amax, or if one of the last two is the format's
+      largest value. One after the cast is the cast's if it takes the scale out. Any other is the
+      model's own gain.
+    - A clip ahead of the scale is the cast's if the scale is made for its bound. Otherwise one at
+      zero is the model's ReLU, and with any other the error is unavailable.
+    - Also unavailable: the error of a weight that is stored quantized; that of a cast with a zero
+      point, a fixed offset or a scale that is not seen to be taken out, whose `record.recipe` is a
+      bare `program`; every statistic of such a tensor and of the result, if the matmul gets bare
+      codes; and a result that the program holds only in pieces, or with a scale left in it.
+
     Args:
         stats: Names such as "cur_amax" or "nvfp4_underflows%", or `Statistic`s.
         layers: A regular expression that is searched for in each layer's name. By default, all.
