@@ -1,6 +1,8 @@
 """Everything that depends on JAX's internals or on its version."""
 
 import functools
+import itertools
+import os
 import sys
 import traceback
 import warnings
@@ -231,6 +233,14 @@ def frames_of(eqn: Eqn) -> list[tuple[str, int, int]]:
     """(file, line, column) of each frame outside JAX and Flax, innermost first."""
     frames = private_source_info.user_frames(eqn.source_info.traceback)
     return [(frame.file_name, frame.start_line, frame.start_column) for frame in frames]
+
+
+def entry_of(eqn: Eqn) -> str:
+    """The function of JAX that other code called to make an equation, such as "einsum"."""
+    frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+    folder = os.path.dirname(jax.__file__) + os.sep
+    inside = [*itertools.takewhile(lambda frame: frame.file_name.startswith(folder), frames)]
+    return inside[-1].function_name if inside else ""
 
 
 def scopes_of(eqn: Eqn) -> list[str]:

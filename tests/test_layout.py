@@ -16,9 +16,10 @@ SOURCES = {
     for path in sorted((ROOT / package).rglob("*.py"))
 }
 # Each may import only those after it.
-LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "checkpoints"]
-LAYERS += ["planning", "debug", "watch", "report", "runs", "findings", "program", "config", "pages"]
-LAYERS += ["files", "numerics", "names", "display", "messages", "compat", "pallas_kernels"]
+LAYERS = ["__main__", "cli", "pytest_plugin", "testing", "__init__", "_api", "planning"]
+LAYERS += ["checkpoints", "debug", "watch", "report", "runs", "findings", "program", "config"]
+LAYERS += ["pages", "files", "numerics", "names", "display", "messages", "compat"]
+LAYERS += ["pallas_kernels"]
 
 
 def imported(tree):

@@ -50,3 +50,8 @@ OVER_ROUNDING, OVER_ROUNDING_IN_A_BLOCK = 6, 24
 LEAST_FLOOR = 3  # but must keep these dB of the tensor.
 SUSPECT_NOISE = 4  # times that of rounding. A zero point that is off by one gives 13.
 E5M2_FLOOR = Floor(16, 10)  # It has a bit less of precision than other bytes.
+
+# Writing. A cast to bfloat16 moves a matrix by a tenth of this share of its size.
+SAME_MATRIX = 0.02
+CLEARLY_NEARER = 4  # times, for one of two such matrices to be the original
+STORED_SCALES = 2**-8  # Their relative error: what bfloat16 does to a single one at worst.

@@ -17,7 +17,7 @@ import numpy as np
 
 FORMATS = "safetensors (a file, an index or a folder), .npz, .npy, Flax's msgpack, or Orbax"
 _MAX_JSON_BYTES = 2**28
-_SAFETENSORS_TYPES = {
+SAFETENSORS_TYPES = {
     "F64": np.float64,
     "F32": np.float32,
     "F16": np.float16,
@@ -142,10 +142,10 @@ def _safetensors(path: Path) -> list[Stored]:
         start = file.tell()
 
     def listed(name: str, kind: str, shape: list[int], first: int, last: int) -> Stored:
-        if kind not in _SAFETENSORS_TYPES:
+        if kind not in SAFETENSORS_TYPES:
             obstacle = "that type is not read" if kind.startswith("F") else None
             return Stored(name, kind, tuple(shape), obstacle=obstacle)
-        dtype = np.dtype(_SAFETENSORS_TYPES[kind])
+        dtype = np.dtype(SAFETENSORS_TYPES[kind])
 
         def load() -> np.ndarray:
             with _damaged(path):

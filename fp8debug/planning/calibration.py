@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -10,16 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fp8debug.checkpoints.source import sketch
 from fp8debug.numerics import recipes, shards
 from fp8debug.numerics.measures import Array
 from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.planning import limits, passes
 from fp8debug.planning.calls import Calls
 from fp8debug.planning.estimate import fitted_scores
+from fp8debug.program.matmuls.geometry import Tensor
 from fp8debug.program.processes import on_host
 from fp8debug.watch.probes import only_grouped_rows
 from fp8debug.watch.remedies.fitted import ROUNDINGS, FittedRecipe
-from fp8debug.watch.remedies.remedy import Evidence, Fitting
+from fp8debug.watch.remedies.remedy import Evidence, Fitting, Folding
 from fp8debug.watch.stages import GemmCall
 
 # What "auto" tries. Choosing freely fits noise, so all but the first two must be clearly better.
@@ -44,30 +47,73 @@ class Prescription(NamedTuple):
         return has_grid and any(kind.name in own for kind in ROUNDINGS for own in self.remedies)
 
 
+class Freedom(NamedTuple):
+    """What a checkpoint leaves to the remedies of one layer."""
+
+    has_bias: bool
+    folding: Folding | None  # None where nothing can take the factors of smoothing
+    is_divided: bool
+
+    def allows(self, remedy: str, recipe: AnyRecipe) -> bool:
+        """Centering is only a bias where the activation is not rounded."""
+        centers = self.has_bias and not recipes.quantizes(recipe, "activation")
+        changes = {"centering": centers, "smoothing": bool(self.folding), "rotation": False}
+        return changes.get(remedy, True)
+
+
 @dataclasses.dataclass(frozen=True)
 class Calibration:
     calls: Calls
     has_moments: bool = True  # Without them, which are large, only a static scale can be fitted.
+    fuses: bool = False  # Layers with one input share NVFP4's tensor scale, as in a server.
+    freedoms: Sequence[Freedom] | None = None  # of each layer, if the plan has a target
+
+    def possible(self, wanted: Prescription) -> Prescription:
+        def allowed(layer: int, names: Collection[str]) -> tuple[str, ...]:
+            freedom = self.freedoms and self.freedoms[layer]
+            return tuple(k for k in names if not freedom or freedom.allows(k, wanted.recipe))
+
+        return wanted._replace(
+            remedies=tuple(itertools.starmap(allowed, enumerate(wanted.remedies)))
+        )
 
     def fit(self, prescriptions: Sequence[Prescription]) -> list[list[FittedRecipe]]:
         """`[prescription, layer]`. A layer that no batch reached keeps the plain recipe."""
-        places = self.calls.layers.places
-        weights = self._weights() if any(each.rounds for each in prescriptions) else {}
-        found = [[FittedRecipe(each.recipe)] * len(places) for each in prescriptions]
-        for layer, (gemm, _) in enumerate(places):
-            tensor, weight = gemm.tensors["weight"], weights.pop(layer, None)
-            if weight is not None:
-                weight = jnp.asarray(weight, jnp.float32)
-                weight = weight if tensor.mesh else tensor.view.T.matrices(weight)
-            for option, each in zip(found, prescriptions, strict=True):
-                recipe = each.recipe if isinstance(each.recipe, Recipe) else None
-                is_needed = (wanted := each.remedies[layer]) or (recipe and recipe.is_calibrated)
-                if is_needed and (seen := self.evidence.get(layer)):
-                    given = weight if each.rounds else None
-                    fitting = Fitting(seen, recipe, given, bool(tensor.experts))
-                    fitted = FittedRecipe.fit(each.recipe, wanted, fitting, tensor.shape)
-                    option[layer] = on_host(fitted)
+        layers, prescriptions = self.calls.layers, list(map(self.possible, prescriptions))
+        has_groups = self.fuses and any(group[1:] for group in layers.groups)
+        shares = [has_groups and _is_served_nvfp4(each.recipe) for each in prescriptions]
+        weights = self._weights() if any(shares) or any(p.rounds for p in prescriptions) else {}
+        found = [[FittedRecipe(each.recipe)] * len(layers.names) for each in prescriptions]
+        for group in layers.groups:
+            own = {k: self._matrices(k, weights.pop(k)) for k in group if k in weights}
+            for option, each, is_shared in zip(found, prescriptions, shares, strict=True):
+                fused = tuple(own.values()) if is_shared and len(own) > 1 else ()
+                for layer in group:
+                    weight = own.get(layer) if each.rounds or fused else None
+                    option[layer] = self._fitted(layer, each, weight, fused)
         return found
+
+    def _matrices(self, layer: int, weight: jax.Array) -> jax.Array:
+        tensor, weight = self._tensor(layer), jnp.asarray(weight, jnp.float32)
+        return weight if tensor.mesh else tensor.view.T.matrices(weight)
+
+    def _tensor(self, layer: int) -> Tensor:
+        return self.calls.layers.places[layer][0].tensors["weight"]
+
+    def _fitted(
+        self, layer: int, each: Prescription, weight: jax.Array | None, fused: tuple[jax.Array, ...]
+    ) -> FittedRecipe:
+        recipe, tensor = (
+            each.recipe if isinstance(each.recipe, Recipe) else None,
+            self._tensor(layer),
+        )
+        wanted, fused = each.remedies[layer], () if tensor.experts else fused
+        is_needed = wanted or fused or (recipe and recipe.is_calibrated)
+        if not (is_needed and (seen := self.evidence.get(layer))):
+            return FittedRecipe(each.recipe)
+        _, folding, is_divided = self.freedoms[layer] if self.freedoms else (None, None, False)
+        fitting = Fitting(seen, recipe, weight, bool(tensor.experts), fused, folding, is_divided)
+        return on_host(FittedRecipe.fit(each.recipe, wanted, fitting, tensor.shape))
 
     @functools.cached_property
     def evidence(self) -> dict[int, Evidence]:
@@ -131,10 +177,10 @@ def divided(batches: Sequence[str], least: int) -> tuple[list[str], list[str]]:
 
 
 def automatic(
-    fitted_to: Calls, judges: Calls, offered: Sequence[AnyRecipe]
+    calibration: Calibration, judges: Calls, offered: Sequence[AnyRecipe]
 ) -> tuple[list[list[FittedRecipe]], np.ndarray]:
     """What `remedies="auto"` fits, and its scores, both as `[recipe, layer]`."""
-    calibration = Calibration(fitted_to)
+    calibration = dataclasses.replace(calibration)  # The caller must not keep its evidence.
     best, harm = _best_changes(calibration, judges, offered)
     narrow = [i for i, recipe in enumerate(offered) if _weight_bits(recipe) <= limits.NARROW_BITS]
     more = [kind.name for kind in ROUNDINGS]
@@ -154,12 +200,14 @@ def _best_changes(
     """Layers that share an input get the same, since these change it."""
     count = len(judges.layers.names)
     tried = [
-        Prescription(recipe, [names if _weight_bits(recipe) < 16 else ()] * count)
+        calibration.possible(Prescription(recipe, [names * (_weight_bits(recipe) < 16)] * count))
         for recipe in offered
         for names in _CHANGES
     ]
-    options = calibration.fit(tried)
-    found, best, harm = fitted_scores(judges, options), [], []
+    unique = [each for i, each in enumerate(tried) if tried.index(each) == i]
+    fitted, places = calibration.fit(unique), [unique.index(each) for each in tried]
+    options, found = [fitted[i] for i in places], fitted_scores(judges, fitted)[places]
+    best, harm = [], []
     for first in range(0, len(options), len(_CHANGES)):
         picks = np.zeros(count, int)
         for group in judges.layers.groups:
@@ -170,10 +218,23 @@ def _best_changes(
     return best, np.array(harm)
 
 
+def _is_served_nvfp4(recipe: AnyRecipe) -> bool:
+    return isinstance(recipe, Recipe) and recipe.name in ("nvfp4_serving", "nvfp4_weights")
+
+
 def _weight_bits(recipe: AnyRecipe) -> int:
     """A scheme counts as 8: it can be changed for, but no remedy can round as it does."""
     grid = recipes.grid(recipe, "weight")
     return grid.bits if grid else 8
+
+
+def sketches(calls: Calls) -> dict[int, tuple[float, ...]]:
+    """By layer, of the weight as its product takes it. An export knows it again by that."""
+    of_site = passes.by_site(lambda call: sketch(_whole_weight(call)[0].T))
+    found = passes.forward(calls.only([*calls.batches][:1]), lambda call, _: of_site(call))
+    weights = [gemm.site.weight for gemm, _ in calls.layers.places]
+    is_fixed = [weight and weight.is_one_matrix for weight in weights]
+    return {k: tuple(own.tolist()) for k, own in found if is_fixed[k] and np.isfinite(own).all()}
 
 
 class _InputSums(NamedTuple):

@@ -47,8 +47,13 @@ def read_fitted(
     entries: Mapping[str, _Entry], arrays: Arrays, recipes: Mapping[str, AnyRecipe]
 ) -> dict[str, FittedRecipe]:
     def stage(layer: str, name: str, make: Callable[..., Remedy]) -> Remedy:
-        read = lambda k: recipes[layer] if k == "recipe" else arrays[f"{layer}:{name}:{k}"]
-        return make(*(read(field.name) for field in dataclasses.fields(STAGES[name])))
+        def read(field: dataclasses.Field[object]) -> object:
+            if field.name == "recipe":
+                return recipes[layer]
+            key = f"{layer}:{name}:{field.name}"
+            return arrays.get(key) if field.default is None else arrays[key]
+
+        return make(*map(read, dataclasses.fields(STAGES[name])))
 
     def fitted(layer: str, entry: _Entry) -> FittedRecipe:
         stages = tuple(stage(layer, name, STAGES[name]) for name in entry["stages"])

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import re
 from collections.abc import Container, Iterable, Sequence
 
@@ -25,7 +26,12 @@ class Layer:
     module: str  # the path of the Flax module that holds the weight
     scale_bytes: int | None = None  # of the weight
     group: int | None = None  # the same for layers that share an input
-    size: int | None = None  # the weight's elements
+    shape: tuple[int, ...] = ()  # of the weight, as `[matrices, outputs, inputs]`
+    sketch: tuple[float, ...] = ()  # of its values, if the plan may be exported
+    product: str | None = None  # its kind, as `qwix_rules` tells them apart
+
+    def __post_init__(self) -> None:
+        vars(self).update(shape=tuple(self.shape), sketch=tuple(self.sketch))  # JSON has lists.
 
     @property
     def id(self) -> LayerId:
@@ -52,7 +58,7 @@ def copies(layers: Sequence[Layer], apart: Container[str]) -> list[Layer]:
 
 
 def elements(layers: Sequence[Layer]) -> int:
-    return sum({layer.matrix: layer.size or 0 for layer in layers}.values())
+    return sum({layer.matrix: math.prod(layer.shape) for layer in layers}.values())
 
 
 def bits_by(cost: str, layers: Sequence[Layer], apart: Container[str]) -> float:

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,7 +16,7 @@ from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.pages.pictures import Dot, Line, Lines
 from fp8debug.pages.writer import write_page
-from fp8debug.planning import files, qwix_rules
+from fp8debug.planning import export, files, qwix_rules
 from fp8debug.planning.layers import FLOPS, FULL, Layer, bits_by, copies, listed, shares
 from fp8debug.planning.training import plan as training
 from fp8debug.planning.training.plan import TrainingPlan
@@ -124,27 +123,54 @@ class Plan(Displayed):
         Raises:
             ValueError: If the plan has remedies or calibrated scales, which YAML cannot hold.
         """
-        if (lost := self._calibrated) and not recipes_only:
+        if self.fitted and not recipes_only:
             raise ValueError(
-                f"YAML cannot hold {', '.join(lost)}, without which the plan's figures do not "
+                f"YAML cannot hold {self._lost}, without which the plan's figures do not "
                 "hold. plan.save keeps everything; recipes_only=True writes the rest."
             )
         return to_yaml(config_of(self.layers, self.definitions, {}))
 
-    def to_qwix(self) -> list["qwix.QtRule"]:
-        """The recipes, for qwix, which must be installed. It warns of the remedies.
+    def to_qwix(self, *, approximate: bool = False) -> list["qwix.QtRule"]:
+        """The plan as rules for qwix, which must be installed.
+
+        Args:
+            approximate: Gives the nearest rules where qwix cannot do as the plan does. The plan's
+                figures do not hold for those.
 
         Returns:
             Rules for `qwix.QtProvider`, one for each quantized module.
+
+        Raises:
+            ValueError: If qwix would compute another model. It has no remedies, no tensor scale in
+                NVFP4 and no 2-D blocks. One rule covers a whole module or scanned stack. It does
+                not see `jnp.dot` or `@`, and takes no blocks on a convolution or that leave a rest.
         """
-        rules = qwix_rules.of(self.layers, self.definitions)
-        if lost := [f"{k} ({STAGES[k].in_qwix or 'not in qwix'})" for k in self._calibrated]:
-            warnings.warn(
-                f"These rules leave out {', '.join(lost)}, so the plan's figures do not hold for "
-                "them. Calibrate again with qwix's own tools.",
-                stacklevel=2,
-            )
-        return rules
+        if self.fitted and not approximate:
+            raise ValueError(f"qwix's rules cannot hold {self._lost}. {qwix_rules.OTHERWISE}")
+        return qwix_rules.of(self.layers, self.definitions, approximate)
+
+    def export(
+        self, params: object, source: str | os.PathLike[str], folder: str | os.PathLike[str]
+    ) -> None:
+        """Writes the planned model as a compressed-tensors checkpoint, for transformers and vLLM.
+
+        Each layer is paired with the source's by its values. Codes and calibrated scales are
+        written as the plan has them. Float scales, and the gains and biases that take smoothing
+        and centering, are rounded to the source's dtype. A tied head that is quantized is stored
+        apart. It holds one shard in memory, and the folder appears only once it is whole.
+
+        Args:
+            params: The parameters that were planned with. The source must have all their values.
+            source: The Hugging Face folder that they came from, with safetensors files.
+            folder: A new or empty local folder. It gets the source's tokenizer too.
+
+        Raises:
+            ValueError: If the checkpoint would not be the planned model. A plan that was made with
+                `target=source` has nothing that a checkpoint cannot hold.
+        """
+        plain = lambda layer: FittedRecipe(self.definitions[layer.recipe] if layer.recipe else None)
+        fitted = [self.fitted.get(layer.name) or plain(layer) for layer in self.layers]
+        export.write(self.layers, fitted, params, source, folder)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `fd.load_plan`: JSON, or safetensors if anything was calibrated.
@@ -190,6 +216,10 @@ class Plan(Displayed):
         stages = (stage for own in self.fitted.values() for stage in own.stages)
         counts.update(stage.name for stage in stages if isinstance(stage, StaticScale))
         return {name: counts[name] for name in STAGES if counts[name]}
+
+    @property
+    def _lost(self) -> str:
+        return ", ".join(self._calibrated) or "the tensor scale that fused layers share in NVFP4"
 
     def _parts(self) -> Parts:
         flops, weights = self.flops_share, self.weight_bytes_share

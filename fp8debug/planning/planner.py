@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -9,10 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from fp8debug.checkpoints.source import SourceFolder
 from fp8debug.config.rules import Quantize
 from fp8debug.messages import check_name
 from fp8debug.numerics.recipes import AnyRecipe
-from fp8debug.planning import arguments, calibration, limits, measurement, qwix_rules, search
+from fp8debug.planning import arguments, calibration, limits, measurement, search
 from fp8debug.planning.arguments import DEFAULT_RECIPES, Batch, Remedies
 from fp8debug.planning.calibration import Calibration, Prescription
 from fp8debug.planning.calls import Calls, check_same_layers
@@ -23,6 +25,7 @@ from fp8debug.planning.measurement import Impact, Options, bound, standard_error
 from fp8debug.planning.plan import Plan, Point, config_of
 from fp8debug.planning.scores import Sensitivity
 from fp8debug.planning.space import SearchSpace
+from fp8debug.planning.target import ExportTarget
 from fp8debug.planning.training.plan import TrainingPlan
 from fp8debug.planning.training.planner import plan_training
 from fp8debug.program.call import Function
@@ -50,6 +53,7 @@ def plan(
     confidence: float = 0.95,
     fuse: bool = True,
     cost: str = FLOPS,
+    target: str | os.PathLike[str] | None = None,
     training: bool = False,
     max_gradient_error: float | None = None,
     trial_steps: int = 0,
@@ -85,9 +89,12 @@ def plan(
             applied as it is. They are fitted to three batches in four, and judged on the others.
         confidence: How likely a new batch should be to stay within the budget, judging by the
             spread of the batches. At 0.5 there is no margin.
-        fuse: Gives one recipe to layers that share an input, unless they are pinned.
+        fuse: Gives one recipe to layers that share an input, unless they are pinned, and in
+            NVFP4 one tensor scale.
         cost: "flops" counts the bits of an operand's element, averaged over the forward FLOPs.
             "bytes" counts those that a weight's element takes in storage, scales included.
+        target: The Hugging Face folder that `params` came from. The plan then uses only what
+            `Plan.export` can write from it, and counts bytes in its dtype.
         training: Plans for training.
         max_gradient_error: Seeks the fewest bits at which the gradient's error is no more than this
             share of its norm.
@@ -129,14 +136,23 @@ def plan(
         raise TypeError("max_kl is a budget on the logits, so pass logits_fn= too.")
     if wanted and harm is not None:
         raise TypeError("With remedies, layers are scored after those. Drop harm= or remedies=.")
+    source = None if target is None else SourceFolder.open(target)
+    if source and not fuse:
+        raise TypeError("A server fuses the layers that share an input. Drop fuse= or target=.")
     offered, pins = arguments.recipes_by_name(recipes), _pins(pin)
     definitions, data = _with_pinned(offered, pins), arguments.batches_by_name(batch, batches)
     unseen = {} if validation is None else arguments.batches_by_name((), validation, "validation")
     losses, logits = Calls.of(loss_fn, params, data | unseen, params_argnum), None
     if logits_fn is not None:
         logits = Calls.of(logits_fn, params, data | unseen, params_argnum, losses)
-    names, modules = losses.layers.names, qwix_rules.modules_of(params)
-    space = SearchSpace.of(losses.only(data), definitions, len(offered), pins, modules, fuse)
+    names, freedoms, refusals = losses.layers.names, None, []
+    space = SearchSpace.of(losses.only(data), definitions, len(offered), pins, params, fuse)
+    if source:
+        held = ExportTarget.of(source, space, definitions)
+        space, refusals = held.restricted(space, is_for_size=cost != FLOPS)
+        freedoms = held.freedoms(space, losses.layers.groups)
+        for refusal in refusals:
+            warnings.warn(refusal, stacklevel=2)
     space = space if cost == FLOPS else space.for_size(are_uses_apart=bool(wanted))
     if max_bits is not None and space.least_bits > max_bits * limits.BITS_SLACK:
         raise ValueError(
@@ -148,7 +164,8 @@ def plan(
     least = bool(wanted) * (2 if max_bits is None else 1)
     fitting, judging = calibration.divided(list(data), least)
     judges = (logits or losses).only(judging)
-    options, scores = _options(losses.only(fitting), judges, [*definitions.values()], remedies)
+    seen = Calibration(losses.only(fitting), bool(wanted), fuse, freedoms)
+    options, scores = _options(seen, judges, [*definitions.values()], remedies)
     if harm is not None:
         scores = _scores(harm, offered, names)
     elif scores is None:
@@ -204,7 +221,7 @@ def plan(
     notes = _notes(found, len(data), budget, harms)
     for note in notes:
         warnings.warn(note, stacklevel=2)
-    return dataclasses.replace(found, notes=notes)
+    return dataclasses.replace(found, notes=(*refusals, *notes))
 
 
 class _Impacts(NamedTuple):
@@ -259,14 +276,14 @@ def _with_pinned(offered: dict[str, AnyRecipe], pins: list[Quantize]) -> dict[st
 
 
 def _options(
-    fitted_to: Calls, judges: Calls, recipes: Sequence[AnyRecipe], remedies: Remedies
+    seen: Calibration, judges: Calls, recipes: Sequence[AnyRecipe], remedies: Remedies
 ) -> tuple[Options, np.ndarray | None]:
     """Each recipe fitted to each layer, and the scores of those if they hold remedies."""
     if remedies == arguments.AUTO:
-        return calibration.automatic(fitted_to, judges, recipes)
+        return calibration.automatic(seen, judges, recipes)
     wanted = arguments.remedy_names(remedies)
     prescriptions = [Prescription(r, [wanted] * len(judges.layers.names)) for r in recipes]
-    options = Calibration(fitted_to, has_moments=bool(wanted)).fit(prescriptions)
+    options = dataclasses.replace(seen).fit(prescriptions)  # The copy takes its evidence along.
     return options, fitted_scores(judges, options) if wanted else None
 
 

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fp8debug.checkpoints import compressed
 from fp8debug.config.rules import Quantize
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import OPERANDS, AnyRecipe, Scheme
+from fp8debug.planning import calibration, qwix_rules
 from fp8debug.planning.calls import Calls
 from fp8debug.planning.layers import Layer, elements
 from fp8debug.program.matmuls.geometry import Tensor
@@ -37,7 +39,7 @@ class SearchSpace:
         definitions: Mapping[str, AnyRecipe],
         offered: int,
         pins: Sequence[Quantize],
-        modules: Mapping[str, str],
+        params: object,
         fuse: bool,
     ) -> Self:
         """The first `offered` recipes are open to any layer. A pinned layer leaves its group."""
@@ -45,15 +47,19 @@ class SearchSpace:
         flops = np.mean([calls.numbering(batch).flops for batch in calls.batches], axis=0)
         groups = {layer: i for i, group in enumerate(layers.groups) for layer in group}
         choices, options = {None: None, **definitions}, []
+        places = qwix_rules.places(calls, params)
+        may_export = not all(map(compressed.obstacle, definitions.values()))
+        sketches = calibration.sketches(calls) if may_export else {}
         for i, (name, (gemm, _)) in enumerate(zip(layers.names, layers.places, strict=True)):
-            leaf, size, row = gemm.id().path, gemm.tensors["weight"].size, []
+            shape, size, row = gemm.tensors["weight"].shape, gemm.tensors["weight"].size, []
+            module, product = places[i]
             for label, recipe in choices.items():
                 (x, _), (w, scales) = (
                     stored_size(gemm.tensors[t], recipe, t) for t in OPERANDS[:2]
                 )
                 cost = (x + w) / 2, float(flops[i]), size * w / 8
-                module = modules.get(leaf, leaf)
-                row.append(Layer(name, label, *cost, module, scales, groups[i], size))
+                known = groups[i], shape, sketches.get(i, ()), product
+                row.append(Layer(name, label, *cost, module, scales, *known))
             options.append(row)
         allowed = np.zeros((len(options), len(choices)), bool)
         allowed[:, : 1 + offered] = True

@@ -1,15 +1,12 @@
-import dataclasses
 import functools
 import itertools
 import json
 import warnings
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import qwix
 import reference
 import scipy.special
 from flax import nnx
@@ -17,7 +14,7 @@ from jax import lax
 from reference import normal
 
 import fp8debug as fd
-from fp8debug.planning import limits, qwix_rules, search
+from fp8debug.planning import limits, search
 from fp8debug.planning.layers import Layer
 from fp8debug.planning.plan import Plan
 from fp8debug.planning.scores import Sensitivity
@@ -328,71 +325,6 @@ def test_a_bad_file_is_refused(tmp_path, damage, message):
     path.write_text(damage(json.loads(path.read_text())))
     with pytest.raises(ValueError, match=message):
         fd.load_plan(path)
-
-
-class Model(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        dense = lambda name: nn.Dense(32, use_bias=False, name=name)(x)
-        outputs = {name: dense(name) for name in ("spared", FP8, "mxfp8", "nvfp4")}
-        return outputs | {"tied": nn.Embed(32, 32, name="tied").attend(x)}
-
-
-def test_qwix_quantizes_each_module_as_planned():
-    x, model = normal(0, 16, 32), Model()
-    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
-    variables = jax.tree.map(lambda leaf: normal(1, *leaf.shape), shapes)
-    w, wanted = normal(1, 32, 32), {name: name for name in (FP8, "mxfp8", "nvfp4")}
-    wanted |= {"spared": None, "tied/embedding": FP8}
-    modules = qwix_rules.modules_of(variables)
-    layers = [dataclasses.replace(k, module=modules[k.name]) for k in made(wanted).layers]
-    with pytest.warns(UserWarning, match="may leave 'tied/embedding' unquantized"):
-        provider = qwix.QtProvider(dataclasses.replace(made(wanted), layers=layers).to_qwix())
-    found = jax.jit(qwix.quantize_model(model, provider).apply)(variables, x)
-    assert [rule.module_path for rule in provider.get_unused_rules()] == ["tied"]
-
-    def distance(name, cast):
-        """From the product that `cast` gives, in units of that product's own error."""
-        expected = cast(x) @ cast(w.T).T
-        return np.linalg.norm(found[name] - expected) / np.linalg.norm(expected - x @ w)
-
-    np.testing.assert_allclose(found["spared"], x @ w, atol=1e-4)
-    assert distance(FP8, reference.current) < 0.01
-    assert distance("mxfp8", reference.mxfp8) < 0.01
-    # Without the tensor's scale, qwix rounds other block scales: a like error, but not the same.
-    ours = np.linalg.norm(reference.nvfp4(x) @ reference.nvfp4(w.T).T - x @ w)
-    assert np.linalg.norm(found["nvfp4"] - x @ w) == pytest.approx(ours, rel=0.1)
-
-
-def test_qwix_zeroes_a_small_tensor_that_nvfp4_keeps():
-    (rule,), small = made({"a": "nvfp4"}).to_qwix(), 1e-3 * normal(0, 8, 64)
-    how = {"channelwise_axes": [0], "tiled_axes": {1: rule.tile_size}}
-    assert not jax.jit(lambda x: qwix.dequantize(qwix.quantize(x, rule.act_qtype, **how)))(
-        small
-    ).any()
-    assert np.mean(reference.nvfp4(small) == 0) < 0.1
-
-
-def test_qwix_gets_the_serving_recipes():
-    names = "int4_weights", "fp8_per_channel", "mxfp4"
-    rules = made(dict(zip("abc", names, strict=True))).to_qwix()
-    assert [
-        (r.act_qtype, r.weight_qtype, r.tile_size, r.disable_channelwise_axes) for r in rules
-    ] == [
-        (None, jnp.int4, 128, False),
-        (jnp.float8_e4m3fn, jnp.float8_e4m3fn, None, False),
-        ("mxfp4", "mxfp4", 32, False),
-    ]
-
-
-def test_what_qwix_cannot_express_is_said():
-    with pytest.warns(UserWarning, match="widest format of theirs: 'up@0'"):
-        (rule,) = made({"up@0": "nvfp4", "up@1": "mxfp8"}).to_qwix()
-    assert (rule.module_path, rule.weight_qtype) == ("up", "mxfp8")
-    with pytest.raises(ValueError, match="no counterpart"):
-        made({"up": "bf16"}).to_qwix()
-    with pytest.raises(ValueError, match="cannot make the blocks"):
-        made({"up": "mxfp8"}, mxfp8=fd.recipe("mxfp8", block=(1, 64))).to_qwix()
 
 
 def test_a_plan_that_makes_the_loss_infinite_is_refused():

@@ -245,9 +245,8 @@ def test_the_state_survives_its_file_and_no_export_drops_it_silently(tmp_path):
     with pytest.raises(ValueError, match=r"cannot hold centering, smoothing.*static_scale"):
         plan.to_yaml()
     assert SERVED in plan.to_yaml(recipes_only=True)
-    with pytest.warns(UserWarning) as said:
+    with pytest.raises(ValueError, match="cannot hold centering, smoothing"):
         plan.to_qwix()
-    assert "centering (not in qwix), smoothing (qwix.contrib" in str(said[-1].message)
     with pytest.raises(ValueError, match="cannot hold a plan's calibration"):
         fd.to_yaml(plan.config)
 

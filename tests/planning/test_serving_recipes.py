@@ -106,17 +106,16 @@ def test_integers_keep_zeros_and_do_not_hide_a_nan():
     np.testing.assert_array_equal(found, [[0, 0], [np.nan, np.nan], [-8, 3]])
 
 
-def test_a_plan_keeps_zero_points_and_fits_no_rounding_that_lacks_them(tmp_path):
+def test_a_plan_keeps_zero_points_and_fits_its_roundings_to_them(tmp_path):
     recipe, loss = fd.recipe("int4_weights", asymmetric=True), lambda w, x: jnp.mean((x @ w) ** 2)
     options = {"remedies": ["gptq", "scale_search"], "max_bits": 20}
     plan = fd.plan(loss, W, batches=[(X,)] * 4, recipes=[recipe], **options)
-    w = fd.fake_quantize(W.T, recipe, tensor="weight").T
-    assert plan.loss + plan.loss_increase == pytest.approx(float(loss(w, X)), rel=1e-4)
+    w = np.asarray(jax.jit(fd.collect(product, plan.config))(W, np.eye(160, dtype="f"))[0])
+    plain = fd.fake_quantize(W.T, recipe, tensor="weight").T
+    assert np.linalg.norm(X @ (w - W)) < 0.7 * np.linalg.norm(X @ (plain - W))
+    assert max(len(np.unique(column[:128].round(4))) for column in w.T) == 16
     plan.save(tmp_path / "plan")
     assert fd.load_plan(tmp_path / "plan") == plan
-    pytest.importorskip("qwix")
-    with pytest.raises(ValueError, match="no zero points"):
-        plan.to_qwix()
 
 
 def test_the_integers_of_earlier_files_keep_their_grid(tmp_path):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from fp8debug.watch.remedies.centering import Centering
 from fp8debug.watch.remedies.gptq import Gptq
 from fp8debug.watch.remedies.remedy import STATIC, Fitting, Remedy
 from fp8debug.watch.remedies.rotation import Rotation
-from fp8debug.watch.remedies.scale_search import TARGETS, ScaleSearch
+from fp8debug.watch.remedies.scale_search import ScaleSearch
 from fp8debug.watch.remedies.smoothing import Smoothing
 from fp8debug.watch.remedies.static_scale import StaticScale
 from fp8debug.watch.stages import GemmCall, Proceed, Product
@@ -34,6 +34,7 @@ ROUNDINGS: tuple[type[Remedy], ...] = (ScaleSearch, Gptq)
 REMEDIES = {kind.name: kind for kind in (*CHANGES, *ROUNDINGS)}
 STAGES = REMEDIES | {StaticScale.name: StaticScale}
 _ROUNDERS = {"activation": StaticScale, "weight": ScaleSearch}
+_Kind = TypeVar("_Kind")
 
 
 @jax.tree_util.register_dataclass
@@ -57,16 +58,18 @@ class FittedRecipe:
             stages.append(stage)
         names = [stage.name for stage in stages]
         grid = None if fitting.weight is None else recipes.grid(recipe, "weight")
-        grid = None if grid and grid.asymmetric else grid  # The roundings fit no zero points.
         searches = bool(grid and grid.block and ScaleSearch.name in wanted)
-        if searches or (grid and Gptq.name in wanted):
-            scales, fitting = ScaleSearch.fit(fitting, TARGETS if searches else TARGETS[:1])
+        if searches or (grid and (Gptq.name in wanted or fitting.fused)):
+            scales, fitting = ScaleSearch.fit(fitting, searches)
             nudges = [Gptq.fit(fitting)[0]] if Gptq.name in wanted else []
             stages += [*nudges, scales]
             names += [scales.name] * searches + [stage.name for stage in nudges]
         if isinstance(recipe, Recipe) and recipe.is_calibrated:
             stages.append(StaticScale.fit(fitting)[0])
         return cls(recipe, tuple(stages), tuple(names), shape if stages else None)
+
+    def stage(self, kind: type[_Kind]) -> _Kind | None:
+        return next((stage for stage in self.stages if isinstance(stage, kind)), None)
 
     def rounds(self, operand: str) -> bool:
         """Whether a stage rounds the operand, with scales of its own, in place of the recipe."""

@@ -18,7 +18,7 @@ from fp8debug.numerics.grids import Grid
 from fp8debug.numerics.measures import Array
 from fp8debug.program.matmuls.gemm import Operands
 from fp8debug.watch.remedies.remedy import Fitting, changed_weight
-from fp8debug.watch.remedies.scale_search import block_of, weight_grid
+from fp8debug.watch.remedies.scale_search import Scales, block_of, weight_grid
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 DAMPING = 0.1  # of the mean power. The usual 0.01 fits the noise of a few thousand tokens.
@@ -42,16 +42,18 @@ class Gptq:
     def fit(cls, fitting: Fitting) -> tuple[Self, Fitting]:
         assert fitting.recipe and fitting.weight is not None and fitting.scales is not None
         w, grid = fitting.weight, weight_grid(fitting.recipe)
-        scales = grids.spread(fitting.scales, block_of(grid, w), w.shape)
+        spread = lambda each: grids.spread(each, block_of(grid, w), w.shape)
+        arrays = w, jax.tree.map(spread, (fitting.scales, fitting.zero_points))
         order, feed = _factored(fitting.evidence.moment)
         runs = (slice(start, start + _COLUMNS) for start in range(0, w.shape[2], _COLUMNS))
-        parts = [_nudges(w[..., run], scales[..., run], order, feed, grid) for run in runs]
+        columns = lambda run: jax.tree.map(lambda each: each[..., run], arrays)
+        parts = [_nudges(*columns(run), order, feed, grid) for run in runs]
         return cls(*(jnp.concatenate(part, axis=2) for part in zip(*parts, strict=True))), fitting
 
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:
-        return proceed(changed_weight(call, operands, Partial(Gptq._nudged, self)))
+        return proceed(changed_weight(call, operands, Partial(Gptq.nudged, self)))
 
-    def _nudged(self, w: jax.Array) -> jax.Array:
+    def nudged(self, w: jax.Array) -> jax.Array:
         return w + self.nudges.astype(jnp.float32) * self.unit
 
 
@@ -68,25 +70,23 @@ def _factored(moment: Array) -> tuple[jax.Array, jax.Array]:
 
 @functools.partial(jax.jit, static_argnums=4)
 def _nudges(
-    w: jax.Array, scales: jax.Array, order: jax.Array, feed: jax.Array, grid: Grid
+    w: jax.Array, scales: Scales, order: jax.Array, feed: jax.Array, grid: Grid
 ) -> tuple[jax.Array, jax.Array]:
     batch, depth, width = w.shape
     spare = -depth % _RUN
     feed = jnp.pad(feed, (0, spare))
-    rows, row_scales = (
-        jnp.pad(a.swapaxes(0, 1).reshape(depth, -1)[order], ((0, spare), (0, 0)))
-        for a in (w, scales)
-    )
+    in_order = lambda a: jnp.pad(a.swapaxes(0, 1).reshape(depth, -1)[order], ((0, spare), (0, 0)))
+    rows, row_scales = jax.tree.map(in_order, (w, scales))
 
     def run(index: jax.Array, errors: jax.Array) -> jax.Array:
         start = index * _RUN
-        taken, own, scale = (
-            lax.dynamic_slice_in_dim(a, start, _RUN) for a in (feed, rows, row_scales)
-        )
+        part = lambda a: lax.dynamic_slice_in_dim(a, start, _RUN)
+        taken, own, scale = jax.tree.map(part, (feed, rows, row_scales))
         aim, near = own + taken @ errors, lax.dynamic_slice_in_dim(taken, start, _RUN, 1)
 
         def channel(i: jax.Array, new: jax.Array) -> jax.Array:
-            return new.at[i].set(own[i] - grid.rounded(aim[i] + near[i] @ new, scale[i]))
+            rounded = grid.rounded(aim[i] + near[i] @ new, *jax.tree.map(lambda a: a[i], scale))
+            return new.at[i].set(own[i] - rounded)
 
         new = lax.fori_loop(0, _RUN, channel, jnp.zeros_like(own))
         return lax.dynamic_update_slice_in_dim(errors, new, start, 0)

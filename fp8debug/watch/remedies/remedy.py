@@ -18,6 +18,7 @@ from fp8debug.watch.stages import GemmCall, Stage
 
 Change = Callable[[jax.Array], jax.Array]
 STATIC = {"static": True}
+MOST_DIVIDED = 32  # What smoothing may divide a row of coded scales by, of E4M3's 2^15.
 
 
 class Evidence(NamedTuple):
@@ -33,6 +34,13 @@ class Evidence(NamedTuple):
     weight_power: np.ndarray  # [K]: the sum of squares of all the weights that read this input
 
 
+class Folding(NamedTuple):
+    """What the factors of smoothing must be like, to go into the weights that make the input."""
+
+    rows: np.ndarray  # [K]: the row of those that each channel comes from
+    in_powers_of_two: bool  # since the scales of those rows are codes themselves
+
+
 @dataclasses.dataclass(frozen=True)
 class Fitting:
     """One layer on its way through the remedies."""
@@ -41,11 +49,16 @@ class Fitting:
     recipe: Recipe | None  # None for a scheme
     weight: jax.Array | None = None  # [batch, K, N]; None where no remedy will round it
     per_expert: bool = False  # each matrix of the batch has a tensor scale of its own
+    fused: tuple[jax.Array, ...] = ()  # all that share its tensor scale, if another weight does
+    folding: Folding | None = None
+    is_divided: bool = False  # by the powers of two of a later layer's `Folding`
     scales: jax.Array | None = None  # of the weight's blocks, once they are chosen
+    zero_points: jax.Array | None = None
 
     def changed(self, evidence: Evidence, change: Change) -> Self:
         weight = None if self.weight is None else change(self.weight)
-        return dataclasses.replace(self, evidence=evidence, weight=weight)
+        fused = tuple(map(change, self.fused))
+        return dataclasses.replace(self, evidence=evidence, weight=weight, fused=fused)
 
 
 class Remedy(Stage, Protocol):

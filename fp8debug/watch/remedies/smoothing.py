@@ -12,9 +12,11 @@ from jax.tree_util import Partial
 
 from fp8debug.program.matmuls.gemm import Operands
 from fp8debug.watch.remedies.remedy import (
+    MOST_DIVIDED,
     Array,
     Evidence,
     Fitting,
+    Folding,
     changed_activation,
     changed_weight,
     for_rows,
@@ -22,6 +24,7 @@ from fp8debug.watch.remedies.remedy import (
 from fp8debug.watch.stages import GemmCall, Proceed, Product
 
 _FLOOR = 1e-4  # of the mean power, so that a silent channel gets a finite factor
+_MIDDLE = 4  # among powers of two. Channels stand out upwards more often than downwards.
 
 
 @jax.tree_util.register_dataclass
@@ -35,8 +38,9 @@ class Smoothing:
 
     @classmethod
     def fit(cls, fitting: Fitting) -> tuple[Self, Fitting]:
-        seen = fitting.evidence
-        s = (_floored(np.diag(seen.moment)) / _floored(seen.weight_power)) ** 0.25
+        seen, folding = fitting.evidence, fitting.folding
+        powers = _floored(np.diag(seen.moment)), _floored(seen.weight_power)
+        s = _foldable(*powers, folding) if folding else (powers[0] / powers[1]) ** 0.25
         moment, power = seen.moment / np.outer(s, s), seen.weight_power * s**2
         smoothed = Evidence(seen.mean / s, moment, seen.low / s, seen.high / s, power)
         return cls(s), fitting.changed(smoothed, cls(s)._of_weight)
@@ -49,6 +53,15 @@ class Smoothing:
         divided = lambda x: x / for_rows(self.factors, x)
         x = changed_activation(call, operands["activation"], divided)
         return proceed({**operands, "activation": x})
+
+
+def _foldable(of_input: np.ndarray, of_weight: np.ndarray, folding: Folding) -> np.ndarray:
+    """Around 1, so that what they divide stays in its range."""
+    s = (np.bincount(folding.rows, of_input) / np.bincount(folding.rows, of_weight)) ** 0.25
+    s /= np.median(s)
+    if folding.in_powers_of_two:  # No scale may grow, so the quiet channels get their room below.
+        s = np.exp2(np.round(np.log2(s * _MIDDLE))).clip(1, MOST_DIVIDED)
+    return s.astype(np.float32)[folding.rows]
 
 
 def _floored(power: np.ndarray) -> np.ndarray:
