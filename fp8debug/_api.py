@@ -11,6 +11,7 @@ from fp8debug.config.yaml_reader import load_config
 from fp8debug.config.yaml_writer import to_yaml
 from fp8debug.debug.accuracy.agreement import Accuracy
 from fp8debug.debug.accuracy.api import check_accuracy
+from fp8debug.debug.cures.api import fix
 from fp8debug.debug.diagnosis.api import diagnose
 from fp8debug.debug.float16.autocast import autocast
 from fp8debug.debug.float16.range_report import RangeReport
@@ -20,7 +21,7 @@ from fp8debug.debug.nonfinite.api import find_nonfinite
 from fp8debug.debug.nonfinite.guard import NonFiniteError, guard
 from fp8debug.debug.nonfinite.origin import NonFiniteOrigin
 from fp8debug.debug.nonfinite.trace import Trace, trace_ops
-from fp8debug.findings import Finding, Findings
+from fp8debug.findings import Cure, Finding, Findings
 from fp8debug.messages import RangeWarning
 from fp8debug.numerics.quantized import QuantizedArray
 from fp8debug.numerics.recipes import Recipe, Scheme, recipe
@@ -48,6 +49,7 @@ __all__ = [
     "Accuracy",
     "Comparison",
     "Config",
+    "Cure",
     "Dump",
     "Finding",
     "Findings",
@@ -86,6 +88,7 @@ __all__ = [
     "diff_runs",
     "fake_quantize",
     "find_nonfinite",
+    "fix",
     "flatten",
     "guard",
     "implementation_for",

@@ -46,6 +46,7 @@ class Measure:
     limit: float | None = None
     size_without: float | None = None
     is_bound: bool = False
+    is_estimate: bool = False
     is_what_if: bool = False
 
 
@@ -64,8 +65,9 @@ class Cure:
         change: What it does, in words.
         needs_edit: Whether you must make it yourself, since `fd.fix` cannot.
         measure: What `before` and `after` are the error of.
-        before: The error of the function as it is, as a fraction.
+        before: The error of the function as it is.
         after: The same with this cure and those of the other findings.
+        is_fraction: Whether those are fractions, as all are but the values of your own metric.
         bytes: How many more one call writes, if the compiler fuses nothing.
         flops: How many of one call's FLOPs are added, or move to a wider dtype.
     """
@@ -75,15 +77,17 @@ class Cure:
     measure: str
     before: float
     after: float
+    is_fraction: bool = True
     bytes: int
     flops: int
     edits: tuple[Hashable, ...] = dataclasses.field(default=(), repr=False)  # for `fd.fix`
 
     def __str__(self) -> str:
-        before = percent(self.before) if math.isfinite(self.before) else "NaN or Inf"
+        amount = percent if self.is_fraction else "{:.3g}".format
+        before = amount(self.before) if math.isfinite(self.before) else "NaN or Inf"
         return (
             f"{'Cure, for you to make' if self.needs_edit else 'Cure, by fd.fix'}: {self.change} "
-            f"That takes {self.measure} from {before} to {percent(self.after)}, for "
+            f"That takes {self.measure} from {before} to {amount(self.after)}, for "
             f"{filesize.decimal(self.bytes)} more and {self.flops:,} wider FLOPs in a call."
         )
 
@@ -117,6 +121,7 @@ class Finding(Occurrence):
             worst value of `stat` during the fault, in its own unit, and None for NaN, Inf or zeros.
         size_without: The same in a run without the rounding that is blamed.
         is_bound: Whether `size` is only the most that it could be.
+        is_estimate: Whether `size` is simulated, since the rounding was done before the call.
     """
 
     kind: str
@@ -124,7 +129,7 @@ class Finding(Occurrence):
     remedy: str
     others: tuple[Occurrence, ...] = ()
     code: str = ""
-    cure: Cure | None = None
+    cure: Cure | None = dataclasses.field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return "\n".join(map(wrapped, self._paragraphs()))

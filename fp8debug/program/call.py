@@ -37,6 +37,7 @@ class Call:
     signature: Signature = dataclasses.field(default_factory=Signature)
     gradients: tuple[int, ...] = ()  # the inputs whose gradients follow the function's own outputs
     at: Path = ()  # where the jaxpr lies, if it is a part of a larger program
+    device: str | None = None  # the platform whose matmuls it is judged with, if not this one
 
     @classmethod
     def of(
@@ -129,7 +130,7 @@ class Call:
 
     @functools.cached_property
     def graph(self) -> Graph:
-        return Graph(self.jaxpr)
+        return Graph(self.jaxpr, self.device)
 
     @functools.cached_property
     def matmuls(self) -> Matmuls:

@@ -73,6 +73,14 @@ class Rule(Generic[V, S]):
         """Meets values where types are fixed: at the edge of a loop, a branch or a `shard_map`."""
         return values
 
+    def entering(self, path: Path, eqn: Eqn, values: list[V]) -> list[V]:
+        """In `rewrite`: meets the inputs of a container that is more than a call."""
+        return self.as_traced(values, eqn.invars)
+
+    def leaving(self, path: Path, body: Jaxpr, values: list[V]) -> list[V]:
+        """The same for the outputs of one of its bodies."""
+        return self.as_traced(values, body.jaxpr.outvars)
+
     def move(self, rearrange: Callable[..., jax.Array], parts: list[V]) -> V:
         """On the host: slices, stacks or shards values on their way through a container."""
         return cast(V, rearrange(*parts))
@@ -126,17 +134,18 @@ def rewrite(
 
         def rebuilt(eqn: Eqn, path: Path, inputs: Arrays) -> Arrays:
             container, bodies = CONTAINERS[eqn.primitive.name], containers.bodies(eqn)
-            at_edge = rule.as_traced if container.control is not Control.CALL else lambda x, _: x
+            is_call = container.control is Control.CALL
 
             def run(index: int, inputs: Arrays, lanes: Lanes) -> Ran:
                 outputs, lanes = body(bodies[index], (*path, index), known, inputs, lanes)
-                return at_edge(outputs, bodies[index].jaxpr.outvars), lanes
+                return outputs if is_call else rule.leaving(path, bodies[index], outputs), lanes
 
             inside = {key: lane for key, lane in lanes.items() if key[: len(path)] == path}
             if container.control is Control.CUSTOM and not rule.keeps_derivatives:
                 outputs, inside = run(0, inputs, inside)
             else:
-                outputs, inside = container.rebuild(eqn, run, at_edge(inputs, eqn.invars), inside)
+                inputs = inputs if is_call else rule.entering(path, eqn, inputs)
+                outputs, inside = container.rebuild(eqn, run, inputs, inside)
             lanes.update(inside)
             return outputs
 

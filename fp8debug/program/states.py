@@ -46,7 +46,16 @@ def find_states(call: Call) -> list[Carry]:
                 chain = sorted(graph.upstream(graph.results[j], reached), key=order.__getitem__)
                 state = Carry(i, j, tuple(chain), _decay(graph, chain, i))
                 alike = shared_ending(call.arguments[i], call.outputs[j])
-                ranked.append(((-alike, len(chain), -(state.decay or 1)), state))
+                ranked.append(
+                    (
+                        (
+                            -alike,
+                            len(set(chain) - graph.named(primitives.SAME_NUMBERS)),
+                            -(state.decay or 1),
+                        ),
+                        state,
+                    )
+                )
     states, taken = [], set()
     for _, state in sorted(ranked, key=lambda pair: pair[0]):
         if taken.isdisjoint(ends := [("old", state.argument), ("new", state.output)]):
@@ -64,7 +73,7 @@ def _updating(graph: Graph, argument: Path) -> set[Path]:
             return node.in_avals[0].size == node.aval.size
         if primitives.nature_of(node.eqn) is Nature.SCALE:
             return any(aval.size == 1 for aval in node.in_avals)
-        return node.name in ADDITIONS | primitives.PARTS | primitives.EXACT
+        return node.overwrites or node.name in ADDITIONS | primitives.PARTS | primitives.EXACT
 
     return graph.after([argument], is_linear)
 
@@ -98,7 +107,7 @@ def _decay(graph: Graph, chain: list[Path], argument: int) -> float | None:
     old = {(ARGUMENT, argument)}
     old |= graph.after(old, graph.named(_VIEWS))
     uses = [graph.nodes[p] for p in chain if p not in old and old & graph.nodes[p].sources]
-    factors = [constant_factor(node) for node in uses if node.name != "select_n"]
+    factors = [constant_factor(node) for node in uses if node.name not in ("select_n", "scatter")]
     return factors[0] if len(factors) == 1 else None
 
 

@@ -167,7 +167,7 @@ def _floors(graph: Graph, outputs: Arrays) -> Iterator[float]:
     gradients = (i for i, sources in enumerate(graph.results) if sources & graph.transposed)
     sizes = {i: float(rms(finite(exact(outputs[i])))) for i in gradients}
     largest = max(sizes.values(), default=0.0)
-    matmul_eps = max((operand_eps(node.eqn) for node in graph.nodes.values()), default=0.0)
+    matmul_eps = max((operand_eps(n.eqn, graph.device) for n in graph.nodes.values()), default=0.0)
     for i, array in enumerate(outputs):
         eps = max(float(jnp.finfo(array.dtype).eps), matmul_eps) if is_inexact(array) else 0.0
         noise = min(limits.NOISE_STEPS * eps, limits.NOISE) * largest

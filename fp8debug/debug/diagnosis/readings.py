@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fp8debug.compat import Arrays
+from fp8debug.debug.chains import Chain, Ran, Seen
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.targets import trials_of
 from fp8debug.debug.rounding.reruns import Rerun, compiled
@@ -21,6 +22,7 @@ from fp8debug.debug.rounding.trials import Alter, Trials
 from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.dtypes import canonical
+from fp8debug.program.ir.precision import bind_on
 from fp8debug.program.processes import devices_of, from_each_process, on_host, placed
 from fp8debug.program.rewrite import Step, rewrite
 
@@ -40,7 +42,16 @@ class OutputGauge:
     read: Callable[[Call, Arrays], Arrays]
 
 
-_Values = Mapping[Gauge | OutputGauge, list[np.ndarray]]
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChainGauge:
+    """The same as a `Gauge`, for several operations. It is read once the last has run."""
+
+    chain: Chain
+    read: Callable[[Seen], jax.Array]
+
+
+AnyGauge = Gauge | ChainGauge | OutputGauge
+_Values = Mapping[AnyGauge, list[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +60,8 @@ class Readings:
 
     call: DiagnosedCall  # on the values that were measured
     values: _Values
-    measure: Callable[[Call], _Values]
+    outputs: Arrays
+    measure: Callable[[Call], tuple[_Values, Arrays]]
     on_run: Callable[[], None]
     runs: int | None  # as `diagnose` was given it
     notes: tuple[str, ...] = ()  # why the values are not those that were given
@@ -59,13 +71,13 @@ class Readings:
     def of(
         cls,
         call: DiagnosedCall,
-        gauges: Sequence[Gauge | OutputGauge],
+        gauges: Sequence[AnyGauge],
         runs: int | None,
         on_run: Callable[[], None],
     ) -> Self:
-        return cls(call, {}, _measuring(call, gauges), on_run, runs).again({})
+        return cls(call, {}, [], _measuring(call, gauges), on_run, runs).again({})
 
-    def __getitem__(self, gauge: Gauge | OutputGauge) -> list[np.ndarray]:
+    def __getitem__(self, gauge: AnyGauge) -> list[np.ndarray]:
         return self.values.get(gauge, [])
 
     def again(self, changed: Mapping[int, ArrayLike]) -> Self:
@@ -78,7 +90,8 @@ class Readings:
                 inputs[i] = jnp.asarray(array)
         call = self.call.with_values(inputs)
         self.on_run()
-        return dataclasses.replace(self, call=call, values=self.measure(call))
+        values, outputs = self.measure(call)
+        return dataclasses.replace(self, call=call, values=values, outputs=outputs)
 
     def noting(self, note: str) -> Self:
         return dataclasses.replace(self, notes=(*self.notes, note))
@@ -89,41 +102,48 @@ class Readings:
         return trials_of(self.call, self.alterations, self.on_run)
 
 
-def _measuring(call: Call, gauges: Sequence[Gauge | OutputGauge]) -> Callable[[Call], _Values]:
+def _measuring(call: Call, gauges: Sequence[AnyGauge]) -> Callable[[Call], tuple[_Values, Arrays]]:
     """What reads the gauges for any values of the call's inputs. It compiles once."""
     at_the_end = [gauge for gauge in gauges if isinstance(gauge, OutputGauge)]
-    by_path = collections.defaultdict[Path, list[tuple[int, Gauge]]](list)
+    by_path = collections.defaultdict[Path, list[tuple[int, Gauge | ChainGauge]]](list)
     for number, gauge in enumerate(gauges):
         if isinstance(gauge, Gauge):
             by_path[gauge.path].append((number, gauge))
+        elif isinstance(gauge, ChainGauge):
+            by_path[gauge.chain[-1].path].append((number, gauge))
     log: list[tuple[int, np.ndarray]] = []  # each reading after its gauge's number
 
     def note(number: int, reading: jax.Array) -> None:
         log.append((number, np.asarray(reading)))
 
-    def gauged(step: Step[None], inputs: Arrays) -> Arrays:
-        outputs = step.run(inputs)
-        for number, gauge in by_path[step.path]:
-            jax.debug.callback(functools.partial(note, number), gauge.read(inputs, outputs))
-        return outputs
+    def program(consts: Arrays, inputs: Arrays) -> tuple[list[Arrays], Arrays]:
+        seen: Seen = {}
 
-    def program(consts: Arrays, inputs: Arrays) -> list[Arrays]:
+        def gauged(step: Step[None], inputs: Arrays) -> Arrays:
+            outputs = bind_on(call.graph.device, step.eqn, inputs)
+            seen[step.path] = Ran(inputs, outputs)
+            for number, gauge in by_path[step.path]:
+                is_lone = isinstance(gauge, Gauge)
+                reading = gauge.read(inputs, outputs) if is_lone else gauge.read(seen)
+                jax.debug.callback(functools.partial(note, number), reading)
+            return outputs
+
         traced = call.with_values(inputs, consts)
         outputs, _ = rewrite(traced, Rerun(gauged))
-        return [gauge.read(traced, outputs) for gauge in at_the_end]
+        return [gauge.read(traced, outputs) for gauge in at_the_end], outputs
 
     run = compiled(program, call.graph)
 
-    def measure(call: Call) -> _Values:
+    def measure(call: Call) -> tuple[_Values, Arrays]:
         log.clear()
-        measured = run(call.jaxpr.consts, list(map(canonical, call.inputs)))
-        values = collections.defaultdict[Gauge | OutputGauge, list[np.ndarray]](list)
+        measured, outputs = run(call.jaxpr.consts, list(map(canonical, call.inputs)))
+        values = collections.defaultdict[AnyGauge, list[np.ndarray]](list)
         for gauge, readings in zip(at_the_end, on_host(measured), strict=True):
             values[gauge] += map(np.asarray, readings)
         jax.effects_barrier()
         # A callback runs in one process, or in a `shard_map` for each process's own shards.
         for number, reading in itertools.chain(*from_each_process(log, devices_of(measured))):
             values[gauges[number]].append(reading)
-        return values
+        return values, outputs
 
     return measure

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+import jax
+
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.float16 import roles
@@ -14,6 +16,7 @@ from fp8debug.program.ir.graph import Node
 from fp8debug.program.ir.primitives import Nature
 
 _ROOTS = primitives.named(Nature.ROOT) | {"sign"}
+_KEEPS_SCORES = primitives.PARTS | primitives.named(Nature.ADD, Nature.SCALE)
 _SQUARES = {"square", "abs"}
 
 
@@ -24,7 +27,7 @@ def trials_of(
     stores = {path for state in call.states for path in state.chain} & call.graph.optimizer
     large = {s.argument for s in call.states if call.inputs[s.argument].size > limits.SMALL_STATE}
     names = [None if i in large else name for i, name in enumerate(call.arguments)]
-    return Trials(call, _targets(call), stores, names, alterations, on_run)
+    return Trials(call, _targets(call), stores, names, alterations, on_run, call.metric)
 
 
 def _targets(call: DiagnosedCall) -> list[Target]:
@@ -33,6 +36,8 @@ def _targets(call: DiagnosedCall) -> list[Target]:
     Adam divides each gradient by its size, so that the noise in a zero one becomes a whole step.
     """
     graph, avals = call.graph, call.jaxpr.out_avals
+    if call.metric:
+        return [Target("your metric", i) for i, _ in enumerate(jax.tree.leaves(call.metric.result))]
     is_array = lambda node: any(getattr(var.aval, "size", 0) > 1 for var in node.eqn.outvars)
     arrays = graph.optimizer & graph.where(is_array)
     rooted = graph.downstream(graph.named(_ROOTS), arrays)
@@ -47,7 +52,7 @@ def _targets(call: DiagnosedCall) -> list[Target]:
             continue
         is_gradient = sources & graph.transposed or sources & arrays
         if not is_gradient or not is_float(avals[i]):
-            plain += [] if sources & graph.optimizer else [Target(name, i)]
+            plain += [] if sources & graph.optimizer else [_value(call, i)]
             continue
         target = Target(name, i, "summed gradient" if sources & summed else "gradient")
         if state := updated.get(i):
@@ -56,6 +61,19 @@ def _targets(call: DiagnosedCall) -> list[Target]:
         distortion = 2 if sources & rooted else 1 if sources & squared else 0
         gradients.setdefault(distortion, []).append(target)
     return plain + (gradients.get(0) or gradients.get(1) or [])
+
+
+def _value(call: DiagnosedCall, output: int) -> Target:
+    """Logits are told by their name. Without one, any matmul's result could be some."""
+    graph, name, aval = call.graph, call.outputs[output], call.jaxpr.out_avals[output]
+    if not is_float(aval) or not aval.ndim or aval.shape[-1] < 2:
+        return Target(name, output)
+    if "logit" in name.lower():
+        return Target(f"the softmax of {name}", output, "logits")
+    sources = graph.results[output]
+    sources |= graph.sources_of(graph.upstream(sources, graph.named(_KEEPS_SCORES)))
+    is_product = not sources.isdisjoint(graph.named(primitives.MATMULS))
+    return Target(name, output, "scores" if is_product else "value")
 
 
 def _is_square(node: Node) -> bool:

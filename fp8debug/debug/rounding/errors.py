@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, SupportsFloat
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from fp8debug.compat import Arrays
 from fp8debug.debug.rounding import limits
 from fp8debug.numerics.measures import ArrayT, finite, namespace, rms
 from fp8debug.program.ir.dtypes import is_inexact
+from fp8debug.program.processes import on_host
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +23,29 @@ class Target:
 
     name: str
     output: int
-    role: Literal["value", "gradient", "summed gradient"] = "value"
+    # "scores" are what a matmul gives. They may be logits, where an offset means nothing.
+    role: Literal["value", "scores", "logits", "gradient", "summed gradient"] = "value"
     old: int | None = None  # the argument that it updates; then what is added is what counts
     decay: float = 1.0  # how much of that argument it keeps
+
+    @property
+    def is_gradient(self) -> bool:
+        return "gradient" in self.role
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """The user's own measure of harm. Its targets are all the outputs of the function."""
+
+    function: Callable[..., SupportsFloat]
+    limit: float
+    result: object  # the function's, for its structure
+
+    def __call__(self, tested: Arrays, reference: Arrays) -> float:
+        harm = self.function(*map(jax.tree.structure(self.result).unflatten, (tested, reference)))
+        if np.shape(harm := np.asarray(on_host(harm))) != () or harm.dtype == object:
+            raise TypeError(f"metric must return one number, which grows with the harm: {harm!r}")
+        return math.inf if np.isnan(harm) else abs(float(harm))
 
 
 def limit_of(target: Target, aval: ShapedArray, eps: float) -> float:
@@ -57,9 +78,16 @@ def distance(
     """The root mean squares of the error and of the reference. `relative` divides them."""
     if not is_inexact(reference):
         return jnp.stack([changed_share(tested != reference), 1])
-    if target.role == "value":
+    if target.role == "logits":
+        tested, reference = (jax.nn.softmax(x) for x in (tested, reference))
+    if not target.is_gradient:
         tested, reference = comparable(tested, reference)
         size = jnp.where((reference != 0).any(), reference, tested)  # If 0 is right, all is error.
+        if target.role == "scores" and (offset := size.mean(-1, keepdims=True)).size:
+            spread = rms(size - offset)
+            size = jnp.where(
+                (spread > 0) & (rms(offset) > limits.OFFSET * spread), size - offset, size
+            )
         return jnp.stack([rms(tested - reference), rms(size)])
     # There are hundreds of gradients, and `rms` would take a second pass over each to find a unit.
     plain = lambda array: jnp.sqrt(jnp.mean(abs(array) ** 2))
@@ -78,7 +106,7 @@ def changed_share(is_changed: jax.Array) -> jax.Array:
 def relative(targets: Sequence[Target], distances: Arrays) -> np.ndarray:
     """Each target's relative L2 error. A run that made a NaN has an infinite one."""
     errors, sizes = np.asarray(distances, float).reshape(-1, 2).T
-    gradients = [size for t, size in zip(targets, sizes, strict=True) if t.role != "value" and size]
+    gradients = [size for t, size in zip(targets, sizes, strict=True) if t.is_gradient and size]
     typical = np.median(gradients) if gradients else 0.0
     is_summed = np.array([target.role == "summed gradient" for target in targets], bool)
     errors = np.where(is_summed & (sizes < limits.IDLE * typical) & np.isfinite(errors), 0, errors)

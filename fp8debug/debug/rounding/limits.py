@@ -3,6 +3,11 @@
 # Relative L2 errors. bfloat16 rounds by 0.2%. A gradient has been rounded on the way out and back.
 # That of a bias or a gain is a sum over all tokens, most of which cancels.
 ERROR = {"value": 0.02, "gradient": 0.04, "summed gradient": 0.15}
+ERROR["scores"] = ERROR["value"]
+ERROR["logits"] = (
+    0.08  # of their softmax. bfloat16 moves a healthy logit of 16 to 32 by up to 0.06.
+)
+OFFSET = 16  # Scores whose mean is so many times their spread are judged against that spread.
 SCALAR_ERROR = 0.05  # A lone number may be near zero by chance.
 HALF_EPS = 2.0**-10  # What goes through nothing as coarse as float16 keeps half its digits.
 # Multiples of those. A stored value is moved by the most that its cast could have, and a
@@ -30,4 +35,5 @@ DOMINANT = 0.5  # A culprit alone costs at least this share of what all the rest
 CURED = 0.87  # and its removal leaves at most this share, which is the same in squares.
 RIVAL = 0.8  # Beside another with this share of its error, its removal would show nothing.
 INHERITED = 1 / 6  # With this share, the cast that made it narrow is the better line to edit.
+FEW = 4  # Where no line is to blame by itself, up to so many are named together.
 SHARED = 0.35, 0.93  # If half the layers have between these shares, the rest have much too.

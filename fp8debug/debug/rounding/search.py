@@ -34,6 +34,7 @@ class Culprit:
     heirs: tuple[Suspect, ...]  # narrow only because it is, and so removed with it
     layer: str | None  # None where several layers share the error
     lack: Lack
+    partners: tuple[Suspect, ...] = ()  # if no one line is to blame: the others that are
 
 
 class Search:
@@ -43,7 +44,7 @@ class Search:
         self.trials, self.runs, self.layer_of = trials, runs, trials.call.layer
         self.likely, self.lineage = likely(trials.call.graph), Lineage(trials.call.graph)
         self.suspects = sorted(among, key=lambda suspect: -self._weight(suspect))
-        self.limits = trials.limits * limits.LENIENCE[among[0].sort]
+        self.limits = trials.limits * (1 if trials.metric else limits.LENIENCE[among[0].sort])
         self.everything = _switches(among)
         self.is_cut_short = False
 
@@ -61,6 +62,23 @@ class Search:
             cures[suspect] = cure
         return [culprit for suspect in cures if (culprit := self._confirm(suspect, cures))]
 
+    def few(self, off: frozenset[Switch], allowed: np.ndarray) -> Culprit | None:
+        """Where errors magnify each other, none stands out. These are the few that must go."""
+        total, found, cured = self.trials.errors(self.everything - off), list[Suspect](), off
+        target = int((total / allowed).argmax())
+        left = lambda: self._error(self.everything - cured, target)
+        while len(found) < limits.FEW and left() > self.limits[target]:
+            if not (suspect := self._next(cured, dominant=0)):
+                break
+            found.append(suspect)
+            cured |= self._with_heirs(suspect)
+        if not found or not left() < limits.DOMINANT * total[target]:
+            return None
+        first, *partners = found
+        figures = target, float(total[target]), left(), float(allowed[target]), 0
+        layer, lack = self._layer(first.switches, self._target(first)), self._lack(first, target)
+        return Culprit(first, *figures, (), layer, lack, tuple(partners))
+
     def _error(self, on: Iterable[Switch], target: int) -> float:
         return float(self.trials.errors(on)[target])
 
@@ -71,10 +89,13 @@ class Search:
     def _weight(self, suspect: Suspect) -> int:
         return limits.LIKELY if self.likely.intersection(suspect.paths) else 1
 
-    def _next(self, off: frozenset[Switch]) -> Suspect | None:
+    def _next(self, off: frozenset[Switch], dominant: float = limits.DOMINANT) -> Suspect | None:
         """The worst suspect, with those that were found switched `off`."""
         total = self.trials.errors(self.everything - off)
-        bars, order = np.maximum(self.limits, limits.DOMINANT * total), itertools.count()
+        bars, order = (
+            np.maximum(self.limits, dominant * total if dominant else 0),
+            itertools.count(),
+        )
         pending: list[tuple[float, int, Sequence[Suspect], np.ndarray]] = []
 
         def consider(part: Sequence[Suspect], errors: np.ndarray) -> None:
@@ -179,12 +200,18 @@ class Together(NamedTuple):
 def together(trials: Trials, culprits: Sequence[Culprit]) -> Together:
     stored = [s for s in trials.suspects if s.sort == "stored" and not s.arguments]
     stored += [culprit.suspect for culprit in culprits if culprit.suspect.sort == "stored"]
-    # Together they may take half the digits, or as much as one line may if that is more.
-    lenience = np.where(trials.eps > _BFLOAT16_EPS, limits.LENIENCE["byte"], 1)
-    allowed = np.maximum(np.sqrt(trials.eps), lenience * trials.limits)
+    allowed = allowed_together(trials)
     for culprit in culprits:
         allowed[culprit.target] = min(allowed[culprit.target], culprit.limit)
     return Together(trials.errors(trials.as_written), trials.errors(_switches(stored)), allowed)
+
+
+def allowed_together(trials: Trials) -> np.ndarray:
+    """All roundings may take half the digits, or as much as one line may if that is more."""
+    if trials.metric:
+        return trials.limits.copy()
+    lenience = np.where(trials.eps > _BFLOAT16_EPS, limits.LENIENCE["byte"], 1)
+    return np.maximum(np.sqrt(trials.eps), lenience * trials.limits)
 
 
 def _switches(among: Iterable[Suspect]) -> frozenset[Switch]:

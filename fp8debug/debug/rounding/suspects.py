@@ -64,8 +64,9 @@ def find_suspects(
                 group = "stored", aval.dtype, aval.shape, _without_layer(name)
                 groups[group].append(Switch(path, i))
                 named[group][name] = None
-        if sort := _rounding_of(node, wide):
+        if sort := _rounding_of(node, wide, graph.device):
             line = node.source, tuple(frame[:2] for frame in node.code[:1]), node.is_transposed
+            line += (is_coarse(node.eqn, graph.device),)
             dtype = imitated(node.eqn) or node.aval.dtype
             groups[sort, dtype, node.aval.shape, line].append(Switch(path))
     return [
@@ -79,7 +80,7 @@ def _without_layer(argument: str) -> tuple[str, str]:
     return which, re.sub(r"\d+", "", inside)
 
 
-def _rounding_of(node: Node, wide: np.dtype) -> Sort | None:
+def _rounding_of(node: Node, wide: np.dtype, device: str) -> Sort | None:
     if len(node.eqn.outvars) != 1 or node.name in primitives.EXACT:
         return None
     width = bits(node.aval)
@@ -87,7 +88,7 @@ def _rounding_of(node: Node, wide: np.dtype) -> Sort | None:
         width = 8 * dtype.itemsize if (dtype := imitated(node.eqn)) else 0
     if node.name == "convert_element_type" and bits(node.in_avals[0]) < width:
         return None
-    if is_coarse(node.eqn):
+    if is_coarse(node.eqn, device):
         return "result"
     if width == 8:
         return "byte"
@@ -118,15 +119,19 @@ class Lineage:
     def heirs(self, paths: Collection[Path]) -> set[Path]:
         """Those that would be wide if the operations at `paths` were, and those themselves."""
         nodes = self.graph.nodes
-        is_backward = nodes[next(iter(paths))].is_transposed
+        is_backward = nodes[max(paths)].is_transposed
         return set(paths) | self.graph.after(
             paths, lambda path: nodes[path].is_transposed == is_backward and self._inherits(path)
         )
 
     def forebears(self, paths: Collection[Path]) -> set[Path]:
         """The matmuls and casts from which the operations at `paths` have their dtype."""
-        chain = self.graph.upstream(paths, self._inherits)
-        return self.graph.sources_of(chain) - chain
+        chain = self.stretch(paths)
+        return {path for path in self.graph.sources_of(chain) - chain if path in self.graph.nodes}
+
+    def stretch(self, paths: Collection[Path]) -> set[Path]:
+        """The operations between those and these."""
+        return self.graph.upstream(paths, self._inherits)
 
     def _inherits(self, path: Path) -> bool:
         node = self.graph.nodes[path]

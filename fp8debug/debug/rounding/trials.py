@@ -12,15 +12,16 @@ from jax import lax
 
 from fp8debug.compat import Arrays
 from fp8debug.debug.rounding import errors, limits
-from fp8debug.debug.rounding.errors import Target
+from fp8debug.debug.rounding.errors import Metric, Target
 from fp8debug.debug.rounding.reference import Reference
-from fp8debug.debug.rounding.reruns import Rerun, as_written, compiled, imitated
+from fp8debug.debug.rounding.reruns import Rerun, compiled, imitated
 from fp8debug.debug.rounding.suspects import Suspect, Switch, find_suspects
+from fp8debug.messages import percent
 from fp8debug.program.call import Call
-from fp8debug.program.ir import primitives
+from fp8debug.program.ir import primitives, retype
 from fp8debug.program.ir.containers import Lanes, Path
 from fp8debug.program.ir.dtypes import canonical
-from fp8debug.program.ir.precision import is_coarse, spacings
+from fp8debug.program.ir.precision import bind_on, is_coarse, spacings
 from fp8debug.program.processes import on_host
 from fp8debug.program.rewrite import Step, rewrite
 
@@ -53,7 +54,9 @@ class Trials:
         arguments: Sequence[str | None],
         alterations: Mapping[Switch, Alter],
         on_run: Callable[[], None],
+        metric: Metric | None = None,
     ) -> None:
+        self.metric = metric
         self.call, self.targets, self.alterations, self.on_run = call, targets, alterations, on_run
         graph, avals, results = call.graph, call.jaxpr.out_avals, call.graph.results
         # What the targets are made from, and what steers the program.
@@ -73,12 +76,14 @@ class Trials:
         own = list(map(errors.limit_of, targets, (avals[t.output] for t in targets), self.eps))
         # A gradient has met each choice twice.
         loose = [
-            choices.ordinary_error(results[target.output]) * (1 if target.role == "value" else 2)
+            choices.ordinary_error(results[target.output]) * (2 if target.is_gradient else 1)
             for target in targets
         ]
         self.limits = np.append(
             np.maximum(own, loose), [limits.CHANGED_CHOICES] * len(choices.by_line)
         )
+        if metric:
+            self.limits[: len(targets)] = metric.limit
         self.known: dict[frozenset[Switch], np.ndarray] = {}
         self._inputs = [canonical(array) for array in self.call.inputs]
         self._run = compiled(self._switched, call.graph)
@@ -92,6 +97,9 @@ class Trials:
     def as_written(self) -> list[Switch]:
         """The switches of the roundings that the call itself does."""
         return [switch for s in self.suspects if s.sort != "stored" for switch in s.switches]
+
+    def amount(self, error: float) -> str:
+        return f"{error:.3g}" if self.metric else percent(error)
 
     def errors(self, on: Iterable[Switch]) -> np.ndarray:
         """What these roundings cost together, against a run with none."""
@@ -107,11 +115,24 @@ class Trials:
 
     def errors_within(self, on: Collection[Switch], sizes: Span, lean: int = 0) -> np.ndarray:
         """The same, but that float16 rounds only the values whose magnitudes are in `sizes`."""
-        old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
         with self.reference.context():
-            reference = self._exact
-            tested = self._outputs(on, sizes, reference[1], is_held=True, lean=lean)
-            distances, changed = on_host(self._compare(tested, reference, old))
+            tested = self._outputs(on, sizes, self._exact[1], is_held=True, lean=lean)
+            return self._errors(tested, self._exact)
+
+    def errors_of(self, tested: Arrays, reference: Arrays) -> np.ndarray:
+        """For each target, the error of another program's."""
+        with self.reference.context():
+            exact, lanes = self._exact
+            alike = lambda xs: [retype.cast(x, y.dtype) for x, y in zip(xs, exact, strict=True)]
+            found = self._errors((alike(tested), lanes), (alike(reference), lanes))
+        return found[: len(self.targets)]
+
+    def _errors(self, tested: tuple[Arrays, Lanes], reference: tuple[Arrays, Lanes]) -> np.ndarray:
+        if self.metric:  # It has the last word, on the choices too.
+            harm = np.full(len(self.targets), self.metric(tested[0], reference[0]))
+            return np.pad(harm, (0, len(self.names) - len(harm)))
+        old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
+        distances, changed = on_host(self._compare(tested, reference, old))
         return np.append(errors.relative(self.targets, distances), changed)
 
     def outputs(self, on: Collection[Switch]) -> tuple[Arrays, Arrays]:
@@ -119,6 +140,12 @@ class Trials:
         with self.reference.context():
             reference, lanes = self._exact
             return self._outputs(on, _EVERY_SIZE, lanes, is_held=True)[0], reference
+
+    @property
+    def exact(self) -> Arrays:
+        """The targets with no rounding."""
+        with self.reference.context():
+            return self._exact[0]
 
     @functools.cached_property
     def _exact(self) -> tuple[Arrays, Lanes]:
@@ -138,6 +165,7 @@ class Trials:
         self, consts: Arrays, inputs: Arrays, settings: _Settings, lanes: Lanes
     ) -> tuple[Arrays, Lanes]:
         flags, (least, most), is_held, lean = settings
+        device = self.call.graph.device
 
         def either(switch: Switch, on: jax.Array, off: jax.Array) -> jax.Array:
             return jnp.where(flags[self.slots[switch]], on.astype(off.dtype), off)
@@ -154,8 +182,10 @@ class Trials:
                 return outputs
             exact, dtype = outputs[0], eqn.outvars[0].aval.dtype
             accumulates = eqn.primitive.name in primitives.ACCUMULATIONS
-            is_its_own = accumulates or imitated(eqn) or is_coarse(eqn)
-            rounded = as_written(eqn, inputs)[0] if is_its_own else _rounded(exact, dtype)
+            if accumulates or imitated(eqn) or is_coarse(eqn, device):
+                rounded = bind_on(device, eqn, retype.as_traced(inputs, eqn.invars))[0]
+            else:
+                rounded = _rounded(exact, dtype)
             if dtype == jnp.float16:
                 is_spared = (abs(exact) < least) | (abs(exact) > most)
                 rounded = jnp.where(is_spared, exact, rounded.astype(exact.dtype))

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 
 from fp8debug import compat
 from fp8debug.compat import Arrays, Eqn, Jaxpr
@@ -132,7 +133,14 @@ def _rebuild_call(eqn: Eqn, run: RunBody, inputs: Arrays, lanes: Lanes) -> Ran:
 def _rebuild_custom(eqn: Eqn, run: RunBody, inputs: Arrays, lanes: Lanes) -> Ran:
     """The values are the new body's, and the derivative is the user's rule."""
     outputs, lanes = run(0, lax.stop_gradient(inputs), lanes)
-    return list(map(straight_through, compat.bind(eqn, inputs), outputs)), lanes
+    # The rule takes only the dtypes that it was traced in.
+    own = compat.bind(eqn, list(map(_in_dtype_of, inputs, (atom.aval for atom in eqn.invars))))
+    return list(map(straight_through, map(_in_dtype_of, own, outputs), outputs)), lanes
+
+
+def _in_dtype_of(array: jax.Array, other: jax.Array | ShapedArray) -> jax.Array:
+    is_alike = jax.typeof(array).dtype == getattr(other, "dtype", jax.typeof(array).dtype)
+    return array if is_alike else lax.convert_element_type(array, other.dtype)
 
 
 def _rebuild_remat(eqn: Eqn, run: RunBody, inputs: Arrays, lanes: Lanes) -> Ran:

@@ -66,6 +66,11 @@ class Node(Scope):
         avals = [atom.aval for atom in (*self.eqn.invars, *self.eqn.outvars)]
         return {aval.dtype for aval in avals if is_inexact(aval)}
 
+    @property
+    def overwrites(self) -> bool:
+        """Whether it is `old[...] = new`, which is how NNX sets a variable."""
+        return self.name == "scatter" and self.in_avals[2].size == self.aval.size
+
     def is_under(self, scope: str) -> bool:
         return scope in self.names
 
@@ -74,6 +79,7 @@ class _Tracking(Flow[_Sources]):
     def __init__(self) -> None:
         self.nodes: dict[Path, Node] = {}
         self.containers: dict[Path, Node] = {}
+        self.returned: dict[Path, list[frozenset[Path]]] = {}
         self.deciders: set[Path] = set()  # what loops and branches test
         self.constants: dict[int, tuple[Path, jax.Array]] = {}  # by their `id`
 
@@ -90,6 +96,7 @@ class _Tracking(Flow[_Sources]):
 
     def container(self, scope: Scope, inputs: list[_Sources], outputs: list[_Sources]) -> None:
         self.containers[scope.path] = Node.of(scope, inputs)
+        self.returned[scope.path] = [output.paths for output in outputs]
 
     def join(self, facts: Sequence[_Sources]) -> _Sources:
         return _Sources(frozenset().union(*(fact.paths for fact in facts)))
@@ -104,12 +111,14 @@ class _Tracking(Flow[_Sources]):
 class Graph:
     """`nodes` are in the order in which they first run. Containers are opened, so are not nodes."""
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
+    def __init__(self, jaxpr: Jaxpr, device: str | None = None) -> None:
+        self.device = device or jax.default_backend()  # whose matmuls it is judged with
         inputs = [_Sources(frozenset([(ARGUMENT, i)])) for i in range(len(jaxpr.jaxpr.invars))]
         tracking = _Tracking()
         outputs = tracking.run(jaxpr, inputs)
         self.nodes, self._deciders = tracking.nodes, tracking.deciders
         self.containers = dict(sorted(tracking.containers.items()))
+        self.returned = tracking.returned  # where each result of each container may come from
         self.constants = dict(tracking.constants.values())  # the closed-over arrays
         self.results = [output.paths for output in outputs]
         self.whole_results = [output.whole for output in outputs]
@@ -183,6 +192,12 @@ class Graph:
                 found.add(path)
                 pending += neighbours(path)
         return found
+
+    @functools.cached_property
+    def fixed(self) -> frozenset[Path]:
+        """The operations that depend on nothing but the numbers in the code."""
+        given = {source for source in self.sources_of(self.nodes) if source not in self.nodes}
+        return frozenset(self.nodes.keys() - self.after(given))
 
     @functools.cached_property
     def transposed(self) -> frozenset[Path]:

@@ -97,9 +97,15 @@ def is_nnx_variable(value: object) -> bool:
 
 
 def trace(
-    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object] | None = None
+    fn: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object] | None = None,
+    instead: Arrays | None = None,
 ) -> tuple[Jaxpr, Arrays, Signature]:
-    """Traces `fn(*args, **kwargs)` without running it. The arrays are the jaxpr's inputs."""
+    """Traces `fn(*args, **kwargs)` without running it. The arrays are the jaxpr's inputs.
+
+    They are those of the arguments, unless others are given `instead`.
+    """
     # A variable inside a `State` is plain data, but one that is an argument can be written to.
     variables = {id(arg) for arg in (*args, *(kwargs or {}).values()) if is_nnx_variable(arg)}
     is_mutable = lambda node: is_nnx_object(node) or id(node) in variables
@@ -127,7 +133,7 @@ def trace(
         result = [r if is_traced(r) or isinstance(r, int | float | complex) else 0 for r in result]
         return tree.unflatten(result), _changes(copies, before)
 
-    inputs = [leaves[i] for i in dynamic]
+    inputs = [leaves[i] for i in dynamic] if instead is None else instead
     jaxpr, shapes = compat.traced(flat, *inputs)
     if jax.process_count() > 1 and compat.is_eager() and any(map(compat.is_from_pmap, jaxpr.eqns)):
         raise ValueError(

@@ -37,21 +37,21 @@ def test_positions_are_blamed_and_not_the_sine():
 
 
 @pytest.mark.parametrize("given_as", ["constant", "argument"])
-def test_a_table_that_came_in_narrow_may_cost_up_to(given_as):
+def test_a_table_that_came_in_narrow_has_an_estimate_and_no_bound(given_as):
     table = TABLE.astype(bf16)
     args = (POSITIONS, table) if given_as == "argument" else (POSITIONS,)
     (found,) = fd.diagnose(lambda positions, table=table: waves(positions, table, f32), *args)
-    assert found.source == line_of(__file__, "phases") and "up to" in found.detail
+    assert found.source == line_of(__file__, "phases") and "estimated" in found.detail
     assert found.argument == ("args[1]" if given_as == "argument" else None)
-    assert found.is_bound
+    assert found.is_estimate and not found.is_bound
     assert found.size >= error(waves(POSITIONS, table, f32), waves(POSITIONS, TABLE, f32))
 
 
-def test_a_bound_holds_for_values_that_all_round_one_way():
+def test_an_estimate_covers_values_that_all_round_one_way():
     gates = 0.9975 + normal(0, 2048, 8, scale=3e-4)
     (found,) = fd.diagnose(lambda gates: gates.astype(f32).prod(0), gates.astype(bf16))
     harm = error(np.float64(gates.astype(bf16)).prod(0), np.float64(gates).prod(0))
-    assert found.is_bound and found.size >= harm > 0.9
+    assert found.is_estimate and found.size >= harm > 0.9
 
 
 def test_a_rounding_that_keeps_its_dtype():
@@ -190,7 +190,7 @@ def test_a_near_tie_that_ordinary_rounding_tips_is_no_finding():
     params, x = mixture()
     assert not fd.diagnose(experts, params, x)
     (found,) = fd.diagnose(experts, {**params, "bias": params["bias"].astype(bf16)}, x)
-    assert found.argument == "args[0]['bias']" and found.is_bound
+    assert found.argument == "args[0]['bias']" and found.is_estimate
 
 
 @slow

@@ -42,26 +42,29 @@ judge of the readings. The gauges of all checks are read in one compiled run. Th
 - `kind` is any short name. `size` is a fraction, and findings are listed from the largest.
 - Yield `Explained` only if the finding accounts for what those operations round: the search for
   roundings then leaves them out.
+- To offer cures, yield a `Curable` or a `Metered` of `proposals.py` in place of the finding.
 - A check of the arguments needs no gauge: `call.inputs` are concrete, `call.arguments` are their
   names, and `call.parameters.by_input` has the indices of the weights.
 """
 
 import dataclasses
 import importlib
+import linecache
 import pkgutil
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple, Self
 
 from fp8debug.debug.calls import check_checkable
 from fp8debug.debug.diagnosis.call import DiagnosedCall
-from fp8debug.debug.diagnosis.readings import Gauge, OutputGauge, Readings
+from fp8debug.debug.diagnosis.proposals import Curable, Metered, Proposal
+from fp8debug.debug.diagnosis.readings import AnyGauge, Readings
 from fp8debug.debug.rounding.search import Culprit
 from fp8debug.findings import Finding, Occurrence
 from fp8debug.program.ir.containers import Path
 
 _NOT_FINITE = ("misread_format", "nonfinite", "hidden_nonfinite")
 # Causes come before their effects. The other kinds follow, the largest first.
-_FIRST = (*_NOT_FINITE, "dropped_scale")
+_FIRST = (*_NOT_FINITE, "dropped_scale", "wraparound", "scale_mismatch")
 
 
 class Explained(NamedTuple):
@@ -70,7 +73,7 @@ class Explained(NamedTuple):
     paths: Collection[Path]
 
 
-Verdict = Finding | str | Explained | Culprit  # A string is a note.
+Verdict = Finding | str | Explained | Culprit | Proposal  # A string is a note.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +84,7 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     explained: frozenset[Path] = frozenset()
     culprits: tuple[Culprit, ...] = ()  # the roundings behind findings
+    proposals: tuple[Proposal, ...] = ()
 
     @property
     def is_finite(self) -> bool:
@@ -90,9 +94,12 @@ class Diagnosis:
     def plus(self, verdict: Verdict) -> Self:
         match verdict:
             case Finding():
-                finding = dataclasses.replace(verdict, source=verdict.source or None)
-                findings = sorted([*self.findings, finding], key=_rank)
+                findings = sorted([*self.findings, _with_code(verdict)], key=_rank)
                 return dataclasses.replace(self, findings=tuple(findings))
+            case Curable() | Metered():
+                proposal = dataclasses.replace(verdict, finding=_with_code(verdict.finding))
+                found = self.plus(verdict.finding)
+                return dataclasses.replace(found, proposals=(*self.proposals, proposal))
             case str():
                 return dataclasses.replace(self, notes=(*self.notes, verdict))
             case Explained(paths):
@@ -113,7 +120,7 @@ class Check(NamedTuple):
     """
 
     judge: Callable[[Readings, Diagnosis], Iterable[Verdict]]
-    gauges: Sequence[Gauge | OutputGauge] = ()
+    gauges: Sequence[AnyGauge] = ()
     order: int = 50
     prepare: Callable[[Readings], Readings] = lambda readings: readings
 
@@ -143,7 +150,14 @@ def worst_of(findings: Iterable[Finding]) -> Finding:
     return dataclasses.replace(worst, others=tuple(others))
 
 
+def _with_code(finding: Finding) -> Finding:
+    """The line is read now, since the file may be edited before the finding is shown."""
+    file, _, number = (finding.source or "").rpartition(":")
+    code = linecache.getline(file, int(number)).strip() if file else ""
+    return dataclasses.replace(finding, source=finding.source or None, code=code)
+
+
 def _rank(finding: Finding) -> tuple[int, float]:
     tier = _FIRST.index(finding.kind) if finding.kind in _FIRST else len(_FIRST)
     # Half a step is about twice what a cast moves a value by on average.
-    return tier, -(finding.size or 0) * (0.5 if finding.is_bound else 1)
+    return tier, -(finding.size or 0) * (0.5 if finding.is_estimate else 1)

@@ -4,10 +4,14 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
+from fp8debug.debug.cures.edits import Rescale, Unquantize
+from fp8debug.debug.cures.ladders import Candidate
+from fp8debug.debug.cures.positions import positions_of
 from fp8debug.debug.diagnosis import casts, limits
 from fp8debug.debug.diagnosis.casts import Clipping, Flushing, NarrowCast, ValueGrid
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Explained, Verdict, worst_of
 from fp8debug.debug.diagnosis.delayed import DelayedScale
+from fp8debug.debug.diagnosis.proposals import Curable
 from fp8debug.debug.diagnosis.readings import Readings
 from fp8debug.debug.rounding.suspects import Switch
 from fp8debug.findings import Finding
@@ -44,6 +48,7 @@ def check(call: Call) -> Check:
             yield f"Not checked for padding: {len(untried)} of the casts."
         padded = [cast for cast in suspected[: limits.PADDED_CASTS] if _is_padded(cast, readings)]
         alike = collections.defaultdict[tuple[str, str, bool], list[Finding]](list)
+        at_fault = collections.defaultdict[tuple[str, str, bool], list[NarrowCast]](list)
         for cast in narrow:
             node, scale = graph.nodes[cast.path], delayed.get(cast)
             for fault in _faults(cast, readings, cast in padded, cast.path in peaked):
@@ -55,15 +60,30 @@ def check(call: Call) -> Check:
                     layer=_layer(call, cast.path),
                     remedy=_FROZEN if is_frozen and fault.kind != "padding" else fault.remedy,
                 )
-                alike[fault.kind, node.source, node.is_transposed].append(placed)
+                alike[key := (fault.kind, node.source, node.is_transposed)].append(placed)
+                at_fault[key] += [] if is_frozen else [cast]
                 yield Explained({cast.path})
-        for (*_, is_backward), faults in alike.items():
-            worst = worst_of(faults)
-            yield _as_note(worst) if call.gradients and is_backward else worst
+        for (kind, source, is_backward), faults in alike.items():
+            worst, own = worst_of(faults), at_fault[kind, source, is_backward]
+            is_excused = call.gradients and is_backward
+            yield _as_note(worst) if is_excused else _with_cures(worst, own, readings)
 
     gauges = [gauge for cast in narrow for gauge in (*cast.clips, cast.flush)]
     returned = [scale.returned for scale in delayed.values()]
     return Check(judge, gauges + returned, order=40, prepare=prepare)
+
+
+def _with_cures(finding: Finding, own: Sequence[NarrowCast], readings: Readings) -> Curable:
+    if not own:
+        return Curable(finding, [])
+    grid = own[0].grid(readings)
+    at = positions_of(readings.call.graph, (cast.flush.path for cast in own))
+    fitted = (
+        f"Scale the tensor so that its largest magnitude is {grid.largest:g}, and undo that after."
+    )
+    dropped = Candidate(f"Drop the cast to {grid.dtype}.", (Unquantize(at),))
+    candidates = [Candidate(fitted, (Rescale(at, grid.largest),)), dropped]
+    return Curable(finding, candidates, dropped.edits, allowed=limits.CLIPPED_ERROR * grid.ordinary)
 
 
 def _with_scales_warmed_up(

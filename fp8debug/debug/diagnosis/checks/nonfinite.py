@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.compat import Arrays
+from fp8debug.debug.cures.ladders import widenings
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Verdict
+from fp8debug.debug.diagnosis.proposals import Curable
 from fp8debug.debug.diagnosis.readings import Gauge, OutputGauge, Readings
 from fp8debug.debug.nonfinite import causes
 from fp8debug.debug.nonfinite.api import locate, locate_within
@@ -49,7 +51,7 @@ def check(call: DiagnosedCall) -> Check:
             symptom = dataclasses.replace(_NOT_REPLAYED, output=next(iter(spoilt.values())))
             origin = locate(readings.call, spoilt, symptom)
             if bad or not origin.is_mask:
-                yield _visible(call, origin)
+                yield _with_cures(call, origin, _visible(call, origin))
                 return
             yield f"{origin.output} holds -Inf, which is taken for a mask."
         yield from _hidden(_tripped(guards, readings), readings)
@@ -124,6 +126,17 @@ def _at_a_loss_scale_that_fits(guards: _Guards, readings: Readings) -> Readings:
     return readings
 
 
+def _with_cures(call: Call, origin: NonFiniteOrigin, finding: Finding) -> Curable:
+    """Only what a narrow dtype has a part in can be cured by a wider one."""
+    graph = call.graph
+    makers = graph.where(
+        lambda n: (n.name, n.stack) == (origin.primitive, origin.stack) and n.floats
+    )
+    narrow = graph.where(lambda node: any(dtype.itemsize < 4 for dtype in node.floats))
+    is_curable = origin.cause not in _MISREAD and graph.upstream(makers) & narrow
+    return Curable(finding, widenings(graph, makers) if is_curable else [])
+
+
 def _visible(call: Call, origin: NonFiniteOrigin) -> Finding:
     consequence = f"It spoils {origin.output}."
     share = origin.count / max(math.prod(origin.shape), 1)
@@ -136,7 +149,7 @@ def _visible(call: Call, origin: NonFiniteOrigin) -> Finding:
     return _finding("misread_format", _MISREAD[origin.cause], origin, consequence, share)
 
 
-def _hidden(tripped: _Guards, readings: Readings) -> Iterator[Finding]:
+def _hidden(tripped: _Guards, readings: Readings) -> Iterator[Curable]:
     """Nothing if the optimizer made the value itself, as `min(1, limit / 0)` does."""
     if not tripped:
         return
@@ -155,7 +168,7 @@ def _hidden(tripped: _Guards, readings: Readings) -> Iterator[Finding]:
         if _tripped(tripped, readings.again({index: np.ones_like(scale)})):
             consequence += f" The loss scale is {scale.item():g}, and a scale of 1 overflows too."
     title = "A gradient or a loss that is not finite is swallowed"
-    yield _finding("hidden_nonfinite", title, origin, consequence, share)
+    yield _with_cures(call, origin, _finding("hidden_nonfinite", title, origin, consequence, share))
 
 
 def _finding(

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from fp8debug.compat import Arrays
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Explained, Verdict, worst_of
+from fp8debug.debug.diagnosis.proposals import Meter, Metered
 from fp8debug.debug.diagnosis.readings import Gauge, OutputGauge, Readings
 from fp8debug.debug.rounding.reruns import Rerun, as_written
 from fp8debug.findings import Finding
@@ -39,12 +40,6 @@ def check(call: DiagnosedCall) -> Check:
     absorbed = {state: Gauge(store_of(graph, state).path, _read_absorbed) for state in totals}
 
     def judge(readings: Readings, earlier: Diagnosis) -> Iterator[Verdict]:
-        for state in [state for state in call.states if _is_scaled_by_one(call, state)][:1]:
-            yield (
-                f"{call.arguments[state.argument]} is multiplied by exactly 1 in 16 bits. If "
-                "that is a Python number such as 1 - 1e-4, it was rounded during tracing, and the "
-                "decay does nothing. Whether it is cannot be checked."
-            )
         if not earlier.is_finite:
             return
         counts = dict(zip(narrow, readings[unchanged], strict=True))
@@ -57,10 +52,29 @@ def check(call: DiagnosedCall) -> Check:
                 by_line[never_decays, store_of(graph, state).stack].append(state)
         for _, states in sorted(by_line.items(), key=lambda item: item[0][0]):
             states.sort(key=lambda state: -int(counts[state][1]))
-            yield worst_of(_finding(call, state, *counts[state].tolist()) for state in states)
+            worst = worst_of(_finding(call, state, *counts[state].tolist()) for state in states)
+            pairs = {state.argument: state.output for state in states}
+            meter = functools.partial(_meter, pairs)
+            yield (
+                worst
+                if states[0] in absorbed
+                else Metered(worst, "the share that is lost", meter, pairs)
+            )
             yield Explained({path for state in states for path in state.chain})
 
     return Check(judge, [unchanged, *absorbed.values()], order=30)
+
+
+def _meter(pairs: Mapping[int, int], call: DiagnosedCall) -> Meter:
+    states = [state for state in call.states if pairs.get(state.argument) == state.output]
+    gauge = OutputGauge(functools.partial(_read_unchanged, states))
+
+    def size(readings: Readings) -> float:
+        if len(states) < len(pairs) or any(_never_decays(call.graph, state) for state in states):
+            return 1.0
+        return max(lost / max(due, 1) for due, lost in readings[gauge])
+
+    return Meter([gauge], size)
 
 
 def _read_unchanged(states: Sequence[Carry], call: Call, outputs: Arrays) -> Arrays:
@@ -96,12 +110,6 @@ def _may_lose_updates(call: Call, state: Carry) -> bool:
     is_narrow = narrowest(call.graph, state).itemsize < 4
     is_quick = state.decay is not None and state.decay <= limits.QUICK_DECAY
     return is_narrow and not is_quick and not is_compensated(call, state)
-
-
-def _is_scaled_by_one(call: Call, state: Carry) -> bool:
-    """Whether a decay may have been rounded away, with nothing left in the program to prove it."""
-    is_narrow = call.jaxpr.in_avals[state.argument].dtype.itemsize < 4
-    return is_narrow and state.decay == 1 and not _never_decays(call.graph, state)
 
 
 def _is_total(call: Call, state: Carry) -> bool:

@@ -1,0 +1,1 @@
+"""Changes to a traced function that cure a finding, and `fix`, which makes them."""
