@@ -160,14 +160,12 @@ class Launch(Work):
         body, shape, basis, count = self.body, self.shape, self.basis, len(self.body.inputs)
         arrays, given = operands[:count], self.given(operands[count:])
         if resolve(body, self.impl, target) == "xla":
-            outputs, totals = xla_shell.run(body, shape, arrays, given, basis, target.platform)
-        else:
-            from pallas_kernels import mosaic_shell
+            return xla_shell.run(body, shape, arrays, given, basis, target.platform)
+        from pallas_kernels import mosaic_shell
 
-            arrays = [basis.enter(x) for x in arrays]
-            outputs, totals = mosaic_shell.run(body, shape, arrays, given, self.impl == "interpret")
-            outputs = [basis.leave(y) for y in outputs]
-        return [body.pool(totals)] if isinstance(body, Summarize) else outputs
+        arrays = [basis.enter(x) for x in arrays]
+        outputs, totals = mosaic_shell.run(body, shape, arrays, given, self.impl == "interpret")
+        return [body.pool(totals)] if isinstance(body, Summarize) else [*map(basis.leave, outputs)]
 
     def lower(self, target: CompileTarget, ctx: Lowering, *operands: Value) -> Results:
         if target.platform != "cuda" and self.impl == "mosaic":

@@ -30,6 +30,8 @@ from pallas_kernels.tile import (
 )
 from pallas_kernels.xla_tile import WITHIN, XlaTile, squeezed
 
+PART = 32  # the longest side of what is added up in one run, which keeps a sum accurate
+
 
 @dataclasses.dataclass
 class PlainTile(XlaTile):
@@ -46,12 +48,16 @@ class PlainTile(XlaTile):
         self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
     ) -> list[jax.Array]:
         def fold(how: str, values: jax.Array) -> jax.Array:
-            values = values.astype(self.counter) if values.dtype == bool else values
             if end == self.whole:
                 return REDUCE[how](values, range(values.ndim))
             sizes, within = squeezed(self._split(start, end), WITHIN)
             return self.shaped(REDUCE[how](values.reshape(sizes), within), end)
 
+        folds = [(how, v.astype(self.counter) if v.dtype == bool else v) for how, v in folds]
+        if len(folds) > 1 and (start, end) == (ELEMENT, self.whole):
+            # Together within a block, which no shard cuts, or XLA:CPU writes out each one's input.
+            part = math.gcd(self.unit[0], PART), math.gcd(self.unit[1], PART)
+            folds = self._fold_blocks(folds, self._split(start, part), 1)
         # One by one: the compiler gathers the parts of a variadic reduction.
         return [fold(how, values) for how, values in folds]
 

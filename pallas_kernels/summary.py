@@ -176,6 +176,11 @@ class Summarize(Body):
         """Merges the workers' totals into one int32 vector of length `pooled_size`."""
         return self.merge(self.packed(parts))
 
+    def added(self, summary: jax.Array, totals: Arrays, is_first: jax.Array) -> jax.Array:
+        """A running summary with one more tile's totals. Before the first, it may hold anything."""
+        own = self.packed(totals)
+        return jnp.where(is_first, own, self.merge(jnp.stack([summary, own])))
+
     def merge(self, summaries: jax.Array, across: Across = lambda how, x: x) -> jax.Array:
         """One summary from a `[parts, size]` array of them."""
         rules = [field.rule if isinstance(field, Term) else None for field in self._pooled]

@@ -3,17 +3,19 @@
 A loop visits the tiles, so a temporary is the size of a tile and not of the input.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.body import Body, Given, Step
-from pallas_kernels.floats import bits
+from pallas_kernels.body import Body, Given
 from pallas_kernels.limits import LARGEST_TILE
+from pallas_kernels.summary import Summarize
 from pallas_kernels.tile import ELEMENT, Arrays, Block, Shape, blocked, covering, round_up
 from pallas_kernels.xla_tile import CpuTile, XlaTile
 
@@ -50,6 +52,15 @@ def _common_size(shape: Shape, block: Block) -> Shape | None:
     return (1, rows, columns) if fits and math.prod(shape) <= 16 * CPU_TILE else None
 
 
+def _corner(index: jax.Array, grid: Sequence[int], size: Shape) -> Arrays:
+    """Where the tile with this number starts."""
+    strides = grid[1] * grid[2], grid[2], 1
+    return [
+        lax.rem(lax.div(index, jnp.int32(stride)), jnp.int32(n)) * s if n > 1 else jnp.int32(0)
+        for stride, n, s in zip(strides, grid, size, strict=True)
+    ]
+
+
 def _padded(x: jax.Array, corner: Arrays, size: Shape) -> jax.Array:
     """A slice that may run past the edges, where it holds zeros."""
     held = [min(s, extent) for s, extent in zip(size, x.shape, strict=True)]
@@ -60,15 +71,22 @@ def _padded(x: jax.Array, corner: Arrays, size: Shape) -> jax.Array:
 
 
 def _window(
-    x: jax.Array, corner: Arrays, size: Shape, basis: Basis, on_cpu: bool, is_common: bool
+    x: jax.Array,
+    index: jax.Array,
+    grid: Sequence[int],
+    size: Shape,
+    basis: Basis,
+    on_cpu: bool,
+    is_common: bool,
 ) -> jax.Array:
     """One tile of an input, in the basis."""
+    corner = functools.partial(_corner, index, grid, size)
 
     def inner() -> jax.Array:
-        return basis.enter(lax.dynamic_slice(x, corner, size))
+        return basis.enter(lax.dynamic_slice(x, corner(), size))
 
     def edge() -> jax.Array:
-        return basis.enter(_padded(x, corner, size))
+        return basis.enter(_padded(x, corner(), size))
 
     ragged = any(extent % s for extent, s in zip(x.shape, size, strict=True))
     read = edge if ragged else inner
@@ -79,8 +97,8 @@ def _window(
     # of a 16-bit array before it takes the first tile.
     room = [extent - s for extent, s in zip(x.shape, size, strict=True)]
     if ragged and min(room) >= 0:
-        return lax.cond(jnp.all(jnp.stack(corner) <= jnp.array(room)), inner, edge)
-    always = lax.optimization_barrier(corner[1]) >= 0
+        return lax.cond(jnp.all(jnp.stack(corner()) <= jnp.array(room)), inner, edge)
+    always = lax.optimization_barrier(index) >= 0
     return lax.cond(always, read, lambda: jnp.zeros(size, x.dtype))
 
 
@@ -109,8 +127,12 @@ def _write(output: jax.Array, part: jax.Array, corner: Arrays, on_cpu: bool) -> 
 
 def run(
     body: Body, shape: Shape, arrays: Arrays, given: Sequence[Given], basis: Basis, platform: str
-) -> Step:
-    """Returns the body's outputs, and each of its totals for every tile."""
+) -> Arrays:
+    """The body's outputs, or else its pooled totals.
+
+    XLA:CPU compiles each distinct loop once. So little but the reading of a tile depends on the
+    shape: a tile's corner is found where it is read, and its totals are merged at once.
+    """
     # The barrier stops XLA from undoing the cast that made a 16-bit input.
     arrays = lax.optimization_barrier(list(arrays))
     on_cpu = platform == "cpu"
@@ -118,43 +140,35 @@ def run(
     common = _common_size(shape, unit) if on_cpu and not body.outputs else None
     size = common or _tile_size(shape, unit, _tile_elements(platform, shape))
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
+    tiles = math.prod(grid)
 
-    def visit(outputs: Arrays, index: jax.Array) -> tuple[Arrays, jax.Array]:
-        strides = grid[1] * grid[2], grid[2], 1
-        place = [
-            lax.rem(lax.div(index, jnp.int32(stride)), jnp.int32(n)) if n > 1 else jnp.int32(0)
-            for stride, n in zip(strides, grid, strict=True)
-        ]
-
-        def corner(block: Block) -> list[jax.Array]:
-            return [p * s for p, s in zip(place, blocked(size, block), strict=True)]
-
+    def visit(turn: jax.Array, results: Arrays) -> Arrays:
+        index = tiles - 1 - turn if body.outputs else turn  # as `_write` needs
+        corner = lambda block: _corner(index, grid, blocked(size, block))
         tile = (CpuTile if on_cpu else XlaTile)(size, corner(ELEMENT), shape)
         inputs = [
             tile.shaped(
-                _window(x, corner(block), blocked(size, block), basis, on_cpu, bool(common)), block
+                _window(x, index, grid, blocked(size, block), basis, on_cpu, bool(common)), block
             )
             for x, block in zip(arrays, body.inputs, strict=True)
         ]
         parts, totals = body.visit(tile, inputs, given)
+        if isinstance(body, Summarize):
+            return [body.added(results[0], totals, turn == 0) if tiles > 1 else body.packed(totals)]
         parts = [
             basis.leave(part.astype(dtype).reshape(blocked(size, block)))
             for part, (block, dtype) in zip(parts, body.outputs, strict=True)
         ]
-        outputs = [
+        return [
             _write(output, part, corner(block), on_cpu)
-            for output, part, (block, _) in zip(outputs, parts, body.outputs, strict=True)
+            for output, part, (block, _) in zip(results, parts, body.outputs, strict=True)
         ]
-        words = [bits(total) for total in totals]
-        return outputs, jnp.stack(words) if words else jnp.zeros(0, jnp.int32)
 
-    outputs = [
+    results = [
         jnp.zeros(blocked(shape, block), basis.dtype_after(dtype)) for block, dtype in body.outputs
     ]
-    if math.prod(grid) == 1:
-        outputs, totals = visit(outputs, jnp.int32(0))
-        totals = totals[None]
-    else:
-        tiles = jnp.arange(math.prod(grid), dtype=jnp.int32)
-        outputs, totals = lax.scan(visit, outputs, tiles, reverse=True)  # as `_write` needs
-    return outputs, [totals[:, i].view(dtype) for i, dtype in enumerate(body.totals)]
+    if isinstance(body, Summarize):
+        results = [jnp.zeros(body.pooled_size, jnp.int32)]
+    if tiles == 1:
+        return visit(jnp.int32(0), results)
+    return lax.fori_loop(np.int32(0), np.int32(tiles), visit, results)

@@ -128,6 +128,8 @@ def _along_lines(folds: Sequence[Fold], shape: Sequence[int]) -> list[Fold]:
 
 
 def _fold_whole(folds: Sequence[Fold], height: int, width: int, run: int) -> list[Fold]:
+    if height * width <= 2 * LINE and all(values.dtype == jnp.int32 for _, values in folds):
+        return _stage(folds, (height * width,), (-1,))  # too few to split, and exact in any order
     line = next((n for n in range(LINE // run * run, LINE // 16, -run) if width % n == 0), width)
     run = run if run > 1 else line  # The innermost loop stays where the scale is constant.
     folds = _along_lines(folds, (height, width // line, line // run, run))
@@ -152,9 +154,8 @@ class CpuTile(XlaTile):
         while (ways := math.gcd(height, 8)) > 1:
             height //= ways
             folds = _stage(folds, (rows * height, ways, columns * width), (-2,))
-        while (ways := math.gcd(width, 4)) > 1:
-            width //= ways
-            folds = _stage(folds, (rows * height, columns * width, ways), (-1,))
+        if width in (16, 32):  # Folding runs of four onto each other saves most of the shuffles.
+            folds, width = _stage(folds, (rows * height, columns, width // 4, 4), (-2,)), 4
         return _stage(folds, (rows, height, columns, width), WITHIN)
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:

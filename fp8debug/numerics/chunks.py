@@ -24,7 +24,7 @@ from pallas_kernels.tile import covering
 from pallas_kernels.xla_shell import CPU_TILE
 from pallas_kernels.xla_tile import CpuTile
 
-_WIDTH, _SMALL_CHUNK = 1024, 2**14
+_WIDTH = 1024
 
 
 def suits(x: jax.Array, summarizer: Summarizer) -> bool:
@@ -44,13 +44,12 @@ def _body(summarizer: Summarizer) -> Summarize:
 def measure(x: jax.Array, scale: ArrayLike | None, summarizer: Summarizer) -> np.ndarray:
     """What `Summarizer.measure` gives."""
     body, numbers = _body(summarizer), np.asarray(x).reshape(-1)
-    size = CPU_TILE if numbers.size > CPU_TILE // 2 else _SMALL_CHUNK
 
     def over_chunks(body: Summarize, amax: Array) -> Array:
         summary = np.zeros(body.pooled_size, np.int32)
-        for start in range(0, numbers.size, size):
-            part = numbers[start : start + size]
-            whole = part if part.size == size else np.pad(part, (0, size - part.size))
+        for start in range(0, numbers.size, CPU_TILE):
+            part = numbers[start : start + CPU_TILE]
+            whole = part if part.size == CPU_TILE else np.pad(part, (0, CPU_TILE - part.size))
             summary = _add(
                 body, summary, not start, whole.reshape(-1, _WIDTH), part.size, amax, scale
             )
@@ -77,7 +76,7 @@ class _Chunk(CpuTile):
 def _add(
     body: Summarize,
     summary: jax.Array,
-    is_first: bool,
+    is_first: jax.Array,
     x: jax.Array,
     filled: jax.Array,
     amax: jax.Array,
@@ -86,5 +85,4 @@ def _add(
     tile = _Chunk((1, *x.shape), (0, 0, 0), (1, *x.shape), filled)  # pyright: ignore
     given = rounding.from_amax(lambda: amax[0], body.quantizers, rounding.settings(scale), ())
     _, state = body.step(tile, [x], list(given.values()), body.start(tile, lambda: [x]))
-    own = body.packed(body.finish(tile, state))
-    return jnp.where(is_first, own, body.merge(jnp.stack([summary, own])))
+    return body.added(summary, body.finish(tile, state), is_first)

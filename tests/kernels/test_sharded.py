@@ -77,3 +77,11 @@ def test_a_count_that_may_wrap_is_taken_twice(monkeypatch):
     mesh = make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
     x = jax.device_put(jnp.full((12, 7), jnp.nan), jax.NamedSharding(mesh, jax.P("a")))
     assert fd.stats(x, "nan_count")["nan_count"] == 84
+
+
+def test_terms_that_share_a_pass_are_not_each_written_out():
+    mesh = make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+    x = jax.ShapeDtypeStruct((512, 256), jnp.float32, sharding=jax.NamedSharding(mesh, jax.P("a")))
+    names = ["nan_count", "inf_count", "l1_norm", "mxfp8_underflows%", "mxfp8_mse"]
+    compiled = jax.jit(lambda x: fd.stats(x, names)).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < x.size  # a shard's bytes

@@ -122,3 +122,11 @@ def test_a_tpus_loop_holds_less_than_the_tensor_even_if_nothing_fuses():
         benchmark = runpy.run_path(str(BENCHMARKS / "tpu_memory.py"))
     for name, fn, argument in benchmark["cases"]():
         assert 0 < benchmark["unfused_bytes"](fn, argument) < 2 * benchmark["X"].size, name
+
+
+@pytest.mark.parametrize("width", [8, 16, 24, 32, 128])
+def test_blocks_of_every_width_keep_their_own_elements(width):
+    x = np.ones((8, 768), np.float32) * np.exp2(np.arange(768) // width % 2 * 10, dtype=np.float32)
+    x[5, width + 3], x[5, 2 * width - 2] = 2.0**13, 2.0**9
+    name = f"max_blockwise_dynamic_range_block_size_{width}_dims_1"
+    assert fd.stats(x, name, implementation="xla")[name] == 4
