@@ -106,7 +106,7 @@ class SharedExponent(Scaling):
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
     ) -> tuple[Scale, jax.Array]:
         top = constant_bits(fmt.max)
-        early = self.to_even << (22 - fmt.info.nmant)  # half a step of the binade below
+        early = 1 << (22 - fmt.info.nmant) if self.to_even else 0  # half a step of the binade below
         power = _exponent_over(amax, top - MANTISSA if self.round_up else (top & INFINITY) - early)
         power = choose(amax == INFINITY, 2 * _ONE, power)
         multiplier = floats.power_of_two(2 * _ONE - power)

@@ -231,7 +231,7 @@ LOST_UPDATE = "lost_update%"
 FALLBACKS = "fallbacks"  # `Quantize(when=...)` logs it, and it cannot be asked for.
 # These need more than one tensor, so only `Watch` offers them. Each has the tensor of its record.
 OF_LAYER = dict.fromkeys([HARM, GRADIENT_ERROR, ERROR_SHARE], "gradient") | {LOST_UPDATE: "weight"}
-_OF_RECIPE = (*OF_QUANTIZATION, HARM, GRADIENT_ERROR, ERROR_SHARE)
+_OF_RECIPE = (HARM, GRADIENT_ERROR, ERROR_SHARE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -246,7 +246,7 @@ class Request:
 
     @property
     def needs_recipe(self) -> bool:
-        return self.base in _OF_RECIPE
+        return self.base in (*OF_QUANTIZATION, *_OF_RECIPE)
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -284,7 +284,8 @@ def parse(stat: object, tensor: str = "activation") -> Request:
             return Request(stat, match[2], match[1], bool(match[3]))
         if match := _BLOCKWISE.fullmatch(stat):
             return _blockwise_request(int(match[1]), int(match[2]), bool(match[3]))
-    prefixed = [f"{recipe}_{base}" for recipe in RECIPE_NAMES for base in _OF_RECIPE]
+    of_recipe = *OF_QUANTIZATION, *_OF_RECIPE
+    prefixed = [f"{recipe}_{base}" for recipe in RECIPE_NAMES for base in of_recipe]
     known = [
         *OF_VALUES,
         *OF_QUANTIZATION,
