@@ -41,22 +41,28 @@ class Digest:
     def tell(self, so_far: Timeline, now: Timeline, width: int, is_again: bool) -> list[str]:
         """`now` is the last step of `so_far`. A step's later part is told only if it is news."""
         verdict = judge(so_far, with_gaps=False)
-        faults, notes = self._lasting(verdict.faults, so_far, now), verdict.findings.notes
+        lasting, notes = self._lasting(verdict.faults, so_far, now), verdict.findings.notes
+        faults = [fault for fault in lasting if not _may_pass(fault, so_far)]
+        doubts = [_headline(fault) for fault in lasting if _may_pass(fault, so_far)]
         standing = {_name(fault): len(fault) for fault in faults}
         tensors = {series.tensor for series in now.series}
-        if is_again and standing.keys() <= self._standing.keys() and tensors <= self._tensors:
+        is_known = standing.keys() <= self._standing.keys() and tensors <= self._tensors
+        if is_again and is_known and not doubts:
             return []
         when = f"{self._noun} {now.times[0]}"
-        answer = f"{when}: {_verdict(now, faults)}"
+        answer = (
+            f"{when}: {'too early to tell' if doubts and not faults else _verdict(now, faults)}"
+        )
         spread, moved = list(self._spread(standing)), self._largest_change(now, is_again)
         if self._when and standing.keys() <= self._told:
-            clauses = [*spread, *map(_headline, faults[:1]), *moved] or [f"saw {_counted(now)}"]
-            lines = [_one_line(answer, clauses, width)]
+            clauses = [*spread, *map(_headline, faults[:1]), *doubts, *moved]
+            lines = [_one_line(answer, clauses or [f"saw {_counted(now)}"], width)]
         else:
             changes = [*spread, *moved]
             new = [fault for fault in faults if _name(fault) not in self._told]
             old = [fault for fault in faults if _name(fault) in self._told]
-            remarks = [f"Since {self._when}: {'; '.join(changes)}."] if changes else []
+            remarks = [f"- May pass as the scale adapts: {doubt}" for doubt in doubts[:1]]
+            remarks += [f"Since {self._when}: {'; '.join(changes)}."] if changes else []
             if unchecked := coverage.unchecked(now):
                 remarks.append(f"Not checked for {', '.join(unchecked)}.")
             lines = _in_full(answer, now, new, old, remarks, notes, width)
@@ -103,6 +109,17 @@ class Digest:
         before, after = pairs[most]
         label = " (what-if)" * _is_what_if(now, most, stat)
         return [f"{stat}{label} {_figure(before)} to {_figure(after)} in {most}"]
+
+
+def _may_pass(fault: Fault, so_far: Timeline) -> bool:
+    """Whether it is what a scale does while it adapts. Only later steps can excuse that."""
+    lead, now = fault[0], so_far.times[-1]
+    onset = so_far.times[lead.moment]
+    if lead.finding.kind == "stale_scale":
+        return onset < limits.WARMING_STEPS and now < limits.SETTLING_STEPS + len(so_far.sites)
+    is_loss_scale = so_far.is_float16 and all(sign.series.is_backward for sign in fault)
+    patience = limits.SKIPPED_IN_A_ROW if lead.moment else limits.SCALE_SEARCH
+    return lead.finding.kind == "nonfinite" and is_loss_scale and now - onset < patience
 
 
 def _key(sign: Sign) -> tuple[Where, str]:

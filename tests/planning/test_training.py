@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -138,6 +139,14 @@ def test_a_config_gives_each_operand_its_recipe_and_no_other():
             used = Policy.of([r for r in config.rules if r.selects(names)], fd.Config(), "").used
             found = [used[gemm.role, tensor] for tensor in GEMMS[gemm.role]]
             assert found == [definitions.get(name) for name in gemm.recipes]
+
+
+def test_its_page_sets_the_plan_against_the_baseline(tmp_path):
+    (plan := planned()).write(tmp_path / "plan.html")
+    page = (tmp_path / "plan.html").read_text()
+    figures = plan.gradient_error, plan.gradient_bias, plan.baseline_error, plan.baseline_bias
+    drawn = re.findall(r"<span>([\d.]+)%</span>\s*</div>", page)
+    assert list(map(float, drawn)) == pytest.approx([100 * x for x in figures], rel=0.01)
 
 
 def test_a_plan_is_stored_whole(tmp_path):

@@ -102,6 +102,20 @@ def test_an_excuse_that_needs_earlier_steps_holds(printed):
     assert printed(step_of(5, {"underflows%": 4}))[0].startswith("step 5: no findings")
 
 
+@pytest.mark.parametrize(
+    ("recipe", "odd", "patience"),
+    [
+        ("fp8_delayed_scaling:e5m2", {"overflows%": 50}, 50),
+        ("fp16:fp16", {"cur_amax": math.inf}, 24),
+    ],
+)
+def test_a_scale_gets_time_to_adapt_and_no_all_clear(printed, recipe, odd, patience):
+    record = lambda step: stated(step, {"cur_amax": 1} | odd, tensor="gradient", recipe=recipe)
+    verdicts = [printed([record(step)])[0] for step in (0, 1, 2, patience - 1, patience)]
+    assert all("too early to tell" in verdict for verdict in verdicts[:-1])
+    assert verdicts[-1].startswith(f"fp8debug, step {patience}: 1 finding")
+
+
 def test_microbatches_print_again_only_with_news(printed):
     printed(step_of(0))
     assert len(printed(step_of(1))) == 1 and printed(step_of(1)) == []

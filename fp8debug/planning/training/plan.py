@@ -16,6 +16,8 @@ from fp8debug.messages import percent
 from fp8debug.names import LayerId
 from fp8debug.numerics import recipes
 from fp8debug.numerics.recipes import AnyRecipe
+from fp8debug.pages.pictures import Bar, Bars
+from fp8debug.pages.writer import write_page
 from fp8debug.planning import files
 
 FORMAT, VERSION = "fp8debug training plan", 1
@@ -105,6 +107,21 @@ class TrainingPlan(Displayed):
         data = dataclasses.asdict(dataclasses.replace(self, definitions=named))
         text = json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1)
         stored.write(path, f"{text}\n".encode())
+
+    def write(self, path: str | os.PathLike[str]) -> None:
+        """Writes one HTML page that needs nothing else, with the plan against its baseline.
+
+        Args:
+            path: The file to write, such as `plan.html`, or its URL.
+        """
+        bars = (
+            Bar("this plan", (self.gradient_error, self.gradient_bias)),
+            Bar(f"{self.baseline} throughout", (self.baseline_error, self.baseline_bias)),
+        )
+        series = () if self.gradient_bias is None else ("error", "its bias")
+        verdict, *parts = self._parts()
+        picture = Bars("The gradient's error", bars, series, is_percent=True)
+        write_page(path, "plan", str(verdict), parts, picture)
 
     def _parts(self) -> Parts:
         def figures(error: float, bias: float | None) -> str:
