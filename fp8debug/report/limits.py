@@ -92,7 +92,7 @@ PRINT_FALLEN = 4  # An amax this many times under its peak no longer counts as g
 PRINT_RECENT = 8  # steps, enough to tell a blip from what lasts
 PRINT_SAMPLE = 16  # at most so many earlier ones, evenly spaced
 
-# What the page holds. A value takes about 4 bytes, so the largest page is some 35 MB.
+# What the page holds. A value takes about 4 bytes, so the largest page is some 32 MB.
 MAX_COLUMNS = 50_000  # logged steps, each of which is a point of every chart
 MAX_CELLS = 8_000_000  # series x statistics x columns, which the browser unpacks
 MAX_TRACKS = 60_000  # series x statistics
