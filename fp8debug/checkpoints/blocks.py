@@ -7,7 +7,7 @@ So all is exact but the two averages, which come from a sample of the rows.
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -99,16 +99,15 @@ def _screened(scaled: Scaled) -> tuple[np.ndarray, np.ndarray, np.ndarray | floa
     zero = np.broadcast_to(np.asarray(zero & mask, unit) * repeated, by_row)
     up_to = np.maximum.accumulate(np.abs(packing.levels))
 
-    for rows in values.slabs((by_row[0], columns // fields), multiple=down):
+    # A byte is smaller than a value, so twice as many stay in the cache.
+    for rows in values.slabs((by_row[0], columns // fields // 2), multiple=down):
         words = np.ascontiguousarray(scaled.words[rows.start // down : rows.stop // down])
         data = packing.patterns(words)[:, :columns] if is_spread else words.view(np.uint8)
         if is_spread:
             data = data[: len(at_top[rows])]
             data = data.copy() if scaled.order is None else data.take(scaled.order, axis=1)
         planes = [data & (mask << shift) for shift in shifts]
-        hits = (p == top << s for p, s in zip(planes, shifts, strict=True) for top in tops)
-        found = functools.reduce(np.add, (hit.view(np.uint8) for hit in hits))
-        at_top[rows] = _sums(found, side, fields)
+        at_top[rows] = _counted(_flags(planes, shifts, tops), side, fields)
         first = data.view(unit)[:, :: side // unit.itemsize]
         is_zero[rows] = (first & (unit.type(mask) * repeated)) == zero[rows]
         if scaled.zero_points is None and isinstance(reach, np.ndarray):
@@ -126,8 +125,20 @@ def _patterns(packing: Packing) -> tuple[int, list[int], np.ndarray]:
     return mask, sorted(tops), np.argsort(levels)[: np.count_nonzero(~np.isnan(levels))]
 
 
-def _sums(counts: np.ndarray, side: int, most: int) -> np.ndarray:
-    """Of each `side` bytes of a row, none of which is over `most`."""
+def _flags(planes: Sequence[np.ndarray], shifts: Sequence[int], tops: Sequence[int]) -> np.ndarray:
+    """For each byte, one bit for each of its fields that holds one of these patterns."""
+    flags = None
+    for plane, shift in zip(planes, shifts, strict=True):
+        found = functools.reduce(np.logical_or, [plane == top << shift for top in tops])
+        flags = found.view(np.uint8) if flags is None else flags + flags + found.view(np.uint8)
+    assert flags is not None
+    return flags
+
+
+def _counted(flags: np.ndarray, side: int, most: int) -> np.ndarray:
+    """The bits that are set in each `side` bytes of a row. No byte has more than `most`."""
+    size = math.gcd(side, flags.shape[1], 8)
+    counts, side, most = np.bitwise_count(flags.view(f"u{size}")), side // size, most * size
     # NumPy is slow over a short axis. A product with 0x0101... adds a word's bytes in its top one.
     while (size := math.gcd(side, counts.shape[1], 8)) > 1 and most * size < 256:
         word = np.dtype(f"<u{size}")

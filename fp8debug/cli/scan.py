@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
+import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fp8debug.display import Table, as_text
+from fp8debug.display import Card, Parts, Table, as_text
 from fp8debug.messages import check_name, plural, typed
+from fp8debug.pages.pictures import Bar, Bars
 
 if TYPE_CHECKING:
     from fp8debug.checkpoints.audit import CheckpointAudit
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 
 JSON_VERSION = 2
 RECIPES = ("fp8_current_scaling", "fp8_block_scaling", "mxfp8", "nvfp4")
-_SHOWN = 15
+_SHOWN, _DRAWN = 15, 200
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--all", action="store_true", help=f"list every tensor, not the {_SHOWN} worst")
     add("--json", action="store_true", help="print one JSON object")
+    add("-o", "--output", metavar="FILE", help="also write the result as an HTML page")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -55,7 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
     from fp8debug.checkpoints.casting import weight_dtype
     from fp8debug.checkpoints.folders import open_checkpoint
     from fp8debug.checkpoints.weight_audit import Questions
+    from fp8debug.files.stored import locate_page
 
+    if arguments.output is not None:
+        locate_page(arguments.output)  # which refuses a bad path before the scan
     dtype, recipes = weight_dtype(arguments.dtype), _recipes(arguments)
     axes = [StatedAxes.parse(text) for text in arguments.axes]
     questions = Questions(dtype, recipes, arguments.layout, axes)
@@ -73,12 +80,19 @@ def run(arguments: argparse.Namespace) -> int:
         ]
         raise ValueError("\n".join(said))
     status = 1 if audit.findings else 2 if audit.left_out else 0
+    verdict, limit = _verdict(audit, str(dtype)), len(audit.weights) if arguments.all else _SHOWN
+    table = _table(audit.weights, recipes, against is not None, limit)
+    details = [*_left_out(audit), *_largest(audit), *table, *audit.notes, *_skipped(audit)]
     if arguments.json:
         print(json.dumps(_document(audit, str(dtype), status), indent=1, allow_nan=False))
     else:
-        limit = len(audit.weights) if arguments.all else _SHOWN
-        table = _table(audit.weights, recipes, against is not None, limit)
-        print(as_text([*_verdict(audit, str(dtype)), *table, *audit.notes, *_skipped(audit)]))
+        print(as_text([verdict, *_findings(audit), *details]))
+    if arguments.output is not None:
+        from fp8debug.pages.writer import write_page
+
+        parts, is_sound = [*_cards(audit), *details], {0: True, 1: False}.get(status)
+        picture = _picture(audit.weights, recipes)
+        write_page(arguments.output, "scan", verdict, parts, picture, is_sound=is_sound)
     return status
 
 
@@ -96,6 +110,7 @@ def _recipes(arguments: argparse.Namespace) -> list[str]:
 
 
 def _document(audit: CheckpointAudit, dtype: str, status: int) -> dict[str, object]:
+    """`tensors` are worst first. What does not apply is null or empty."""
     return {
         "version": JSON_VERSION,
         "ok": status == 0,
@@ -132,23 +147,62 @@ def _entry(audited: Audited) -> dict[str, object]:
     }
 
 
-def _verdict(audit: CheckpointAudit, dtype: str) -> Iterator[str]:
+def _verdict(audit: CheckpointAudit, dtype: str) -> str:
     count, found = len(audit.weights), len(audit.findings)
-    if any(finding.kind != "range" for finding in audit.findings):
-        verdict = f"{found:,} {plural('finding', found)}:"
+    kinds = collections.Counter(finding.kind for finding in audit.findings)
+    if kinds.keys() - {"range"}:
+        named = (f"{kind} ({n:,})" if 1 < n < found else kind for kind, n in kinds.most_common())
+        verdict = f"{found:,} {plural('finding', found)}: {', '.join(named)}."
     elif found:
-        verdict = f"Not fit for {dtype} ({found:,}):"
+        verdict = f"Not fit for {dtype} ({found:,})."
     elif audit.left_out:
         verdict = "No finding, but the scan is incomplete."
     else:
-        verdict = f"All fit {dtype}."
+        verdict = f"No finding. All fit {dtype}."
         if all(audited.error for audited in audit.weights):
             verdict += " All agree with the original."
     values = sum(math.prod(audited.weight.shape) for audited in audit.weights)
-    yield f"{count:,} float {plural('tensor', count)}, {values:,} values. {verdict}"
+    return f"{verdict} Scanned {count:,} {plural('tensor', count)} of {values:,} values."
+
+
+def _findings(audit: CheckpointAudit) -> Iterator[str]:
     yield from (f"  {finding.tensor}: {finding.title}" for finding in audit.findings)
     yield from dict.fromkeys(f"Try: {finding.remedy}" for finding in audit.findings)
-    yield from _left_out(audit)
+
+
+def _cards(audit: CheckpointAudit) -> Parts:
+    """One for each kind, since a writer's fault is in every weight that it wrote."""
+    for kind in dict.fromkeys(finding.kind for finding in audit.findings):
+        first, *others = found = [finding for finding in audit.findings if finding.kind == kind]
+        more = [f"Also in {len(others):,} more."] if others else []
+        places = Table(("tensor", kind), ((f.tensor, f.title) for f in found), text_columns=2)
+        paragraphs = f"{first.tensor}: {first.title}", *more, f"Try: {first.remedy}"
+        yield Card(paragraphs, places if others else None)
+
+
+def _picture(weights: Sequence[Audited], recipes: Sequence[str]) -> Bars:
+    """The real errors, or the recipes' errors of a sound plain checkpoint, or else the sizes."""
+
+    def bars(of: Callable[[Audited], Sequence[float] | None]) -> tuple[Bar, ...]:
+        found = ((audited, values) for audited in weights if (values := of(audited)))
+        kinds = lambda audited: ", ".join(dict.fromkeys(f.kind for f in audited.findings))
+        drawn = itertools.islice(found, _DRAWN)
+        return tuple(Bar(a.weight.name, tuple(v), bool(a.findings), kinds(a)) for a, v in drawn)
+
+    relative = lambda sqnr_db: 10 ** (-sqnr_db / 20)
+    caption = f"Worst first, up to {_DRAWN}."
+    errors = Bars("", (), is_log=True, is_percent=True, caption=f"Relative L2 error. {caption}")
+    if real := bars(lambda audited: audited.error and [relative(audited.error.sqnr_db)]):
+        return dataclasses.replace(errors, title="Error against the original", bars=real)
+    what_if = bars(lambda a: [relative(stats["sqnr_db"]) for stats in a.recipes.values()])
+    if what_if and not any(audited.findings or audited.weight.layout for audited in weights):
+        title = "Error under each recipe"
+        return dataclasses.replace(errors, title=title, bars=what_if, series=tuple(recipes))
+    sizes = bars(lambda audited: audited.counts and [audited.counts.amax])
+    return Bars("Largest finite magnitude", sizes, is_log=True, caption=caption)
+
+
+def _largest(audit: CheckpointAudit) -> Iterator[str]:
     if peaks := [(a.counts.amax, a.weight.name) for a in audit.weights if a.counts]:
         amax, name = max(peaks, key=lambda peak: peak[0])
         yield f"Largest finite magnitude: {amax:.6g}, in {name}"

@@ -18,7 +18,7 @@ _TYPES |= {"float16": "F16", "uint32": "U32"}
 
 def save(path, tensors):
     """The library's NumPy writer has no FP8."""
-    header, data = {}, b""
+    header, data = {}, bytearray()
     for name, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         span = [len(data), len(data) + x.nbytes]
         header[name] = {"dtype": _TYPES[x.dtype.name], "shape": x.shape, "data_offsets": span}

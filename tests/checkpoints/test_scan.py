@@ -118,6 +118,19 @@ def test_the_report_names_findings_as_text(scan, tmp_path):
     assert "Not scanned: 1 of type int64 (first: ids)" in said
 
 
+def test_the_page_has_the_verdict_the_findings_and_one_picture(scan, tmp_path):
+    path, page = one_file(tmp_path, TENSORS | {"<b>": MATRIX}), tmp_path / "scan.html"
+    verdict = scan(path, "--recipes", "-o", page).splitlines()[0]
+    assert verdict.startswith("Not fit for float16 (3). Scanned 5 tensors")
+    for part in (verdict, "Largest finite magnitude", "1 of 3 saturate", "&lt;b&gt;"):
+        assert part in page.read_text() and "<b>" not in page.read_text()
+    path = one_file(tmp_path, {"fine": MATRIX})
+    scan(path, "--against", path, "--json", "-o", page, status=0)
+    assert "Error against the original" in page.read_text()
+    scan(path, "--recipes", "mxfp8", "-o", page, status=0)
+    assert "Error under each recipe" in page.read_text()
+
+
 @pytest.mark.parametrize(("kind", "copies"), [("safetensors", 4), ("msgpack", 9)])
 def test_one_tensor_is_in_memory_at_a_time(scan, tmp_path, kind, copies):
     x = np.ones(2**18, np.float32)
