@@ -113,7 +113,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[_Source | LeftOut]:
     seen.add(folder.resolve())
     if ".orbax-checkpoint-tmp" in folder.name:
         yield LeftOut(str(folder), "Orbax has not finished saving it")
-    elif (folder / "_METADATA").is_file():
+    elif tensor_files.is_orbax(folder):
         yield _Source(folder, tensor_files.orbax_tensors(folder))
     elif any((folder / name).exists() for name in ("manifest.ocdbt", ".zarray", "zarr.json")):
         yield LeftOut(str(folder), "it holds arrays, but not Orbax's _METADATA, which lists them")

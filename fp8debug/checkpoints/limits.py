@@ -45,11 +45,18 @@ class Floor(NamedTuple):
 # By the bits of a code. bfloat16 rounds to 48 dB at worst.
 FLOORS = {16: Floor(40, 34), 8: Floor(20, 13), 4: Floor(12, 7), 2: Floor(3, 0)}
 # Integers have no fixed precision: one outlier widens every step of its block. So they may have
-# this many times the noise of rounding to nearest, which leaves room for GPTQ,
+# this many times the noise of rounding to nearest,
 OVER_ROUNDING, OVER_ROUNDING_IN_A_BLOCK = 6, 24
 LEAST_FLOOR = 3  # but must keep these dB of the tensor.
 SUSPECT_NOISE = 4  # times that of rounding. A zero point that is off by one gives 13.
 E5M2_FLOOR = Floor(16, 10)  # It has a bit less of precision than other bytes.
+
+# GPTQ moves weights to make up for the errors of others. It shows where this share of the blocks
+# has this many times the noise of their nearest codes.
+COMPENSATED_SHARE, NOT_THE_NEAREST = 0.25, 1.15
+# On SmolLM2 it gave a tensor 5.3 times the noise of rounding, put 0.4% of its blocks under their
+# floor, and gave one block an error of 4.8 times the energy of its row's largest. It is allowed:
+COMPENSATED_DB, COMPENSATED_BLOCKS, COMPENSATED_ERROR = 3, 0.02, 16
 
 # Writing. A cast to bfloat16 moves a matrix by a tenth of this share of its size.
 SAME_MATRIX = 0.02

@@ -82,6 +82,7 @@ class _Sums(NamedTuple):
     signal: np.ndarray
     rounding: np.ndarray  # the noise of the nearest integers over the original's range, or zeros
     error: RealError
+    is_compensated: bool
 
 
 def compare(
@@ -123,7 +124,24 @@ def _summed(ours: Loaded, theirs: Loaded, factors: Factors | None = None) -> _Su
     sqnr_db = float(10 * np.log10(total / noise.sum())) if peak else math.inf
     gain = float(1 + product / total) if total else 1.0
     error = RealError(sqnr_db, float(noise.sum() / (rows * columns)), float(peak), gain)
-    return _Sums(noise, signal, tops, error)
+    is_compensated = isinstance(ours, Scaled) and _is_compensated(ours, theirs, factors)
+    return _Sums(noise, signal, tops, error, is_compensated)
+
+
+def _sample(ours: Scaled) -> np.ndarray:
+    return np.unique(np.linspace(0, len(ours.block_rows) - 1, limits.SAMPLED_ROWS).astype(int))
+
+
+def _is_compensated(ours: Scaled, theirs: Loaded, factors: Factors | None) -> bool:
+    """Whether many blocks have other codes than the nearest, as they do after GPTQ."""
+    rows, width = _sample(ours), ours.block[1]
+    multipliers = ours.flat(ours.multipliers)[ours.block_rows[rows], :, None]
+    error = values.in_blocks(_error(ours, theirs, rows, factors)[0], width) / multipliers
+    wanted = values.in_blocks(ours.codes(rows), width) - error
+    levels = np.unique(ours.packing.levels[np.isfinite(ours.packing.levels)])
+    least = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, wanted)] - wanted
+    is_over = np.square(error).sum(2) > limits.NOT_THE_NEAREST * np.square(least).sum(2)
+    return bool(is_over.mean() > limits.COMPENSATED_SHARE)
 
 
 def _error(
@@ -141,9 +159,7 @@ def _error(
 
 def _misread(weight: StoredWeight, ours: Scaled, theirs: Loaded) -> Iterator[Finding]:
     """Names another convention, if the weight agrees with its original under that."""
-    count = len(ours.block_rows)
-    sample = np.unique(np.linspace(0, count - 1, limits.SAMPLED_ROWS).astype(int))
-    noise = lambda scaled: np.square(_error(scaled, theirs, sample)[0]).sum()
+    noise = lambda scaled: np.square(_error(scaled, theirs, _sample(ours))[0]).sum()
     best = min(misreadings(ours), key=lambda reading: noise(reading[2]), default=None)
     if best and noise(best[2]) < noise(ours) / 2:
         kind, cause, scaled = best
@@ -153,7 +169,7 @@ def _misread(weight: StoredWeight, ours: Scaled, theirs: Loaded) -> Iterator[Fin
 
 
 def _causes(weight: StoredWeight, ours: Loaded, sums: _Sums) -> Iterator[str]:
-    noise, signal, rounding, error = sums
+    noise, signal, rounding, error, is_compensated = sums
     dtype, bits = weight.packing.name, weight.packing.bits
     floor = limits.E5M2_FLOOR if "e5m2" in dtype else limits.FLOORS.get(bits, limits.FLOORS[16])
     least = floor.tensor
@@ -167,6 +183,11 @@ def _causes(weight: StoredWeight, ours: Loaded, sums: _Sums) -> Iterator[str]:
     # A block of small values is judged by the tensor's usual block, which is what a product feels.
     is_wrong = noise > 10 ** (-floor.block / 10) * np.maximum(signal, signal.mean())
     is_wrong &= noise > limits.OVER_ROUNDING_IN_A_BLOCK * rounding
+    if is_compensated:
+        least = max(least - limits.COMPENSATED_DB, min(least, limits.LEAST_FLOOR))
+        if is_wrong.mean() <= limits.COMPENSATED_BLOCKS:
+            largest = np.maximum(signal.max(1, keepdims=True), signal.mean())
+            is_wrong &= noise > limits.COMPENSATED_ERROR * largest
     place = f"{is_wrong.mean():.2%} of it is wrong, from {_first(weight, ours, is_wrong)} on"
     if is_a_multiple and abs(error.gain - 1) > math.sqrt(allowed) / 3:
         yield f"it is {error.gain:.3g} times the original"

@@ -31,6 +31,7 @@ SAFETENSORS_TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32)},
 }
+_PLACEHOLDERS = ("PLACEHOLDER://", "AGGREGATED://")  # in an early Orbax tree, before a store's key
 _STORES_ZEROS = "store_array_data_equal_to_fill_value"
 _NAMELESS = "NumPy did not save the name of its type. Save it as safetensors"
 
@@ -247,7 +248,8 @@ def _msgpack(path: Path) -> list[Stored]:
             array = np.asarray(leaf)
             yield _stored(name, array.dtype, array.shape, functools.partial(load, *span))
         elif leaf is not None:
-            yield Stored(name, type(leaf).__name__)
+            is_placeholder = isinstance(leaf, str) and leaf.startswith(_PLACEHOLDERS)
+            yield Stored(name, str(leaf) if is_placeholder else type(leaf).__name__)
 
     with _damaged(path, msgpack.UnpackException), path.open("rb") as file:
         stream = msgpack.Unpacker(file, max_buffer_size=0)  # 0 is the format's own limit
@@ -257,15 +259,27 @@ def _msgpack(path: Path) -> list[Stored]:
     return tensors
 
 
+def is_orbax(folder: Path) -> bool:
+    """Early releases wrote no _METADATA, but a msgpack tree with the keys of the large arrays."""
+    if (folder / "_METADATA").is_file():
+        return True
+    tree = folder / "checkpoint"
+    if not (tree.is_file() and reader_for(tree) is _msgpack):
+        return False
+    return any(leaf.dtype.startswith(_PLACEHOLDERS) for leaf in _msgpack(tree))
+
+
 def orbax_tensors(folder: Path) -> list[Stored]:
     """Through TensorStore, in which Orbax keeps its arrays: Orbax itself restores whole trees."""
     import tensorstore
 
-    about = read_json(folder / "_METADATA")
+    has_metadata = (folder / "_METADATA").is_file()
+    about = read_json(folder / "_METADATA") if has_metadata else {}
+    # Early releases could also keep small arrays in that tree.
+    tree = functools.cache(lambda: {leaf.name: leaf for leaf in _msgpack(folder / "checkpoint")})
     files = {"driver": "file", "path": f"{folder.absolute()}/"}
 
-    def listed(keys: list[str]) -> Stored:
-        key = ".".join(keys)
+    def listed(name: str, key: str) -> Stored:
         if about.get("use_ocdbt", (folder / "manifest.ocdbt").exists()):
             store = {"driver": "ocdbt", "base": files, "path": key}
         else:
@@ -283,14 +297,21 @@ def orbax_tensors(folder: Path) -> list[Stored]:
             with _damaged(f"{key} of {folder}"):
                 return array.read().result()
 
-        return _stored("/".join(keys), array.dtype.numpy_dtype, array.shape, load)
+        return _stored(name, array.dtype.numpy_dtype, array.shape, load)
+
+    def from_tree(leaf: Stored) -> Stored:
+        is_elsewhere = leaf.dtype.startswith(_PLACEHOLDERS)
+        return listed(leaf.name, leaf.dtype.partition("://")[2]) if is_elsewhere else leaf
 
     tensors = []
     with _damaged(folder):
+        if not has_metadata:
+            return list(map(from_tree, tree().values()))
         for entry in about["tree_metadata"].values():
             keys, value = [str(k["key"]) for k in entry["key_metadata"]], entry["value_metadata"]
+            name, is_in_tree = "/".join(keys), value.get("skip_deserialize")
             if value["value_type"] in ("jax.Array", "np.ndarray", "scalar"):
-                tensors.append(listed(keys))
-            elif not value.get("skip_deserialize"):  # which marks None and empty containers
-                tensors.append(Stored("/".join(keys), value["value_type"]))
+                tensors.append(tree()[name] if is_in_tree else listed(name, ".".join(keys)))
+            elif not is_in_tree:  # which also marks None and empty containers
+                tensors.append(Stored(name, value["value_type"]))
     return tensors

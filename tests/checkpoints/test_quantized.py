@@ -294,7 +294,7 @@ def test_a_scale_in_another_shard(scan, tmp_path):
         (q.deepseek, change("_scale_inv", lambda s: 2 * s), "it is 2 times the original"),
         (q.fp8_by_row, change("_scale", lambda s: 1.06 * np.float32(s)), "1.06 times the original"),
         (q.modelopt, change("", lambda codes: codes << 4 | codes >> 4), "high nibble first, and"),
-        (q.modelopt, change("_scale", lambda s: s.T.reshape(s.shape)), "dB from the original"),
+        (q.modelopt, change("_scale", lambda s: s.T.reshape(s.shape)), "% of it is wrong"),
         (q.gpt_oss, lambda parts: parts.update(q.gpt_oss(weights(2))[0]), "another tensor"),
         (q.gpt_oss, put(".scales", 122, 7), "but 0.10% of it is wrong, from [1, 32] on"),
     ],
@@ -305,6 +305,20 @@ def test_the_original_shows_a_weight_that_looks_sane(scan, experts, finding, lay
     original = path.with_name("original.safetensors")
     assert cause in finding(path, "--against", original)
     assert ".1." in scan(path, "--json", "--against", original)["tensors"][0]["name"]
+
+
+@pytest.mark.parametrize("layout", [q.int4, q.modelopt, q.fp8_by_row])
+def test_weights_that_gptq_moved_may_have_a_few_wild_blocks(scan, tmp_path, layout):
+    def passes(w):
+        path = q.save(tmp_path / "q.safetensors", named("up.weight", layout(w)[0]))
+        return scan(path, "--json", "--against", original, status=None)["ok"]
+
+    original = q.save(tmp_path / "o.safetensors", {"up.weight": (w := weights())})
+    wild, wilder, many = (np.zeros_like(w) for _ in range(3))
+    wild[7, :32], wilder[7, :32], many[:24, :32] = 0.04, 0.4, 0.04
+    moved = w + weights(1) * (0.03 if layout is q.fp8_by_row else 0.1)
+    assert passes(moved + wild) and not passes(w + wild)
+    assert not passes(moved + wilder) and not passes(moved + many)
 
 
 def test_the_original_clears_a_weight_that_only_looks_wrong(scan, tmp_path):

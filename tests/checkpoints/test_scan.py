@@ -1,5 +1,6 @@
 import io
 import json
+import pathlib
 import shutil
 import tracemalloc
 import zipfile
@@ -163,17 +164,20 @@ def test_lost_orbax_data_does_not_read_as_zeros(scan, tmp_path, use_ocdbt):
     assert f"2 checkpoints. Name one, such as {tmp_path / '10'}" in scan(tmp_path, status=2)
 
 
-@pytest.mark.parametrize("stores_zeros", [False, True])
-def test_an_older_orbax_stores_no_chunk_of_zeros(scan, tmp_path, stores_zeros):
+@pytest.mark.parametrize("release", ["0.4.8", "0.6.4"])
+def test_what_older_releases_of_orbax_saved(scan, tmp_path, release):
+    shutil.unpack_archive(pathlib.Path(__file__).parent / f"older_orbax/{release}.zip", tmp_path)
+    folders = list(tmp_path.iterdir())
+    assert len(folders) == 3
+    for folder in folders:
+        found = {row["name"]: row["amax"] for row in scan(folder, status=0)["tensors"]}
+        assert found == {"dense/kernel": 0.5, "dense/bias": 0}
+
+
+def test_a_chunk_is_lost_if_orbax_stores_even_zeros(scan, tmp_path):
     folder = orbax(tmp_path, use_ocdbt=False, use_zarr3=True) / "7" / "params"
     (folder / "nan" / "c" / "0").unlink()
-    if stores_zeros:
-        assert "truncated or damaged" in scan(folder, status=2)
-        return
-    about = json.loads((folder / "_METADATA").read_text())
-    old = {key: about[key] for key in ("tree_metadata", "use_zarr3")}
-    (folder / "_METADATA").write_text(json.dumps(old))
-    assert [row["amax"] for row in scan(folder)["tensors"] if row["name"] == "nan"] == [0]
+    assert "truncated or damaged" in scan(folder, status=2)
 
 
 def test_a_missing_shard(scan, tmp_path):
