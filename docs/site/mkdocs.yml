@@ -70,7 +70,6 @@ nav:
       - Recipes: recipes.md
       - Config files: yaml.md
       - The run format: run-format.md
-      - The scan's checks: scan-reference.md
       - Performance: performance.md
       - Architecture: architecture.md
       - Internals: internals.md

@@ -2,6 +2,11 @@
 
 The views are those that `Watch` gives the same weight in a program. Several contracted axes flatten
 in their stored order, and each tap of a convolution or member of a stack is a matrix of its own.
+
+Flax's `kernel` and Haiku's `w` are `[..., in, out]`, and so is a matrix whose bias says so, as in
+GPT-2. With a name such as `query` a kernel is `[..., in, heads, head_dim]`, and with one such as
+`out` it is `[..., heads, head_dim, out]`. A PyTorch convolution is `[out, in, *taps]`, and any
+other weight `[..., out, in]`. Layers lie along axis 1, as in MaxText, if all share that size alone.
 """
 
 import re

@@ -39,7 +39,7 @@ def count_blocks(scaled: Scaled, dtype: np.dtype) -> BlockCounts:
     tiny, huge = measures.limits(dtype)
     is_doubtful = is_zero.any(1) | ~((lowest > tiny) & (highest < huge))
     points = np.zeros((len(sizes), 1)) if scaled.zero_points is None else scaled.zero_points
-    is_doubtful |= np.isin(scaled.flat(points), scaled.packing.extremes).any(1)[of_row]
+    is_doubtful |= np.isin(scaled.flat(points), scaled.packing.extremes).sum(1)[of_row] > 0
 
     parts = []
     for rows in _batches(scaled, np.flatnonzero(is_doubtful)):

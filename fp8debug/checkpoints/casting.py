@@ -22,7 +22,8 @@ def cast_weights(params: Params, dtype: DTypeLike) -> Params:
     """Converts weights to a narrow dtype, and says what that destroys.
 
     Values beyond the range become the dtype's largest. There is no scaling: for that use
-    `fd.quantize`. Call it outside `jit`, since it reads the values.
+    `fd.quantize`. Call it outside `jit`, since it reads the values. An Inf saturates in a dtype
+    that has none, and FP4 and FP6 cannot hold a NaN.
 
     Args:
         params: A pytree. Leaves that are not float arrays are returned as they are.

@@ -65,7 +65,7 @@ def read_declarations(folder: Path) -> Declarations | None:
         config = read_json(path)
         try:
             if section := config if method else _section(config):
-                method = str(section.get("quant_method") or method or "").lower()
+                method = str(section.get("quant_method") or method or "").strip().lower()
                 return Declarations(path, method, tuple(_groups(method, section)))
         except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
@@ -146,7 +146,7 @@ def _gptq_or_awq(method: str, section: Section) -> Declared:
         block=block,
         bits=_bits("bits", section) or _bits("w_bit", section),
         has_groups=is_reordered and block != (1, ALL),
-        dialect=dialect.lower(),
+        dialect=dialect.strip().lower(),
     )
 
 
@@ -156,9 +156,9 @@ def _quark(layer: Section, order: str) -> Declared:
         return Declared()
     dtype, scheme = str(weight.get("dtype")), str(weight.get("qscheme"))
     whole = {"per_tensor": (ALL, ALL), "per_channel": (1, ALL)}.get(scheme)
-    usual_axes = {"per_channel": (0, -2), "per_group": (1, -1)}.get(scheme)
+    usual_axes = {"per_channel": ("0", "-2"), "per_group": ("1", "-1")}.get(scheme)
     dialect = None  # Its floats are stored as other libraries store them.
-    if usual_axes and weight.get("ch_axis") not in usual_axes:
+    if usual_axes and str(weight.get("ch_axis")) not in usual_axes:
         dialect = f"quark {scheme} along axis {weight.get('ch_axis')}"
     elif "int" in dtype:
         dialect = f"quark {dtype} {'per_group' if scheme == 'per_group' else 'per_channel'} {order}"

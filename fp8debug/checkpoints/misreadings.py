@@ -56,5 +56,5 @@ def _orders(count: int) -> list[tuple[int, ...]]:
 
 
 def _spelled(order: Sequence[int]) -> str:
-    words = {(0, 1): "low nibble first", (1, 0): "high nibble first"}
+    words: dict[tuple[int, ...], str] = {(0, 1): "low nibble first", (1, 0): "high nibble first"}
     return words.get(tuple(order)) or f"in the order {' '.join(map(str, order))}"

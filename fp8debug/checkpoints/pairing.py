@@ -195,7 +195,7 @@ def _why_unknown(tensor: Stored, marks: Sequence[Stored], declared: Declared | N
     reason = f"{typed(tensor.dtype, tensor.shape)} with {beside} is no known layout"
     if declared is None:
         return f"{reason}, or one that needs its config.json"
-    stated = filter(None, [declared.dialect, declared.bits and f"{declared.bits} bits"])
+    stated = filter(None, [declared.dialect, f"{declared.bits} bits" if declared.bits else ""])
     return f"{reason} (its config says {said})" if (said := ", ".join(stated)) else reason
 
 

@@ -18,6 +18,8 @@ from fp8debug.checkpoints.values import Loaded
 from fp8debug.checkpoints.weight_audit import Audited
 
 _LAYER = re.compile(r".*?(?<![^./])\d+[./]")
+# Weights whose names differ only in one of these read the same input, unless it is cross-attention.
+_SAME_INPUT = re.compile(r"(?<=self_attn\.)[qkv]_proj\..*|(?<=\.)(gate|up)(_proj)?\.[^.]*$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +61,11 @@ def _allow_in(layer: Sequence[Audited], sources: Mapping[str, StoredWeight]) -> 
     # A fit leaves open how much of a constant lies in the rows. The columns' feeder settles that,
     # so norms come first, then the weights that they feed, and last the weights that nothing feeds.
     settled, used = dict[str, original.Factors](), dict[str, _Channels]()
+    known = dict[str, list[tuple[_Channels, np.ndarray]]]()
     for has_no_feeder in (False, False, True, False):
         for name, (rows, columns) in list(waiting.items()):
-            matches = list(_feeding(columns, feeders))
+            source = _SAME_INPUT.sub("", name)
+            matches = known[source] = known.get(source) or list(_feeding(columns, feeders))
             if matches or (has_no_feeder and _spread(rows.factors) > _spread(columns.factors)):
                 wanted = 1 / matches[0][1] if matches else np.ones_like(columns.factors)
                 constant = _median(columns.factors / wanted)
@@ -102,6 +106,7 @@ def _fitted(ours: Loaded, theirs: Loaded) -> original.Factors:
     """By least squares, for the columns and the rows in turn."""
     count, width = values.matrix_shape(ours.shape)
     rows, columns, errors = np.ones(count), np.ones(width), np.zeros(count)
+    squares = np.zeros(width)
     for _ in range(3):
         products, squares = np.zeros((2, width))
         for slab in values.slabs(ours.shape):

@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"An array of {arguments.checkpoint} does not fit in memory.") from None
     if not audit.weights and not audit.findings:
         said = [
-            f"{arguments.checkpoint} holds no float tensor.",
+            f"{arguments.checkpoint} holds no weight that can be read.",
             *_left_out(audit),
             *_skipped(audit),
         ]
@@ -110,7 +110,12 @@ def _recipes(arguments: argparse.Namespace) -> list[str]:
 
 
 def _document(audit: CheckpointAudit, dtype: str, status: int) -> dict[str, object]:
-    """`tensors` are worst first. What does not apply is null or empty."""
+    """`tensors` are worst first. What does not apply is null or empty.
+
+    A tensor's `error` has `sqnr_db`, `mse`, `max_error`, and `gain`: the multiple of the original
+    that is nearest. Each of its `recipes` has `sqnr_db`, `mse` and `underflows%`. A figure that is
+    not finite is a string, such as "inf".
+    """
     return {
         "version": JSON_VERSION,
         "ok": status == 0,

@@ -23,7 +23,9 @@ def smoothed(scan, tmp_path):
             shared = factors.reshape(2, 16).repeat(2, 0).ravel() if feeder == "v" else factors
             for user in users:
                 w[user] *= shared
+        w["old gate"] = original["gate"]
         harm(w)
+        w.pop("old gate", None)
         tensors = {}
         for name, x in w.items():
             parts = layout(x)[0] if x.ndim > 1 else {"": x.astype(q.BF16)}
@@ -58,6 +60,7 @@ def times(name, factor, where=...):
         (times("norm2", 3, 5), "norm2"),
         (times("norm1", 2), "v"),
         (times("gate", 1.5), "gate"),
+        (lambda w: w.update(gate=w.pop("old gate")), "gate"),
         (times("down", np.linspace(0.5, 2, 64)[:, None]), "down"),
         (times("up", -1, np.s_[7, :32]), "up"),
         (lambda w: w.update(down=w["down"][::-1]), "down"),
