@@ -164,7 +164,7 @@ def _misread(weight: StoredWeight, ours: Scaled, theirs: Loaded) -> Iterator[Fin
     if best and noise(best[2]) < noise(ours) / 2:
         kind, cause, scaled = best
         if not any(_causes(weight, scaled, sums := _summed(scaled, theirs))):
-            mended = f"read that way, it is {sums.error.sqnr_db:.1f} dB from the original"
+            mended = f"with that mended, it is {sums.error.sqnr_db:.1f} dB from the original"
             yield fault(weight, kind, f"{cause}; {mended}")
 
 

@@ -22,6 +22,25 @@ if TYPE_CHECKING:
 JSON_VERSION = 2
 RECIPES = ("fp8_current_scaling", "fp8_block_scaling", "mxfp8", "nvfp4")
 _SHOWN, _DRAWN = 15, 200
+_IN_WORDS = {
+    "range": "values out of range",
+    "missing_scale": "missing scales",
+    "misshapen_scale": "misshapen scales",
+    "missing_weight": "missing weights",
+    "nonfinite_scale": "scales that are not finite",
+    "negative_scale": "negative scales",
+    "zero_scale": "scales of zero",
+    "inverted_scale": "scales that look inverted",
+    "implausible": "implausibly large weights",
+    "dead_blocks": "dead blocks",
+    "saturated_blocks": "saturated blocks",
+    "shifted": "zero points that look off by one",
+    "unusual_size": "weights of unusual size",
+    "unlike_siblings": "weights unlike their siblings",
+    "code_order": "codes in the wrong order",
+    "zero_point": "wrong zero points",
+    "differs": "weights that differ from the original",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -156,7 +175,7 @@ def _verdict(audit: CheckpointAudit, dtype: str) -> str:
     count, found = len(audit.weights), len(audit.findings)
     kinds = collections.Counter(finding.kind for finding in audit.findings)
     if kinds.keys() - {"range"}:
-        named = (f"{kind} ({n:,})" if 1 < n < found else kind for kind, n in kinds.most_common())
+        named = (_IN_WORDS[k] + f" ({n:,})" * (1 < n < found) for k, n in kinds.most_common())
         verdict = f"{found:,} {plural('finding', found)}: {', '.join(named)}."
     elif found:
         verdict = f"Not fit for {dtype} ({found:,})."

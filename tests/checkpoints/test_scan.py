@@ -1,6 +1,7 @@
 import io
 import json
 import pathlib
+import re
 import shutil
 import tracemalloc
 import zipfile
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 from flax import serialization
 from safetensors.numpy import save_file
+
+from fp8debug.cli.scan import _IN_WORDS
 
 MATRIX = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
 TENSORS = {
@@ -117,6 +120,12 @@ def test_the_report_names_findings_as_text(scan, tmp_path):
     assert "Not fit for float16 (3)" in said and "big: 1 of 3 saturate (up to 100000)" in said
     assert "\\x1b[2J" in said and "float8_e4m3fn[1, 1]" in said
     assert "Not scanned: 1 of type int64 (first: ids)" in said
+
+
+def test_the_verdict_has_words_for_every_finding_of_the_manual():
+    manual = (pathlib.Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
+    cells = re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE)
+    assert set(re.findall(r"\w+", " ".join(cells))) == set(_IN_WORDS)
 
 
 def test_the_page_has_the_verdict_the_findings_and_one_picture(scan, tmp_path):

@@ -196,7 +196,7 @@ UNDO_AWQ = 0, 4, 1, 5, 2, 6, 3, 7
 )
 def test_the_original_names_another_convention(written, said, case, harm, config, cause):
     (line,) = said(*written(case, harm, config)).splitlines()
-    assert cause in line and "read that way, it is" in line
+    assert cause in line and "with that mended, it is" in line
 
 
 @pytest.mark.parametrize(
