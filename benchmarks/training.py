@@ -72,7 +72,7 @@ def routed(block, x):
     return jnp.zeros_like(rows).at[taken].add(y).reshape(x.shape)
 
 
-def small(has_experts, depth):
+def small(has_experts, depth, steps):
     """A byte-level transformer whose blocks are scanned."""
 
     def init(seed):
@@ -99,7 +99,7 @@ def small(has_experts, depth):
         return rms_norm(jax.lax.scan(layer, x, params["blocks"])[0]) @ params["head"]
 
     tokens = np.frombuffer(TEXT.encode(), np.uint8)
-    return Job(logits, init, tokens, "@0$|^head$", (16, 32), 60, 400, 6e-3, 32)
+    return Job(logits, init, tokens, "@0$|^head$", (16, 32), 60, steps, 6e-3, 32)
 
 
 def distilgpt2(name="distilbert/distilgpt2"):
@@ -139,8 +139,8 @@ def distilgpt2(name="distilbert/distilgpt2"):
 
 
 JOBS = {
-    "dense": lambda: small(has_experts=False, depth=4),
-    "experts": lambda: small(has_experts=True, depth=3),
+    "dense": lambda: small(has_experts=False, depth=4, steps=400),
+    "experts": lambda: small(has_experts=True, depth=3, steps=300),
     "distilgpt2": distilgpt2,
 }
 

@@ -199,7 +199,9 @@ class Summarizer:
         both = jnp.stack([a, b])
         return jnp.concatenate([a[:0], *(body.merge(both[:, part]) for body, part in self._parts)])
 
-    def read(self, summary: Array, xp: ModuleType = np, runs: int = 1) -> dict[str, Partial]:
+    def read(
+        self, summary: Array, xp: ModuleType = np, runs: int | jax.Array = 1
+    ) -> dict[str, Partial]:
         """`runs` is how many tensors were merged into the summary."""
         if 0 in self.shape:
             return {request.name: Partial("empty") for request, _ in self.items}

@@ -119,13 +119,11 @@ def plan(
         unused |= {"cost": None if cost == FLOPS else cost}
         if named := [name for name, value in unused.items() if value is not None]:
             raise TypeError(f"{named[0]}= is for inference. Drop it, or training=True.")
-        budget = _budget(
-            {"max_bits": max_bits, "max_gradient_error": max_gradient_error}, confidence
-        )
-        offered, pins = arguments.recipes_by_name(recipes), _pins(pin)
-        pinned = offered, _with_pinned(offered, pins), pins
+        budgets = {"max_bits": max_bits, "max_gradient_error": max_gradient_error}
+        budget, offered = _budget(budgets, confidence)[:2], arguments.recipes_by_name(recipes)
+        choices = offered, _with_pinned(offered, pins := _pins(pin)), pins
         return plan_training(
-            loss_fn, params, batch, batches, *pinned, budget[:2], trial_steps, params_argnum
+            loss_fn, params, batch, batches, *choices, budget, trial_steps, params_argnum
         )
     if max_gradient_error is not None or trial_steps:
         raise TypeError("max_gradient_error and trial_steps are for training. Pass training=True.")

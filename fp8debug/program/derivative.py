@@ -10,6 +10,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 
 from fp8debug import compat
@@ -111,8 +112,7 @@ def tapped(
             saved: tuple[L, Arrays, jax.Array], dy: jax.Array
         ) -> tuple[T, None, list[jax.Array | None]]:
             lane, inputs, y = saved
-            _, pull = jax.vjp(lambda operands: step.run(operands + inputs[2:])[0], inputs[:2])
-            (gradients,) = pull(dy)
+            gradients = _operand_gradients(step, inputs, dy)
             seen = look(step.path, Passing(inputs, y, dy, gradients), lane)
             return varying(seen), None, gradients + [None] * len(inputs[2:])
 
@@ -126,6 +126,16 @@ def tapped(
 
     result, pull = jax.vjp(run, blanks)
     return result, lambda cotangent: pull(cotangent)[0]
+
+
+def _operand_gradients(step: Step[L], inputs: Arrays, dy: jax.Array) -> Arrays:
+    """JAX has none for a grouped wgrad, whose two operands' rows are the ragged axis."""
+    ragged = step.eqn.params.get("ragged_dot_dimension_numbers")
+    if not ragged or ragged.dot_dimension_numbers != (((0,), (0,)), ((), ())) or dy.ndim != 3:
+        return jax.vjp(lambda operands: step.run(operands + inputs[2:])[0], inputs[:2])[1](dy)[0]
+    left, right, sizes = inputs
+    product = lambda x, w: lax.ragged_dot(x.astype(w.dtype), w, sizes)
+    return [product(right, dy.mT).astype(left.dtype), product(left, dy).astype(right.dtype)]
 
 
 def _as_function(

@@ -9,6 +9,7 @@ bias does. What different features have in common is missed, so a large bias is 
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import jax
@@ -55,6 +56,8 @@ def projected(
         wide = [_summed(x.astype(jnp.float32), compat.manual_axes()) for x in arrays]
         along = jnp.stack([_signed_sum(x, floats.mix(seed) + i) for i, x in enumerate(wide)])
         squares = jnp.stack([jnp.square(x).sum() for x in lax.stop_gradient(wide)])
+        if not compat.tracks_varying_axes():  # Each shard's copy of the sum is then differentiated.
+            along /= math.prod(map(lax.axis_size, compat.manual_axes()))
         if floor:
             sizes = np.array([max(x.size, 1) for x in wide], np.float32)
             ratios = squares / sizes / (squares.sum() / sizes.sum())
@@ -81,10 +84,11 @@ def folded(call: GemmCall, name: str, error: jax.Array, weight: jax.Array) -> ja
 def differentiating_twice() -> Iterator[None]:
     try:
         yield
-    except NotImplementedError as error:
+    except (NotImplementedError, ValueError) as error:
         raise ValueError(
             "The gradient's error takes a derivative of the backward pass, and that failed: "
-            f"{error}. For this, use the plain JAX form of a fused kernel such as flash attention."
+            f"{str(error).rstrip('.')}. If a fused kernel such as flash attention is the cause, "
+            "use its plain JAX form for this."
         ) from error
 
 

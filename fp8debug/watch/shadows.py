@@ -113,7 +113,8 @@ def _squared_errors(rerun: _Rerun, prefix: str | None) -> jax.Array:
     assert seed is not None
     call = gradient_error.projected(rerun.call, rerun.watched.matmuls, seed)
     matmuls = Matmuls.of(call.jaxpr, call.parameters, config.attention, config.kernels)
-    rounded = Instrumentation.of(matmuls, Config(*rules), lambda _: None)  # It has all been said.
+    every = Config(Quantize(None), *rules)  # `tapped` differentiates GEMMs that JAX cannot.
+    rounded = Instrumentation.of(matmuls, every, lambda _: None)  # It has all been said.
     gemms = {each.gemm.path: each for each in rounded.treated}
 
     def look(path: Path, has: Passing, lane: Lane) -> jax.Array:

@@ -196,9 +196,8 @@ class _Planner:
         measuring = Measuring((*amaxes, *probes), tuple(map(self._quantizing, absent)))
         rule = self.policy.calibrated if self.gemm.role == "fprop" else None
         random = any(is_stochastic(r, tensor) for (_, tensor), r in self.policy.used.items() if r)
-        random |= any(
-            r.recipe and is_stochastic(as_recipe(r.recipe), "gradient") for r in fallbacks
-        )
+        wider = (as_recipe(rule.recipe) for rule in fallbacks if rule.recipe)
+        random |= any(is_stochastic(recipe, "gradient") for recipe in wider)
         seed, kept = self.policy.seed, tuple(delayed.items())
         return Treatment(measuring, quantizing, seed, random, kept, facts, rule, None, falling_back)
 
@@ -207,7 +206,7 @@ class _Planner:
         for rule in rules:
             checked = [tensor for tensor, _ in usual.methods if tensor in rule.tensors]
             if triggers := tuple(self._trigger(tensor, rule) for tensor in checked):
-                wide = dict.fromkeys(GEMMS[role], rule.recipe and as_recipe(rule.recipe))
+                wide = dict.fromkeys(GEMMS[role], as_recipe(rule.recipe) if rule.recipe else None)
                 rungs.append((triggers, Quantizing.of(role, wide)))
         if rungs and self.fitted and role == "fprop":
             raise ValueError(
@@ -220,11 +219,9 @@ class _Planner:
         own = self.policy.used[self.gemm.role, tensor]
         assert own and rule.when
         has_copies = not isinstance(own, Recipe) or own.blocks[0] is not None
-        is_turned, is_random = (
-            has_copies and GEMMS[self.gemm.role][tensor],
-            is_stochastic(own, tensor),
-        )
+        is_turned = has_copies and GEMMS[self.gemm.role][tensor]
         requests = (Request(stat, stat, columnwise=is_turned) for stat in rule.when)
+        is_random = is_stochastic(own, tensor)
         items = [(r, method_for(r, tensor, own, True, is_random)) for r in requests]
         (probe,) = self._statistics(tensor, rule.schedule, items)
         return Trigger(probe, tuple(rule.when.items()))

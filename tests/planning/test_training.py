@@ -155,6 +155,8 @@ def test_a_plan_is_stored_whole(tmp_path):
     assert fd.load_plan(path) == plan
     (tmp_path / "plan.yaml").write_text(plan.to_yaml())
     assert fd.load_config(tmp_path / "plan.yaml") == plan.config
+    plan.write(tmp_path / "plan.html")
+    assert "mxfp4 throughout" in (tmp_path / "plan.html").read_text()
     for change, words in [({"version": 2}, "pgrade"), ({"baseline": "x"}, "damaged")]:
         plan.save(path)
         path.write_text(json.dumps(json.loads(path.read_text()) | change))

@@ -33,7 +33,7 @@ def test_every_step_is_in_the_phase_of_its_schedules():
             assert phases.cases[phases.at(step)] == tuple(s.is_active(step) for s in schedules)
 
 
-@pytest.mark.parametrize("is_traced", [True, False])
+@pytest.mark.parametrize("is_traced", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_schedule_changes_the_product_and_the_records(is_traced):
     late = fd.Quantize("mxfp8", start_step=2), fd.Quantize(None, gemms="fprop", start_step=4)
     config = fd.Config(FP8, *late, fd.Watch(["mse"], tensors="weight", freq=2))
@@ -56,6 +56,7 @@ def test_a_scheduled_recipe_needs_the_step():
         fd.collect(loss, fd.Quantize("mxfp8", end_step=9))(W, X)
 
 
+@pytest.mark.slow
 def test_a_delayed_scale_is_updated_only_in_its_phase():
     config = fd.Quantize("fp8_delayed_scaling", start_step=1)
     train, first = jax.jit(fd.value_and_grad(loss, config)), fd.init_scaling(loss, config, W, X)
@@ -75,6 +76,7 @@ def test_a_gemm_falls_back_while_a_limit_is_passed_and_the_run_says_so():
         assert counts(snapshot) == {tensor: {"fallbacks": 1} for tensor in fell}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rules", "q"),
     [
@@ -116,6 +118,7 @@ def test_a_fallback_from_nothing_is_warned_of():
         fd.sites(loss, W, X, config=fd.Quantize(None, when={"mse": 1}))
 
 
+@pytest.mark.slow
 def test_mxfp4_with_stochastic_rounding_and_rotation_has_no_bias():
     """The activation is exact in either basis, so all the error is the gradient's."""
     options = {"stochastic_rounding": True, "random_hadamard_transform": True}

@@ -43,6 +43,7 @@ def check(records, name="gradient_error", rtol=0.15):
     np.testing.assert_allclose(shares, 100 * sizes**2 / (sizes**2).sum(), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_what_if_changes_nothing_and_costs_only_on_logged_steps():
     config = fd.Watch(["mxfp8_gradient_error%"], freq=2)
     train = fd.value_and_grad(jax.jit(loss), config)
@@ -87,15 +88,39 @@ def sharded(params):
     return jax.shard_map(local, mesh=mesh, **specs)(params, X, Y)
 
 
+def grouped(params):
+    """Two experts with one weight, so that the whole gradient is that of `loss`."""
+    dot = lambda x, w: jax.lax.ragged_dot(x, jnp.stack([w, w]), jnp.array([96, 160]))
+    return jnp.square(dot(jnp.tanh(X @ params["a"]), params["b"]) - Y).sum() / 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("fn", "params"), [(scanned, np.stack([*PARAMS.values()])), (sharded, PARAMS)]
+    ("fn", "params"),
+    [(scanned, np.stack([*PARAMS.values()])), (sharded, PARAMS), (grouped, PARAMS)],
 )
 def test_containers_and_traced_schedules_change_no_figure(fn, params):
     watches = fd.Watch(["gradient_error"], freq=2), fd.Watch(["max"], tensors="gradient", freq=3)
     train = jax.jit(fd.value_and_grad(fn, fd.Config(fd.Quantize("mxfp8"), *watches)))
     check(train(params, step=2)[1].records())
     assert [list(r.stats) for r in train(params, step=3)[1].records()] == [["max"]] * 2
+
+
+@pytest.mark.slow
+def test_inside_a_pmap_it_is_of_the_summed_gradient():
+    train = jax.pmap(
+        fd.value_and_grad(loss, fd.Config(fd.Quantize("mxfp8"), WATCH)), in_axes=(None, 0, 0)
+    )
+    check(train(PARAMS, X.reshape(2, -1, WIDTH), Y.reshape(2, -1, WIDTH))[1].records())
+
+
+def test_a_kernel_without_a_second_derivative_is_named():
+    call = lambda x: jax.ffi.ffi_call("fused", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+    fused = jax.custom_vjp(call)
+    fused.defvjp(lambda x: (call(x), None), lambda _, dy: (call(dy),))
+    loss = lambda w, x: jnp.square(fused(x @ w)).sum()
+    with pytest.raises(ValueError, match=r"`fused`.*plain JAX form"):
+        jax.make_jaxpr(fd.value_and_grad(loss, fd.Watch(["nvfp4_gradient_error"])))(PARAMS["a"], X)
 
 
 def test_without_the_whole_gradient_it_is_unavailable():

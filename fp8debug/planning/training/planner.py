@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from fp8debug.config.rules import GEMMS, Quantize
+from fp8debug.config.rules import Quantize
+from fp8debug.numerics.recipes import OPERANDS
 from fp8debug.planning import arguments, limits, search
 from fp8debug.planning.arguments import Batch
 from fp8debug.planning.space import stored_size
@@ -44,20 +45,14 @@ def plan_training(
     if trial_steps:
         trial.check(fn, params, next(iter(data.values())))
     steps = TrainingSteps.of(fn, params, dict([*data.items()][: limits.TRAINING_BATCHES]), argnum)
-    choices, tensors = (
-        GemmChoices.of(steps, offered, pinned, pins),
-        steps.calls.layers.places[0][0].tensors,
-    )
+    choices = GemmChoices.of(steps, offered, pinned, pins)
     narrowest = [min(row, key=lambda gemm: gemm.bits) for row in choices.options]
     if budget[0] == "max_bits" and average_bits(narrowest) > budget[1] * limits.BITS_SLACK:
         raise ValueError(
             f"No plan has max_bits={budget[1]:g}: the narrowest has {average_bits(narrowest):.4g}. "
             "Raise it, add a narrower recipe or pin fewer layers."
         )
-    width = lambda k: sum(
-        stored_size(tensors[t], offered[k], t)[0] for g in GEMMS for t in GEMMS[g]
-    )
-    baseline = min(offered, key=width)
+    baseline = _narrowest(offered, steps)
     config = lambda gemms: rules_for(gemms, choices.definitions, baseline)
     measure = functools.cache(steps.measure)
     harms = steps.harms({operand: [*offer.values()] for operand, offer in choices.offered.items()})
@@ -114,6 +109,12 @@ def _taken(
             "Pass more: the loss on a batch that comes again says little."
         )
     return data
+
+
+def _narrowest(offered: Offer, steps: TrainingSteps) -> str:
+    tensors = steps.calls.layers.places[0][0].tensors
+    bits = lambda name: sum(stored_size(tensors[t], offered[name], t)[0] for t in OPERANDS)
+    return min(offered, key=bits)
 
 
 def _within_bits(choices: GemmChoices, harms: np.ndarray, forward: float, bits: float) -> Gemms:
