@@ -11,6 +11,7 @@ from fp8debug.config.yaml_reader import load_config
 from fp8debug.config.yaml_writer import to_yaml
 from fp8debug.debug.accuracy.agreement import Accuracy
 from fp8debug.debug.accuracy.api import check_accuracy
+from fp8debug.debug.compare.api import compare
 from fp8debug.debug.cures.api import fix
 from fp8debug.debug.diagnosis.api import diagnose
 from fp8debug.debug.float16.autocast import autocast
@@ -84,6 +85,7 @@ __all__ = [
     "check_accuracy",
     "check_range",
     "collect",
+    "compare",
     "diagnose",
     "diff_runs",
     "fake_quantize",

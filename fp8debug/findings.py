@@ -22,6 +22,7 @@ class Place:
     tensor: str = ""
     source: str | None = None
     reference_source: str | None = None
+    iteration: int | None = None
     argument: str | None = None
     step: int | None = None
     since: str = ""
@@ -115,6 +116,7 @@ class Finding(Occurrence):
         source: The line of your code, as `file.py:12`.
         code: The text of that line.
         reference_source: For `fd.compare`, the matching line of the reference.
+        iteration: For `fd.compare`, the first wrong one of the innermost JAX loop, from 0.
         cure: For a call, the cheapest change that was run and worked. None if none did.
         argument: The path of an argument, such as `args[0]['w']`.
         size: For a call, the size of the fault as a fraction; `stat` says of what. For a run, the

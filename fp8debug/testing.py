@@ -35,6 +35,7 @@ __all__ = [
     "assert_healthy",
     "assert_jit_agrees",
     "assert_no_drift",
+    "assert_same",
     "assert_within",
 ]
 
@@ -65,6 +66,26 @@ def assert_healthy(fn: Function, *args: object, **options: Any) -> None:
     """
     __tracebackhide__ = True
     if findings := fd.diagnose(fn, *args, **{"progress": False, **options}):
+        raise AssertionError(str(findings))
+
+
+def assert_same(
+    reference: Callable[[], object], candidate: Callable[[], object], tolerance: float = 0.02
+) -> None:
+    """Asserts that two programs are the same mathematics, and that rounding parts them little.
+
+    Args:
+        reference: A callable without arguments, in JAX or PyTorch, as for `fd.compare`.
+        candidate: Likewise.
+        tolerance: The relative L2 error that rounding may cause. The default is what bfloat16
+            ordinarily costs. A difference in the mathematics fails however small it is.
+
+    Raises:
+        AssertionError: With the verdict and the line.
+    """
+    __tracebackhide__ = True
+    findings = fd.compare(reference, candidate, tolerance=tolerance, progress=False)
+    if findings:
         raise AssertionError(str(findings))
 
 

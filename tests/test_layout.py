@@ -107,7 +107,9 @@ def test_whatever_a_module_imports_at_once_is_a_declared_dependency():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {re.split(r"\W", line)[0] for line in project["dependencies"]}
     declared |= {"upath"} if "universal" in declared else set()  # universal-pathlib's module
-    at_once = (node for tree in SOURCES.values() for node in tree.body)
+    # That one is itself imported only for a PyTorch program.
+    trees = (tree for path, tree in SOURCES.items() if path.name != "torch_run.py")
+    at_once = (node for tree in trees for node in tree.body)
     statements = (node for node in at_once if isinstance(node, ast.Import | ast.ImportFrom))
     used = {name[0] for node in statements for name in imported(node)}
     assert used - declared - sys.stdlib_module_names == {"fp8debug", "pallas_kernels", "pytest"}

@@ -50,6 +50,7 @@ nav:
   - Jobs:
       - Watch a run: tutorial.md
       - Find and fix a fault: diagnose.md
+      - Check a port: compare.md
       - Train in 4 or 8 bits: training.md
       - Serve a quantized model: planning.md
   - Guides:

@@ -16,6 +16,7 @@ from fp8debug.display import as_text
 COMMANDS = {
     "demo": "train a small transformer, and show what FP8 would do to it",
     "diagnose": "find what precision costs a model, a loss or a train step, and on which line",
+    "compare": "say whether two programs differ by rounding or by a bug, and on which line",
     "check": "find where a function's NaN is born, and check its accuracy and range",
     "report": "explain a stored run: its findings, and one HTML page",
     "diff": "say at which step and layer two stored runs part",

@@ -49,7 +49,8 @@ def users_code() -> Iterator[None]:
         raise ValueError(f"The check stopped at the {type(error).__name__} above.") from None
 
 
-def _example(target: str) -> Example:
+def result_of(target: str) -> object:
+    """What the factory returns."""
     place, _, name = target.rpartition(":")
     if not place or not name:
         raise ValueError(f"{target!r} is neither package.module:factory nor file.py:factory.")
@@ -57,7 +58,11 @@ def _example(target: str) -> Example:
     if not callable(factory := getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise ValueError(f"{place} has no function {name!r}. {nearest(name, functions)}")
-    match factory():
+    return factory()
+
+
+def _example(target: str) -> Example:
+    match result_of(target):
         case (fn, tuple() | list() as args) if callable(fn):
             return fn, tuple(args)
         case _:

@@ -10,8 +10,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ from fp8debug.program.processes import in_step
 from fp8debug.program.rewrite import Rule, Step
 
 V = TypeVar("V")
-_Lifted = dict[tuple[Path, np.dtype | None], Callable[..., Arrays]]
+_Lifted = dict[Hashable, Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,6 +128,12 @@ class Replay(Generic[V]):
         self.outputs: list[V] = []
         self._numbers, self._lifted = itertools.count(), _Lifted()
 
+    def again(self, rule: Rule[V, HostStep]) -> "Replay[V]":
+        """Another replay of the call, which does not compile its `shard_map`s' operations anew."""
+        other = Replay(self.call, rule)
+        other._lifted = self._lifted
+        return other
+
     def __iter__(self) -> Iterator[tuple[HostStep, list[V]]]:
         inputs, start = (
             map(canonical, self.call.inputs),
@@ -145,8 +151,11 @@ class Replay(Generic[V]):
     def _body(self, jaxpr: Jaxpr, inputs: _Values[V], where: _Position) -> _Steps[V]:
         def constant(array: jax.Array) -> _Value[V]:
             whole = _Value(self.rule.constant(canonical(array)))
-            copies = lambda array: shard_maps.lift(lambda: jnp.asarray(array), where.maps)()
-            return self._move(copies, [whole], where) if where.maps else whole
+            if not where.maps:
+                return whole
+            copies = jax.jit(lambda array: shard_maps.lift(lambda: array, where.maps)())
+            copies = self._lifted.setdefault(tuple(map(id, where.maps)), copies)
+            return self._move(copies, [whole], where)
 
         values = Environment(jaxpr, inputs, constant)
         for index, eqn in enumerate(jaxpr.eqns):
@@ -227,7 +236,8 @@ class Replay(Generic[V]):
         def cross(
             how: Callable[[Eqn, int], Callable[..., jax.Array]], values: _Values[V]
         ) -> _Values[V]:
-            rearrange = lambda i: shard_maps.lift(how(eqn, i), where.maps)
+            lifted = lambda i: shard_maps.lift(how(eqn, i), where.maps)
+            rearrange = lambda i: self._lifted.setdefault((where.path, how, i), lifted(i))
             return [self._move(rearrange(i), [value], where) for i, value in enumerate(values)]
 
         with where.context():
