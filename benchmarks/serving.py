@@ -54,16 +54,14 @@ def served(folder):
 
 def by_fp8debug(scheme, calibration, unseen, folder):
     logits, loss, params, _ = pretrained.smollm2()
-    batches, validation = (
-        [(ids[i : i + 2],) for i in range(0, len(ids), 2)] for ids in (calibration, unseen)
-    )
+    batched = lambda ids: [(part,) for part in np.split(ids, len(ids) // 4)]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The calibration set is noisy")
         plan = fd.plan(
             loss,
             params,
-            batches=batches,
-            validation=validation,
+            batches=batched(calibration),
+            validation=batched(unseen),
             logits_fn=logits,
             recipes=[RECIPES[scheme]],
             pin={".": RECIPES[scheme], "embed_tokens": None},

@@ -32,6 +32,11 @@ class Feed(NamedTuple):
     readers: tuple[str, ...]
     rows: np.ndarray  # for each of a reader's columns. Grouped queries read a row several times.
 
+    @property
+    def is_cached(self) -> bool:
+        """A KV cache would then round other values than the model's own."""
+        return self.maker.endswith(_ATTENTION[2])
+
 
 def feed_of(module: str, source: SourceFolder) -> Feed | None:
     kind, found = source.config.get("model_type", ""), None
@@ -56,6 +61,12 @@ def switch_of(module: str, source: SourceFolder) -> str | None:
 
 def can_have_bias(module: str, source: SourceFolder) -> bool:
     return f"{module}.bias" in source.tensors or bool(switch_of(module, source))
+
+
+def attention_modules(source: SourceFolder) -> dict[str, str]:
+    """Those that a loader gives a KV cache's scales to, by their module of the keys."""
+    keys = (module for module in source.matrices if module.endswith(_ATTENTION[1]))
+    return {module: module.rpartition(".")[0] for module in keys}
 
 
 def can_untie(source: SourceFolder) -> bool:

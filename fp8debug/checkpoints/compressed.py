@@ -82,7 +82,7 @@ def weight_grid(recipe: AnyRecipe) -> Grid:
 
 
 def quantization_config(
-    modules: Mapping[AnyRecipe, Sequence[str]], others: Sequence[str]
+    modules: Mapping[AnyRecipe, Sequence[str]], others: Sequence[str], cache: AnyRecipe | None
 ) -> dict[str, object]:
     """For `config.json`. vLLM needs to be told of the `others` too, which are left as they are."""
 
@@ -95,6 +95,7 @@ def quantization_config(
             "input_activations": activation and _arguments(activation, is_weight=False),
         }
 
+    cached = recipes.grid(cache, "activation")
     forms = {_form(recipe)[0] for recipe in modules}
     return {
         "quant_method": "compressed-tensors",
@@ -102,6 +103,7 @@ def quantization_config(
         "format": "mixed-precision" if len(forms) > 1 else min(forms, default="dense"),
         "config_groups": {f"group_{i}": group(recipe) for i, recipe in enumerate(modules)},
         "ignore": list(others),
+        "kv_cache_scheme": cached and _arguments(cached, is_weight=False),
     }
 
 
@@ -156,11 +158,21 @@ def input_tensors(module: str, recipe: AnyRecipe, amax: float | None) -> dict[st
     """The static scale of an activation, if it has one. NVFP4's is of a calibrated `amax`."""
     grid = recipes.grid(recipe, "activation")
     if grid and grid.fixed_range:
-        return {f"{module}.input_scale": np.float32([grid.fixed_range / grid.top])}
+        return {f"{module}.input_scale": _fixed_scale(grid)}
     if grid and amax is not None:
         scale = grid.top * E4M3.max / amax if amax else 1
         return {f"{module}.input_global_scale": np.array([scale], np.float32)}
     return {}
+
+
+def cache_tensors(module: str, recipe: AnyRecipe | None) -> dict[str, np.ndarray]:
+    grid = recipes.grid(recipe, "activation")
+    return {f"{module}.{name}_scale": _fixed_scale(grid) for name in "kv"} if grid else {}
+
+
+def _fixed_scale(grid: Grid) -> np.ndarray:
+    assert grid.fixed_range
+    return np.array([grid.fixed_range / grid.top], np.float32)
 
 
 def _packed(codes: np.ndarray, packing: Packing) -> np.ndarray:

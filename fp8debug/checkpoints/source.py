@@ -16,7 +16,7 @@ import numpy as np
 from fp8debug.checkpoints import limits
 from fp8debug.checkpoints.folders import open_checkpoint
 from fp8debug.checkpoints.tensor_files import Stored, read_json, tensors_of
-from fp8debug.numerics.measures import ArrayT
+from fp8debug.numerics.measures import Array
 
 CONFIG, SINGLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 HEAD = "lm_head"
@@ -24,9 +24,9 @@ _TABLE = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|shared|\w*embeddings?)$")
 _PROBES = 8  # Each is one more coincidence that a wrong pairing would need.
 
 
-def sketch(matrix: ArrayT) -> ArrayT:
+def sketch(matrix: Array) -> Array:
     """A few signed sums of a float32 `[out, in]` matrix. Any other order of it gives others."""
-    signs = np.random.RandomState(0).choice(np.float32([-1, 1]), (_PROBES, sum(matrix.shape)))
+    signs = np.random.RandomState(0).choice(np.array([-1, 1], "f"), (_PROBES, sum(matrix.shape)))
     rows = len(matrix)
     return ((matrix @ signs[:, rows:].T) * signs[:, :rows].T).sum(0)
 
@@ -83,7 +83,7 @@ class SourceFolder:
 
     @functools.cached_property
     def _sketches(self) -> dict[str, np.ndarray]:
-        return {k: sketch(t.read().astype(np.float32)) for k, t in self.matrices.items()}
+        return {k: np.asarray(sketch(t.read().astype("f"))) for k, t in self.matrices.items()}
 
     def module_of(self, shape: Sequence[int], own: Sequence[float]) -> str | None:
         """The one linear layer whose weight has this shape and sketch."""

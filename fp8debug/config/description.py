@@ -16,7 +16,9 @@ def describe(config: Config) -> Iterator[str]:
     """The lines: a paragraph for each run of rules on the same layers, and then the settings."""
     for layers, rules in itertools.groupby(config.rules, describe_layers):
         yield from (f"{layers}:", *(f"  {_effect(rule)}" for rule in rules), "")
-    if not config.rules:
+    if config.kv_cache:
+        yield f"Attention's keys and values are rounded to {_recipe(config.kv_cache)}."
+    elif not config.rules:
         yield "With no rule, the default statistics are watched."
     if config.recipe:
         yield f"On unquantized layers, bare statistics are about {_recipe(config.recipe)}."

@@ -285,6 +285,8 @@ class Config:
         attention: Also watches and quantizes the products of two activations.
         strict: Makes a matmul that cannot be watched or quantized an error, and not a warning.
         kernels: Declares calls to be matmuls.
+        kv_cache: Rounds attention's keys and values as this recipe does an activation, with one
+            token of one head as a row.
     """
 
     rules: tuple[ConfigRule, ...]
@@ -292,6 +294,7 @@ class Config:
     attention: bool
     strict: bool
     kernels: tuple[Kernel, ...]
+    kv_cache: AnyRecipe | None
 
     def __init__(
         self,
@@ -300,23 +303,28 @@ class Config:
         attention: bool = False,
         strict: bool = False,
         kernels: Sequence[Kernel] = (),
+        kv_cache: str | AnyRecipe | None = None,
     ):
         declared = [kernels] if isinstance(kernels, Kernel) else list(kernels)
         if not all(isinstance(kernel, Kernel) for kernel in declared):
             raise TypeError(f"kernels is a list of fd.Kernel, not {kernels!r}.")
         flat: list[ConfigRule] = []
-        inherited = None
+        inherited = cached = None
         for rule in rules:
             if isinstance(rule, Config):
                 flat += rule.rules
                 inherited, attention = rule.recipe or inherited, attention or rule.attention
                 strict, declared = strict or rule.strict, [*declared, *rule.kernels]
+                cached = rule.kv_cache or cached
             elif isinstance(rule, ConfigRule):
                 flat.append(rule)
             else:
                 raise TypeError(f"A Config holds Watch, Quantize, Inspect or Config, not {rule!r}.")
         recipe = inherited if recipe is None else recipes.as_recipe(recipe)
-        settings = {"recipe": recipe, "attention": attention, "strict": strict}
+        cached = cached if kv_cache is None else recipes.as_recipe(kv_cache)
+        if cached and (recipes.is_delayed(cached) or not recipes.quantizes(cached, "activation")):
+            raise ValueError(f"{cached!r} cannot round a KV cache. Use one like fp8_per_channel.")
+        settings = {"recipe": recipe, "attention": attention, "strict": strict, "kv_cache": cached}
         vars(self).update(settings, rules=tuple(flat), kernels=tuple(declared))
 
 
@@ -329,7 +337,7 @@ def phases_of(config: Config) -> Phases:
 def as_config(config: Config | ConfigRule | None) -> Config:
     """With no config, or no rules in it, the default statistics are watched."""
     config = Config() if config is None else Config(config)
-    return config if config.rules else Config(config, Watch())
+    return config if config.rules or config.kv_cache else Config(config, Watch())
 
 
 def _names(kind: str, names: str | Sequence[str], valid: Collection[str]) -> tuple[str, ...]:

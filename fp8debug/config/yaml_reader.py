@@ -24,6 +24,7 @@ TE_NAMESPACE, OWN_NAMESPACE = "transformer_engine", "fp8debug"
 VERSION = 2
 SETTINGS: Readers = {
     "recipe": lambda node: _read_recipe(node),
+    "kv_cache": lambda node: _read_recipe(node),
     "attention": YamlNode.flag,
     "strict": YamlNode.flag,
     "kernels": lambda node: [_read_kernel(item) for item in node.items()],

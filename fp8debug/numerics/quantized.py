@@ -38,6 +38,8 @@ class QuantizedArray:
 
     Arithmetic dequantizes, and returns a plain array. `lax` functions need `jnp.asarray(q)`.
     One that a dump or a hook on the host gives holds NumPy arrays, and returns them.
+    `vmap` and `scan` can stack it, and slice its leading axes if no block crosses them.
+    `flax.serialization` does not know the type: save its leaves, or use pickle.
 
     Attributes:
         recipe: The recipe or `Scheme` that it was quantized with. From a file, it is text.

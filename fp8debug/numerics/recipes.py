@@ -320,6 +320,16 @@ def recipe(
 ) -> Recipe:
     """Makes a recipe: how a matmul's activation, weight and gradient are each quantized.
 
+    Blocks start at index 0, and the last may be short. An amax ignores NaN, and one of 0 or Inf
+    gives FP8 a scale of 1; `power_2_scale` rounds that multiplier down. Delayed scaling's next
+    multiplier is `F / amax / 2^margin`. Inf saturates in 8 bits or fewer, and a NaN gets a NaN
+    code, or +F where there is none. In NVFP4, a block whose scale rounds to zero is dead, and the
+    columnwise copy of an activation or a gradient is rotated in groups of 16 rows.
+
+    The integer and per-channel recipes round only to nearest, and have no `subnormals%` or
+    `dead_blocks%`. A NaN or Inf there turns all that share its scale to NaN. One number as their
+    `fixed_range` is for the activation and the weight.
+
     Args:
         name: One for training, such as "mxfp8" or "nvfp4", or one for serving, such as
             "nvfp4_serving", "fp8_per_channel" or "int4_weights".

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -67,10 +68,11 @@ class Calibration:
     has_moments: bool = True  # Without them, which are large, only a static scale can be fitted.
     fuses: bool = False  # Layers with one input share NVFP4's tensor scale, as in a server.
     freedoms: Sequence[Freedom] | None = None  # of each layer, if the plan has a target
+    weighs: bool = False  # The calls give logits, and a token counts by its gradient's norm.
 
     def possible(self, wanted: Prescription) -> Prescription:
         def allowed(layer: int, names: Collection[str]) -> tuple[str, ...]:
-            freedom = self.freedoms and self.freedoms[layer]
+            freedom = self.freedoms[layer] if self.freedoms else None
             return tuple(k for k in names if not freedom or freedom.allows(k, wanted.recipe))
 
         return wanted._replace(
@@ -113,6 +115,7 @@ class Calibration:
             return FittedRecipe(each.recipe)
         _, folding, is_divided = self.freedoms[layer] if self.freedoms else (None, None, False)
         fitting = Fitting(seen, recipe, weight, bool(tensor.experts), fused, folding, is_divided)
+        fitting = dataclasses.replace(fitting, is_weighed=self.weighs)
         return on_host(FittedRecipe.fit(each.recipe, wanted, fitting, tensor.shape))
 
     @functools.cached_property
@@ -121,14 +124,20 @@ class Calibration:
         layers = self.calls.layers
         leaders, inputs, powers = {group[0] for group in layers.groups}, {}, {}
         power = passes.by_site(lambda call: (_whole_weight(call) ** 2).sum((0, 2)))
-        summed = passes.by_site(lambda call: _input_sums(call, self.has_moments))
+        summed = passes.by_site(lambda call, dy: _input_sums(call, self.has_moments, dy))
 
         def look(call: GemmCall, numbers: np.ndarray) -> tuple[jax.Array, _InputSums | None]:
-            return power(call), None if leaders.isdisjoint(numbers.flat) else summed(call)
+            return power(call), None if leaders.isdisjoint(numbers.flat) else summed(call, None)
 
-        for layer, (powers[layer], sums) in passes.forward(self.calls, look):
-            if layer in leaders:
-                inputs[layer] = inputs[layer].merged(sums) if layer in inputs else sums
+        if self.weighs:  # Each layer of a group has gradients of its own, so all are summed.
+            weighed = lambda call, has: (power(call), summed(call, has.gradient))
+            seen = passes.backward(lambda _: weighed, np.float32)(self.calls, 1)
+            into = {layer: group[0] for group in layers.groups for layer in group}
+        else:
+            seen, into = passes.forward(self.calls, look), {layer: layer for layer in leaders}
+        for layer, (powers[layer], sums) in seen:
+            if (first := into.get(layer)) is not None:
+                inputs[first] = inputs[first].merged(sums) if first in inputs else sums
         evidence = {}
         for group in (group for group in layers.groups if group[0] in inputs):
             rows, total, outer, low, high = inputs.pop(group[0])
@@ -139,8 +148,8 @@ class Calibration:
                 )
             if rows:
                 of_all = np.sum([powers[layer] for layer in group if layer in powers], axis=0)
-                seen = Evidence(total / rows, outer / rows, low, high, of_all)
-                evidence |= dict.fromkeys(group, seen)
+                own = Evidence(total / rows, outer / rows, low, high, of_all)
+                evidence |= dict.fromkeys(group, own)
         return evidence
 
     def _weights(self) -> dict[int, jax.Array]:
@@ -179,7 +188,11 @@ def divided(batches: Sequence[str], least: int) -> tuple[list[str], list[str]]:
 def automatic(
     calibration: Calibration, judges: Calls, offered: Sequence[AnyRecipe]
 ) -> tuple[list[list[FittedRecipe]], np.ndarray]:
-    """What `remedies="auto"` fits, and its scores, both as `[recipe, layer]`."""
+    """What `remedies="auto"` fits, and its scores, both as `[recipe, layer]`.
+
+    A layer gets centering with smoothing if that lowers its score, and another mix of the changes
+    only if that is clearly better still. Narrow weights then get the roundings, where those help.
+    """
     calibration = dataclasses.replace(calibration)  # The caller must not keep its evidence.
     best, harm = _best_changes(calibration, judges, offered)
     narrow = [i for i, recipe in enumerate(offered) if _weight_bits(recipe) <= limits.NARROW_BITS]
@@ -258,7 +271,7 @@ def _whole_weight(call: GemmCall) -> jax.Array:
     return shards.gather(view.matrices(shards.replicated(w)), view).astype(jnp.float32)
 
 
-def _input_sums(call: GemmCall, has_moments: bool) -> _InputSums:
+def _input_sums(call: GemmCall, has_moments: bool, dy: jax.Array | None) -> _InputSums:
     tensor, x = call.gemm.tensors["activation"], _operand(call, "activation")
     x = tensor.view.matrices(shards.replicated(only_grouped_rows(x, tensor, call)))
     x = shards.gather(x, tensor.view).astype(jnp.float32)
@@ -267,6 +280,13 @@ def _input_sums(call: GemmCall, has_moments: bool) -> _InputSums:
     # Rows of zeros are padding.
     longest = limits.LONGEST_ROW * jnp.nanmedian(jnp.where(norms > 0, norms, jnp.nan))
     z = x * jnp.where(norms > longest, longest / norms, 1)[:, None]
-    kept = z if has_moments else z[:, :0]
-    outer = jnp.matmul(kept.T, kept, precision=lax.Precision.HIGHEST)
-    return _InputSums((norms > 0).sum(dtype=z.dtype), z.sum(0), outer, x.min(0), x.max(0))
+    rows, gradient = (norms > 0).sum(dtype=z.dtype), call.gemm.tensors["gradient"]
+    counted = z
+    if dy is not None and not gradient.mesh and math.prod(gradient.shape[:2]) == len(z):
+        # The norm's square is the true weight, but a few tokens would then stand for all.
+        pulls = jnp.linalg.norm(gradient.view.matrices(dy.astype(z.dtype)), axis=2).ravel()
+        mean = jnp.where(norms > 0, pulls, 0).sum() / rows
+        counted = z * jnp.where(mean > 0, pulls / mean, 1)[:, None]
+    columns = slice(None if has_moments else 0)
+    outer = jnp.matmul(counted[:, columns].T, z[:, columns], precision=lax.Precision.HIGHEST)
+    return _InputSums(rows, counted.sum(0), outer, x.min(0), x.max(0))

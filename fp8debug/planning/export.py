@@ -37,17 +37,24 @@ _AGAIN = "Plan again with target= the source folder, which uses only what a chec
 def write(
     layers: Sequence[Layer],
     fitted: Sequence[FittedRecipe],  # of each layer
+    cache: AnyRecipe | None,
     params: object,
     source: str | os.PathLike[str],
     folder: str | os.PathLike[str],
 ) -> None:
     opened = SourceFolder.open(source)
     destination = writing.new_folder(folder, opened)
-    export = _Export(opened, _by_module(layers, fitted, opened))
+    if cache:
+        target.check_cache(cache, opened)
+    elif not any(own.recipe for own in fitted):
+        raise ValueError("This plan quantizes nothing, so the source is its checkpoint.")
+    export = _Export(opened, _by_module(layers, fitted, opened), cache)
     if refusal := next(export.obstacles(), None):
         raise ValueError(f"A checkpoint cannot hold {refusal}. {_AGAIN}")
-    leaves = ((leaf.name, x) for x, leaf in named_leaves(params) if np.ndim(x) and is_float(x))
-    if missing := opened.missing((name, np.asarray(on_host(x))) for name, x in leaves):
+    floats = (
+        (leaf.name, np.asarray(on_host(x))) for x, leaf in named_leaves(params) if is_float(x)
+    )
+    if missing := opened.missing((name, x) for name, x in floats if x.ndim):
         raise ValueError(
             f"{opened.path} does not have the values of {target.listed(missing)}, so its export "
             "would be another model. Save a model that was trained further as the source. If this "
@@ -60,8 +67,6 @@ def _by_module(
     layers: Sequence[Layer], fitted: Sequence[FittedRecipe], source: SourceFolder
 ) -> dict[str, FittedRecipe]:
     """Those that are quantized."""
-    if not any(own.recipe for own in fitted):
-        raise ValueError("This plan quantizes no layer, so the source is its checkpoint.")
     found: dict[str, FittedRecipe] = {}
     scales = collections.defaultdict(list)
     for layer, own in zip(layers, fitted, strict=True):
@@ -89,6 +94,7 @@ def _by_module(
 class _Export:
     source: SourceFolder
     quantized: Mapping[str, FittedRecipe]  # by module
+    cache: AnyRecipe | None
 
     def obstacles(self) -> Iterator[str]:
         for module, own in self.quantized.items():
@@ -109,6 +115,8 @@ class _Export:
         if not (feed := architectures.feed_of(module, self.source)):
             yield "nothing that makes its input is known to take the factors"
             return
+        if self.cache and feed.is_cached:
+            yield "its factors would change what the KV cache rounds"
         if not np.array_equal(_of_rows(feed.rows, factors)[feed.rows], factors):
             yield f"heads that share a row of {feed.maker} have different factors"
         for other in (name for name in feed.readers if name in self.quantized):
@@ -152,10 +160,16 @@ class _Export:
             **self.source.config,
             **dict.fromkeys(sorted(self._switches), True),
             **({"tie_word_embeddings": False} if HEAD in self.quantized else {}),
-            "quantization_config": compressed.quantization_config(by_recipe, others),
+            "quantization_config": compressed.quantization_config(by_recipe, others, self.cache),
         }
 
     def in_place_of(self, tensor: Stored) -> Tensors:
+        keys = tensor.name.removesuffix(".weight")
+        attention = self.cache and architectures.attention_modules(self.source).get(keys)
+        scales = compressed.cache_tensors(attention, self.cache) if attention else {}
+        return self._of_layers(tensor) | scales
+
+    def _of_layers(self, tensor: Stored) -> Tensors:
         module, _, part = tensor.name.rpartition(".")
         is_changed = module in self.quantized or any(module in fold for fold in self._folds)
         is_changed |= architectures.switch_of(module, self.source) in self._switches
@@ -185,6 +199,7 @@ class _Export:
             if centering := own.stage(Centering):
                 block = compressed.weight_grid(own.recipe).block
                 rounded = grids.dequantize(matrix.codes, matrix.scales, matrix.zero_points, block)
+                assert bias is not None
                 bias = bias + (w - rounded / factors) @ np.asarray(centering.mean)
             matrix = matrix._replace(scales=matrix.scales / divisor[:, None])
             found = compressed.weight_tensors(name, matrix, own.recipe, dtype)

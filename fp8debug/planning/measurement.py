@@ -21,12 +21,13 @@ from fp8debug import compat
 from fp8debug.compat import Arrays, Jaxpr
 from fp8debug.config.rules import Config
 from fp8debug.display import progress_bar
+from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.planning import limits, passes
 from fp8debug.planning.calls import Calls, Numbering
 from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import Path, is_one_jit
 from fp8debug.program.rewrite import Replacing, Step, rewrite
-from fp8debug.watch import stages
+from fp8debug.watch import kv_cache, stages
 from fp8debug.watch.api import collect
 from fp8debug.watch.remedies.fitted import FittedRecipe, FittedRecipes
 from fp8debug.watch.stages import GemmCall, State
@@ -40,19 +41,23 @@ def product(call: GemmCall, fitted: FittedRecipes) -> jax.Array:
     return stages.run([fitted], call).outputs[0]
 
 
-def switching(options: Options) -> Runner:
+def switching(options: Options, cache: AnyRecipe | None = None) -> Runner:
     """Runs any assignment from one compilation, in which each site is a switch over the options."""
     table = [[FittedRecipe(None)] * len(options[0]), *options]
     multiply = passes.by_site(product)
 
     @passes.by_model
     def switched(call: Call, layers: Numbering, states: dict[Path, State]) -> jax.Array:
+        cached = kv_cache.products(call, cache) if cache else {}
+
         def replace(step: Step[State], inputs: Arrays) -> Arrays:
+            if step.path in cached:
+                return cached[step.path](inputs)
             own = [option[layer] for layer in layers.numbers[step.path].flat for option in table]
             site = GemmCall(layers.gemms[step.path], inputs, step.lane)
             return [multiply(site, FittedRecipes.of(own))]
 
-        return rewrite(call, Replacing(replace, states), states)[0][0]
+        return rewrite(call, Replacing(replace, [*states, *cached]), states)[0][0]
 
     def run(calls: Calls, batch: str, assignment: Assignment) -> jax.Array:
         chosen, sites = np.array(assignment, np.int32), calls.numbering(batch).numbers.items()
@@ -93,6 +98,7 @@ class Impact:
 
     calls: Calls
     run: Runner
+    plain: Runner | None = None  # where `run` changes more than the layers
     _kept: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     _measured: dict[tuple[str, Assignment], float] = dataclasses.field(default_factory=dict)
 
@@ -105,7 +111,7 @@ class Impact:
         """The result with nothing quantized."""
         if batch in self._kept:
             return self._kept[batch]
-        result = self.run(self.calls, batch, (0,) * len(self.calls.layers.names))
+        result = (self.plain or self.run)(self.calls, batch, (0,) * len(self.calls.layers.names))
         self.calls.check_finite(divergence(result, result) if result.ndim else result, batch)
         size = result.nbytes + sum(kept.nbytes for kept in self._kept.values())
         if size <= limits.KEPT_BYTES or not self._kept:
@@ -115,7 +121,8 @@ class Impact:
     def _on(self, batch: str, assignment: Assignment) -> float:
         if (batch, assignment) not in self._measured:
             before = self.exact(batch)
-            after = self.run(self.calls, batch, assignment) if any(assignment) else before
+            is_changed = any(assignment) or self.plain
+            after = self.run(self.calls, batch, assignment) if is_changed else before
             change = divergence(before, after) if after.ndim else float(after) - float(before)
             self._measured[batch, assignment] = float(change)
         return self._measured[batch, assignment]

@@ -104,6 +104,7 @@ def forward(calls: Calls, look: Callable[[GemmCall, np.ndarray], T]) -> Iterator
 
 def backward(
     look_at: Callable[[np.ndarray], Callable[[GemmCall, Passing], T]],
+    dtype: type = float,
 ) -> Callable[[Calls, int], Iterator[tuple[int, T]]]:
     """The same against the gradient of each site's output, as a function of calls and a seed.
 
@@ -136,7 +137,7 @@ def backward(
             check, found = one_batch(calls, batch, (seed, number))
             calls.check_finite(on_host(check), batch)
             for layer, seen in _by_layer(found, calls.numbering(batch)):
-                yield layer, jax.tree.map(lambda array: np.asarray(array, float), seen)
+                yield layer, jax.tree.map(lambda array: np.asarray(array, dtype), seen)
 
     return over_batches
 

@@ -70,6 +70,7 @@ class Plan(Displayed):
     bound: float | None = None  # what the budget was held to: the mean, and the margin
     fitted: Mapping[str, FittedRecipe] = dataclasses.field(default_factory=dict)  # if calibrated
     cost: str = FLOPS
+    kv_cache: AnyRecipe | None = None
 
     @property
     def recipes(self) -> dict[str, str | None]:
@@ -109,7 +110,7 @@ class Plan(Displayed):
     @property
     def config(self) -> Config:
         """Quantizes all three GEMMs of each layer. The forward one gets the remedies."""
-        return config_of(self.layers, self.definitions, self.fitted)
+        return Config(config_of(self.layers, self.definitions, self.fitted), kv_cache=self.kv_cache)
 
     def to_yaml(self, *, recipes_only: bool = False) -> str:
         """The plan, for `fd.load_config`.
@@ -128,7 +129,7 @@ class Plan(Displayed):
                 f"YAML cannot hold {self._lost}, without which the plan's figures do not "
                 "hold. plan.save keeps everything; recipes_only=True writes the rest."
             )
-        return to_yaml(config_of(self.layers, self.definitions, {}))
+        return to_yaml(dataclasses.replace(self, fitted={}).config)
 
     def to_qwix(self, *, approximate: bool = False) -> list["qwix.QtRule"]:
         """The plan as rules for qwix, which must be installed.
@@ -145,8 +146,9 @@ class Plan(Displayed):
                 NVFP4 and no 2-D blocks. One rule covers a whole module or scanned stack. It does
                 not see `jnp.dot` or `@`, and takes no blocks on a convolution or that leave a rest.
         """
-        if self.fitted and not approximate:
-            raise ValueError(f"qwix's rules cannot hold {self._lost}. {qwix_rules.OTHERWISE}")
+        if (self.fitted or self.kv_cache) and not approximate:
+            lost = self._lost if self.fitted else "a quantized KV cache"
+            raise ValueError(f"qwix's rules cannot hold {lost}. {qwix_rules.OTHERWISE}")
         return qwix_rules.of(self.layers, self.definitions, approximate)
 
     def export(
@@ -170,7 +172,7 @@ class Plan(Displayed):
         """
         plain = lambda layer: FittedRecipe(self.definitions[layer.recipe] if layer.recipe else None)
         fitted = [self.fitted.get(layer.name) or plain(layer) for layer in self.layers]
-        export.write(self.layers, fitted, params, source, folder)
+        export.write(self.layers, fitted, self.kv_cache, params, source, folder)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `fd.load_plan`: JSON, or safetensors if anything was calibrated.
@@ -181,6 +183,7 @@ class Plan(Displayed):
         data = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         data["layers"] = [dataclasses.asdict(layer) for layer in self.layers]
         data["definitions"] = {name: files.stored_recipe(r) for name, r in self.definitions.items()}
+        data["kv_cache"] = self.kv_cache and files.stored_recipe(self.kv_cache)
         data["curve"] = [vars(p) | {"flops_share": [*p.flops_share.items()]} for p in self.curve]
         data[files.FITTED], arrays = files.stored_fitted(data.pop("fitted"))
         text = json.dumps({"format": FORMAT, "version": VERSION, **data}, indent=1)
@@ -248,6 +251,8 @@ class Plan(Displayed):
             yield f"Measured KL: {self.kl:.4g}{validated(self.validation_kl, '.4g')}."
         if self.bound is not None and self.standard_error is not None:  # One batch gets no margin.
             yield f"With the margin for a new batch, it spends {self.bound:.4g} of the budget."
+        if self.kv_cache:
+            yield f"These figures include a KV cache in {self.kv_cache!r}."
         if self.weight_bytes is not None:
             yield f"The layers' weights take {self.weight_bytes:,} bytes, scales included."
 
@@ -345,6 +350,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan | TrainingPlan:
             return training.read(data)
         data["layers"] = tuple(Layer(**layer) for layer in data["layers"])
         named = data["definitions"] = {k: make(**r) for k, r in data["definitions"].items()}
+        data["kv_cache"] = (cache := data.get("kv_cache")) and make(**cache)
         points = (point | {"flops_share": dict(point["flops_share"])} for point in data["curve"])
         data["curve"], data["notes"] = tuple(Point(**p) for p in points), tuple(data["notes"])
         by_layer = {layer.name: named[layer.recipe] for layer in data["layers"] if layer.recipe}

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from fp8debug.checkpoints.source import SourceFolder
-from fp8debug.config.rules import Quantize
+from fp8debug.config.rules import Config, Quantize
 from fp8debug.messages import check_name
 from fp8debug.numerics.recipes import AnyRecipe
 from fp8debug.planning import arguments, calibration, limits, measurement, search
@@ -25,7 +25,7 @@ from fp8debug.planning.measurement import Impact, Options, bound, standard_error
 from fp8debug.planning.plan import Plan, Point, config_of
 from fp8debug.planning.scores import Sensitivity
 from fp8debug.planning.space import SearchSpace
-from fp8debug.planning.target import ExportTarget
+from fp8debug.planning.target import ExportTarget, check_cache
 from fp8debug.planning.training.plan import TrainingPlan
 from fp8debug.planning.training.planner import plan_training
 from fp8debug.program.call import Function
@@ -54,6 +54,7 @@ def plan(
     fuse: bool = True,
     cost: str = FLOPS,
     target: str | os.PathLike[str] | None = None,
+    kv_cache: str | AnyRecipe | None = None,
     training: bool = False,
     max_gradient_error: float | None = None,
     trial_steps: int = 0,
@@ -63,6 +64,11 @@ def plan(
     The plan's figures are those of `fd.collect(loss_fn, plan.config)`, and the budget holds for
     them. A `jit` changes last bits, which narrow formats magnify: if the model will run jitted,
     pass jitted functions.
+
+    A knapsack over the scores gives the least harmful assignment at each cost, and measurements
+    choose among those. So a wrong score can make a plan dearer, but cannot break its budget. The
+    margin is Student's prediction bound for one more batch, and one batch gets none. Products of
+    two activations, and layers that the model quantizes itself, are left as they are.
 
     A plan for training chooses for each operand of each of the three GEMMs, and may add stochastic
     rounding and rotation to a 4-bit recipe. It is judged by the error of the whole gradient, on the
@@ -95,6 +101,7 @@ def plan(
             "bytes" counts those that a weight's element takes in storage, scales included.
         target: The Hugging Face folder that `params` came from. The plan then uses only what
             `Plan.export` can write from it, and counts bytes in its dtype.
+        kv_cache: A recipe for attention's keys and values. The figures and the budget include it.
         training: Plans for training.
         max_gradient_error: Seeks the fewest bits at which the gradient's error is no more than this
             share of its norm.
@@ -116,7 +123,7 @@ def plan(
     if training:
         unused = {"max_loss_increase": max_loss_increase, "max_kl": max_kl, "harm": harm}
         unused |= {"validation": validation, "logits_fn": logits_fn, "remedies": remedies}
-        unused |= {"cost": None if cost == FLOPS else cost}
+        unused |= {"cost": None if cost == FLOPS else cost, "target": target, "kv_cache": kv_cache}
         if named := [name for name, value in unused.items() if value is not None]:
             raise TypeError(f"{named[0]}= is for inference. Drop it, or training=True.")
         budgets = {"max_bits": max_bits, "max_gradient_error": max_gradient_error}
@@ -135,6 +142,9 @@ def plan(
     if wanted and harm is not None:
         raise TypeError("With remedies, layers are scored after those. Drop harm= or remedies=.")
     source = None if target is None else SourceFolder.open(target)
+    cache = Config(kv_cache=kv_cache).kv_cache
+    if source and cache:
+        check_cache(cache, source)
     if source and not fuse:
         raise TypeError("A server fuses the layers that share an input. Drop fuse= or target=.")
     offered, pins = arguments.recipes_by_name(recipes), _pins(pin)
@@ -148,7 +158,7 @@ def plan(
     if source:
         held = ExportTarget.of(source, space, definitions)
         space, refusals = held.restricted(space, is_for_size=cost != FLOPS)
-        freedoms = held.freedoms(space, losses.layers.groups)
+        freedoms = held.freedoms(space, losses.layers.groups, bool(cache))
         for refusal in refusals:
             warnings.warn(refusal, stacklevel=2)
     space = space if cost == FLOPS else space.for_size(are_uses_apart=bool(wanted))
@@ -162,7 +172,8 @@ def plan(
     least = bool(wanted) * (2 if max_bits is None else 1)
     fitting, judging = calibration.divided(list(data), least)
     judges = (logits or losses).only(judging)
-    seen = Calibration(losses.only(fitting), bool(wanted), fuse, freedoms)
+    scored = logits if source and wanted else None  # Their backward pass weighs the tokens.
+    seen = Calibration((scored or losses).only(fitting), bool(wanted), fuse, freedoms, bool(scored))
     options, scores = _options(seen, judges, [*definitions.values()], remedies)
     if harm is not None:
         scores = _scores(harm, offered, names)
@@ -174,9 +185,11 @@ def plan(
         return {name: own for name, own in given.items() if own.stages}
 
     config = lambda by_layer: config_of(space.layers(by_layer), definitions, fitted(by_layer))
+    collecting = measurement.collecting(lambda own: Config(config(own), kv_cache=cache))
+    plain = cache and measurement.collecting(config)
     tried, final = (
-        _Impacts(Impact(losses, run), logits and Impact(logits, run))
-        for run in (measurement.switching(options), measurement.collecting(config))
+        _Impacts(Impact(losses, run, plain), logits and Impact(logits, run, plain))
+        for run in (measurement.switching(options, cache), collecting)
     )
 
     def budgeted(impacts: _Impacts) -> Harms:
@@ -215,6 +228,7 @@ def plan(
         bound=bound(harms, budget.confidence) if max_bits is None else None,
         fitted=fitted(by_layer),
         cost=cost,
+        kv_cache=cache,
     )
     notes = _notes(found, len(data), budget, harms)
     for note in notes:
@@ -328,7 +342,7 @@ def _chosen(
         raise ValueError(
             f"No plan meets {budget.name}={budget.limit:g}: the pinned layers alone add "
             f"{bound(confirm(best), budget.confidence):.4g}, margin included. Raise it, or pin "
-            "fewer layers."
+            "fewer layers. A kv_cache counts as pinned."
         )
     return best, candidates
 

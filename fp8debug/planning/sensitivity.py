@@ -47,7 +47,15 @@ def sensitivity(
 ) -> Sensitivity:
     """Says how much each recipe harms each layer, why, and what each remedy would gain.
 
-    One forward and backward pass of each batch scores all layers and recipes.
+    One forward and backward pass of each batch scores all layers and recipes. A score sums
+    `(gradient * rounding error)^2` over both operands. With logits it estimates the KL in nats;
+    without, the square of the loss's change, which is only for ranking. An exact score without
+    logits is that change itself. A layer that no gradient reaches is measured. One token that does
+    most of a layer's harm is underestimated, since it is taken for an attention sink.
+
+    A cause is named when it accounts for half of the harm. A remedy's gain is the harm without it
+    over the harm with it alone, and it is advised from 1.25. In a run, `Watch(["nvfp4_harm"],
+    tensors=["gradient"])` logs a simpler score.
 
     Args:
         loss_fn: An unedited function of `(params, *batch)` that returns a scalar.
@@ -56,6 +64,7 @@ def sensitivity(
         recipes: Names, `Recipe`s or `Scheme`s.
         batches: Several batches, each a tuple of arguments.
         logits_fn: Takes the loss's arguments. With it a score is a KL divergence, and less noisy.
+            Leave out or zero the positions that are padding.
         training: Also scores the dgrad and wgrad GEMMs.
         exact: Runs the model once for each layer and recipe, in place of the estimate.
         progress: Shows a bar while it does so, in a terminal or a notebook.

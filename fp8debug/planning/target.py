@@ -40,6 +40,17 @@ def obstacle(module: str | None, recipe: AnyRecipe, source: SourceFolder) -> str
     return compressed.obstacle(recipe, source.matrices[module].shape[1])
 
 
+def check_cache(recipe: AnyRecipe, source: SourceFolder) -> None:
+    grid = recipes.grid(recipe, "activation")
+    if not (grid and grid.format == "e4m3" and grid.fixed_range):
+        raise ValueError(
+            f"A checkpoint cannot hold a KV cache in {recipe!r}: servers have E4M3 under a fixed "
+            "scale. Use kv_cache=fd.recipe('fp8_per_channel', fixed_range=448)."
+        )
+    if not architectures.attention_modules(source):
+        raise ValueError(f"{source.path} has no self_attn to hold the scales of a KV cache.")
+
+
 @dataclasses.dataclass(frozen=True)
 class ExportTarget:
     source: SourceFolder
@@ -99,7 +110,9 @@ class ExportTarget:
             found.append(dataclasses.replace(layer, scale_bytes=scales))
         return found
 
-    def freedoms(self, space: SearchSpace, groups: Sequence[Sequence[int]]) -> list[Freedom]:
+    def freedoms(
+        self, space: SearchSpace, groups: Sequence[Sequence[int]], has_cache: bool
+    ) -> list[Freedom]:
         """For each layer. Those that share an input must get the same changes of it."""
         numbers = {module: layer for layer, module in enumerate(self.modules)}
         grids = [recipes.grid(recipe, "weight") for recipe in (None, *self.definitions.values())]
@@ -112,11 +125,11 @@ class ExportTarget:
             # Each recipe has factors of its own, and a norm takes only one set.
             units = {int(space.units[layer]) for layer in group}
             is_one = len(units) == 1 or space.allowed[[*units], 1:].any(0).sum() <= 1
-            folding = None
+            folding, feed = None, None if feed and feed.is_cached and has_cache else feed
             if feed and is_one and sorted(feed.readers) == sorted(modules):
                 maker = numbers.get(feed.maker)
                 is_exact = maker is not None and space.allowed[space.units[maker], is_coded].any()
                 folding = Folding(feed.rows, bool(is_exact))
                 divided |= {maker} if is_exact else set()
-            found |= dict.fromkeys(group, (has_bias, folding))
-        return [Freedom(*found[layer], layer in divided) for layer in range(len(self.modules))]
+            found |= dict.fromkeys(group, Freedom(has_bias, folding, False))
+        return [found[k]._replace(is_divided=k in divided) for k in range(len(self.modules))]

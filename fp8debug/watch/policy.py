@@ -100,7 +100,8 @@ class Policy:
 
 
 def quantizes(config: Config) -> bool:
-    return any(isinstance(rule, Quantize) and rule.recipe for rule in config.rules)
+    rules = (rule for rule in config.rules if isinstance(rule, Quantize))
+    return bool(config.kv_cache) or any(rule.recipe for rule in rules)
 
 
 def needing_gradients(matmuls: Matmuls, config: Config) -> Iterator[Gemm]:

@@ -25,6 +25,7 @@ from fp8debug.program.matmuls.parameters import Argnums, Parameters
 from fp8debug.watch import autodiff, jitted, scaling, steps
 from fp8debug.watch.delivery import Outlet
 from fp8debug.watch.instrumentation import Instrumentation
+from fp8debug.watch.kv_cache import with_cache
 from fp8debug.watch.policy import quantizes
 from fp8debug.watch.scaling import Scaling
 from fp8debug.watch.snapshot import Snapshot
@@ -95,8 +96,10 @@ class Wrapping:
         """A module as `fn` holds its own parameters."""
         if is_module(self.fn):
             call = Call.of(lambda module, *a, **k: module(*a, **k), (self.fn, *args), kwargs)
-            return call.with_weights(0).lifted()
-        return Call.of(self.fn, args, kwargs).with_weights(argnum, self.params).lifted()
+            call = call.with_weights(0)
+        else:
+            call = Call.of(self.fn, args, kwargs).with_weights(argnum, self.params)
+        return with_cache(call.lifted(), self.config.kv_cache)
 
     def matmuls(
         self, parameters: Parameters, jaxpr: Jaxpr, backward: BackwardPass | None = None

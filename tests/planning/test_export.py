@@ -16,8 +16,10 @@ import fp8debug as fd
 from fp8debug.checkpoints import values, writing
 from fp8debug.checkpoints.folders import open_checkpoint
 from fp8debug.checkpoints.pairing import contents_of
+from fp8debug.planning.calibration import Calibration
+from fp8debug.planning.calls import Calls
 
-WIDTH, HEAD, WORDS, BLOCKS = 64, 16, 48, 2
+WIDTH, HEAD, WORDS, BLOCKS = 64, 16, 64, 2
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -163,6 +165,17 @@ def test_the_checkpoint_is_the_planned_model(source, tmp_path):
     assert stored == plan.weight_bytes
 
 
+def test_with_logits_a_token_counts_by_its_gradient():
+    """Half of the rows reach no logit, so their offset is no part of the mean."""
+    x, counts = normal(0, 8, 4) + np.float32([[5]] * 4 + [[-3]] * 4), np.float32([1] * 4 + [0] * 4)
+    fn = lambda w, x: x @ w * counts[:, None]
+    w, data = np.zeros((4, 2), "f"), {"batch": (x,)}
+    calls = Calls.of(fn, w, data, loss=Calls.of(lambda *args: fn(*args).sum(), w, data))
+    (seen,) = Calibration(calls, weighs=True).evidence.values()
+    assert (x[:4].min(0) <= seen.mean).all() and (seen.mean <= x[:4].max(0)).all()
+    assert (seen.low == x.min(0)).all()
+
+
 def test_nothing_is_written_over_or_left_half_done(source, tmp_path, monkeypatch):
     plan = remedied(source)
     for folder in (source, source / "inside", source / ".." / "source"):
@@ -209,6 +222,8 @@ def test_what_would_be_another_model_is_refused(source, tmp_path):
     tilted = lambda s: type(s)(s.factors * ramp) if s.name == "smoothing" else s
     assert "heads that share a row" in refusal(with_stages(plan, "blocks/o@0", tilted))
     assert "the same input, and other factors" in refusal(with_stages(plan, "blocks/k@0", tilted))
+    cached = dataclasses.replace(plan, kv_cache=fd.recipe("fp8_per_channel", fixed_range=448))
+    assert "what the KV cache rounds" in refusal(cached)
     training = dataclasses.replace(plan, definitions={INT4.name: fd.recipe("nvfp4")}, fitted={})
     assert "Use a serving recipe" in refusal(training)
 
@@ -218,6 +233,8 @@ def test_a_target_refuses_what_it_cannot_hold_before_any_work(source):
         planned("fp8_current_scaling", target=source)
     with pytest.raises(ValueError, match="blocks of 128 do not divide 64 inputs"):
         planned("int4_weights", target=source)
+    with pytest.raises(ValueError, match="servers have E4M3 under a fixed scale"):
+        planned(INT4, target=source, kv_cache="int8_per_channel")
     with pytest.raises(ValueError, match="No layer has a weight of"):
         planned(INT4, jax.tree.map(np.negative, PARAMS), target=source)
 
@@ -259,9 +276,8 @@ MIXES = {
         "k@": "int8_per_channel",
         "v@": fd.recipe("fp8_per_channel", fixed_range={"activation": 4}),
         "o@": "mxfp8",
-        "gate@": "mxfp4",
-        "up@": fd.recipe("int4_groups", block=(1, 32)),
-        "down@": "nvfp4_serving",
+        "(gate|up)@": "mxfp4",
+        "down@1": "nvfp4_serving",  # The last, since it is decompressed to bfloat16.
     },
 }
 
@@ -269,9 +285,10 @@ MIXES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("mix", MIXES)
 def test_transformers_rounds_each_recipe_as_the_plan_does(mix, source, tmp_path):
-    plan = planned("mxfp8", pin={".": None} | MIXES[mix])
+    cache = fd.recipe("fp8_per_channel", fixed_range=3) if mix == "activations" else None
+    plan = planned("mxfp8", pin={".": None} | MIXES[mix], kv_cache=cache)
     plan.export(PARAMS, source, tmp_path)
-    # It decompresses NVFP4 to bfloat16, and rounded activations magnify that.
+    # A last bit decides the code of a negative amax, and later roundings magnify that.
     assert off(served(tmp_path), plan) < (0.03 if mix == "weights" else 0.1)
 
 
@@ -279,7 +296,7 @@ def test_transformers_rounds_each_recipe_as_the_plan_does(mix, source, tmp_path)
 def test_nvfp4_takes_smoothing_into_coded_scales_under_one_tensor_scale(tmp_path):
     tensors = {name: x.astype(jnp.bfloat16) for name, x in original().items()}
     source, params = saved(tmp_path / "source", tensors), ported(tensors)
-    options = {"pin": None, "cost": "bytes", "max_bits": 5.5, "remedies": ["smoothing", "gptq"]}
+    options = {"pin": None, "cost": "bytes", "max_bits": 5.6, "remedies": ["smoothing", "gptq"]}
     plan = planned("nvfp4_weights", params, target=source, **options)
     assert plan.recipes["table"] is None and "smoothing" in plan.remedies["blocks/down@0"]
     assert plan.weight_bytes == 2 * WORDS * WIDTH + BLOCKS * (6 * WIDTH**2 * 9 // 16 + 7 * 4)

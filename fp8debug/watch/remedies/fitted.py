@@ -150,7 +150,11 @@ class FittedRecipes:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Calibrated(Quantize):
-    """A plan's rule. In the forward product each layer gets its own, until a later rule wins."""
+    """A plan's rule. In the forward product each layer gets its own, until a later rule wins.
+
+    `Watch` describes each operand as the remedies hand it over to be rounded. Under calibrated
+    scales it has `underflows%`, `mse` and `sqnr_db`, and no other bare statistic, nor `harm`.
+    """
 
     fitted: Mapping[str, FittedRecipe] = dataclasses.field(hash=False, repr=False)  # by layer
 

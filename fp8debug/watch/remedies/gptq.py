@@ -44,7 +44,7 @@ class Gptq:
         w, grid = fitting.weight, weight_grid(fitting.recipe)
         spread = lambda each: grids.spread(each, block_of(grid, w), w.shape)
         arrays = w, jax.tree.map(spread, (fitting.scales, fitting.zero_points))
-        order, feed = _factored(fitting.evidence.moment)
+        order, feed = _factored(fitting.evidence.moment, DAMPING * (1 + fitting.is_weighed))
         runs = (slice(start, start + _COLUMNS) for start in range(0, w.shape[2], _COLUMNS))
         columns = lambda run: jax.tree.map(lambda each: each[..., run], arrays)
         parts = [_nudges(*columns(run), order, feed, grid) for run in runs]
@@ -58,11 +58,11 @@ class Gptq:
 
 
 @jax.jit
-def _factored(moment: Array) -> tuple[jax.Array, jax.Array]:
+def _factored(moment: Array, damping: float) -> tuple[jax.Array, jax.Array]:
     """The channels, the strongest first, and how much of each earlier one's error each takes."""
     power, eye = jnp.diag(moment), jnp.eye(len(moment), dtype=jnp.float32)
     order = jnp.argsort(-power)
-    damped = moment[order][:, order] / power.mean() + DAMPING * eye
+    damped = moment[order][:, order] / power.mean() + damping * eye
     upper = jnp.linalg.cholesky(damped[::-1, ::-1])[::-1, ::-1]
     feed = (upper / jnp.diag(upper)[None]).T - eye
     return order, jnp.where(jnp.isfinite(feed).all(), feed, 0)  # A constant input teaches nothing.

@@ -52,6 +52,7 @@ class Fitting:
     fused: tuple[jax.Array, ...] = ()  # all that share its tensor scale, if another weight does
     folding: Folding | None = None
     is_divided: bool = False  # by the powers of two of a later layer's `Folding`
+    is_weighed: bool = False  # The evidence counts tokens unequally, so it rests on fewer.
     scales: jax.Array | None = None  # of the weight's blocks, once they are chosen
     zero_points: jax.Array | None = None
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from fp8debug.numerics import recipes
 from fp8debug.program.matmuls.gemm import Operands
 from fp8debug.watch.remedies.remedy import (
     MOST_DIVIDED,
@@ -40,7 +41,11 @@ class Smoothing:
     def fit(cls, fitting: Fitting) -> tuple[Self, Fitting]:
         seen, folding = fitting.evidence, fitting.folding
         powers = _floored(np.diag(seen.moment)), _floored(seen.weight_power)
-        s = _foldable(*powers, folding) if folding else (powers[0] / powers[1]) ** 0.25
+        if folding:  # Where only the weight is rounded, GPTQ does better with half as much.
+            exponent = 0.25 if recipes.quantizes(fitting.recipe, "activation") else 0.125
+            s = _foldable(*powers, folding, exponent)
+        else:
+            s = (powers[0] / powers[1]) ** 0.25
         moment, power = seen.moment / np.outer(s, s), seen.weight_power * s**2
         smoothed = Evidence(seen.mean / s, moment, seen.low / s, seen.high / s, power)
         return cls(s), fitting.changed(smoothed, cls(s)._of_weight)
@@ -55,9 +60,11 @@ class Smoothing:
         return proceed({**operands, "activation": x})
 
 
-def _foldable(of_input: np.ndarray, of_weight: np.ndarray, folding: Folding) -> np.ndarray:
+def _foldable(
+    of_input: np.ndarray, of_weight: np.ndarray, folding: Folding, exponent: float
+) -> np.ndarray:
     """Around 1, so that what they divide stays in its range."""
-    s = (np.bincount(folding.rows, of_input) / np.bincount(folding.rows, of_weight)) ** 0.25
+    s = (np.bincount(folding.rows, of_input) / np.bincount(folding.rows, of_weight)) ** exponent
     s /= np.median(s)
     if folding.in_powers_of_two:  # No scale may grow, so the quiet channels get their room below.
         s = np.exp2(np.round(np.log2(s * _MIDDLE))).clip(1, MOST_DIVIDED)
