@@ -183,15 +183,14 @@ def _causes(weight: StoredWeight, ours: Loaded, sums: _Sums) -> Iterator[str]:
     # A block of small values is judged by the tensor's usual block, which is what a product feels.
     is_wrong = noise > 10 ** (-floor.block / 10) * np.maximum(signal, signal.mean())
     is_wrong &= noise > limits.OVER_ROUNDING_IN_A_BLOCK * rounding
-    if is_compensated:
-        least = max(least - limits.COMPENSATED_DB, min(least, limits.LEAST_FLOOR))
-        if is_wrong.mean() <= limits.COMPENSATED_BLOCKS:
-            largest = np.maximum(signal.max(1, keepdims=True), signal.mean())
-            is_wrong &= noise > limits.COMPENSATED_ERROR * largest
+    room = min(limits.COMPENSATED_DB, least - limits.LEAST_FLOOR) if is_compensated else 0
+    if is_compensated and is_wrong.mean() <= limits.COMPENSATED_BLOCKS:
+        largest = np.maximum(signal.max(1, keepdims=True), signal.mean())
+        is_wrong &= noise > limits.COMPENSATED_ERROR * largest
     place = f"{is_wrong.mean():.2%} of it is wrong, from {_first(weight, ours, is_wrong)} on"
     if is_a_multiple and abs(error.gain - 1) > math.sqrt(allowed) / 3:
         yield f"it is {error.gain:.3g} times the original"
-    elif error.sqnr_db < least:
+    elif error.sqnr_db < least - room:
         form = weight.layout.name if weight.layout else dtype
         cause = f"{error.sqnr_db:.1f} dB from the original, where {form} keeps over {least}"
         if abs(error.gain) < limits.UNRELATED_GAIN:

@@ -124,7 +124,8 @@ def test_the_report_names_findings_as_text(scan, tmp_path):
 
 def test_the_verdict_has_words_for_every_finding_of_the_manual():
     manual = (pathlib.Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
-    cells = re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE)
+    manual = manual.partition("## Findings")[2].partition("\n## ")[0]
+    cells = re.findall(r"^\| (`\w+`.*?) \|", manual, re.MULTILINE)
     assert set(re.findall(r"\w+", " ".join(cells))) == set(_IN_WORDS)
 
 
