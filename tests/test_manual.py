@@ -10,6 +10,7 @@ import pytest
 
 import fp8debug as fd
 from fp8debug import testing
+from fp8debug.cli import demo
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
@@ -78,6 +79,16 @@ def test_page(page, tmp_path):
     for block in blocks(page, "console"):
         command, _, shown = block.removeprefix("$ ").partition("\n")
         assert_shows(shown, run(tmp_path, "-m", *shlex.split(command), statuses=(0, 1)), rel=0.01)
+
+
+@pytest.mark.manual
+def test_the_demo_shows_what_the_readme_does(tmp_path):
+    readme = ROOT / "README.md"
+    assert blocks(readme, "python")[0] == demo.SCRIPT
+    printed = run(tmp_path, "-m", "fp8debug", "demo", "--steps", "50", "-o", "page.html")
+    assert_shows(blocks(readme, "text")[0], printed, rel=0.1)
+    assert "An outlier channel grows: block_1/down" in printed
+    assert "block_1/down" in (tmp_path / "page.html").read_text()
 
 
 @pytest.mark.network

@@ -14,7 +14,7 @@ import fp8debug
 from fp8debug.display import as_text
 
 COMMANDS = {
-    "demo": "train a small transformer, and show what FP8 would do to it",
+    "demo": "find and cure a fault, then watch a small transformer train",
     "diagnose": "find what precision costs a model, a loss or a train step, and on which line",
     "compare": "say whether two programs differ by rounding or by a bug, and on which line",
     "check": "find where a function's NaN is born, and check its accuracy and range",

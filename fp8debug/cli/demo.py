@@ -1,12 +1,30 @@
-"""`fp8debug demo`: trains a small transformer, and shows what FP8 would do to it."""
+"""`fp8debug demo`: finds and cures a fault in one call, then finds one that grows in a run."""
 
 import argparse
+import linecache
+import textwrap
 
-from fp8debug.display import Table, progress_bar
+from fp8debug.display import progress_bar
 from fp8debug.files.stored import locate_page
 from fp8debug.messages import printable
 
-RECIPES = {"fp8_current_scaling": "per-tensor FP8", "mxfp8": "MXFP8"}
+# The README's first example. It is text, since a finding never blames a file of this package.
+SCRIPT = """\
+import jax, jax.numpy as jnp, fp8debug as fd
+
+
+def model(weights, positions):
+    speeds = 1e4 ** -jnp.linspace(0, 1, 64)
+    angles = jnp.outer(positions, speeds).astype(weights.dtype)
+    return jnp.sin(angles) @ weights
+
+
+args = jax.random.normal(jax.random.key(0), (64, 64), jnp.bfloat16), jnp.arange(4096)
+findings = fd.diagnose(model, *args)
+print(findings[0])
+fixed = fd.fix(model, findings)
+print("Findings after fd.fix:", len(fd.diagnose(fixed, *args)))
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,37 +34,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fp8debug.cli import demo_model
-    from fp8debug.report.writer import write_report
-
     if arguments.steps < 10:
         raise ValueError(f"--steps must be at least 10, not {arguments.steps}.")
     locate_page(arguments.output)
-    print(
-        "Training a two-block transformer. One channel of block_1's MLP slowly becomes an outlier."
-    )
+    _cure_a_call()
+    _watch_a_run(arguments.steps, arguments.output)
+    return 0
+
+
+def _cure_a_call(name: str = "model.py") -> None:
+    print(f"FIND AND FIX A FAULT. This is {name}, and then what it prints.\n")
+    print(textwrap.indent(SCRIPT, "    "), flush=True)
+    linecache.cache[name] = len(SCRIPT), None, SCRIPT.splitlines(keepends=True), name
+    exec(compile(SCRIPT, name, "exec"), {})
+
+
+def _watch_a_run(steps: int, page: str) -> None:
+    from fp8debug.cli import demo_model
+    from fp8debug.report.writer import write_report
+
+    print("\nWATCH A RUN. In this transformer, a channel of block_1 slowly becomes an outlier.\n")
     records, losses = [], []
-    with progress_bar("Compiling and training", arguments.steps + 1) as advance:
-        for loss in demo_model.train(arguments.steps, records.extend):
+    with progress_bar("Compiling and training", steps + 1) as advance:
+        for loss in demo_model.train(steps, records.extend):
             losses.append(loss)
             advance()
-    print(f"Loss: {losses[0]:.2f} at the start, {losses[-1]:.2f} at the end.\n")
-
-    last = max(record.step for record in records)
-    inputs = {r.layer: r.stats for r in records if (r.step, r.tensor) == (last, "activation")}
-    lost = lambda layer: [inputs[layer][f"{recipe}_underflows%"] for recipe in RECIPES]
-    header = (f"matmul input at step {last}", "amax", *(f"% lost, {n}" for n in RECIPES.values()))
-    rows = [
-        (name, stats["cur_amax"], *(f"{p:.2f}" for p in lost(name)))
-        for name, stats in inputs.items()
-    ]
-    print(Table(header, rows))
-    worst = max(inputs, key=lost)
-    print(
-        f"\nChannel {inputs[worst]['top_channel']:.0f} sets the scale of {worst}. With one "
-        f"scale for the tensor,\n{lost(worst)[0]:.0f}% of its values round to zero. MXFP8, with a "
-        f"scale for every 32 values, loses {lost(worst)[1]:.0f}%."
-    )
-    findings = write_report(records, arguments.output)
-    print(f"\n{findings}\n\nWrote {printable(arguments.output)}")
-    return 0
+    print(f"The loss falls from {losses[0]:.2f} to {losses[-1]:.2f}, and shows nothing. But:\n")
+    print(*write_report(records, page), sep="\n\n")
+    print(f"\nWrote {printable(page)}, with the charts and what was not checked.")
