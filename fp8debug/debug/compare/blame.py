@@ -78,9 +78,10 @@ class Inquiry:
             return shifted
         scaled = self._first_multiple(own, other, roots[0])
         pairs = list(itertools.product(roots, answers))
-        if not scaled and (parts := [pair for pair in pairs if self._is_other_extent(*pair)]):
-            self.candidate.clear(_rescaled(root, own) for root, _ in parts)
-            self.reference.clear(_rescaled(answer, other) for _, answer in parts)
+        products = itertools.product(_products(roots, own), _products(answers, other))
+        if not scaled and (parts := [pair for pair in products if self._is_other_extent(*pair)]):
+            _presume(self.candidate, [root for root, _ in parts], own)
+            _presume(self.reference, [answer for _, answer in parts], other)
             return self._parting(want, got)
         if reordered := [root for root in roots if self._is_reordered(root, other)]:
             self.candidate.found.update(reordered)
@@ -133,9 +134,8 @@ class Inquiry:
             numbers = side.own.of(value)
             numbers = numbers[side.is_telling[numbers]]
             found.update((numbers if side is self.reference else side.hits[numbers]).tolist())
-            is_scaling = value.kind is Nature.SCALE and len(value.operands) == 1
             pending += [
-                x for x in value.operands if (value.is_move or is_scaling) and x not in seen
+                x for x in value.operands if (value.is_move or _is_scaling(value)) and x not in seen
             ]
         return found - {-1}
 
@@ -193,7 +193,12 @@ class Inquiry:
         self, own: Collection[Value], other: Collection[Value], root: Value
     ) -> tuple[Value, Value, float] | None:
         """The earliest suspect that is one of the reference's times a constant."""
-        near = lambda side, suspects: [v for v in _earliest(side, suspects) if v.is_rich][:64]
+
+        def near(side: Alignment, suspects: Collection[Value]) -> list[Value]:
+            """Those that are not about to be scaled."""
+            scaled = {v.operands[0] for v in suspects if _is_scaling(v)}
+            return [v for v in _earliest(side, suspects) if v.is_rich and v not in scaled][:64]
+
         theirs = near(self.reference, other)
         for got in near(self.candidate, own):
             if self.candidate.heights[got] >= self.candidate.heights[root] - 1:
@@ -266,16 +271,15 @@ class Inquiry:
 
     def _narrowed(self, parting: Parting, suspects: Collection[Value]) -> Parting:
         """The operation may be right, and have been given the wrong thing."""
-        got, want, narrowed = (
-            parting.got,
-            parting.want,
-            functools.partial(dataclasses.replace, parting),
-        )
-        for x in (
-            x for x in got.operands or [got] if x.is_stored and x not in self.candidate.settled
-        ):
-            if not (array := list(copies(x))[-1]).is_paired:
+        got, want = parting.got, parting.want
+        narrowed = functools.partial(dataclasses.replace, parting)
+        for x in got.operands or [got]:
+            array = list(copies(x))[-1]
+            if x.is_stored and x not in self.candidate.settled and not array.is_paired:
                 return narrowed(array=array)
+            is_stack = x.maker.primitive == "concatenate" and not x.maker.source  # a scan's
+            if is_stack and x.is_rich and x not in self.candidate.found and not parting.is_answered:
+                return Parting(x, want, maker_of(x))  # Each step is a part of some other sum.
         if not want:
             return parting
         own = [x for x in got.operands if not any(self._is_alike(x, y) for y in want.operands)]
@@ -295,9 +299,6 @@ class Inquiry:
                 return Parting(x, y, picks[0], is_answered=True, hint=hint)
             if x.argument and y.argument and got.kind == want.kind:
                 return narrowed(hint=f"It uses {x.argument} where the reference uses {y.argument}.")
-            is_like = (got.kind, _rough(got)) == (want.kind, _rough(want))
-            if is_like and x not in self.candidate.found and y not in self.reference.found:
-                return Parting(x, maker_of(y), maker_of(x))  # Its match further on was of a part.
         for lookup in (v for x in got.operands for v in copies(x) if v.maker.primitive == "gather"):
             is_open = (
                 lookup.operands[0].is_stored and lookup.operands[-1] not in self.candidate.settled
@@ -350,10 +351,31 @@ class Inquiry:
         return None
 
 
+def _is_scaling(value: Value) -> bool:
+    return value.kind is Nature.SCALE and len(value.operands) == 1
+
+
+def _products(roots: Sequence[Value], suspects: Collection[Value]) -> list[Value]:
+    """The matmuls among the roots, and those that take a root which is only a factor."""
+    factors = {_rescaled(root, suspects) for root in roots if _is_scaling(root)}
+    is_next = lambda v: (
+        {x for x in v.operands if x in suspects} <= factors and factors & {*v.operands}
+    )
+    return [v for v in suspects if v.kind is Nature.PRODUCT and (v in roots or is_next(v))]
+
+
+def _presume(side: Alignment, products: Sequence[Value], suspects: Collection[Value]) -> None:
+    """Takes them for right, in every step of a loop over tokens or examples."""
+    place = lambda value: (value.maker.source, value.kind, side.heights[value])
+    places = set(map(place, products))
+    side.clear([_rescaled(value, suspects) for value in suspects if place(value) in places])
+
+
 def _rescaled(value: Value, suspects: Collection[Value]) -> Value:
     """The last of the copies and multiples that follow it."""
-    for user in sorted(suspects, key=lambda v: v.index):
-        if user.operands == (value,) and (user.kind is Nature.SCALE or _is_layout(user)):
+    following = (v for v in suspects if 0 < v.index - value.index < limits.CHAIN)
+    for user in sorted(following, key=lambda v: v.index):
+        if user.operands == (value,) and (_is_scaling(user) or _is_layout(user)):
             value = user
     return value
 
