@@ -74,7 +74,7 @@ class Constants:
 
     def stored(self, array: np.ndarray, name: str) -> StoredArray:
         """It is known by its contents, since a program may make it anew in each call."""
-        key = array.shape, array.dtype, zlib.crc32(array.ravel("K").view(np.uint8))
+        key = array.shape, array.dtype, zlib.crc32(array.ravel("K").view(np.uint8).data)
         return self.arrays.setdefault(key, StoredArray(array, name))
 
     def record(self, stored: StoredArray, tape: Tape) -> Value:
@@ -111,7 +111,8 @@ class Constants:
         if not self.seed:
             return wide
         if np.iscomplexobj(wide):
-            return self.moved(wide.real, step, blur) + 1j * self.moved(wide.imag, step, blur)
+            real, imaginary = (self.moved(part(wide), step, blur) for part in (np.real, np.imag))
+            return real + 1j * imaginary
         with np.errstate(all="ignore"):
             sizes = abs(wide)
             bits = sizes.astype(np.float32).view(np.uint32) + np.uint32(
@@ -200,7 +201,7 @@ def _span(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _histogram(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     flat, counts = array.ravel("K"), np.zeros(1 << limits.BIN_BITS, np.int64)
-    flat = flat.view(flat.real.dtype) if np.iscomplexobj(flat) else flat
+    flat = flat.view(np.finfo(flat.dtype).dtype) if np.iscomplexobj(flat) else flat
     for start in range(0, flat.size, _PIECE):
         bits = _rounded(flat[start : start + _PIECE], dtype).astype(np.float32).view(np.uint32)
         hashes = (bits ^ (bits >> 16)) * np.uint32(0x9E3779B1) >> 32 - limits.BIN_BITS

@@ -2,6 +2,7 @@
 
 AGREE = 1e-4  # What float32 costs an ordinary model. Closer outputs need no explanation.
 EXACT = 1e-10  # What float64 costs it, with a wide margin.
+ZERO = 1e-6  # A tiny output that shrinks by this factor in float64 is zero on paper.
 REPEATS = 1e-5  # A GPU's atomic sums move a result by less from one call to the next.
 
 # A constant that may have been rounded is moved by a step of its dtype, which is two to four times

@@ -49,12 +49,12 @@ class Marks:
         fitted = (t if len(t) == len(m) else t[0] for t, m in zip(tolerance, each, strict=False))
         slack = [np.broadcast_to(next(fitted, limits.EXACT), marks.shape) for marks in each]
         every, self.starts = np.concatenate(each), np.cumsum([0, *map(len, each)])
-        self.is_empty = ~every.any(axis=1)
+        is_empty = np.count_nonzero(every, axis=1) == 0
         every[self.starts[:-1], 0] += _APART
         keys = np.round(every @ _SPREAD / limits.EXACT * 10)
         _, firsts, self.numbers = np.unique(keys, return_index=True, return_inverse=True)
         self.points, self.slack = every[firsts], np.zeros((len(firsts), 3))
-        self.is_empty = self.is_empty[firsts]
+        self.is_empty = is_empty[firsts]
         np.maximum.at(self.slack, self.numbers, np.concatenate(slack))
         self.tree = KDTree(self.points, balanced_tree=False)
 

@@ -49,7 +49,7 @@ def named_arrays(result: object, name: str = "output") -> dict[str, jax.Array]:
 
 
 def _is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def error_between(got: np.ndarray, want: np.ndarray) -> float:
@@ -66,7 +66,7 @@ def error_between(got: np.ndarray, want: np.ndarray) -> float:
     for start in range(0, got.size, _PIECE):
         a, b = (x[start : start + _PIECE].astype(dtype, copy=False) for x in (got, want))
         with np.errstate(all="ignore"):
-            if not abs(b).max() < MASK:
+            if not np.abs(b).max() < MASK:
                 is_mask = (a.real < -(MASK**2)) & (b.real < -(MASK**2))  # -1e9 stands for -inf.
                 a, b = comparable(np.where(is_mask, 0, a), np.where(is_mask, 0, b))
             sums += [np.vdot(x, x).real for x in (a - b, b, a)]

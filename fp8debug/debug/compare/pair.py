@@ -12,9 +12,10 @@ from fp8debug.debug.compare import limits
 from fp8debug.debug.compare.constants import Constants, reconcile, step_of
 from fp8debug.debug.compare.jax_run import JaxProgram
 from fp8debug.debug.compare.matching import Marks, tolerances
-from fp8debug.debug.compare.outputs import error_between, named_arrays, pair_outputs
+from fp8debug.debug.compare.outputs import OutputPair, error_between, named_arrays, pair_outputs
 from fp8debug.debug.compare.tape import Tape
 from fp8debug.messages import percent
+from fp8debug.numerics.measures import amax
 from fp8debug.program.ir.dtypes import is_inexact
 from fp8debug.program.processes import on_host
 
@@ -88,6 +89,9 @@ class Contest:
         self.tapes, moved = [Tape(), Tape()], [Tape(), Tape()]
         self.wide = [side.run(tape) for side, tape in zip(self.sides, self.tapes, strict=True)]
         self.gaps = self.between(*self.wide)
+        self.written_gaps[
+            [i for i in np.flatnonzero(self.written_gaps > 0.1) if self._is_zero(self.pairs[i])]
+        ] = 0
         self.noise = self._noise(1, moved)
         self.tolerances = list(map(tolerances, self.tapes, moved))
         if not any(np.isfinite(x).any() for outputs in self.wide for x in outputs):
@@ -103,6 +107,15 @@ class Contest:
         """For each pair, between two runs of the program `i`."""
         places = (pair.place(i) for pair in self.pairs)
         return np.array([error_between(got[place], want[place]) for place in places])
+
+    def _is_zero(self, pair: OutputPair) -> bool:
+        """What is zero on paper, as the gradient of a key's bias is, is all noise as written."""
+        written = pair.arrays(*(list(side.written.values()) for side in self.sides))
+        wide = pair.arrays(*self.wide)
+        peaks = [max(float(amax(x)) for x in arrays) for arrays in (wide, written)]
+        return (
+            is_inexact(wide[0]) and peaks[0] < limits.ZERO * peaks[1] < limits.ZERO * limits.AGREE
+        )
 
     def _noise(self, seed: int, tapes: Sequence[Tape]) -> np.ndarray:
         runs = (side.run(tape, seed) for side, tape in zip(self.sides, tapes, strict=True))

@@ -114,7 +114,7 @@ def twin_in(options: list[np.ndarray], array: np.ndarray) -> tuple[int, np.ndarr
     """Which of the reference's tensors a faulty one should have been, and that in its layout."""
 
     def correlation(other: np.ndarray) -> float:
-        a, b = (np.nan_to_num(x.ravel().real, posinf=0, neginf=0) for x in (array, other))
+        a, b = (np.nan_to_num(np.real(x.ravel()), posinf=0, neginf=0) for x in (array, other))
         with np.errstate(all="ignore"):
             return float(np.nan_to_num(np.corrcoef(a, b)[0, 1]))
 

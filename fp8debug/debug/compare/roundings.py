@@ -84,16 +84,16 @@ class Roundings:
 
     def _growth(self, side: Entrant, tape: Tape) -> Finding:
         """Independent errors add in squares."""
-        growth = collections.Counter[str]()
+        growth = collections.defaultdict[str, float](float)
         for value in tape.values:
             before = max((x.rounding for x in value.operands), default=0)
             if value.is_float and not value.is_move and before < value.rounding:
                 growth[value.maker.source] += min(value.rounding, 1e3) ** 2 - before**2
-        source, most = growth.most_common(1)[0] if growth else (None, 0)
+        source, most = max(growth.items(), key=lambda item: item[1], default=("", 0))
         return Finding(
             kind="rounding",
             title="The error of rounding grows most here",
-            detail=f"This line has {percent(most / (growth.total() or 1))} of its growth.",
+            detail=f"This line has {percent(most / (sum(growth.values()) or 1))} of its growth.",
             remedy="Compute this line, and what it takes, in a wider dtype.",
             source=source or None,
         )

@@ -144,7 +144,7 @@ def fingerprint(array: np.ndarray, with_rows: bool = False) -> tuple[np.ndarray,
         count = np.count_nonzero(array)
         return np.array([2, 0, min(count, array.size - count) / (array.size or 1)]), _NO_ROWS, 1.0
     if np.iscomplexobj(array):
-        array = np.concatenate([np.atleast_1d(array.real), np.atleast_1d(array.imag)], axis=-1)
+        array = np.concatenate([np.atleast_1d(f(array)) for f in (np.real, np.imag)], axis=-1)
     if not array.size:
         return np.zeros(3), _NO_ROWS, 0.0
     shape = list(array.shape or [1])

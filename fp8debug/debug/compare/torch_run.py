@@ -15,8 +15,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch._C._autograd import _get_sequence_nr
 from torch._decomp import get_decompositions
-from torch._ops import OpOverload
+from torch._ops import OperatorBase, OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -115,7 +116,7 @@ def _view(tensor: torch.Tensor) -> Hashable:
 
 
 @functools.cache
-def _decompositions() -> dict[object, Callable[..., object]]:
+def _decompositions() -> dict[OperatorBase, Callable[..., object]]:
     return dict(get_decompositions([getattr(torch.ops.aten, name) for name in _FUSED.split()]))
 
 
@@ -247,6 +248,10 @@ class _Shadowing(TorchDispatchMode):
                 self.tape.gaps[maker] = None
             finally:
                 torch.set_default_dtype(default)
+            if not changed:  # Its operands at least are free of the roundings before it.
+                exact = lambda x: torch.empty_like(x).copy_(self.wide(x))
+                own_args, own_options = tree_map_only(torch.Tensor, exact, (args, kwargs))
+                result = func(*own_args, **own_options)
         else:
             result = func(*args, **kwargs)
 
@@ -312,7 +317,7 @@ class _Shadowing(TorchDispatchMode):
         while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
             frame = frame.f_back
         line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
-        self.lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, line)
+        self.lines.setdefault(_get_sequence_nr() - 1, line)
         return line
 
 

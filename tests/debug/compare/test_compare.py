@@ -93,8 +93,7 @@ def test_a_loop_s_iteration_is_named():
 
 def test_bfloat16_hides_no_small_fault_and_makes_none():
     testing.assert_same(plain, port(dtype=jnp.bfloat16))
-    nudged = [WEIGHTS[0], WEIGHTS[1], WEIGHTS[2]]
-    slightly_more = lambda: plain(nudged) * 1.0005
+    slightly_more = lambda: plain() * 1.0005
     with pytest.raises(AssertionError, match="They differ"):
         testing.assert_same(slightly_more, port(dtype=jnp.bfloat16))
 
@@ -145,6 +144,13 @@ def test_what_has_no_float64_is_a_stated_gap():
 def test_what_cannot_be_compared_is_refused(candidate, error, message):
     with pytest.raises(error, match=message):
         fd.compare(plain, candidate)
+
+
+def test_an_output_that_is_zero_on_paper_is_not_noise_to_report():
+    by_softmax = lambda: (jnp.tanh(X), jax.nn.softmax(X).sum(-1) - 1)
+    by_logarithm = lambda: (jnp.tanh(X), jnp.exp(jax.nn.log_softmax(X)).sum(-1) - 1)
+    assert not np.array_equal(by_softmax()[1], by_logarithm()[1])
+    assert not fd.compare(by_softmax, by_logarithm)
 
 
 def test_two_nans_are_no_agreement():

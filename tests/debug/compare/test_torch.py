@@ -91,3 +91,17 @@ def test_dropout_must_be_seeded(torch):
         fd.compare(dropped, dropped)
     seeded = lambda: (torch.manual_seed(0), dropped())[1]
     testing.assert_same(seeded, seeded)
+
+
+def test_a_grouped_matmul_has_no_float64_and_is_a_stated_gap(torch):
+    w = np.float32(np.random.default_rng(1).normal(size=(2, 8, 8)))
+    ends = torch.tensor([4, 6], dtype=torch.int32)
+    grouped = lambda: torch._grouped_mm(torch.tensor(X).tanh(), torch.tensor(w), ends).sin()
+    ragged = lambda: jnp.sin(jax.lax.ragged_dot(jnp.tanh(X), w, jnp.array([4, 2])))
+    findings = fd.compare(grouped, ragged)
+    assert not findings and "_grouped_mm" in findings.notes[0]
+
+
+def test_an_integer_times_a_float_is_widened_too(torch):
+    waves = lambda: (torch.arange(1000, 1016) * 0.1).sin()
+    testing.assert_same(waves, lambda: jnp.sin(jnp.arange(1000, 1016) / 10))
