@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -12,7 +11,6 @@ from fp8debug import compat
 from fp8debug.compat import Arrays, Eqn
 from fp8debug.program.ir import retype
 from fp8debug.program.ir.containers import Control, Path
-from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import Graph, Node
 from fp8debug.program.ir.precision import unrounded
 from fp8debug.program.ir.primitives import MATMULS, PARTS, Nature, named
@@ -83,12 +81,12 @@ def in_float32(eqn: Eqn, inputs: Arrays) -> Arrays:
 def as_numbers(eqn: Eqn, inputs: Arrays, dtype: np.dtype = FLOAT32) -> Arrays:
     """An operation of `ARITHMETIC` in `dtype`, whether it was traced for floats or for integers."""
     name = eqn.primitive.name
-    count = 1 if name in PARTS else 2  # The rest are indices, or the sizes of groups.
+    count = (
+        1 if name in PARTS else 3 if name == "clamp" else 2
+    )  # The rest are indices, or the sizes of groups.
     inputs = [*(lax.convert_element_type(x, dtype) for x in inputs[:count]), *inputs[count:]]
     if name in CASTS:
-        result = eqn.outvars[0].aval
-        is_end = is_float(result) and not jnp.issubdtype(dtype, jnp.floating)
-        return [lax.convert_element_type(inputs[0], result.dtype) if is_end else inputs[0]]
+        return inputs
     if name in MATMULS:
         eqn = eqn.replace(params={**eqn.params, "preferred_element_type": dtype})
     return compat.bind(eqn, inputs)

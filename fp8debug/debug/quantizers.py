@@ -18,7 +18,7 @@ import numpy as np
 
 from fp8debug import compat
 from fp8debug.debug import chains
-from fp8debug.debug.chains import AFFINE, CASTS, Chain, Seen, as_numbers, source_of
+from fp8debug.debug.chains import AFFINE, CASTS, Chain, Seen, as_numbers, source_of, trace_of
 from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.dtypes import is_float, is_narrow
@@ -199,12 +199,31 @@ class Quantizer:
         return [self.undoing[-1], *itertools.takewhile(is_plain, rest)]
 
     @property
+    def detour(self) -> Chain:
+        """The casts and roundings that the scale goes through on its way to be undone alone."""
+        graph, behind = (
+            self.graph,
+            lambda links: self.graph.upstream(
+                source for link in links if link.node.name in AFFINE for source in link.side
+            ),
+        )
+        paths = (behind(self.undoing) - behind(self.way_in)) & self.own
+        may_change = lambda n: (
+            n.name in CASTS | ROUNDS | {"bitcast_convert_type"}
+            and n.aval.shape == n.in_avals[0].shape
+        )
+        return chains.chain_of(
+            graph, [*filter(chains.beside(graph, self.codes, may_change), paths)]
+        )
+
+    @property
     def chain(self) -> Chain:
         """All that `coded` and `restored` read."""
         paths = {link.node.path for link in self.way_in}
         if self.undoing:
             paths.update(x.node.path for x in self.way_out[: self.way_out.index(self.ends[-1]) + 1])
             paths.update(*(self._mixed(link.side) for link in self.undoing))
+            paths.update(node.path for node in self.detour)
         return chains.chain_of(self.graph, paths)
 
     def restored(self, seen: Seen, array: jax.Array) -> jax.Array:
@@ -246,6 +265,29 @@ def find_quantizers(call: Call) -> Iterator[Quantizer]:
         is_whole = any(link.node is rounding for link in found.way_in)
         if is_whole and codes.aval.size > 1 and (path in casts or found.is_dynamic):
             yield found
+
+
+def find_bit_casts(graph: Graph) -> Iterator[Chain]:
+    """Casts that are written with a float's bits: from one bitcast, by shifts and masks, to another.
+
+    One whose remainder is kept splits a float in two, and loses nothing.
+    """
+    bitcasts = graph.named({"bitcast_convert_type"})
+    for last in chains.chain_of(graph, bitcasts & graph.live):
+        between = graph.upstream(last.sources, chains.beside(graph, last, lambda n: not n.floats))
+        starts = chains.chain_of(graph, graph.sources_of(between) & bitcasts - between)
+        if (
+            len(starts) != 1
+            or not is_float(last.aval)
+            or trace_of(first := starts[0]) != trace_of(last)
+        ):
+            continue
+        is_cast = is_float(first.in_avals[0]) and first.in_avals[0].shape == last.aval.shape
+        results = {last.path} | graph.after([last.path], graph.named(CASTS))
+        if is_cast and graph.users_of(results).isdisjoint(graph.users_of(first.sources)):
+            yield chains.chain_of(
+                graph, {first.path, *graph.after([first.path], between), last.path}
+            )
 
 
 def _clipped(graph: Graph, node: Node) -> Node:

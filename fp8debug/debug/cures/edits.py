@@ -12,12 +12,12 @@ from jax import lax
 from fp8debug import compat
 from fp8debug.compat import Arrays, Eqn
 from fp8debug.debug import chains
-from fp8debug.debug.chains import FLOAT32, Seen, as_numbers
+from fp8debug.debug.chains import FLOAT32, Chain, Seen, as_numbers
 from fp8debug.debug.cures.positions import Position, paths_at
 from fp8debug.debug.draws import find_draws
-from fp8debug.debug.quantizers import ROUNDS, Quantizer, find_quantizers, on_codes
+from fp8debug.debug.quantizers import ROUNDS, Quantizer, find_bit_casts, find_quantizers, on_codes
 from fp8debug.debug.rounding.reruns import bits, imitated
-from fp8debug.numerics.measures import amax
+from fp8debug.numerics.measures import amax, finite
 from fp8debug.program.call import Call
 from fp8debug.program.ir import retype
 from fp8debug.program.ir.containers import Path
@@ -81,23 +81,25 @@ class ExactFactor(Edit):
 
 @dataclasses.dataclass(frozen=True)
 class WidenIntegers(Edit):
-    """Computes in `dtype`, from integer arithmetic that wraps up to the floats that it ends in."""
+    """Computes in `dtype`, from integer arithmetic that wraps up to a float or a cast that fits."""
 
     dtype: np.dtype
 
     def changes(self, call: Call, at: frozenset[Path]) -> Iterator[Change]:
         graph = call.graph
-        for node in chains.chain_of(graph, at):
-            if chains.is_arithmetic(node) and not node.floats:
-                inner, ends = on_codes(graph, node.path)
-                yield from _in_dtype(graph, {node.path} | inner | ends, self.dtype)
+        is_whole = lambda n: not n.floats and (chains.is_arithmetic(n) or n.name in CLIPS)
+        fitting = graph.users_of(graph.named(CLIPS)) & graph.named(chains.CASTS)
+        paths = graph.downstream(at, graph.where(is_whole) - fitting)
+        if not graph.users_of(paths) - paths <= graph.named(chains.CASTS):
+            raise NotImplementedError("The integers are used for their bits, or as indices.")
+        yield from _in_dtype(graph, paths, self.dtype) if paths else ()
 
 
 def _in_dtype(graph: Graph, paths: set[Path], dtype: np.dtype) -> Iterator[Change]:
     def patch(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
         return as_numbers(eqn, inputs, dtype)
 
-    for node in _in_reach(graph, paths, chains.is_arithmetic):
+    for node in _in_reach(graph, paths, lambda n: chains.is_arithmetic(n) or n.name in CLIPS):
         yield Change(node.path, is_wide=dtype == FLOAT32, patch=patch)
 
 
@@ -152,6 +154,24 @@ class RoundToNearest(_QuantizerEdit):
             return run(eqn, [lax.round(inputs[0], lax.RoundingMethod.TO_NEAREST_EVEN)])
 
         yield Change(quantizer.rounding.path, patch=patch)
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundBits(Edit):
+    """Makes a cast that drops a float's low bits round to nearest, by adding what it would drop."""
+
+    def changes(self, call: Call, at: frozenset[Path]) -> Iterator[Change]:
+        for chain in (chain for chain in find_bit_casts(call.graph) if chain[-1].path in at):
+
+            def patch(
+                run: Run, eqn: Eqn, inputs: Arrays, seen: Seen, chain: Chain = chain
+            ) -> Arrays:
+                (wide,), (first, *rest) = seen[chain[0].path].inputs, chain[:-1]
+                dropped = finite(wide - run(eqn, inputs)[0].astype(wide.dtype))
+                start = {first.path: compat.bind(first.eqn, [wide + dropped])[0]}
+                return run(eqn, [chains.rerun(rest, seen, start, compat.bind)[chain[-2].path]])
+
+            yield Change(chain[-1].path, patch=patch, reads=tuple(node.path for node in chain))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,5 +39,6 @@ LOSS_SCALE_STEP = 8  # by how much a loss scale is lowered at once. Each try cos
 
 # Weights.
 SAMPLE = 64  # So many ordinary values are never all codes by chance.
+FULL_GROUPS = 0.9  # Along the wrong axis, about 2 slices in 3 hold the largest code by chance.
 SCALED_AMAX = 8  # A factor that brings the codes under this is taken for their scale.
 SHRINKS = 0.9  # Where they are that small already, it must still shrink them by this much.

@@ -140,9 +140,12 @@ def _measuring(call: Call, gauges: Sequence[AnyGauge]) -> Callable[[Call], tuple
         values = collections.defaultdict[AnyGauge, list[np.ndarray]](list)
         for gauge, readings in zip(at_the_end, on_host(measured), strict=True):
             values[gauge] += map(np.asarray, readings)
+        jax.block_until_ready(outputs)
         jax.effects_barrier()
         # A callback runs in one process, or in a `shard_map` for each process's own shards.
-        for number, reading in itertools.chain(*from_each_process(log, devices_of(measured))):
+        for number, reading in itertools.chain(
+            *from_each_process(log, devices_of((measured, outputs)))
+        ):
             values[gauges[number]].append(reading)
         return values, outputs
 

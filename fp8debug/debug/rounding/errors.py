@@ -16,6 +16,9 @@ from fp8debug.numerics.measures import ArrayT, finite, namespace, rms
 from fp8debug.program.ir.dtypes import is_inexact
 from fp8debug.program.processes import on_host
 
+# "scores" are what a matmul gives. They may be logits, where an offset means nothing.
+Role = Literal["value", "scores", "logits", "gradient", "summed gradient"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -23,8 +26,7 @@ class Target:
 
     name: str
     output: int
-    # "scores" are what a matmul gives. They may be logits, where an offset means nothing.
-    role: Literal["value", "scores", "logits", "gradient", "summed gradient"] = "value"
+    role: Role = "value"
     old: int | None = None  # the argument that it updates; then what is added is what counts
     decay: float = 1.0  # how much of that argument it keeps
 
@@ -73,17 +75,17 @@ def comparable(tested: ArrayT, reference: ArrayT) -> tuple[ArrayT, ArrayT]:
 
 
 def distance(
-    target: Target, tested: jax.Array, reference: jax.Array, old: jax.Array | None
+    role: Role, decay: float, tested: jax.Array, reference: jax.Array, old: jax.Array | None
 ) -> jax.Array:
     """The root mean squares of the error and of the reference. `relative` divides them."""
     if not is_inexact(reference):
         return jnp.stack([changed_share(tested != reference), 1])
-    if target.role == "logits":
+    if role == "logits":
         tested, reference = (jax.nn.softmax(x) for x in (tested, reference))
-    if not target.is_gradient:
+    if "gradient" not in role:
         tested, reference = comparable(tested, reference)
         size = jnp.where((reference != 0).any(), reference, tested)  # If 0 is right, all is error.
-        if target.role == "scores" and (offset := size.mean(-1, keepdims=True)).size:
+        if role == "scores" and (offset := size.mean(-1, keepdims=True)).size:
             spread = rms(size - offset)
             size = jnp.where(
                 (spread > 0) & (rms(offset) > limits.OFFSET * spread), size - offset, size
@@ -93,7 +95,7 @@ def distance(
     plain = lambda array: jnp.sqrt(jnp.mean(abs(array) ** 2))
     if old is None:
         return jnp.stack([plain(tested - reference), plain(reference)])
-    old = target.decay * old.astype(reference.dtype)
+    old = decay * old.astype(reference.dtype)
     blur = 128 * jnp.finfo(reference.dtype).eps * plain(old)  # A smaller change is lost in the sum.
     return jnp.stack([plain(tested - reference), jnp.maximum(plain(reference - old), blur)])
 

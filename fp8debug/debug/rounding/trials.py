@@ -22,7 +22,7 @@ from fp8debug.program.ir import primitives, retype
 from fp8debug.program.ir.containers import Lanes, Path
 from fp8debug.program.ir.dtypes import canonical
 from fp8debug.program.ir.precision import bind_on, is_coarse, spacings
-from fp8debug.program.processes import on_host
+from fp8debug.program.processes import in_step, on_host
 from fp8debug.program.rewrite import Step, rewrite
 
 Alter = Callable[[jax.Array], jax.Array]
@@ -87,7 +87,13 @@ class Trials:
         self.known: dict[frozenset[Switch], np.ndarray] = {}
         self._inputs = [canonical(array) for array in self.call.inputs]
         self._run = compiled(self._switched, call.graph)
-        self._compare = compiled(self._distances, call.graph)
+        self._changed = compiled(choices.changed, call.graph)
+        # Layers are alike, so a program for each kind of target compiles only a few shapes.
+        self._distance = functools.cache(
+            lambda role, decay: compiled(
+                functools.partial(errors.distance, role, decay), call.graph
+            )
+        )
 
     def suspects_but(self, paths: Collection[Path]) -> list[Suspect]:
         among = self._suspected.difference(paths)
@@ -131,8 +137,13 @@ class Trials:
         if self.metric:  # It has the last word, on the choices too.
             harm = np.full(len(self.targets), self.metric(tested[0], reference[0]))
             return np.pad(harm, (0, len(self.names) - len(harm)))
-        old = [None if t.old is None else self._inputs[t.old] for t in self.targets]
-        distances, changed = on_host(self._compare(tested, reference, old))
+
+        def distance(target: Target, *pair: jax.Array) -> jax.Array:
+            old = None if target.old is None else self._inputs[target.old]
+            return in_step([self._distance(target.role, target.decay)(*pair, old)])[0]
+
+        distances = on_host(list(map(distance, self.targets, tested[0], reference[0])))
+        changed = on_host(self._changed(tested[1], reference[1])) if reference[1] else []
         return np.append(errors.relative(self.targets, distances), changed)
 
     def outputs(self, on: Collection[Switch]) -> tuple[Arrays, Arrays]:
@@ -194,15 +205,6 @@ class Trials:
         call = self.call.with_values(inputs, consts)
         outputs, lanes = rewrite(call, Rerun(apply, self.wide), lanes)
         return [outputs[target.output] for target in self.targets], lanes
-
-    def _distances(
-        self,
-        tested: tuple[Arrays, Lanes],
-        reference: tuple[Arrays, Lanes],
-        old: Sequence[jax.Array | None],
-    ) -> tuple[Arrays, Arrays]:
-        distances = list(map(errors.distance, self.targets, tested[0], reference[0], old))
-        return distances, self.reference.choices.changed(tested[1], reference[1])
 
 
 def _rounded(array: jax.Array, dtype: np.dtype) -> jax.Array:

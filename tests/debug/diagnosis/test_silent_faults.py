@@ -95,6 +95,51 @@ def test_integers_that_wrap_on_purpose_are_no_finding():
     assert not fd.diagnose(unpack, np.arange(256, dtype=np.uint8))
 
 
+def test_a_sum_that_wraps_before_its_clip():
+    saturate = lambda total, zero: jnp.clip(total + zero, -128, 127).astype(int8)
+    args = np.int16([32767, 5, -300]), np.int16(10)
+    (found,) = fd.diagnose(saturate, *args)
+    assert found.kind == "wraparound" and fd.fix(saturate, found)(*args).tolist() == [127, 15, -128]
+
+
+def test_a_scale_is_blamed_where_it_changes():
+    def round_trip(x):
+        scale = abs(x).max(1, keepdims=True) / 127
+        stored = 2 ** jnp.ceil(jnp.log2(scale))  # stored
+        return jnp.round(x / scale).astype(int8) * stored
+
+    assert fd.diagnose(round_trip, X)[0].source == line_of(__file__, "stored")
+
+
+def test_a_cast_by_bits_that_truncates():
+    def high(x):
+        bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
+        return jax.lax.bitcast_convert_type(bits >> 16 << 16, f32)
+
+    (found,) = fd.diagnose(high, X)
+    assert found.size == pytest.approx(
+        1 - abs(np.float64(high(X))).sum() / abs(np.float64(X)).sum(), rel=0.01
+    )
+    np.testing.assert_array_equal(fd.fix(high, found)(X), X.astype(bf16).astype(f32))
+    assert not fd.diagnose(lambda x: (first := high(x), x - first), X)
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_stored_codes_show_the_axis_of_their_scale(is_early):
+    def linear(params, x):
+        codes, scale = params["codes"].astype(f32), params["scale"]
+        return x @ (codes * scale) if is_early else x @ codes * scale
+
+    def found(axis):
+        w = normal(0, 64, 64)
+        scale = abs(w).max(axis, keepdims=True) / 127
+        return fd.diagnose(
+            linear, {"codes": np.int8(np.round(w / scale)), "scale": scale.ravel()}, X
+        )
+
+    assert not found(0) and [f.kind for f in found(1)] == ["scale_mismatch"]
+
+
 def test_state_drifts_as_a_simulation_says():
     def decode(rate, state, x):
         new = jnp.exp(-rate * x**2) * state + rate * x  # decode

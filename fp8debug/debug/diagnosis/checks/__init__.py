@@ -157,7 +157,7 @@ def _with_code(finding: Finding) -> Finding:
     return dataclasses.replace(finding, source=finding.source or None, code=code)
 
 
-def _rank(finding: Finding) -> tuple[int, float]:
+def _rank(finding: Finding) -> tuple[int, bool, float]:
+    """What was measured comes before what is only estimated."""
     tier = _FIRST.index(finding.kind) if finding.kind in _FIRST else len(_FIRST)
-    # Half a step is about twice what a cast moves a value by on average.
-    return tier, -(finding.size or 0) * (0.5 if finding.is_estimate else 1)
+    return tier, finding.is_estimate, -(finding.size or 0)

@@ -10,17 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.compat import Arrays
+from fp8debug.debug import arrays
 from fp8debug.debug.cures.ladders import widenings
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Verdict
 from fp8debug.debug.diagnosis.proposals import Curable
-from fp8debug.debug.diagnosis.readings import Gauge, OutputGauge, Readings
+from fp8debug.debug.diagnosis.readings import Gauge, Readings
 from fp8debug.debug.nonfinite import causes
 from fp8debug.debug.nonfinite.api import locate, locate_within
 from fp8debug.debug.nonfinite.origin import NonFiniteOrigin
 from fp8debug.findings import Finding
 from fp8debug.messages import percent
+from fp8debug.numerics.measures import Array, namespace, widened
 from fp8debug.program.call import Call
 from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.dtypes import is_float, is_numeric
@@ -42,10 +44,10 @@ _Guards = Mapping[Gauge, frozenset[Path]]
 def check(call: DiagnosedCall) -> Check:
     guards = dict(_find_guards(call.graph))
     names = {i: name for i, name in call.watched.items() if is_numeric(call.jaxpr.out_avals[i])}
-    ends = OutputGauge(lambda _, outputs: [_read_output(outputs[i]) for i in names])
 
     def judge(readings: Readings, earlier: Diagnosis) -> Iterator[Verdict]:
-        flags = list(zip(names, readings[ends], strict=True))
+        suspect = (i for i in names if not arrays.all_finite(readings.outputs[i]))
+        flags = [(i, arrays.summary(_read_output, readings.outputs[i])) for i in suspect]
         bad = {i: names[i] for i, (is_bad, _) in flags if is_bad}
         if spoilt := bad or {i: names[i] for i, (_, is_masked) in flags if is_masked}:
             symptom = dataclasses.replace(_NOT_REPLAYED, output=next(iter(spoilt.values())))
@@ -57,13 +59,13 @@ def check(call: DiagnosedCall) -> Check:
         yield from _hidden(_tripped(guards, readings), readings)
 
     prepare = functools.partial(_at_a_loss_scale_that_fits, guards)
-    return Check(judge, [ends, *guards], order=10, prepare=prepare)
+    return Check(judge, list(guards), order=10, prepare=prepare)
 
 
-def _read_output(array: jax.Array) -> jax.Array:
+def _read_output(array: Array) -> Array:
     """Whether it holds a NaN or +Inf, and whether it holds -Inf."""
-    array = abs(array) if jnp.iscomplexobj(array) else array.astype(jnp.result_type(float))
-    return jnp.stack([(~(array < jnp.inf)).any(), (array == -jnp.inf).any()])
+    xp = namespace(array := abs(array) if jnp.iscomplexobj(array) else widened(array))
+    return xp.stack([(~(array < np.inf)).any(), (array == -np.inf).any()])
 
 
 def _find_guards(graph: Graph) -> Iterator[tuple[Gauge, frozenset[Path]]]:

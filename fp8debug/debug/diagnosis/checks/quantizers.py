@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from fp8debug.debug.chains import Seen
+from fp8debug.debug.chains import AFFINE, Seen
 from fp8debug.debug.cures.edits import Restore, RoundToNearest, Unquantize
 from fp8debug.debug.cures.ladders import Candidate
 from fp8debug.debug.cures.positions import positions_of
@@ -21,6 +21,7 @@ from fp8debug.messages import percent
 from fp8debug.numerics.measures import finite, relative_error
 from fp8debug.program.call import Call
 from fp8debug.program.ir.dtypes import is_float
+from fp8debug.program.ir.primitives import CLIPS
 
 _CURES = {
     "truncation": (RoundToNearest, "Round to the nearest code."),
@@ -62,15 +63,9 @@ def _may_lean(quantizer: Quantizer) -> bool:
         x.node.name in ("add", "sub") and abs(x.number or 0) % 1 == 0.5 for x in way_out
     )
     is_tensor = quantizer.is_dynamic or any(is_float(link.node.aval) for link in way_out)
-    is_exponent = any(
-        quantizer.graph.nodes[p].name == "log"
-        for p in quantizer.graph.upstream(
-            rounding.sources,
-            lambda p: (
-                quantizer.graph.nodes[p].name in ("log", "div", "mul", "add", "sub", "max", "min")
-            ),
-        )
-    )
+    graph = quantizer.graph  # The floor of a logarithm is a scale's exponent, and is meant.
+    before = graph.upstream(rounding.sources, graph.named(AFFINE | CLIPS | {"log"}))
+    is_exponent = not before.isdisjoint(graph.named({"log"}))
     return is_directed and is_tensor and not is_centred and not is_exponent
 
 
@@ -123,7 +118,7 @@ def _truncation(
 
 
 def _read_return(quantizer: Quantizer, seen: Seen) -> jax.Array:
-    """The error of what comes back, that of the codes, and the factor that would fit best."""
+    """The error of what comes back, that of the codes, the best factor, and the step at fault."""
     coded = quantizer.coded(seen)
     true, right = (finite(quantizer.restored(seen, x)) for x in (coded.original, coded.right))
     numbers = jnp.array(
@@ -139,20 +134,26 @@ def _read_return(quantizer: Quantizer, seen: Seen) -> jax.Array:
         )
 
     fits = jnp.stack(
-        [
-            fit(finite(seen[link.node.path].outputs[0].astype(jnp.float32)))
-            for link in quantizer.ends
-        ]
+        [fit(finite(_float(seen[link.node.path].outputs[0]))) for link in quantizer.ends]
     )
-    return fits[fits[:, 0].argmin()]
+    changes = (
+        abs(_float(seen[n.path].outputs[0]) / _float(seen[n.path].inputs[0]) - 1)
+        for n in quantizer.detour
+    )
+    is_changed = jnp.array([*((change > limits.MISMATCH).any() for change in changes), True])
+    return jnp.append(fits[fits[:, 0].argmin()], is_changed.argmax())
+
+
+def _float(array: jax.Array) -> jax.Array:
+    return jnp.asarray(array).astype(jnp.float32)
 
 
 def _mismatch(
-    call: Call, quantizer: Quantizer, error: float, due: float, ratio: float
+    call: Call, quantizer: Quantizer, error: float, due: float, ratio: float, step: float
 ) -> Finding | None:
     if not error > max(limits.WORSE * due, due + limits.MISMATCH):
         return None
-    node = quantizer.undoing[-1].node
+    node = [*quantizer.detour, quantizer.undoing[-1].node][int(step)]
     larger = f", and is {ratio:.3g} times as large" if abs(ratio - 1) > limits.LOST else ""
     return Finding(
         kind="scale_mismatch",

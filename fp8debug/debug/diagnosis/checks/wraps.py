@@ -1,4 +1,4 @@
-"""Integer arithmetic that wraps around, on its way to a float."""
+"""Integer arithmetic that wraps around, on its way to a float or a clip."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ from fp8debug.messages import percent
 from fp8debug.program.call import Call
 from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import Graph, Node
-from fp8debug.program.ir.primitives import PARTS
+from fp8debug.program.ir.primitives import CLIPS, PARTS
 
 
 def check(call: Call) -> Check:
@@ -54,7 +54,7 @@ def _is_whole(aval: object) -> bool:
 
 
 def _chains(graph: Graph) -> Iterator[Chain]:
-    """Hashes, random bits and packed codes wrap on purpose, but never reach a float this way."""
+    """Hashes, random bits and packed codes wrap on purpose, but never reach either this way."""
 
     def is_arithmetic(node: Node) -> bool:
         if (
@@ -75,10 +75,10 @@ def _chains(graph: Graph) -> Iterator[Chain]:
             for maker in makers
         )
 
-    for end in chains.chain_of(graph, graph.named(CASTS) & graph.live):
-        if is_float(end.aval) and _is_whole(end.in_avals[0]):
-            paths = graph.upstream(end.sources, chains.beside(graph, end, is_arithmetic))
-            if any(map(_may_wrap, chain := chains.chain_of(graph, paths))):
+    for end in chains.chain_of(graph, graph.named(CASTS | CLIPS) & graph.live):
+        for operand in end.operands if is_float(end.aval) or end.name in CLIPS else ():
+            paths = graph.upstream(operand, chains.beside(graph, end, is_arithmetic))
+            if any(map(_may_wrap, chain := chains.chain_of(graph, paths - graph.fixed))):
                 yield chain
 
 
