@@ -98,13 +98,13 @@ def _decays(call: DiagnosedCall) -> Iterator[Decay]:
             operand = int(source_of(node, 0) not in views)
             if bits(node.aval) != 16 or node.in_avals[1 - operand].size != 1:
                 continue
-            if graph.downstream([node.path], is_direct).isdisjoint(frozenset().union(*ends)):
+            if not (reached := graph.downstream([node.path], is_direct) & frozenset().union(*ends)):
                 continue
             is_lone = chains.beside(graph, node, lambda n: n.aval.size == 1 and bits(n.aval) == 16)
             is_sum = chains.beside(graph, node, lambda n: n.name in ("add", "sub"))
             # A small multiple is a decay only if the old value is also kept, by another way.
             kept = graph.after(views, lambda p, node=node: p != node.path and is_direct(p))
-            sums = sorted(filter(is_sum, graph.users[node.path]))[: any(kept & end for end in ends)]
+            sums = sorted(filter(is_sum, graph.users[node.path]))[: bool(kept & reached)]
             paths = {node.path, *sums, *graph.upstream(node.operands[1 - operand], is_lone)}
             yield Decay(i, node, operand, chains.chain_of(graph, paths))
 
