@@ -39,6 +39,12 @@ def main(name: str = "google/flan-t5-small") -> None:
     print(f"Finite: {jnp.isfinite(output).all()}. Relative error against float32: {error:.2%}.")
     print(f"{len(matmuls) - len(wide)} of {len(matmuls)} matmuls are in float16. The rest: {wide}")
 
+    print("\n4. The model of step 1, diagnosed and fixed")
+    print(findings := fd.diagnose(encode, halved, ids))
+    output = jax.jit(fd.fix(encode, findings))(halved, ids)
+    error = jnp.linalg.norm(output - exact) / jnp.linalg.norm(exact)
+    print(f"Fixed: {error < 0.01}. Relative error against float32: {error:.2%}.")
+
 
 if __name__ == "__main__":
     main(*sys.argv[1:])

@@ -24,7 +24,7 @@ SCRIPTS = {
     "compare_recipes.py": (pytest.mark.manual, "final loss"),
     "gpt2.py": (pytest.mark.network, "Measured loss increase"),
     "gpt2_port.py": (pytest.mark.network, "They agree"),
-    "t5_float16.py": (pytest.mark.network, "Finite: True"),
+    "t5_float16.py": (pytest.mark.network, "Fixed: True"),
 }
 # The other files of `examples/`, and what runs each.
 RUN_BY = {

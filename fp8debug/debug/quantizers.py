@@ -66,7 +66,7 @@ class Coded(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Quantizer:
+class RoundTrip:
     graph: Graph
     rounding: Node
     way_in: tuple[Link, ...]  # from the original to the codes
@@ -254,14 +254,14 @@ class Quantizer:
         return {abs(link.number) for link in links if link.number}
 
 
-def find_quantizers(call: Call) -> Iterator[Quantizer]:
+def find_quantizers(call: Call) -> Iterator[RoundTrip]:
     """The program's casts, and the roundings that imitate one with a scale from the tensor."""
     graph = call.graph
     casts = {cast.rounding.path: cast.codes.path for cast in call.casts if not cast.is_kernel}
     for path in sorted((casts.keys() | graph.named(ROUNDS)) & graph.live):
         rounding = graph.nodes[path]
         codes = graph.nodes[casts[path]] if path in casts else _clipped(graph, rounding)
-        found = Quantizer.of(graph, rounding, codes)
+        found = RoundTrip.of(graph, rounding, codes)
         is_whole = any(link.node is rounding for link in found.way_in)
         if is_whole and codes.aval.size > 1 and (path in casts or found.is_dynamic):
             yield found

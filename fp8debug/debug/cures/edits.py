@@ -15,7 +15,7 @@ from fp8debug.debug import chains
 from fp8debug.debug.chains import FLOAT32, Chain, Seen, as_numbers
 from fp8debug.debug.cures.positions import Position, paths_at
 from fp8debug.debug.draws import find_draws
-from fp8debug.debug.quantizers import ROUNDS, Quantizer, find_bit_casts, find_quantizers, on_codes
+from fp8debug.debug.quantizers import ROUNDS, RoundTrip, find_bit_casts, find_quantizers, on_codes
 from fp8debug.debug.rounding.reruns import bits, imitated
 from fp8debug.numerics.measures import amax, finite
 from fp8debug.program.call import Call
@@ -125,7 +125,7 @@ class _QuantizerEdit(Edit):
             if quantizer.rounding.path in at:
                 yield from self.change(quantizer)
 
-    def change(self, quantizer: Quantizer) -> Iterator[Change]:
+    def change(self, quantizer: RoundTrip) -> Iterator[Change]:
         raise NotImplementedError
 
 
@@ -133,7 +133,7 @@ class _QuantizerEdit(Edit):
 class Unquantize(_QuantizerEdit):
     """Neither clips nor rounds. What took the codes takes float32."""
 
-    def change(self, quantizer: Quantizer) -> Iterator[Change]:
+    def change(self, quantizer: RoundTrip) -> Iterator[Change]:
         for node, operand in quantizer.coding:
             if node.name in CLIPS | ROUNDS:
                 skip = lambda run, eqn, inputs, seen, i=operand: [_float32(inputs[i])]
@@ -149,7 +149,7 @@ class Unquantize(_QuantizerEdit):
 
 @dataclasses.dataclass(frozen=True)
 class RoundToNearest(_QuantizerEdit):
-    def change(self, quantizer: Quantizer) -> Iterator[Change]:
+    def change(self, quantizer: RoundTrip) -> Iterator[Change]:
         def patch(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
             return run(eqn, [lax.round(inputs[0], lax.RoundingMethod.TO_NEAREST_EVEN)])
 
@@ -183,7 +183,7 @@ class Rescale(_QuantizerEdit):
 
     largest: float
 
-    def change(self, quantizer: Quantizer) -> Iterator[Change]:
+    def change(self, quantizer: RoundTrip) -> Iterator[Change]:
         graph, (first, operand) = quantizer.graph, quantizer.coding[0]
         inner, ends = on_codes(graph, quantizer.codes.path)
         is_linear = lambda node: chains.is_arithmetic(node) and node.name in PARTS | MATMULS
@@ -216,7 +216,7 @@ class Rescale(_QuantizerEdit):
 class Restore(_QuantizerEdit):
     """Undoes the scale and the zero point with the values and the axes that made the codes."""
 
-    def change(self, quantizer: Quantizer) -> Iterator[Change]:
+    def change(self, quantizer: RoundTrip) -> Iterator[Change]:
         def patch(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
             right = quantizer.restored(seen, quantizer.coded(seen).right)
             return [jnp.broadcast_to(right, eqn.outvars[0].aval.shape)]

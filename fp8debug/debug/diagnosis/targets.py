@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 
+from fp8debug.debug.chains import AFFINE
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.float16 import roles
@@ -11,12 +12,12 @@ from fp8debug.debug.rounding.errors import Target
 from fp8debug.debug.rounding.suspects import Switch
 from fp8debug.debug.rounding.trials import Alter, Trials
 from fp8debug.program.ir import primitives
+from fp8debug.program.ir.containers import Path
 from fp8debug.program.ir.dtypes import is_float, is_numeric
 from fp8debug.program.ir.graph import Node
 from fp8debug.program.ir.primitives import Nature
 
 _ROOTS = primitives.named(Nature.ROOT) | {"sign"}
-_KEEPS_SCORES = primitives.PARTS | primitives.named(Nature.ADD, Nature.SCALE)
 _SQUARES = {"square", "abs"}
 
 
@@ -70,8 +71,16 @@ def _value(call: DiagnosedCall, output: int) -> Target:
         return Target(name, output)
     if "logit" in name.lower():
         return Target(f"the softmax of {name}", output, "logits")
+
+    def keeps_scores(path: Path) -> bool:
+        """A bias or a temperature does, but not a residual."""
+        node = graph.nodes[path]
+        if node.name in AFFINE:
+            return any(operand.size < node.aval.size for operand in node.in_avals)
+        return node.name in primitives.PARTS
+
     sources = graph.results[output]
-    sources |= graph.sources_of(graph.upstream(sources, graph.named(_KEEPS_SCORES)))
+    sources |= graph.sources_of(graph.upstream(sources, keeps_scores))
     is_product = not sources.isdisjoint(graph.named(primitives.MATMULS))
     return Target(name, output, "scores" if is_product else "value")
 

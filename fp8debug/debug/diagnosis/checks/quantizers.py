@@ -15,7 +15,7 @@ from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Explained, Verdict, worst_of
 from fp8debug.debug.diagnosis.proposals import Curable
 from fp8debug.debug.diagnosis.readings import ChainGauge, Readings
-from fp8debug.debug.quantizers import ROUNDS, Quantizer, find_quantizers
+from fp8debug.debug.quantizers import ROUNDS, RoundTrip, find_quantizers
 from fp8debug.findings import Finding
 from fp8debug.messages import percent
 from fp8debug.numerics.measures import finite, relative_error
@@ -36,7 +36,7 @@ def check(call: Call) -> Check:
     returning = {each: gauge(_read_return, each) for each in found if each.undoing}
 
     def judge(readings: Readings, earlier: Diagnosis) -> Iterator[Verdict]:
-        alike = collections.defaultdict[tuple[str, str | None], dict[Quantizer, Finding]](dict)
+        alike = collections.defaultdict[tuple[str, str | None], dict[RoundTrip, Finding]](dict)
         for gauges, judged in (leaning, _truncation), (returning, _mismatch):
             for each, gauge in gauges.items() if earlier.is_finite else ():
                 faults = filter(None, (judged(call, each, *map(float, r)) for r in readings[gauge]))
@@ -53,7 +53,7 @@ def check(call: Call) -> Check:
     return Check(judge, [*leaning.values(), *returning.values()], order=38)
 
 
-def _may_lean(quantizer: Quantizer) -> bool:
+def _may_lean(quantizer: RoundTrip) -> bool:
     """A cast to a float rounds to nearest. A floor is fair if half a step is added back later."""
     rounding, way_out = quantizer.rounding, quantizer.way_out
     is_directed = rounding.name in ROUNDS - {"round"} or (
@@ -69,7 +69,7 @@ def _may_lean(quantizer: Quantizer) -> bool:
     return is_directed and is_tensor and not is_centred and not is_exponent
 
 
-def _read_lean(quantizer: Quantizer, seen: Seen) -> jax.Array:
+def _read_lean(quantizer: RoundTrip, seen: Seen) -> jax.Array:
     """How many values lie between codes; how far they move up, and outward; and the errors."""
     original, unrounded, codes, right = quantizer.coded(seen)
     moved = finite(codes - unrounded)
@@ -89,7 +89,7 @@ def _read_lean(quantizer: Quantizer, seen: Seen) -> jax.Array:
 
 def _truncation(
     call: Call,
-    quantizer: Quantizer,
+    quantizer: RoundTrip,
     count: float,
     up: float,
     outward: float,
@@ -117,7 +117,7 @@ def _truncation(
     )
 
 
-def _read_return(quantizer: Quantizer, seen: Seen) -> jax.Array:
+def _read_return(quantizer: RoundTrip, seen: Seen) -> jax.Array:
     """The error of what comes back, that of the codes, the best factor, and the step at fault."""
     coded = quantizer.coded(seen)
     true, right = (finite(quantizer.restored(seen, x)) for x in (coded.original, coded.right))
@@ -149,7 +149,7 @@ def _float(array: jax.Array) -> jax.Array:
 
 
 def _mismatch(
-    call: Call, quantizer: Quantizer, error: float, due: float, ratio: float, step: float
+    call: Call, quantizer: RoundTrip, error: float, due: float, ratio: float, step: float
 ) -> Finding | None:
     if not error > max(limits.WORSE * due, due + limits.MISMATCH):
         return None
