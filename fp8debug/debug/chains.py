@@ -21,12 +21,12 @@ CASTS, AFFINE = named(Nature.CAST), named(Nature.ADD, Nature.SCALE) - {"neg"}
 ARITHMETIC = PARTS | MATMULS | named(Nature.ADD, Nature.SUM, Nature.POWER) | {"mul", "cumsum"}
 
 
-class Ran(NamedTuple):
+class Passed(NamedTuple):
     inputs: Arrays
     outputs: Arrays
 
 
-Seen = dict[Path, Ran]  # the operations that have run so far
+Seen = dict[Path, Passed]  # the operations that have run so far
 Chain = Sequence[Node]  # in the order of running, and all of one `trace_of`
 
 

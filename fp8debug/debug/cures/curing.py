@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fp8debug import compat
 from fp8debug.compat import Arrays, Atom, Eqn, Jaxpr
-from fp8debug.debug.chains import FLOAT32, Ran, Seen, in_float32
+from fp8debug.debug.chains import FLOAT32, Passed, Seen, in_float32
 from fp8debug.debug.cures.edits import Change, Edit, Patch, Run, Widen
 from fp8debug.debug.rounding.reruns import as_written, bits
 from fp8debug.program.call import Call
@@ -97,8 +97,8 @@ class Curing(Rule[jax.Array, Step[None]]):
         run: Run = _widely if step.path in self.wide else as_written
         for patch in self.patches[step.path]:
             run = functools.partial(patch, run, seen=self.seen)
-        self.seen[step.path] = Ran(inputs, [])  # A patch may read its own operands.
-        self.seen[step.path] = Ran(inputs, outputs := in_step(run(step.eqn, inputs)))
+        self.seen[step.path] = Passed(inputs, [])  # A patch may read its own operands.
+        self.seen[step.path] = Passed(inputs, outputs := in_step(run(step.eqn, inputs)))
         return outputs
 
     def cost(self) -> tuple[int, int]:

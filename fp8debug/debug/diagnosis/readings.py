@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from fp8debug.compat import Arrays
-from fp8debug.debug.chains import Chain, Ran, Seen
+from fp8debug.debug.chains import Chain, Passed, Seen
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.targets import trials_of
 from fp8debug.debug.rounding.reruns import Rerun, compiled
@@ -121,7 +121,7 @@ def _measuring(call: Call, gauges: Sequence[AnyGauge]) -> Callable[[Call], tuple
 
         def gauged(step: Step[None], inputs: Arrays) -> Arrays:
             outputs = bind_on(call.graph.device, step.eqn, inputs)
-            seen[step.path] = Ran(inputs, outputs)
+            seen[step.path] = Passed(inputs, outputs)
             for number, gauge in by_path[step.path]:
                 is_lone = isinstance(gauge, Gauge)
                 reading = gauge.read(inputs, outputs) if is_lone else gauge.read(seen)

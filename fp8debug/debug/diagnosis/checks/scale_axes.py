@@ -26,7 +26,7 @@ from fp8debug.program.ir.graph import ARGUMENT, Graph, Node
 from fp8debug.program.ir.primitives import SAME_NUMBERS
 
 
-class Use(NamedTuple):
+class CodesUse(NamedTuple):
     """An operation that takes the codes, and the axis of them along which one scale holds."""
 
     argument: int
@@ -50,7 +50,7 @@ def check(call: Call) -> Check:
     return Check(judge, [gauge for _, gauge in uses], order=22)
 
 
-def _uses(call: Call) -> Iterator[Use]:
+def _uses(call: Call) -> Iterator[CodesUse]:
     graph = call.graph
     views = lambda source: {source} | graph.after([source], graph.named(SAME_NUMBERS))
     for i in (i for i, aval in enumerate(call.jaxpr.in_avals) if is_narrow(aval)):
@@ -60,7 +60,7 @@ def _uses(call: Call) -> Iterator[Use]:
             if len(shape := node.in_avals[operand].shape) != 2 or min(shape) < limits.FEWEST_CODES:
                 continue
             if (shape := _scale_shape(graph, node, codes)) and len(shape) == 2 and 1 in shape:
-                yield Use(i, node, operand, shape.index(1), node)
+                yield CodesUse(i, node, operand, shape.index(1), node)
             elif (
                 node.name == "dot_general"
                 and len(axes := node.eqn.params["dimension_numbers"][0][operand]) == 1
@@ -68,7 +68,7 @@ def _uses(call: Call) -> Iterator[Use]:
                 results, kept = views(node.path), node.in_avals[operand].shape[1 - axes[0]]
                 for user in chains.chain_of(graph, graph.users_of(results)):
                     if operand == 1 and _scale_shape(graph, user, results)[-1:] == (kept,):
-                        yield Use(i, node, operand, axes[0], user)
+                        yield CodesUse(i, node, operand, axes[0], user)
 
 
 def _scale_shape(graph: Graph, node: Node, values: set[Path]) -> tuple[int, ...]:
@@ -82,7 +82,7 @@ def _scale_shape(graph: Graph, node: Node, values: set[Path]) -> tuple[int, ...]
     return node.in_avals[side].shape if is_stored else ()
 
 
-def _read(use: Use, inputs: Arrays, outputs: Arrays) -> jax.Array:
+def _read(use: CodesUse, inputs: Arrays, outputs: Arrays) -> jax.Array:
     """The share of the slices that reach the largest code: along that axis, and along the other."""
     sizes = abs(inputs[use.operand].astype(jnp.float32))
     is_largest = sizes >= jnp.where(sizes.max() == 128, 127, sizes.max())
@@ -90,7 +90,7 @@ def _read(use: Use, inputs: Arrays, outputs: Arrays) -> jax.Array:
     return jnp.stack([share(use.axis), share(1 - use.axis)])
 
 
-def _finding(call: Call, use: Use, applied: float) -> Finding:
+def _finding(call: Call, use: CodesUse, applied: float) -> Finding:
     own, other = ("column", "row") if use.axis == 0 else ("row", "column")
     return Finding(
         kind="scale_mismatch",
