@@ -268,7 +268,7 @@ def find_quantizers(call: Call) -> Iterator[RoundTrip]:
 
 
 def find_bit_casts(graph: Graph) -> Iterator[Chain]:
-    """Casts that are written with a float's bits: from one bitcast, by shifts and masks, to another.
+    """Casts that are written with a float's bits: a bitcast, shifts and masks, and one back.
 
     One whose remainder is kept splits a float in two, and loses nothing.
     """

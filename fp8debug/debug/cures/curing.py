@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from fp8debug import compat
 from fp8debug.compat import Arrays, Atom, Eqn, Jaxpr
 from fp8debug.debug.chains import FLOAT32, Passed, Seen, in_float32
-from fp8debug.debug.cures.edits import Change, Edit, Patch, Run, Widen
+from fp8debug.debug.cures.edits import Edit, Patch, Run, Widen
 from fp8debug.debug.rounding.reruns import as_written, bits
 from fp8debug.program.call import Call
 from fp8debug.program.ir import retype
@@ -36,30 +36,23 @@ class Curing(Rule[jax.Array, Step[None]]):
         self.call, graph = call, call.graph
         by_edit = {edit: edit.changes_to(call) for edit in edits}
         self.unmatched = [edit for edit, changes in by_edit.items() if not changes]
-        changes: list[Change] = [change for own in by_edit.values() for change in own]
-        self.wide = {change.path for change in changes if change.is_wide}
+        changes = [change for own in by_edit.values() for change in own]
         self.patches = collections.defaultdict[Path, list[Patch]](list)
         for change in changes:
             self.patches[change.path] += [change.patch] if change.patch else []
 
-        returning = (
-            c for e, own in by_edit.items() if isinstance(e, Widen) and e.is_returned for c in own
-        )
         carriers = graph.where(lambda node: node.name in EXACT and not retype.is_fixed(node.eqn))
-        returned = {change.path for change in returning}
+        returning = (edit for edit in by_edit if isinstance(edit, Widen) and edit.is_returned)
+        returned = {change.path for edit in returning for change in by_edit[edit]}
         returned |= graph.after(returned, carriers)
         self.returns_wide = [bool(sources & returned) for sources in graph.results]
-        carried = graph.after(self.wide, carriers)
-        casts_up = graph.users_of(self.wide | carried) & graph.where(_casts_up)
-        takers = (
-            self.wide
-            | casts_up
-            | graph.where(lambda node: not node.floats and node.path in carried)
-        )
-        self.wide |= casts_up | graph.upstream(
-            graph.sources_of(takers) | returned | takers, carried
-        )
-        self.paths = {*self.wide, *self.patches, *(p for change in changes for p in change.reads)}
+
+        wide = {change.path for change in changes if change.is_wide}
+        carried = graph.after(wide, carriers)
+        takers = wide | graph.users_of(wide | carried) & graph.where(_needs_every_digit)
+        self.wide = takers | graph.upstream(graph.sources_of(takers) | returned, carried)
+        self.changed = frozenset({*self.wide, *self.patches})
+        self.paths = self.changed.union(*(change.reads for change in changes))
         self.seen: Seen = {}
 
     def run(self, call: Call) -> Arrays:
@@ -95,39 +88,33 @@ class Curing(Rule[jax.Array, Step[None]]):
 
     def apply(self, step: Step[None], inputs: Arrays) -> Arrays:
         run: Run = _widely if step.path in self.wide else as_written
-        for patch in self.patches[step.path]:
-            run = functools.partial(patch, run, seen=self.seen)
+        for patch in self.patches.get(step.path, ()):
+            run = functools.partial(patch, run, self.seen)
         self.seen[step.path] = Passed(inputs, [])  # A patch may read its own operands.
         self.seen[step.path] = Passed(inputs, outputs := in_step(run(step.eqn, inputs)))
         return outputs
 
     def cost(self) -> tuple[int, int]:
         """How many more bytes one call writes, and how many FLOPs are added or made wider."""
-        graph, more, flops = self.call.graph, 0, 0
-        for node in (
-            graph.nodes[path] for path in self.wide | {*filter(self.patches.get, self.patches)}
-        ):
-            if node.name in _VIEWS or not node.eqn.outvars:
-                continue
-            repeats = math.prod(caller.params.get("length", 1) for caller in node.callers)
-            largest = max(getattr(aval, "size", 0) for aval in (*node.in_avals, node.aval))
-            more += (
-                repeats
-                * node.aval.size
-                * max(4 - node.aval.dtype.itemsize, 0)
-                * (node.path in self.wide)
-            )
-            # A matmul whose operands stay narrow sums in float32 anyway.
-            is_whole = node.name in MATMULS and (
-                node.sources & self.wide or bits(node.in_avals[0]) == 32
-            )
-            flops += repeats * (_product_flops(node) if is_whole else largest)
-        return more, flops
+        nodes = (self.call.graph.nodes[path] for path in self.changed)
+        costs = [self._cost(node) for node in nodes if node.name not in _VIEWS and node.eqn.outvars]
+        return sum(more for more, _ in costs), sum(flops for _, flops in costs)
+
+    def _cost(self, node: Node) -> tuple[int, int]:
+        repeats = math.prod(caller.params.get("length", 1) for caller in node.callers)
+        growth = max(4 - node.aval.dtype.itemsize, 0) if node.path in self.wide else 0
+        flops = max(getattr(aval, "size", 0) for aval in (*node.in_avals, node.aval))
+        # A matmul whose operands stay narrow sums in float32 anyway.
+        if node.name in MATMULS and (node.sources & self.wide or bits(node.in_avals[0]) == 32):
+            flops = _product_flops(node)
+        return repeats * node.aval.size * growth, repeats * flops
 
 
-def _casts_up(node: Node) -> bool:
-    """A cast to whole numbers counts, since it needs every digit."""
-    return node.name == "convert_element_type" and bits(node.in_avals[0]) < 32 <= bits(node.aval)
+def _needs_every_digit(node: Node) -> bool:
+    """A cast up or to whole numbers, or a choice of places."""
+    if node.name == "convert_element_type":
+        return bits(node.in_avals[0]) < 32 <= bits(node.aval)
+    return node.name in ("argmax", "argmin")
 
 
 def _wide(array: jax.Array) -> jax.Array:

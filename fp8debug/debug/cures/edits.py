@@ -27,7 +27,7 @@ from fp8debug.program.ir.primitives import CLIPS, MATMULS, PARTS
 
 Run = Callable[[Eqn, Arrays], Arrays]
 # Runs an operation in its own way, by way of what would have run it otherwise.
-Patch = Callable[[Run, Eqn, Arrays, Seen], Arrays]
+Patch = Callable[[Run, Seen, Eqn, Arrays], Arrays]
 
 
 class Change(NamedTuple):
@@ -71,7 +71,7 @@ class ExactFactor(Edit):
     factor: float
 
     def changes(self, call: Call, at: frozenset[Path]) -> Iterator[Change]:
-        def patch(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
+        def patch(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
             return [run(eqn, inputs)[0] * self.factor]
 
         for node in chains.chain_of(call.graph, at & call.graph.named({"mul"})):
@@ -96,7 +96,7 @@ class WidenIntegers(Edit):
 
 
 def _in_dtype(graph: Graph, paths: set[Path], dtype: np.dtype) -> Iterator[Change]:
-    def patch(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
+    def patch(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
         return as_numbers(eqn, inputs, dtype)
 
     for node in _in_reach(graph, paths, lambda n: chains.is_arithmetic(n) or n.name in CLIPS):
@@ -136,11 +136,11 @@ class Unquantize(_QuantizerEdit):
     def change(self, quantizer: RoundTrip) -> Iterator[Change]:
         for node, operand in quantizer.coding:
             if node.name in CLIPS | ROUNDS:
-                skip = lambda run, eqn, inputs, seen, i=operand: [_float32(inputs[i])]
+                skip = lambda run, seen, eqn, inputs, i=operand: [_float32(inputs[i])]
                 yield Change(node.path, is_wide=True, patch=skip)
             else:
                 yield Change(
-                    node.path, True, lambda run, eqn, inputs, seen: as_numbers(eqn, inputs)
+                    node.path, True, lambda run, seen, eqn, inputs: as_numbers(eqn, inputs)
                 )
         if not is_float(codes := quantizer.codes.aval) or bits(codes) <= 8:
             inner, ends = on_codes(quantizer.graph, quantizer.codes.path)
@@ -150,7 +150,7 @@ class Unquantize(_QuantizerEdit):
 @dataclasses.dataclass(frozen=True)
 class RoundToNearest(_QuantizerEdit):
     def change(self, quantizer: RoundTrip) -> Iterator[Change]:
-        def patch(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
+        def patch(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
             return run(eqn, [lax.round(inputs[0], lax.RoundingMethod.TO_NEAREST_EVEN)])
 
         yield Change(quantizer.rounding.path, patch=patch)
@@ -164,7 +164,7 @@ class RoundBits(Edit):
         for chain in (chain for chain in find_bit_casts(call.graph) if chain[-1].path in at):
 
             def patch(
-                run: Run, eqn: Eqn, inputs: Arrays, seen: Seen, chain: Chain = chain
+                run: Run, seen: Seen, eqn: Eqn, inputs: Arrays, chain: Chain = chain
             ) -> Arrays:
                 (wide,), (first, *rest) = seen[chain[0].path].inputs, chain[:-1]
                 dropped = finite(wide - run(eqn, inputs)[0].astype(wide.dtype))
@@ -197,13 +197,13 @@ class Rescale(_QuantizerEdit):
             size = amax(lax.stop_gradient(inputs[operand]))
             return jnp.where(size > 0, self.largest / size, 1)
 
-        def scale(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
+        def scale(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
             scaled = jnp.clip(
                 _float32(inputs[operand]) * factor(inputs), -self.largest, self.largest
             )
             return run(eqn, [scaled if i == operand else x for i, x in enumerate(inputs)])
 
-        def unscale(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
+        def unscale(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
             return [run(eqn, inputs)[0] / factor(seen[first.path].inputs)]
 
         yield Change(first.path, patch=scale)
@@ -217,7 +217,7 @@ class Restore(_QuantizerEdit):
     """Undoes the scale and the zero point with the values and the axes that made the codes."""
 
     def change(self, quantizer: RoundTrip) -> Iterator[Change]:
-        def patch(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
+        def patch(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
             right = quantizer.restored(seen, quantizer.coded(seen).right)
             return [jnp.broadcast_to(right, eqn.outvars[0].aval.shape)]
 
@@ -242,7 +242,7 @@ class Refine(Edit):
         for first, origin in {draw.chain[0]: draw.bits for draw in draws}.items():
 
             def patch(
-                run: Run, eqn: Eqn, inputs: Arrays, seen: Seen, origin: Node = origin
+                run: Run, seen: Seen, eqn: Eqn, inputs: Arrays, origin: Node = origin
             ) -> Arrays:
                 (coarse,) = run(eqn, inputs)
                 again = origin.eqn.replace(params={**origin.eqn.params, "bit_width": 32})
@@ -256,7 +256,7 @@ class Refine(Edit):
                 yield Change(first.path, True, patch, (origin.path,))
 
 
-def _with_exact_bounds(run: Run, eqn: Eqn, inputs: Arrays, seen: Seen) -> Arrays:
+def _with_exact_bounds(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
     return run(eqn, with_exact_bounds(eqn, inputs))
 
 

@@ -1,6 +1,8 @@
 """Runs the cures that the checks propose, as `fix` would, and picks the cheapest that works."""
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -66,45 +68,45 @@ class _Tries:
                 chosen[each] = found
             else:
                 del chosen[each]
+        together = [edit for candidate in chosen.values() for edit in candidate.edits]
         for each, candidate in chosen.items():
-            after = self._errors([edit for c in chosen.values() for edit in c.edits])
-            curing, target = Curing(self.own, candidate.edits), targets[each]
-            returned = [
-                n for n, wide in zip(self.own.outputs, curing.returns_wide, strict=True) if wide
-            ]
-            more, flops = self._cost(candidate)
-            yield (
-                each.finding,
-                Cure(
-                    change=candidate.change
-                    + (f" Return {', '.join(returned)} so too." * bool(returned)),
-                    measure="your metric"
-                    if trials.metric
-                    else f"the error of {trials.names[target]}",
-                    before=float(before[target]),
-                    after=float(after[target]),
-                    is_fraction=not trials.metric,
-                    bytes=more,
-                    flops=flops,
-                    edits=candidate.edits,
-                ),
-            )
+            figures = float(before[targets[each]]), float(self._errors(together)[targets[each]])
+            if self._gains(each, targets[each], *figures):
+                yield each.finding, self._cure(candidate, targets[each], *figures)
+
+    def _cure(self, candidate: Candidate, target: int, before: float, after: float) -> Cure:
+        trials, is_wide = self.readings.trials, Curing(self.own, candidate.edits).returns_wide
+        returned = ", ".join(itertools.compress(self.own.outputs, is_wide))
+        more, flops = self._cost(candidate)
+        return Cure(
+            change=candidate.change + (returned and f" Return {returned} in float32."),
+            measure="your metric" if trials.metric else f"the error of {trials.names[target]}",
+            before=before,
+            after=after,
+            is_fraction=not trials.metric,
+            bytes=more,
+            flops=flops,
+            edits=candidate.edits,
+        )
+
+    def _allowed(self, each: Curable, target: int) -> float:
+        return each.allowed or self.readings.trials.limits[target] / 2
+
+    def _gains(self, each: Curable, target: int, before: float, after: float) -> bool:
+        """What is wrong on paper is worth curing, even if these outputs hardly show it."""
+        is_no_worse = after <= max(before, self._allowed(each, target))
+        return after < CURED * before or bool(each.ideal and is_no_worse and math.isfinite(after))
 
     def _cheapest(
         self, each: Curable, others: Sequence[Edit], target: int, before: float
     ) -> Candidate | None:
         ladder = self.ladders[each]
-        allowed = each.allowed or self.readings.trials.limits[target] / 2
         error = lambda candidate: self._errors([*others, *candidate.edits])[target]
-        # A program that is wrong on paper is worth curing, even if these outputs hardly show it.
-        gains = lambda c: (
-            error(c) < CURED * before or (each.ideal and error(c) <= max(before, allowed))
-        )
+        gains = lambda candidate: self._gains(each, target, before, error(candidate))
         floor = lambda: min(map(error, {max(ladder, key=self._cost), ladder[-1]}))
-        for candidate in ladder:
-            if gains(candidate) and (
-                error(candidate) <= allowed or error(candidate) <= limits.NEAR_BEST * floor()
-            ):
+        for candidate in filter(gains, ladder):
+            left = error(candidate)
+            if left <= self._allowed(each, target) or left <= limits.NEAR_BEST * floor():
                 return candidate
         last = [] if each.ideal else self._distinct([everything(self.own.graph)])
         return next(filter(gains, last), None)
@@ -123,7 +125,7 @@ class _Tries:
         for candidate in candidates:
             if curing := self._curing(candidate.edits):
                 kinds = tuple(map(type, candidate.edits))
-                found.setdefault((frozenset(curing.paths), kinds, *curing.returns_wide), candidate)
+                found.setdefault((curing.changed, kinds, *curing.returns_wide), candidate)
         return list(found.values())
 
     def _cost(self, candidate: Candidate) -> tuple[int, int]:
@@ -143,11 +145,9 @@ class _Tries:
         own, gradients, trials = self.own, self.readings.call.gradients, self.readings.trials
 
         def operation(step: Step[None], inputs: Arrays) -> Arrays:
-            return (
-                in_float32(step.eqn, inputs)
-                if is_wide
-                else bind_on(own.graph.device, step.eqn, inputs)
-            )
+            if is_wide:
+                return in_float32(step.eqn, inputs)
+            return bind_on(own.graph.device, step.eqn, inputs)
 
         def program(consts: Arrays, inputs: Arrays) -> Arrays:
             cured = own.with_values(inputs, consts).retraced(Curing(own, edits).run)
@@ -188,22 +188,19 @@ def _by_meters(
         elements = sum(own.inputs[i].size for i in stored)
         more, flops = Curing(call, rewrites[each]).cost()
         lines = dict.fromkeys(call.graph.nodes[path].source for path in sorted(casts[each]))
+        change = each.candidate.change if each.candidate else _in_words(own, stored, [*lines])
+        cure = Cure(
+            change=change,
+            needs_edit=bool(stored),
+            measure=each.measure,
+            before=before,
+            after=after,
+            bytes=more + 2 * elements,
+            flops=flops + elements,
+            edits=() if stored else tuple(rewrites[each]),
+        )
         if after < CURED * before:
-            yield (
-                each.finding,
-                Cure(
-                    change=each.candidate.change
-                    if each.candidate
-                    else _in_words(own, stored, [*lines]),
-                    needs_edit=bool(stored),
-                    measure=each.measure,
-                    before=before,
-                    after=after,
-                    bytes=more + 2 * elements,
-                    flops=flops + elements,
-                    edits=() if stored else tuple(rewrites[each]),
-                ),
-            )
+            yield each.finding, cure
 
 
 def _between(call: DiagnosedCall, states: Mapping[int, int]) -> set[Path]:
@@ -224,6 +221,6 @@ def _in_words(call: DiagnosedCall, arguments: Sequence[int], casts: Sequence[str
     if not arguments:
         return f"Drop {drop}."
     more = len(arguments) - 1
-    others = f" and the {more:,} other {plural('array', more)}" if more else ""
-    ending = f"drop {drop}" if casts else "the function keeps that dtype"
-    return f"Pass {call.arguments[arguments[0]]}{others} as .astype(jnp.float32), and {ending}."
+    others = f" and {more:,} more {plural('array', more)}" if more else ""
+    ending = f", and drop {drop}" if casts else ""
+    return f"Pass {call.arguments[arguments[0]]}{others} as .astype(jnp.float32){ending}."

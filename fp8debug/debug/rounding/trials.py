@@ -138,9 +138,9 @@ class Trials:
             harm = np.full(len(self.targets), self.metric(tested[0], reference[0]))
             return np.pad(harm, (0, len(self.names) - len(harm)))
 
-        def distance(target: Target, *pair: jax.Array) -> jax.Array:
+        def distance(target: Target, got: jax.Array, exact: jax.Array) -> jax.Array:
             old = None if target.old is None else self._inputs[target.old]
-            return in_step([self._distance(target.role, target.decay)(*pair, old)])[0]
+            return in_step([self._distance(target.role, target.decay)(got, exact, old)])[0]
 
         distances = on_host(list(map(distance, self.targets, tested[0], reference[0])))
         changed = on_host(self._changed(tested[1], reference[1])) if reference[1] else []

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
 from fp8debug.debug import chains
 from fp8debug.debug.chains import CASTS, Chain, Seen
@@ -82,7 +83,7 @@ def _chains(graph: Graph) -> Iterator[Chain]:
                 yield chain
 
 
-def _width(aval: jax.core.ShapedArray) -> int:
+def _width(aval: ShapedArray) -> int:
     return jnp.iinfo(aval.dtype).bits
 
 
