@@ -30,7 +30,7 @@ CLEAR_BIAS = 2  # standard errors. Less than that may be the estimate's own nois
 # first is the usual one, and a trial runs them all.
 FORWARD_WEIGHTS = 4, 1, 16, 64
 ERROR_LEVELS = 48  # plans among which an error budget is met, in six tries
-LEAST_HARM = 1e-3  # of the narrowest plan's, at the first of them. Eight bits leave about 3%.
+LEAST_HARM = 1e-3  # of the narrowest plan's, at the first of them: far less than 8 bits leave
 
 # Time and memory.
 FEW_SITES = 16  # compile sooner as a whole than in pieces

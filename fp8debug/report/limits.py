@@ -38,8 +38,8 @@ LASTING = 3
 FAR_UNDERFLOW = 2
 FAR_CLIPPED = 10
 
-# The error of the whole gradient, in percent of its norm. On small transformers, 8-bit recipes stay
-# under 10 and train as float32 does, and 4-bit ones are at 30 or more and do not.
+# The error of the whole gradient, in percent of its norm. The dense model of
+# benchmarks/training.py has 50 in MXFP4, and 19 under a plan that leaves a sixth of the loss gap.
 GRADIENT_ERROR = 20
 GROWN_ERROR = 10  # An error that has grown counts from here,
 ERROR_GROWTH = 2  # if the run's last quarter has this many times that of its first.
