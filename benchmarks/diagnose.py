@@ -29,7 +29,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from examples.gpt2_model import MLP, load, next_token_loss
 
 OPTIMIZER = optax.adamw(1e-5)
-MOST_STEPS, MOST_COMPILATIONS, MOST_MEMORY = 30, 3, 3
+MOST_COMPILES, MOST_STEPS, MOST_MEMORY = 3, 10, 3  # The time allowed is the sum of the first two.
 COMPILING = "/jax/core/compile/backend_compile_duration"
 
 
@@ -141,8 +141,7 @@ def measure(name):
     )
     met = {
         "the findings": is_first(name, findings) if name in PLANTED else not findings,
-        "steps": steps <= MOST_STEPS,
-        "compilations": count <= MOST_COMPILATIONS,
+        "time": seconds <= MOST_COMPILES * compiling + MOST_STEPS * step,
         "memory": memory <= MOST_MEMORY,
     }
     return [target for target, is_met in met.items() if not is_met]
