@@ -132,3 +132,23 @@ def store_of(graph: Graph, state: Carry) -> Node:
     """The last operation that adds to the state."""
     nodes = [graph.nodes[path] for path in state.chain]
     return ([node for node in nodes if node.name in ADDITIONS] or nodes)[-1]
+
+
+def descent_of(graph: Graph, state: Carry) -> tuple[Path, int] | None:
+    """The last addition that moves a weight by its gradient, and which operand is the weight.
+
+    A weight decay is made from the weight too, but by way of more factors.
+    """
+    factors: dict[Path, int] = {(ARGUMENT, state.argument): 0}
+    descents: dict[Path, tuple[Path, int] | None] = {}
+    for node in (graph.nodes[path] for path in state.chain):
+        # In a loop, an operation may take the weight only from a later one.
+        known = (path for path in factors if path in node.sources)
+        if (source := min(known, key=factors.__getitem__, default=None)) is None:
+            continue
+        factors[node.path] = factors[source] + (primitives.nature_of(node.eqn) is Nature.SCALE)
+        old = int(source not in node.operands[0])
+        other = node.operands[1 - old] if node.name in ("add", "sub") else frozenset()
+        is_descent = other & graph.optimizer or other & graph.transposed
+        descents[node.path] = (node.path, old) if is_descent else descents.get(source)
+    return next(filter(None, (descents.get(p) for p in sorted(graph.results[state.output]))), None)

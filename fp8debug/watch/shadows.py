@@ -154,8 +154,8 @@ def _lost_updates(rerun: _Rerun) -> jax.Array:
     weights = [(g, g.site.weight) for g in watched.matmuls.sites if g.site.weight]
     stacks = {i: [level.axis.leaf for level in w.levels] for _, w in weights for i in w.inputs}
     found = (state for state in states.find_states(call) if state.argument in stacks)
-    stores = {states.store_of(graph, state).path: state for state in found}
-    stores = {at: state for at, state in stores.items() if graph.nodes[at].name in ("add", "sub")}
+    descents = {own: state for state in found if (own := states.descent_of(graph, state))}
+    stores, sides = {path: state for (path, _), state in descents.items()}, dict([*descents])
     if not stores:
         raise ValueError(
             f"{LOST_UPDATE} is about the update of a weight, and this function returns none. Wrap "
@@ -171,8 +171,8 @@ def _lost_updates(rerun: _Rerun) -> jax.Array:
     def replace(step: Step[jax.Array], inputs: Arrays) -> Arrays:
         if step.path in skipped:
             return []
-        (new,), node, state = step.run(inputs), graph.nodes[step.path], stores[step.path]
-        old, update = inputs[::-1] if node.operands[0] & graph.optimizer else inputs
+        (new,), state = step.run(inputs), stores[step.path]
+        old, update = inputs[::-1] if sides[step.path] else inputs
         info = jnp.finfo(states.narrowest(graph, state))
         # A cast and its inverse may be deleted, and this may not.
         held = lambda x: lax.reduce_precision(lax.optimization_barrier(x), info.nexp, info.nmant)

@@ -149,6 +149,23 @@ def test_the_share_of_an_update_that_is_lost(dtype, rate):
     assert found == pytest.approx({"weight@0": expected[0], "weight@1": expected[1]}, abs=0.05)
 
 
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda w, u: w - u - 1e-9 * w,
+        lambda w, u: -(u + 1e-9 * w) + w,
+        lambda w, u: jax.lax.cond(u.sum() < 9, lambda: w - 1e-9 * w - u, lambda: w),
+    ],
+)
+def test_a_weight_decay_hides_no_lost_update(rule):
+    w, x = PARAMS["a"][:16, :16].astype(jnp.bfloat16), X[:8, :16]
+    step = lambda w: rule(w, 2e-4 * jnp.sign(jax.grad(lambda w: jnp.square(x @ w).sum())(w)))
+    new, snapshot = jax.jit(fd.collect(step, fd.Watch(["lost_update%"])))(w)
+    (record,) = snapshot.records()
+    expected = 100 * np.mean(np.asarray(new) == w)
+    assert expected > 20 and record.stats["lost_update%"] == pytest.approx(expected, abs=0.1)
+
+
 def test_what_a_function_cannot_have_is_refused():
     with pytest.raises(ValueError, match="nvfp4_gradient_error"):
         fd.value_and_grad(loss, WATCH)(PARAMS)
