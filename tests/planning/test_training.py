@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from reference import mxfp8, normal
 
 import fp8debug as fd
 from fp8debug.config.rules import GEMMS
 from fp8debug.planning import passes
+from fp8debug.planning.training import trial
 from fp8debug.planning.training.plan import PlannedGemm, rules_for
 from fp8debug.watch.policy import Policy
 
@@ -125,6 +127,32 @@ def test_a_trial_spends_its_steps_and_keeps_the_lowest_loss():
         losses.append(metrics["loss"])
     best = min(run.loss for run in plan.trials)
     assert best == plan.trials[0].loss == pytest.approx(np.mean(losses[len(losses) // 2 :]))
+
+
+def test_a_trial_never_runs_with_an_optimizer_that_stands_still():
+    def apart(params, moments, *batch):
+        state, metrics = train_step({"params": params, "opt_state": moments}, *batch)
+        return state["params"], state["opt_state"], metrics
+
+    asked = ASKED | {"batches": [(STATE["opt_state"], *own) for own in BATCHES]}
+    with pytest.raises(TypeError, match=r"updates args\[1\].*\(params, opt_state\)"):
+        fd.plan(apart, PARAMS, max_bits=5, trial_steps=8, **asked)
+
+
+def test_a_trial_advances_a_copy_of_an_nnx_optimizer():
+    model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adam(optax.linear_schedule(0, 0.1, 4)), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, x, y):
+        value, grads = nnx.value_and_grad(lambda m: jnp.square(m(x) - y).mean())(model)
+        optimizer.update(model, grads)
+        return value
+
+    batches = [(optimizer, *own) for own in BATCHES]
+    trial.check(step, model, batches[0])
+    found = trial.late_loss(step, model, batches, fd.Config(fd.Quantize(None)), 0)
+    assert found == pytest.approx(np.mean([step(model, *own) for own in batches][2:]))
 
 
 def test_a_config_gives_each_operand_its_recipe_and_no_other():

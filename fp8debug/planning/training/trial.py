@@ -12,8 +12,10 @@ from fp8debug.config.rules import Config
 from fp8debug.planning.arguments import Batch
 from fp8debug.program.call import Call, Function
 from fp8debug.program.ir.dtypes import is_float
+from fp8debug.program.ir.tracing import is_nnx_object
 from fp8debug.program.matmuls.parameters import Argnums
 from fp8debug.program.processes import on_host
+from fp8debug.program.states import find_states
 from fp8debug.watch.api import collect
 
 
@@ -21,16 +23,27 @@ def check(fn: Function, state: object, batch: Batch) -> None:
     """Refuses a function that cannot be run step after step, before any time is spent."""
     call = Call.of(fn, (state, *batch))
     _state_and_loss(call.signature.result, state, bool(call.signature.changed))
+    graph, returned = call.graph, len(jax.tree.leaves(call.signature.result))
+    for carry in (carry for carry in find_states(call) if carry.output < returned):
+        name = call.arguments[carry.argument]
+        if graph.results[carry.output] & graph.optimizer and not name.startswith("args[0]"):
+            raise TypeError(
+                f"The step updates {name}, and a trial carries only the first argument from step "
+                "to step. Put the optimizer's state there too, as in (params, opt_state)."
+            )
 
 
 def late_loss(
     fn: Function, state: object, batches: Sequence[Batch], config: Config, argnum: Argnums
 ) -> float:
     """The mean loss of the later half of the steps. The caller's state stays as it is."""
-    train, state, losses = collect(fn, config, argnum), copy.deepcopy(state), []
+    train, losses = collect(fn, config, argnum), []
+    state, batches = copy.deepcopy((state, batches))  # They may share an NNX optimizer.
+    fresh = lambda x: x if is_nnx_object(x) else copy.deepcopy(x)  # An array may be donated.
     with warnings.catch_warnings():  # What cannot be quantized has been said.
         warnings.filterwarnings("ignore", module="fp8debug")
-        for step, batch in enumerate(copy.deepcopy(own) for own in batches):  # It may be donated.
+        for step, own in enumerate(batches):
+            batch = jax.tree.map(fresh, own, is_leaf=is_nnx_object)
             state, loss = _state_and_loss(train(state, *batch, step=step)[0], state, True)
             losses.append(loss)
     mean = float(np.mean(on_host(losses[len(losses) // 2 :]), dtype=float))
