@@ -107,7 +107,8 @@ def distilgpt2(name="distilbert/distilgpt2"):
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0
     used, tokens = np.unique(tokenizer.encode(TEXT).ids, return_inverse=True)
     stored = load_file(hf_hub_download(name, "model.safetensors"))
     both = lambda read: {"kernel": read("weight"), "bias": read("bias")}
@@ -175,11 +176,17 @@ def study(job, seeds, narrow):
         return advance(compiled(jitted, None), state, seed, range(job.early))
 
     def final_losses(config):
+        """For each seed; and the CPU seconds of a step, once it is compiled."""
         train, judge = compiled(jitted, config), compiled(jax.jit(job.loss), config)
+        losses, steps = [], range(job.early, job.steps)
         for seed in seeds:
-            params = advance(train, checkpoint(seed), seed, range(job.early, job.steps))["params"]
+            state = jax.block_until_ready(advance(train, checkpoint(seed), seed, steps[:2]))
+            start = time.process_time()
+            params = jax.block_until_ready(advance(train, state, seed, steps[2:]))["params"]
+            seconds = (time.process_time() - start) / len(steps[2:])
             held_out = (job.sample(0, i, is_held_out=True) for i in range(job.held_out))
-            yield np.mean([judge(params, ids, 0) for ids in held_out])
+            losses.append(np.mean([judge(params, ids, 0) for ids in held_out]))
+        return np.array(losses), seconds
 
     params, batches = checkpoint(0)["params"], [(job.sample(1000, i),) for i in range(4)]
     rule = fd.Quantize("mxfp8", layers=job.ends)
@@ -189,7 +196,8 @@ def study(job, seeds, narrow):
     asked = {"batches": batches, "recipes": [narrow, "mxfp8"], "max_bits": float(bits)}
     start = time.process_time()
     plan = fd.plan(job.loss, params, training=True, **asked)
-    print(plan, f"\nPlanning took {time.process_time() - start:.0f} CPU s, compilation included.")
+    planning = time.process_time() - start
+    print(plan, f"\nPlanning took {planning:.0f} CPU s, compilation included.")
     forward = fd.plan(job.loss, params, logits_fn=job.logits, **asked)
     configs = {
         "4 bits": (4, fd.Quantize(narrow)),
@@ -197,12 +205,17 @@ def study(job, seeds, narrow):
         "forward-only plan": (forward.bits, forward.config),
         "training plan": (plan.bits, plan.config),
     }
-    exact, gaps = np.array([*final_losses(None)]), {}
+    (exact, _), gaps = final_losses(None), {}
     print(f"float32 ends at {exact.mean():.3f}, after {job.steps} steps of {job.batch} tokens.")
     for name, (own, config) in configs.items():
-        gaps[name] = gap = np.array([*final_losses(config)]) - exact
-        closed = 1 - gap.mean() / gaps["4 bits"].mean()
-        print(f"{name:18} {own:.2f} bits, gap {gap.mean():.3f} {gap.round(3)}, closes {closed:.0%}")
+        losses, seconds = final_losses(config)
+        gaps[name] = gap = losses - exact
+        closed, each = 1 - gap.mean() / gaps["4 bits"].mean(), 1 - gap / gaps["4 bits"]
+        print(
+            f"{name:18} {own:.2f} bits, gap {gap.mean():.3f} {gap.round(3)}, closes {closed:.0%} "
+            f"({each.min():.0%} to {each.max():.0%}). Planning took {planning / seconds:.0f} of "
+            f"its steps of {seconds:.3g} CPU s."
+        )
     left = gaps["training plan"].mean() / gaps["usual rule"].mean()
     print(f"The plan leaves {left:.2f} of the gap that the usual rule leaves.")
 
