@@ -666,9 +666,10 @@ def narrow_accumulator(healthy):
     return partial(autograd, *to_torch(arguments)), partial(fused, *to_jax(arguments))
 
 
-def marked_line(name):
-    lines = Path(__file__).read_text().splitlines()
-    (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(f"# the fault: {name}")]
+def marked_line(case):
+    lines = Path(case.build.__code__.co_filename).read_text().splitlines()
+    mark = f"# the fault: {case.build.__name__}"
+    (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(mark)]
     return number
 
 
@@ -680,19 +681,18 @@ def gap(reference, candidate):
     return np.max([norm(b - a) / norm(a) for a, b in zip(want, got, strict=True)])
 
 
-def sanity(name):
+def sanity(name, case):
     """Whether the fault shows in the outputs, and the report's fix takes it away."""
-    case = PAIRS[name]
     faulty, mended = gap(*case.build(False)), gap(*case.build(True))
     good = mended <= case.tolerance and faulty > 10 * case.tolerance
-    said = f"line {marked_line(name)}: off by {faulty:.1e}, mended by {mended:.1e}"
-    print(f"{name:20}{'ok' if good else 'WRONG':7}{said}", flush=True)
+    said = f"line {marked_line(case)}: off by {faulty:.1e}, mended by {mended:.1e}"
+    print(f"{name:22}{'ok' if good else 'WRONG':7}{said}", flush=True)
     return {"pairs sound": good}
 
 
-def score(name):
+def score(name, case):
     """Whether the first finding has the right kind and line, and the mended pair is cleared."""
-    case, start = PAIRS[name], time.process_time()
+    start = time.process_time()
     verdict = line = exact = cleared = False
     try:
         findings = list(fd.compare(*case.build(False)))
@@ -701,8 +701,8 @@ def score(name):
         if findings:
             verdict = findings[0].kind == case.verdict and differs == (case.verdict == "differs")
             file, _, number = str(findings[0].source).rpartition(":")
-            if verdict and Path(file).name == Path(__file__).name:
-                distance = abs(int(number) - marked_line(name))
+            if verdict and Path(file).name == Path(case.build.__code__.co_filename).name:
+                distance = abs(int(number) - marked_line(case))
                 line, exact = distance <= 1, distance == 0
         cleared = all(finding.kind != "differs" for finding in fd.compare(*case.build(True)))
     except Exception as error:  # An error is a miss, and the other pairs still run.
@@ -710,26 +710,27 @@ def score(name):
     marks = {"verdict": verdict, "line or the next to it": line, "exact line": exact}
     marks["mended pair cleared"] = cleared
     missed = ", ".join(what for what, right in marks.items() if not right)
-    wanted = f"; wanted {case.verdict} at line {marked_line(name)}; missed: {missed}"
+    wanted = f"; wanted {case.verdict} at line {marked_line(case)}; missed: {missed}"
     seconds = time.process_time() - start
-    print(f"{name:20}{seconds:5.1f} s  {said}{wanted if missed else ''}", flush=True)
+    print(f"{name:22}{seconds:5.1f} s  {said}{wanted if missed else ''}", flush=True)
     return marks
 
 
-def main():
+def main(pairs):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PAIRS))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(pairs))
     parser.add_argument("--sanity", action="store_true", help="check the pairs, without compare")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in PAIRS]:
-        parser.error(f"no pair is called {unknown[0]}; choose from {', '.join(PAIRS)}")
+    if unknown := [name for name in options.names if name not in pairs]:
+        parser.error(f"no pair is called {unknown[0]}; choose from {', '.join(pairs)}")
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    results = [(sanity if options.sanity else score)(name) for name in options.names or PAIRS]
+    judge = sanity if options.sanity else score
+    results = [judge(name, pairs[name]) for name in options.names or pairs]
     for what in results[0]:
         print(f"{what}: {sum(marks[what] for marks in results)} of {len(results)}")
     return options.sanity and not all(marks["pairs sound"] for marks in results)
 
 
 if __name__ == "__main__":
-    sys.exit(int(main()))
+    sys.exit(int(main(PAIRS)))
