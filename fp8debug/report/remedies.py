@@ -142,6 +142,7 @@ def most_of(shares: Mapping[Series, float]) -> list[Series]:
     """The first few of these layers, the largest first, that hold much of the gradient's error."""
     before = itertools.accumulate(shares.values(), initial=0)
     needed = (s for s, held in zip(shares, before, strict=False) if held < limits.ADVISED_SHARE)
+    needed = (series for series in needed if shares[series])
     return [*itertools.islice(needed, limits.MOST_ADVISED)]
 
 

@@ -41,7 +41,7 @@ def errors(sizes, prefix="", recipe="mxfp4:e2m1", also=None):
     records = []
     for step, row in enumerate(zip(*sizes.values(), strict=True)):
         for layer, size in zip(sizes, row, strict=True):
-            share = 100 * size**2 / sum(x**2 for x in row)
+            share = 100 * size**2 / (sum(x**2 for x in row) or 1)
             stats = {f"{prefix}gradient_error": size, f"{prefix}gradient_error%": share}
             stats |= (also or {}).get(layer, {})
             records.append(stated(step, stats, layer, "gradient", recipe, quantized=not prefix))
@@ -89,6 +89,14 @@ def test_an_error_that_is_small_or_was_raised_on_purpose_is_no_finding():
     assert not findings(errors({"a": [0.03] * 4}, recipe="mxfp8:e4m3"), narrowed)
 
 
+def test_an_error_is_judged_while_a_schedule_has_it():
+    assert not findings(errors({"a": [0.5] * 5 + [0] * 7}))
+    [found] = findings(errors({"a": [0] * 7 + [0.5] * 5}))
+    assert (found.kind, found.step) == ("gradient_error", 7)
+    [found] = findings(errors({"a": [0.5] * 4 + [0] * 4}, also={"a": {"underflows%": 99}}))
+    assert found.kind == "underflow" and "Quantize" not in found.remedy
+
+
 def test_updates_that_are_lost_only_as_the_rate_ends_are_no_finding():
     lost = lambda values: findings(course("lost_update%", values, tensor="weight"))
     assert not lost([1] * 13 + [90] * 3)
@@ -100,3 +108,10 @@ def test_fallbacks_get_one_note():
     notes = findings(course("cur_amax", [1] * 6, layer="up"), fell).notes
     assert "from step 2 on" in notes[0] and notes[0].endswith("up fprop (2).")
     assert not any("output" in note for note in notes)
+
+
+def test_a_fault_that_a_fallback_met_says_so():
+    fell = [("up", "output", (0, 2, 3)), ("up", "dgrad", (2,)), ("down", "wgrad", (2,))]
+    fell = [stated(i, {"fallbacks": 1}, *where, "") for *where, steps in fell for i in steps]
+    [found] = findings(course("underflows%", [0, 0, 50, 50, 50], layer="up"), fell)
+    assert found.detail.endswith("Of those 3 logged steps, a fallback spared its fprop at 2.")

@@ -31,10 +31,11 @@ class ErrorCourse:
         for track in tracks:
             with np.errstate(all="ignore"):
                 whole = track.values * np.sqrt(100 / timeline.at(f"{request.name}%", track.rows))
-            np.fmax.at(totals, timeline.moment[track.rows], whole)
+            np.fmax.at(totals, timeline.moment[track.rows], np.where(track.values, whole, 0))
         since = (timeline.moment[timeline.spells(track.series)[-1].rows[0]] for track in tracks)
         totals[: 0 if request.prefix else max(since, default=0)] = np.nan
-        moments = np.flatnonzero(np.isfinite(totals))
+        has_begun = np.logical_or.accumulate(totals > 0)  # A schedule may start late.
+        moments = np.flatnonzero(np.isfinite(totals) & has_begun)
         return cls(request, tracks, moments, totals[moments]) if len(moments) else None
 
     @property
@@ -50,7 +51,7 @@ class ErrorCourse:
         """In percent, over the last quarter of the run, the largest first."""
         late, whole = self.moments[-self.quarter :], np.square(self.totals[-self.quarter :]).mean()
         found = sorted(self.squares(late).items(), key=lambda item: -item[1])
-        return {series: min(100 * square / whole, 100) for series, square in found}
+        return {series: min(100 * square / (whole or 1), 100) for series, square in found}
 
 
 def courses(timeline: Timeline) -> Iterator[ErrorCourse]:
@@ -91,7 +92,7 @@ def _size(course: ErrorCourse) -> Signs:
 def _growth(course: ErrorCourse) -> list[Sign]:
     ends = slice(course.quarter), slice(-course.quarter, None)
     before, now = (float(np.median(course.totals[end])) for end in ends)
-    is_large = 100 * now > limits.GROWN_ERROR and now > limits.ERROR_GROWTH * before
+    is_large = 100 * now > limits.GROWN_ERROR and now > limits.ERROR_GROWTH * before > 0
     if len(course.moments) < limits.LASTING or not is_large:
         return []
     early, late = (course.squares(course.moments[end]) for end in ends)

@@ -5,7 +5,9 @@ from collections.abc import Generator
 
 import numpy as np
 
+from fp8debug.config.rules import GEMMS
 from fp8debug.findings import Finding
+from fp8debug.numerics.statistics import FALLBACKS
 from fp8debug.report import limits, remedies
 from fp8debug.report.checks.signs import Excuse, Sign, Signs, number, placed, stretches, top_channel
 from fp8debug.report.limits import Use
@@ -38,8 +40,21 @@ class StatReading(Track):
         return f"at {bad.sum():,} of {len(bad):,} logged steps, from {first} to {last}"
 
     def sign(self, bad: np.ndarray, finding: Finding, figure: str, severity: float) -> Sign:
-        finding = dataclasses.replace(finding, is_what_if=not self.use.is_real)
+        detail = finding.detail + self._spared(bad) * self.use.is_real
+        finding = dataclasses.replace(finding, detail=detail, is_what_if=not self.use.is_real)
         return placed(self, int(bad.argmax()), finding, figure, severity)
+
+    def _spared(self, bad: np.ndarray) -> str:
+        """A record is of the usual recipe, even at a step at which a GEMM fell back from it."""
+        timeline, counts = self.timeline, []
+        for series in timeline.series if FALLBACKS in timeline.stats else ():
+            gemm = "fprop" if series.tensor == "output" else series.tensor
+            if series.layer == self.series.layer and self.series.tensor in GEMMS.get(gemm, ()):
+                fell = timeline.moment[timeline.track(series, FALLBACKS).rows]
+                count = np.isin(timeline.moment[self.rows[bad]], fell).sum()
+                counts += [f"its {gemm} at {count:,}"] * bool(count)
+        of_all = f"Of those {bad.sum():,} logged steps, a fallback spared {' and '.join(counts)}."
+        return f" {of_all}" * bool(counts)
 
 
 def readings(timeline: Timeline, spell: Series, base: str) -> list[StatReading]:
