@@ -9,7 +9,7 @@ import numpy as np
 
 from fp8debug.numerics.recipes import OPERANDS
 from fp8debug.numerics.record import listed
-from fp8debug.numerics.statistics import FALLBACKS
+from fp8debug.numerics.statistics import FALLBACKS, GRADIENT_ERROR, LOST_UPDATE
 from fp8debug.report import limits
 from fp8debug.report.timeline import (
     COUNT_NONFINITE,
@@ -58,7 +58,8 @@ def share(timeline: Timeline) -> str:
 def has_checked(timeline: Timeline) -> bool:
     """Whether any check had a record to look at."""
     seen = (found for series in timeline.series for found in _seen(timeline, series).values())
-    counted = (timeline.column(name).logged for name in COUNT_NONFINITE)
+    errors = (request.name for request in timeline.requests(GRADIENT_ERROR))
+    counted = (timeline.column(name).logged for name in (*COUNT_NONFINITE, *errors, LOST_UPDATE))
     return any(found.any() for found in itertools.chain(counted, seen))
 
 

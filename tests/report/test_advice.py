@@ -97,6 +97,16 @@ def test_an_error_is_judged_while_a_schedule_has_it():
     assert found.kind == "underflow" and "Quantize" not in found.remedy
 
 
+@pytest.mark.parametrize("prefix", ["", "fp16_"])
+def test_an_error_that_is_no_number_is_no_all_clear(prefix, tmp_path):
+    [found] = findings(errors({"a": [0.01] * 4 + [float("nan")] * 4}, prefix))
+    assert (found.kind, found.step, found.is_what_if) == ("gradient_error", 4, bool(prefix))
+    healthy = fd.write_report(
+        errors({"a": [float("nan")] + [0.01] * 7}, prefix), tmp_path / "r.html"
+    )
+    assert not healthy and "Nothing could be checked" not in str(healthy)
+
+
 def test_updates_that_are_lost_only_as_the_rate_ends_are_no_finding():
     lost = lambda values: findings(course("lost_update%", values, tensor="weight"))
     assert not lost([1] * 13 + [90] * 3)

@@ -63,8 +63,31 @@ def courses(timeline: Timeline) -> Iterator[ErrorCourse]:
 def check(timeline: Timeline) -> Signs:
     for course in itertools.islice(courses(timeline), 1):  # Beside it, a what-if is no news.
         yield from _growth(course) or _size(course)
+    for request in timeline.requests(GRADIENT_ERROR):
+        yield from itertools.islice(_unbounded(timeline, request), 1)
     for series in timeline.series if LOST_UPDATE in timeline.known else ():
         yield from _lost_update(timeline.track(series, LOST_UPDATE))
+
+
+def _unbounded(timeline: Timeline, request: Request) -> Signs:
+    """An error that is no number is in no course. One step of it may be a loss scale's search."""
+    for series in timeline.series:
+        rows = series.rows[timeline.has(series, request.name) & ~timeline.nonfinite[series.rows]]
+        bad = ~np.isfinite(values := timeline.at(request.name, rows))
+        if 100 * bad.sum() > limits.SKIPPED_SHARE * len(bad):
+            watch = f"{request.prefix}_" * bool(request.prefix) + "overflows%"
+            finding = Finding(
+                kind="gradient_error",
+                title="The gradient's error is NaN or Inf",
+                detail=(
+                    f"Under {request.prefix or 'the recipes in use'} it is, at {bad.sum():,} of "
+                    f"{len(bad):,} logged steps. A value overflows, or the gradient is not finite."
+                ),
+                remedy=f"Watch `cur_amax` and `{watch}` to find the tensor.",
+                is_what_if=bool(request.prefix),
+            )
+            track = Track(timeline, series, request.name, rows, values)
+            yield placed(track, int(bad.argmax()), finding, "NaN or Inf", np.inf)
 
 
 def _size(course: ErrorCourse) -> Signs:
