@@ -99,13 +99,26 @@ def test_current_scaling_for_a_scale_that_remembers_a_spike():
     assert halves(before, obeying([DELAYED, rule_in(found)], gain=spike))
 
 
-@pytest.mark.parametrize(("scale", "words"), [(1e-5, "Raise"), (1e10, "Lower")])
-def test_the_loss_scale_and_bfloat16(scale, words):
-    before, found = run([fd.Quantize("fp16")], RANGE, scale=scale)
-    assert any(f"{words} the loss scale; or use bfloat16" in each.remedy for each in found)
+@functools.cache
+def unscaled_float16():
+    return obeying([fd.Quantize("fp16")])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"scale": 1e-5}, "Raise the loss scale"),
+        ({"scale": 1e10}, "Lower the loss scale"),
+        ({"gain": lambda step: 1e-8, "scale": 1e-4}, "Scale this tensor up"),
+        ({"gain": lambda step: 1e6, "scale": 1e6}, "Scale this tensor down"),
+    ],
+)
+def test_a_scale_and_bfloat16(changes, words):
+    before, found = run([fd.Quantize("fp16")], RANGE, **changes)
+    assert any(f"{words}; or use bfloat16" in each.remedy for each in found)
     before = np.nan_to_num(before, nan=np.inf)
-    assert halves(before, obeying([fd.Quantize("fp16")]))
-    assert halves(before, obeying([fd.Quantize("bf16")], scale=scale))
+    assert halves(before, unscaled_float16())
+    assert halves(before, obeying([fd.Quantize("bf16")], **changes))
 
 
 def test_float32_weights_for_updates_that_are_lost():
