@@ -7,10 +7,11 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol, Self, TypeVar, cast
 
 import jax
+import numpy as np
 from jax._src import callback as private_callback
 from jax._src import config as private_config
 from jax._src import core as private_core
@@ -89,6 +90,31 @@ def traced(fn: Callable[..., T], *args: object) -> tuple[Jaxpr, T]:
     """The function's jaxpr, and its result with a `ShapeDtypeStruct` for each array."""
     jaxpr, result = jax.make_jaxpr(fn, return_shape=True)(*args)
     return cast(Jaxpr, jaxpr), result
+
+
+def numbers_as_written() -> AbstractContextManager[object]:
+    """In it, a Python number that 16 bits would change is traced with its cast.
+
+    JAX folds that cast, so that `x * 0.999` is `x * 1` in a jaxpr.
+    """
+    return _folding_switch()(True)
+
+
+@functools.cache
+def _folding_switch() -> Any:
+    """Made at its first use, since a new kind of context empties JAX's caches."""
+    switch, rules = jax.make_user_context(False), private_partial_eval.const_fold_rules
+    fold = rules[jax.lax.convert_element_type_p]
+
+    def fold_if_exact(consts: list[Any], *rest: Any) -> list[Any] | None:
+        folded = fold(consts, *rest)
+        if switch.value and folded and folded[0].dtype in (jax.dtypes.bfloat16, np.float16):
+            is_exact = np.array_equal(np.real(consts[0]), np.float64(folded[0]), equal_nan=True)
+            return folded if is_exact else None
+        return folded
+
+    rules[jax.lax.convert_element_type_p] = fold_if_exact
+    return switch
 
 
 def evaluate(jaxpr: Jaxpr, inputs: Sequence[jax.Array]) -> Arrays:
@@ -241,6 +267,13 @@ def entry_of(eqn: Eqn) -> str:
     folder = os.path.dirname(jax.__file__) + os.sep
     inside = [*itertools.takewhile(lambda frame: frame.file_name.startswith(folder), frames)]
     return inside[-1].function_name if inside else ""
+
+
+def maker_of(eqn: Eqn) -> str:
+    """The innermost file outside JAX that made an equation, be it one of Flax's hidden ones."""
+    codes = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else ()
+    folder = os.path.dirname(jax.__file__) + os.sep
+    return next((code.co_filename for code in codes if not code.co_filename.startswith(folder)), "")
 
 
 def scopes_of(eqn: Eqn) -> list[str]:

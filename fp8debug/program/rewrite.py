@@ -81,6 +81,10 @@ class Rule(Generic[V, S]):
         """The same for the outputs of one of its bodies."""
         return self.as_traced(values, body.jaxpr.outvars)
 
+    def derivative(self, path: Path, eqn: Eqn, values: list[V]) -> Eqn:
+        """In `rewrite`: the equation whose rule stands for that of a changed custom function."""
+        return eqn
+
     def move(self, rearrange: Callable[..., jax.Array], parts: list[V]) -> V:
         """On the host: slices, stacks or shards values on their way through a container."""
         return cast(V, rearrange(*parts))
@@ -145,6 +149,8 @@ def rewrite(
                 outputs, inside = run(0, inputs, inside)
             else:
                 inputs = inputs if is_call else rule.entering(path, eqn, inputs)
+                if container.control is Control.CUSTOM:
+                    eqn = rule.derivative(path, eqn, inputs)
                 outputs, inside = container.rebuild(eqn, run, inputs, inside)
             lanes.update(inside)
             return outputs

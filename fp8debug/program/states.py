@@ -7,7 +7,6 @@ import re
 
 import numpy as np
 
-from fp8debug import compat
 from fp8debug.program.call import Call
 from fp8debug.program.ir import primitives
 from fp8debug.program.ir.containers import Path
@@ -97,17 +96,19 @@ def shared_ending(argument: str, output: str) -> int:
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def constant_factor(node: Node) -> float | None:
-    literals = [atom.val for atom in node.eqn.invars if isinstance(atom, compat.Literal)]
-    is_scaling = node.name == "mul" and len(literals) == 1 and np.ndim(literals[0]) == 0
-    return float(literals[0]) if is_scaling else None
+def constant_factor(graph: Graph, node: Node) -> float | None:
+    numbers = [graph.number(node, i) for i in range(2)] if node.name == "mul" else []
+    numbers = [number for number in numbers if number is not None]
+    return numbers[0] if len(numbers) == 1 else None
 
 
 def _decay(graph: Graph, chain: list[Path], argument: int) -> float | None:
     old = {(ARGUMENT, argument)}
     old |= graph.after(old, graph.named(_VIEWS))
     uses = [graph.nodes[p] for p in chain if p not in old and old & graph.nodes[p].sources]
-    factors = [constant_factor(node) for node in uses if node.name not in ("select_n", "scatter")]
+    factors = [
+        constant_factor(graph, node) for node in uses if node.name not in ("select_n", "scatter")
+    ]
     return factors[0] if len(factors) == 1 else None
 
 

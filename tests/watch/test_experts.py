@@ -76,5 +76,5 @@ def test_the_extreme_scales_of_an_integer_recipe():
     watch = fd.Watch(["scale_inv_min", "scale_inv_min_columnwise"], tensors="activation")
     watched = fd.collect(loss_with(lax.ragged_dot), fd.Config(watch, recipe="int8_per_channel"))
     (record,) = watched({"experts": W}, X, SIZES)[1].records()
-    want = [abs(X[RUNS[0]]).max(axis).min() / 127 for axis in (1, 0)]
+    want = [abs(X[RUNS[0]]).max(axis).min() / 127.5 for axis in (1, 0)]
     assert list(record.stats.values()) == pytest.approx(want, 1e-5)

@@ -5,8 +5,10 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
+from fp8debug import compat
 from fp8debug.debug.cures.curing import Curing
-from fp8debug.debug.cures.edits import Edit
+from fp8debug.debug.cures.edits import Edit, Widen
+from fp8debug.debug.cures.positions import paths_at
 from fp8debug.findings import Finding
 from fp8debug.messages import printable
 from fp8debug.program.call import Call
@@ -26,8 +28,8 @@ def fix(fn: Callable[..., T], findings: Finding | Iterable[Finding]) -> Callable
 
     Returns:
         A function like `fn`, which works under `jit`, `grad`, `vmap` and shardings. It traces `fn`
-        at each call, so put `jax.jit` around it, with any donation. Its results keep their dtypes,
-        unless a cure says that it returns one in float32.
+        at each call, so put `jax.jit` around it, or `nnx.jit` for NNX, with any donation. Its
+        results keep their dtypes, unless a cure says that it returns one in float32.
 
     Raises:
         ValueError: If there are findings, and it can cure none. If it can cure some, it warns of
@@ -51,13 +53,16 @@ def fix(fn: Callable[..., T], findings: Finding | Iterable[Finding]) -> Callable
 
     @functools.wraps(fn, updated=())
     def fixed(*args: object, **kwargs: object) -> T:
-        call = Call.of(fn, args, kwargs)
+        with compat.numbers_as_written():
+            call = Call.of(fn, args, kwargs)
         curing = Curing(call, (edit for edits in cures.values() for edit in edits))
+        is_wide = lambda edit: isinstance(edit, Widen) and paths_at(call.graph, edit.positions)
+        is_lost = lambda edit: edit in curing.unmatched and not is_wide(edit)
         for finding, edits in cures.items():
-            if edits and set(edits) <= set(curing.unmatched):
+            if edits and all(map(is_lost, edits)):
                 raise ValueError(
                     f"This call does not run what the cure for {finding.where} changes. Diagnose "
-                    "it, if the code or its dtypes have changed, or leave that finding out."
+                    "it, if the code has changed, or leave that finding out."
                 )
         return cast(T, call.signature.finish(curing.run(call)))
 

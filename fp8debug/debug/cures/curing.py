@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from fp8debug import compat
 from fp8debug.compat import Arrays, Atom, Eqn, Jaxpr
 from fp8debug.debug.chains import FLOAT32, Passed, Seen, in_float32
-from fp8debug.debug.cures.edits import Edit, Patch, Run, Widen
+from fp8debug.debug.cures.edits import Edit, Patch, Run, Widen, in_effect
 from fp8debug.debug.rounding.reruns import as_written, bits
 from fp8debug.program.call import Call
 from fp8debug.program.ir import retype
@@ -34,7 +35,9 @@ class Curing(Rule[jax.Array, Step[None]]):
 
     def __init__(self, call: Call, edits: Iterable[Edit]) -> None:
         self.call, graph = call, call.graph
-        by_edit = {edit: edit.changes_to(call) for edit in edits}
+        by_edit = {
+            edit: own.changes_to(call) for edit, own in in_effect(edits).items() if own.positions
+        }
         self.unmatched = [edit for edit, changes in by_edit.items() if not changes]
         changes = [change for own in by_edit.values() for change in own]
         self.patches = collections.defaultdict[Path, list[Patch]](list)
@@ -82,6 +85,10 @@ class Curing(Rule[jax.Array, Step[None]]):
         pairs = enumerate(zip(values, body.jaxpr.outvars, strict=True))
         return [self._settled(path, result, array, atom) for result, (array, atom) in pairs]
 
+    def derivative(self, path: Path, eqn: Eqn, values: Arrays) -> Eqn:
+        is_widened = any(inner[: len(path)] == path for inner in self.wide)
+        return _with_a_wide_rule(eqn, values) if is_widened else eqn
+
     def _settled(self, path: Path, result: int, array: jax.Array, atom: Atom) -> jax.Array:
         is_wide = is_float(atom.aval) and self.call.graph.returned[path][result] & self.wide
         return _wide(array) if is_wide else self.as_traced([array], [atom])[0]
@@ -108,6 +115,26 @@ class Curing(Rule[jax.Array, Step[None]]):
         if node.name in MATMULS and (node.sources & self.wide or bits(node.in_avals[0]) == 32):
             flops = _product_flops(node)
         return repeats * node.aval.size * growth, repeats * flops
+
+
+def _with_a_wide_rule(eqn: Eqn, inputs: Arrays) -> Eqn:
+    """A custom rule is traced only when it is needed, so all that it has in 16 bits is widened."""
+    same = jax.custom_jvp(lambda *inputs: as_written(eqn, inputs))
+
+    def rule(primals: Arrays, tangents: Arrays) -> object:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def derivative(primals: Arrays, tangents: dict[int, jax.Array]) -> object:
+            run = lambda own: as_written(eqn, [own.get(i, x) for i, x in enumerate(primals)])
+            return jax.jvp(run, [{i: primals[i] for i in tangents}], [tangents])
+
+        with compat.numbers_as_written():
+            call = Call.of(derivative, (primals, moving))
+        halves = call.graph.where(lambda node: all(d.itemsize > 1 for d in node.floats))
+        return call.signature.finish(Curing(call, [Widen.of(call.graph, halves)]).run(call))
+
+    same.defjvp(rule, symbolic_zeros=True)
+    return compat.traced(same, *inputs)[0].eqns[-1]
 
 
 def _needs_every_digit(node: Node) -> bool:

@@ -1,8 +1,8 @@
 """The kinds of change that a cure is made of. Each is plain data, and fits any trace."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ from fp8debug import compat
 from fp8debug.compat import Arrays, Eqn
 from fp8debug.debug import chains
 from fp8debug.debug.chains import FLOAT32, Chain, Seen, as_numbers
-from fp8debug.debug.cures.positions import Position, paths_at
+from fp8debug.debug.cures.positions import Position, paths_at, position_of, positions_of
 from fp8debug.debug.draws import find_draws
 from fp8debug.debug.quantizers import ROUNDS, RoundTrip, find_bit_casts, find_quantizers, on_codes
 from fp8debug.debug.rounding.reruns import bits, imitated
+from fp8debug.debug.rounding.suspects import Lineage
 from fp8debug.numerics.measures import amax, finite
 from fp8debug.program.call import Call
 from fp8debug.program.ir import retype
@@ -57,26 +58,22 @@ class Widen(Edit):
 
     is_returned: bool = False  # whether an output that it makes is returned in float32
 
+    # Where its results were seen to be narrowed again. In a branch that was not, they stay wide.
+    ends: frozenset[Position] = frozenset()
+
+    @classmethod
+    def of(cls, graph: Graph, paths: Collection[Path], is_returned: bool = False) -> Self:
+        positions = positions_of(graph, paths)
+        ends = positions_of(graph, graph.users_of(paths_at(graph, positions))) - positions
+        return cls(positions, is_returned, ends)
+
     def changes(self, call: Call, at: frozenset[Path]) -> Iterator[Change]:
-        for node in chains.chain_of(call.graph, at):
+        graph, lineage = call.graph, Lineage(call.graph)
+        is_new = lambda p: lineage.inherits(p) and position_of(graph.nodes[p]) not in self.ends
+        for node in chains.chain_of(graph, at | graph.after(at, is_new)):
             is_narrow = imitated(node.eqn) or any(dtype.itemsize < 4 for dtype in node.floats)
             if (is_narrow or node.name in MATMULS) and not retype.is_fixed(node.eqn):
                 yield Change(node.path, is_wide=True)
-
-
-@dataclasses.dataclass(frozen=True)
-class ExactFactor(Edit):
-    """Multiplies in float32 by a Python number that was rounded to 1 during tracing."""
-
-    factor: float
-
-    def changes(self, call: Call, at: frozenset[Path]) -> Iterator[Change]:
-        def patch(run: Run, seen: Seen, eqn: Eqn, inputs: Arrays) -> Arrays:
-            return [run(eqn, inputs)[0] * self.factor]
-
-        for node in chains.chain_of(call.graph, at & call.graph.named({"mul"})):
-            if any(isinstance(atom, compat.Literal) and atom.val == 1 for atom in node.eqn.invars):
-                yield Change(node.path, is_wide=True, patch=patch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,6 +142,18 @@ class Unquantize(_QuantizerEdit):
         if not is_float(codes := quantizer.codes.aval) or bits(codes) <= 8:
             inner, ends = on_codes(quantizer.graph, quantizer.codes.path)
             yield from _in_dtype(quantizer.graph, {quantizer.codes.path} | inner | ends, FLOAT32)
+
+
+def in_effect(edits: Iterable[Edit]) -> dict[Edit, Edit]:
+    """Each edit, less the casts that another drops. Those that replace an operation come first."""
+    order = lambda edit: (not isinstance(edit, Unquantize | WidenIntegers), type(edit).__name__)
+    edits = sorted(set(edits), key=order)
+    dropped = frozenset().union(*(edit.positions for edit in edits if isinstance(edit, Unquantize)))
+    mends = lambda edit: isinstance(edit, Rescale | RoundToNearest)
+    return {
+        edit: dataclasses.replace(edit, positions=edit.positions - dropped) if mends(edit) else edit
+        for edit in edits
+    }
 
 
 @dataclasses.dataclass(frozen=True)

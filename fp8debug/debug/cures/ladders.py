@@ -1,10 +1,11 @@
 """The changes that might cure a fault, from the cheapest to the dearest."""
 
+import dataclasses
 from collections.abc import Collection
 from typing import NamedTuple
 
-from fp8debug.debug.cures.edits import Edit, Widen
-from fp8debug.debug.cures.positions import positions_of
+from fp8debug.debug.cures.edits import Edit, Rescale, Widen
+from fp8debug.debug.cures.positions import Position
 from fp8debug.debug.rounding.suspects import Lineage
 from fp8debug.messages import plural
 from fp8debug.program.ir.containers import Path
@@ -25,15 +26,20 @@ def widenings(graph: Graph, paths: Collection[Path]) -> list[Candidate]:
     from_the_start = lineage.heirs(stretch | lineage.forebears(own))
     further = lineage.heirs(from_the_start | graph.users_of(from_the_start))
     regions = [own, heirs, stretch, from_the_start, further]
-    found = {positions_of(graph, region): region for region in regions}
-    ladder = [Candidate(_in_words(graph, own, found[at]), (Widen(at),)) for at in found]
+    found = {Widen.of(graph, region): _in_words(graph, own, region) for region in regions}
+    ladder = [Candidate(change, (edit,)) for edit, change in found.items()]
     # Results that keep their dtype are worth any of those.
-    returning = (Candidate(c.change, (Widen(c.edits[0].positions, True),)) for c in ladder[:2])
-    return [*ladder, *returning]
+    returning = (dataclasses.replace(edit, is_returned=True) for edit in [*found][:2])
+    return [*ladder, *(c._replace(edits=(e,)) for c, e in zip(ladder, returning, strict=False))]
+
+
+def rescaling(casts: frozenset[Position], largest: float) -> Candidate:
+    change = f"Scale the tensor so that its largest magnitude is {largest:g}, and undo that after."
+    return Candidate(change, (Rescale(casts, largest),))
 
 
 def everything(graph: Graph) -> Candidate:
-    edit = Widen(positions_of(graph, graph.nodes))
+    edit = Widen.of(graph, graph.nodes)
     return Candidate("Compute the whole function in float32.", (edit,))
 
 

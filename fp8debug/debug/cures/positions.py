@@ -8,24 +8,22 @@ from fp8debug.program.ir.graph import Graph, Node
 from fp8debug.program.ir.primitives import MATMULS
 from fp8debug.program.ir.source import CodePosition
 
-_TRANSFORMS = {"jvp", "transpose", "vmap", "checkpoint", "rematted_computation"}
-
 
 class Position(NamedTuple):
-    """One expression of the source. Its derivative has the same position.
+    """One expression of the source, in whichever layer. Its derivative has the same position.
 
-    JAX hides Flax's own lines, so a call of a Flax layer is two: its matmuls, and all the rest.
+    JAX hides Flax's own lines, so a call of a Flax layer is a few: one for each of its files, and
+    one for its matmuls.
     """
 
     source: str
     code: tuple[CodePosition, ...]  # the innermost frame, which may be a library's
-    scopes: tuple[str, ...]
+    linen_file: str
     is_matmul: bool
 
 
 def position_of(node: Node) -> Position:
-    scopes = tuple(name for name in node.names if name not in _TRANSFORMS)
-    return Position(node.source, node.code[:1], scopes, node.name in MATMULS)
+    return Position(node.source, node.code[:1], node.linen_file, node.name in MATMULS)
 
 
 def positions_of(graph: Graph, paths: Iterable[Path]) -> frozenset[Position]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Literal, SupportsFloat
 
+from fp8debug import compat
 from fp8debug.debug.calls import checked
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import run_checks
@@ -68,13 +69,15 @@ def diagnose(
         raise ValueError(f"runs is a whole number from 1 up, not {runs!r}.")
     if device is not None:
         check_name("device", device, ("cpu", "gpu", "tpu"))
-    with progress_bar("Diagnosing", (runs or FEWEST_RUNS) + 8, progress) as advance:
+    bar = progress_bar("Diagnosing", (runs or FEWEST_RUNS) + 8, progress)
+    with bar as advance, compat.numbers_as_written():
         own = checked(DiagnosedCall.traced(fn, args, ignore), params_argnum, params, "diagnose")
         own = dataclasses.replace(own, device=device, metric=_metric(own, metric, limit))
         call, notes = own.differentiated()
         diagnosis, readings = run_checks(call, runs, advance)
         tried = cures(own, readings, diagnosis.proposals)
     found = tuple(dataclasses.replace(f, cure=tried.get(f)) for f in diagnosis.findings)
+    notes += ("Each cure's figure is with the other cures too.",) * (len(tried) > 1)
     return Findings(found, notes + diagnosis.notes, _verdict(found))
 
 

@@ -13,7 +13,6 @@ import numpy as np
 
 from fp8debug.compat import Arrays, Jaxpr
 from fp8debug.debug.calls import watched_outputs
-from fp8debug.debug.cures.positions import position_of
 from fp8debug.debug.rounding.errors import Metric
 from fp8debug.program.call import Call, Function
 from fp8debug.program.derivative import with_gradients
@@ -23,6 +22,8 @@ from fp8debug.program.ir.graph import ARGUMENT, Node
 from fp8debug.program.ir.primitives import MATMULS
 from fp8debug.program.ir.tracing import Signature, is_nnx_object, trace
 from fp8debug.program.states import Carry, find_states
+
+_TRANSFORMS = {"jvp", "transpose", "vmap", "checkpoint", "rematted_computation"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +60,9 @@ class DiagnosedCall(Call):
 
     def layer(self, path: Path) -> str | None:
         """That of a library's module with weights but no matmul, such as a norm, is its own."""
-        return self._modules.get(path) or super().layer(path)
+        node = self.graph.nodes.get(path)
+        scope = "/".join(_scopes(node)[1:]) if node and node.linen_file else None
+        return self._modules.get(path) or super().layer(path) or scope or None
 
     @functools.cached_property
     def _modules(self) -> dict[Path, str]:
@@ -67,7 +70,7 @@ class DiagnosedCall(Call):
 
         def caller(node: Node) -> Hashable:
             own = (frame for frame in node.code if f"{frame[0]}:{frame[1]}" == node.source)
-            return next(own, None), position_of(node).scopes
+            return next(own, None), _scopes(node)
 
         found: dict[Path, str] = {}
         folders = collections.defaultdict[Hashable, set[str]](set)
@@ -103,6 +106,10 @@ class DiagnosedCall(Call):
         except (ValueError, TypeError, NotImplementedError) as error:
             reason = str(error).partition("\n")[0]
             return self, (f"Not checked: the gradient, which JAX cannot take. {reason}",)
+
+
+def _scopes(node: Node) -> tuple[str, ...]:
+    return tuple(name for name in node.names if name not in _TRANSFORMS)
 
 
 def _as_traced_by_jit(path: jax.tree_util.KeyPath, leaf: object) -> object:

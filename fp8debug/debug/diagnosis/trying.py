@@ -11,9 +11,8 @@ from fp8debug.compat import Arrays
 from fp8debug.debug import arrays
 from fp8debug.debug.chains import CASTS, FLOAT32, in_float32
 from fp8debug.debug.cures.curing import Curing
-from fp8debug.debug.cures.edits import Edit, Widen
+from fp8debug.debug.cures.edits import Edit, Unquantize, Widen, in_effect
 from fp8debug.debug.cures.ladders import Candidate, everything
-from fp8debug.debug.cures.positions import positions_of
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.proposals import Curable, Metered, Proposal
@@ -69,7 +68,12 @@ class _Tries:
             else:
                 del chosen[each]
         together = [edit for candidate in chosen.values() for edit in candidate.edits]
+        left = in_effect(together)
         for each, candidate in chosen.items():
+            if not any(left[edit].positions for edit in candidate.edits):  # Another drops its cast.
+                at = candidate.edits[0].positions
+                drops = (c for c in chosen.values() if isinstance(c.edits[0], Unquantize))
+                candidate = next(c for c in drops if c.edits[0].positions & at)
             figures = float(before[targets[each]]), float(self._errors(together)[targets[each]])
             if self._gains(each, targets[each], *figures):
                 yield each.finding, self._cure(candidate, targets[each], *figures)
@@ -177,7 +181,7 @@ def _by_meters(
     for each, paths in casts.items():
         if paths:
             between = call.graph.downstream(paths, _between(call, each.states))
-            rewrites[each].append(Widen(positions_of(call.graph, between), is_returned=True))
+            rewrites[each].append(Widen.of(call.graph, between, is_returned=True))
     changed = call.retraced(Curing(call, (edit for own in rewrites.values() for edit in own)).run)
     meters = {each: each.meter(changed) for each in metered}
     gauges = [gauge for meter in meters.values() for gauge in meter.gauges]

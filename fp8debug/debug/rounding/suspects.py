@@ -65,7 +65,8 @@ def find_suspects(
                 groups[group].append(Switch(path, i))
                 named[group][name] = None
         if sort := _rounding_of(node, wide, graph.device):
-            line = node.source, tuple(frame[:2] for frame in node.code[:1]), node.is_transposed
+            is_derivative = node.is_transposed and not node.is_under("rematted_computation")
+            line = node.source, tuple(frame[:2] for frame in node.code[:1]), is_derivative
             line += (is_coarse(node.eqn, graph.device),)
             dtype = imitated(node.eqn) or node.aval.dtype
             groups[sort, dtype, node.aval.shape, line].append(Switch(path))
@@ -121,7 +122,7 @@ class Lineage:
         nodes = self.graph.nodes
         is_backward = nodes[max(paths)].is_transposed
         return set(paths) | self.graph.after(
-            paths, lambda path: nodes[path].is_transposed == is_backward and self._inherits(path)
+            paths, lambda path: nodes[path].is_transposed == is_backward and self.inherits(path)
         )
 
     def forebears(self, paths: Collection[Path]) -> set[Path]:
@@ -131,9 +132,9 @@ class Lineage:
 
     def stretch(self, paths: Collection[Path]) -> set[Path]:
         """The operations between those and these."""
-        return self.graph.upstream(paths, self._inherits)
+        return self.graph.upstream(paths, self.inherits)
 
-    def _inherits(self, path: Path) -> bool:
+    def inherits(self, path: Path) -> bool:
         node = self.graph.nodes[path]
         if node.name in primitives.MATMULS or not node.floats:
             return False

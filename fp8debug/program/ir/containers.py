@@ -115,12 +115,16 @@ def _while_bodies(eqn: Eqn) -> list[InnerBody]:
     return [body("cond_jaxpr", tested, True), body("body_jaxpr", consts, False)]
 
 
+def _pinned(x: jax.Array, sharding: object) -> jax.Array:
+    if isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_explicit:
+        return jax.sharding.reshard(x, sharding)  # There, a constraint only asserts.
+    is_given = isinstance(sharding, jax.sharding.Sharding)
+    return lax.with_sharding_constraint(x, sharding) if is_given else x
+
+
 def _rebuild_jit(eqn: Eqn, run: RunBody, inputs: Arrays, lanes: Lanes) -> Ran:
     def pin(values: Arrays, shardings: Sequence[object]) -> Arrays:
-        return [
-            lax.with_sharding_constraint(x, s) if isinstance(s, jax.sharding.Sharding) else x
-            for x, s in zip(values, shardings, strict=True)
-        ]
+        return [_pinned(x, sharding) for x, sharding in zip(values, shardings, strict=True)]
 
     outputs, lanes = run(0, pin(inputs, eqn.params["in_shardings"]), lanes)
     return pin(outputs, eqn.params["out_shardings"]), lanes

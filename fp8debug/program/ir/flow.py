@@ -74,6 +74,10 @@ class Scope:
     def source(self) -> str:
         return source.line(self.code)
 
+    @functools.cached_property
+    def linen_file(self) -> str:
+        return source.linen_file(self.eqns)
+
     def within(self, *controls: Control) -> list[Frame]:
         return [frame for frame in self.frames if frame.control in controls]
 

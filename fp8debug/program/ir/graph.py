@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 
+from fp8debug import compat
 from fp8debug.compat import Eqn, Jaxpr
 from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.dtypes import is_float, is_inexact
@@ -198,6 +199,17 @@ class Graph:
         """The operations that depend on nothing but the numbers in the code."""
         given = {source for source in self.sources_of(self.nodes) if source not in self.nodes}
         return frozenset(self.nodes.keys() - self.after(given))
+
+    def number(self, node: Node, operand: int) -> float | None:
+        """The value of an operand that is a number in the code, or the cast of one."""
+        makers = [self.nodes.get(source) for source in node.operands[operand]]
+        cast = makers[0] if len(makers) == 1 else None
+        is_cast = cast and cast.name == "convert_element_type"
+        atom = cast.eqn.invars[0] if cast and is_cast else node.eqn.invars[operand]
+        if not isinstance(atom, compat.Literal) or np.ndim(atom.val):
+            return None
+        with np.errstate(over="ignore"):
+            return float(np.asarray(atom.val).astype(node.in_avals[operand].dtype))
 
     @functools.cached_property
     def transposed(self) -> frozenset[Path]:

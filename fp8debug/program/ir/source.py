@@ -2,7 +2,7 @@
 
 import os.path
 import site
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 
@@ -18,6 +18,7 @@ _JAX = tuple(
 )
 _OURS = tuple(os.path.dirname(file) + os.sep for file in (compat.__file__, floats.__file__))
 _FLAX = f"{os.sep}flax{os.sep}nnx{os.sep}"  # JAX leaves out the frames of Linen by itself.
+_LINEN = f"{os.sep}flax{os.sep}linen{os.sep}"
 # What models are built from. Any other installed package may be the model itself.
 _TOOLKITS = tuple(
     os.path.join(folder, package, "")
@@ -32,15 +33,26 @@ _TOOLKITS = tuple(
 def frames(eqns: Sequence[Eqn]) -> tuple[CodePosition, ...]:
     """The user's frames, innermost first, of an equation that follows its containers in `eqns`."""
     found: list[CodePosition] = []
-    for eqn in eqns:
+    for eqn in _outside_jax(eqns):
         own = compat.frames_of(eqn)
         ours = [i for i, frame in enumerate(own) if frame[0].startswith(_OURS)]
         own = [frame for frame in own[: min(ours, default=None)] if _FLAX not in frame[0]]
         found = own + [frame for frame in found if frame not in own]
-        # JAX traces its own jitted functions once, so their frames are their first caller's.
-        if eqn.primitive.name == "jit" and compat.file_of(eqn.params["jaxpr"]).startswith(_JAX):
-            break
     return tuple(found)
+
+
+def linen_file(eqns: Sequence[Eqn]) -> str:
+    """The file of the Flax layer that made the equation, if one did."""
+    file = compat.maker_of([*_outside_jax(eqns)][-1])
+    return file if _LINEN in file else ""
+
+
+def _outside_jax(eqns: Sequence[Eqn]) -> Iterator[Eqn]:
+    """JAX traces its own jitted functions once, so their frames are their first caller's."""
+    for eqn in eqns:
+        yield eqn
+        if eqn.primitive.name == "jit" and compat.file_of(eqn.params["jaxpr"]).startswith(_JAX):
+            return
 
 
 def stack(positions: Sequence[CodePosition]) -> tuple[str, ...]:

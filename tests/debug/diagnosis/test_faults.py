@@ -91,8 +91,7 @@ def test_state_is_followed_through_pmap():
 def test_a_decay_that_was_rounded_during_tracing_is_found_or_else_noted():
     decay, w = lambda w: w * (1 - 1e-4), np.ones(64, bf16)
     assert "0.9999" in fd.diagnose(decay, w)[0].detail and not fd.diagnose(decay, f32(w))
-    notes = fd.diagnose(lambda w: decay(w.astype(bf16)), w).notes
-    assert any("args[0] is multiplied by exactly 1" in note for note in notes)
+    assert "0.9999" in fd.diagnose(lambda w: decay(w.astype(bf16)), w)[0].detail
 
 
 def test_a_float32_counter_that_has_stopped():

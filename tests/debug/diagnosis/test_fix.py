@@ -189,3 +189,76 @@ def test_the_wrong_function_or_the_wrong_findings_are_refused(found):
     with pytest.raises(TypeError, match="diagnose returned"):
         fd.fix(normalize, "rounding")
     assert fd.fix(jnp.negative, [])(jnp.ones(())) == -1
+
+
+def test_a_python_number_is_restored_with_its_line():
+    wave = jax.jit(lambda t: jnp.sin(t.astype(bf16) * 0.7371))
+    t = np.arange(1000, 1256, dtype=f32)
+    wave(t)  # JAX now holds a trace in which the number is rounded.
+    found = fd.diagnose(wave, t)
+    true = error(fd.fix(wave, found)(t), np.sin(np.float64(t) * 0.7371))
+    assert true < 0.01 and found[0].cure.after == pytest.approx(true, rel=0.05)
+
+
+def test_an_epsilon_that_float16_loses_is_cured():
+    unit = lambda x: x / jnp.sqrt((x * x).sum() + 1e-12)
+    zeros = jnp.zeros(8, f16)
+    assert not fd.fix(unit, fd.diagnose(unit, zeros))(zeros).any()
+
+
+def test_a_cure_reaches_branches_and_layers_that_were_not_diagnosed():
+    class Wave(nn.Module):
+        def __call__(self, t, is_sine):
+            angles = t.astype(bf16)
+            return jnp.sin(angles) if is_sine else jnp.cos(angles)
+
+    def waves(t, kinds=(True,)):
+        return [Wave(name=f"wave{i}").apply({}, t, kind) for i, kind in enumerate(kinds)]
+
+    t = np.arange(4000, 4064, dtype=f32)
+    fixed = fd.fix(waves, fd.diagnose(waves, t))
+    assert error(fixed(t, (False, True)), [np.cos(t), np.sin(t)]) < 0.01
+
+
+def test_a_cure_reaches_a_custom_derivative():
+    def forward(x):
+        scale = jax.lax.rsqrt((x * x).mean())
+        return x * scale, (x * scale, scale)
+
+    norm = jax.custom_vjp(lambda x: forward(x)[0])
+    norm.defvjp(forward, lambda kept, g: (kept[1] * (g - kept[0] * (g * kept[0]).mean()),))
+    x, weights = jnp.asarray(normal(0, 16, scale=300), f16), normal(1, 16)
+    gradient = lambda fn, x: jax.jit(jax.grad(lambda x: (fn(x) * weights).sum()))(x)
+    fixed = fd.fix(norm, fd.diagnose(norm, x))
+    assert error(gradient(fixed, x), gradient(norm, x.astype(f32))) < 0.01
+
+
+def test_cures_of_one_cast_agree_with_each_other():
+    def product(x, w):
+        x = x.astype(fp8)
+        w = w.astype(fp8)
+        return jnp.dot(x, w, preferred_element_type=f32)
+
+    x, w = normal(0, 16, 32, scale=300), normal(1, 32, 32, scale=1e-3)
+    found = fd.diagnose(product, x, w)
+    true = error(fd.fix(product, found[::-1])(x, w), np.float64(x) @ w)
+    assert [each.cure.after for each in found] == pytest.approx([true] * 3, rel=0.05)
+    assert true < 0.05 and all("Scale" in each.cure.change for each in found)
+
+
+def test_a_scale_that_already_fits_is_no_cure():
+    def restored(x):
+        scale = abs(x).max() / 127
+        return jnp.round(x / scale).astype(jnp.int8) * scale
+
+    x = jnp.asarray(normal(0, 32, 16)).at[0, 0].set(1000)
+    assert error(fd.fix(restored, fd.diagnose(restored, x))(x)[1:], x[1:]) < 0.01
+
+
+def test_a_jit_may_reshard_its_result(found):
+    mesh = make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(shifted(1, 64, 8), jax.NamedSharding(mesh, jax.P("rows")))
+    columns = jax.NamedSharding(mesh, jax.P(None, "rows"))
+    with jax.set_mesh(mesh):
+        got = fd.fix(jax.jit(normalize, out_shardings=columns), found)(x)
+    assert got.sharding == columns and error(got, normalized(x)) < 0.01

@@ -279,3 +279,9 @@ def test_errors_that_magnify_each_other_name_their_few_lines():
     assert all(
         line_of(__file__, tag) in str(found).replace("\n   ", " ") for tag in ("mean", "square")
     )
+
+
+def test_a_sum_that_wraps_before_a_division():
+    bright = np.full(8, 200, np.uint8)
+    assert [f.kind for f in fd.diagnose(lambda a: (a + a) // 2, bright)] == ["wraparound"]
+    assert not fd.diagnose(lambda a: (a + a) // 2, bright // 2)

@@ -9,6 +9,7 @@ import re
 
 import ml_dtypes
 import numpy as np
+
 from kernels.ptx import numbers
 from kernels.ptx.numbers import DTYPES, bits, exactly, join, read, rounded, split, width
 

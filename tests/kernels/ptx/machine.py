@@ -8,6 +8,7 @@ import re
 from typing import NamedTuple
 
 import numpy as np
+
 from kernels.ptx import instructions, numbers, syntax
 from kernels.ptx.memory import THREADS, Access, Fault, Writable, check_bounds
 

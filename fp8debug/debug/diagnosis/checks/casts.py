@@ -4,8 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
-from fp8debug.debug.cures.edits import Rescale, Unquantize
-from fp8debug.debug.cures.ladders import Candidate
+from fp8debug.debug.cures.edits import Unquantize
+from fp8debug.debug.cures.ladders import Candidate, rescaling
 from fp8debug.debug.cures.positions import positions_of
 from fp8debug.debug.diagnosis import casts, limits
 from fp8debug.debug.diagnosis.casts import Clipping, Flushing, NarrowCast, ValueGrid
@@ -78,11 +78,10 @@ def _with_cures(finding: Finding, own: Sequence[NarrowCast], readings: Readings)
         return Curable(finding, [])
     grid = own[0].grid(readings)
     at = positions_of(readings.call.graph, (cast.flush.path for cast in own))
-    fitted = (
-        f"Scale the tensor so that its largest magnitude is {grid.largest:g}, and undo that after."
-    )
     dropped = Candidate(f"Drop the cast to {grid.dtype}.", (Unquantize(at),))
-    candidates = [Candidate(fitted, (Rescale(at, grid.largest),)), dropped]
+    has_room = any(cast.flushing(readings).amax < grid.largest / 2 for cast in own)
+    is_misfit = has_room or finding.kind == "overflow"
+    candidates = [*[rescaling(at, grid.largest)] * is_misfit, dropped]
     return Curable(finding, candidates, dropped.edits, allowed=limits.CLIPPED_ERROR * grid.ordinary)
 
 

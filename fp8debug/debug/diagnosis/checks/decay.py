@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from fp8debug.compat import Arrays
 from fp8debug.debug import chains
 from fp8debug.debug.chains import Chain, Seen, source_of
-from fp8debug.debug.cures.edits import ExactFactor, Widen
+from fp8debug.debug.cures.edits import Widen
 from fp8debug.debug.cures.ladders import Candidate
-from fp8debug.debug.cures.positions import position_of, positions_of
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Explained, Verdict, worst_of
@@ -25,7 +24,6 @@ from fp8debug.findings import Finding
 from fp8debug.messages import percent
 from fp8debug.program.ir.graph import ARGUMENT, Node
 from fp8debug.program.ir.primitives import MATMULS, SAME_NUMBERS
-from fp8debug.program.states import constant_factor
 
 
 class Decay(NamedTuple):
@@ -47,37 +45,17 @@ def check(call: DiagnosedCall) -> Check:
         new = [
             (d, g) for d, g in found if earlier.is_finite and call.arguments[d.argument] not in told
         ]
-        written = _as_written(readings.call, [d for d, _ in new if constant_factor(d.product) == 1])
-        for decay in [
-            d for d, _ in new if constant_factor(d.product) == 1 and d.product not in written
-        ][:1]:
-            yield (
-                f"{call.arguments[decay.argument]} is multiplied by exactly 1 in 16 bits, whatever "
-                "its dtype. If that is a Python number such as 1 - 1e-4, it was rounded during "
-                "tracing, and the decay does nothing. Whether it is cannot be checked."
-            )
-        alike = collections.defaultdict[tuple[str, float | None], list[tuple[Node, Finding]]](list)
+        alike = collections.defaultdict[str, dict[Node, Finding]](dict)
         for decay, gauge in new:
             for factor, in_product, in_sum in readings[gauge][:1]:
-                factor = (number := written.get(decay.product)) or float(factor)
-                node, share = (
-                    (decay.product, in_product)
-                    if abs(factor) >= limits.SMALL_TERM
-                    else (decay.chain[-1], in_sum)
-                )
-                if (
-                    factor not in (0, 1)
-                    and share >= limits.MOST
-                    and (node is not decay.product or share == 1)
-                ):
-                    alike[node.source, number].append(
-                        (node, _finding(call, decay, node, factor, float(share)))
-                    )
-                    yield Explained({node.path})
-        for (_, number), faults in alike.items():
-            yield _with_cure(
-                call, [node for node, _ in faults], worst_of(f for _, f in faults), number
-            )
+                is_term = abs(factor) < limits.SMALL_TERM
+                node, share = (decay.chain[-1], in_sum) if is_term else (decay.product, in_product)
+                if factor not in (0, 1) and share >= (1 if node is decay.product else limits.MOST):
+                    finding = _finding(call, decay, node, float(factor), float(share))
+                    alike[node.source][node] = finding
+                    yield Explained({each.path for each in decay.chain if each.path <= node.path})
+        for faults in alike.values():
+            yield _with_cure(call, list(faults), worst_of(faults.values()))
 
     return Check(judge, [gauge for _, gauge in found], order=34)
 
@@ -109,22 +87,6 @@ def _decays(call: DiagnosedCall) -> Iterator[Decay]:
             yield Decay(i, node, operand, chains.chain_of(graph, paths))
 
 
-def _as_written(call: DiagnosedCall, decays: Sequence[Decay]) -> dict[Node, float]:
-    """A Python number is rounded during tracing, so only a trace in float32 still has it."""
-    if not decays:
-        return {}
-    try:
-        graph = call.in_float32({decay.argument for decay in decays}).graph
-    except (TypeError, ValueError):  # The function takes no other dtype.
-        return {}
-    factors = {
-        position_of(node): factor
-        for node in graph.nodes.values()
-        if (factor := constant_factor(node)) and 0 < abs(factor - 1) < 2**-8
-    }
-    return {d.product: factors[at] for d in decays if (at := position_of(d.product)) in factors}
-
-
 def _read(decay: Decay, seen: Seen) -> jax.Array:
     """The factor with no rounding; and the shares that the product and the sum leave unchanged."""
     product, last = decay.product, decay.chain[-1]
@@ -146,21 +108,11 @@ def _unchanged(operand: int, inputs: Arrays, outputs: Arrays) -> jax.Array:
     return is_lost.sum(dtype=jnp.float32) / jnp.maximum(is_due.sum(dtype=jnp.float32), 1)
 
 
-def _with_cure(
-    call: DiagnosedCall, nodes: Sequence[Node], finding: Finding, number: float | None
-) -> Metered:
-    graph, lineage, paths = call.graph, Lineage(call.graph), [node.path for node in nodes]
-    edits = [
-        Widen(
-            positions_of(
-                graph,
-                lineage.heirs(paths)
-                | graph.upstream(paths, lambda p: p in paths or graph.nodes[p].aval.size == 1),
-            )
-        )
-    ]
-    exact = [ExactFactor(positions_of(graph, paths), number)] if number else []
-    candidate = Candidate("Apply the decay in float32.", (*edits, *exact))
+def _with_cure(call: DiagnosedCall, nodes: Sequence[Node], finding: Finding) -> Metered:
+    graph, paths = call.graph, [node.path for node in nodes]
+    factors = graph.upstream(paths, lambda p: p in paths or graph.nodes[p].aval.size == 1)
+    edit = Widen.of(graph, Lineage(graph).heirs(paths) | factors)
+    candidate = Candidate("Apply the decay in float32.", (edit,))
 
     def meter(changed: DiagnosedCall) -> Meter:
         is_it = lambda n: (

@@ -11,7 +11,8 @@ import numpy as np
 
 from fp8debug.compat import Arrays
 from fp8debug.debug import arrays
-from fp8debug.debug.cures.ladders import widenings
+from fp8debug.debug.cures.ladders import rescaling, widenings
+from fp8debug.debug.cures.positions import positions_of
 from fp8debug.debug.diagnosis import limits
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import Check, Diagnosis, Verdict
@@ -20,6 +21,7 @@ from fp8debug.debug.diagnosis.readings import Gauge, Readings
 from fp8debug.debug.nonfinite import causes
 from fp8debug.debug.nonfinite.api import locate, locate_within
 from fp8debug.debug.nonfinite.origin import NonFiniteOrigin
+from fp8debug.debug.rounding.reruns import bits
 from fp8debug.findings import Finding
 from fp8debug.messages import percent
 from fp8debug.numerics.measures import Array, namespace, widened
@@ -134,9 +136,15 @@ def _with_cures(call: Call, origin: NonFiniteOrigin, finding: Finding) -> Curabl
     makers = graph.where(
         lambda n: (n.name, n.stack) == (origin.primitive, origin.stack) and n.floats
     )
+    if makers and not finding.layer:
+        finding = dataclasses.replace(finding, layer=call.layer(min(makers)))
     narrow = graph.where(lambda node: any(dtype.itemsize < 4 for dtype in node.floats))
     is_curable = origin.cause not in _MISREAD and graph.upstream(makers) & narrow
-    return Curable(finding, widenings(graph, makers) if is_curable else [])
+    ladder = widenings(graph, makers) if is_curable else []
+    if ladder and bits(codes := graph.nodes[min(makers)].aval) == 8:
+        largest = float(jnp.finfo(codes.dtype).max)
+        ladder.insert(0, rescaling(positions_of(graph, makers), largest))
+    return Curable(finding, ladder)
 
 
 def _visible(call: Call, origin: NonFiniteOrigin) -> Finding:

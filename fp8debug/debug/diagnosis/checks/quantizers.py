@@ -107,7 +107,7 @@ def _truncation(
         detail=f"Its values move {way} by {lean:.2f} of a step on average. That puts the tensor "
         f"off by {percent(error)} in relative L2, where the nearest codes give {percent(due)}, and "
         "the errors add up in a sum.",
-        remedy="Apply jnp.round first. A cast to an integer only drops the fraction.",
+        remedy="Use jnp.round. A floor, or a cast to an integer, only drops the fraction.",
         source=node.source,
         argument=call.argument_behind(node.path),
         layer=call.layer(node.path),

@@ -122,11 +122,13 @@ def _is_total(call: Call, state: Carry) -> bool:
 
 
 def _never_decays(graph: Graph, state: Carry) -> bool:
-    """`d * old + (1 - d) * new` with a `d` of exactly 1: the program holds only the rounded one."""
+    """`d * old + (1 - d) * new` with a `d` of exactly 1, once it is rounded."""
     store = store_of(graph, state)
     if state.decay != 1 or store.name not in ADDITIONS:
         return False
-    factors = [constant_factor(graph.nodes[path]) for path in store.sources if path in graph.nodes]
+    factors = [
+        constant_factor(graph, graph.nodes[path]) for path in store.sources if path in graph.nodes
+    ]
     eps = max(float(jnp.finfo(dtype).eps) for dtype in store.floats)
     return any(factor and 0 < factor < eps / 2 for factor in factors)
 

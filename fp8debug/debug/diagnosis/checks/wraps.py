@@ -1,4 +1,4 @@
-"""Integer arithmetic that wraps around, on its way to a float or a clip."""
+"""Integer arithmetic that wraps around, on its way to a float, a clip or a division."""
 
 import collections
 import functools
@@ -23,6 +23,8 @@ from fp8debug.program.call import Call
 from fp8debug.program.ir.dtypes import is_float
 from fp8debug.program.ir.graph import Graph, Node
 from fp8debug.program.ir.primitives import CLIPS, PARTS
+
+_BY_SIZE = CLIPS | {"div"}  # What they make of a wrapped number is never meant.
 
 
 def check(call: Call) -> Check:
@@ -76,8 +78,8 @@ def _chains(graph: Graph) -> Iterator[Chain]:
             for maker in makers
         )
 
-    for end in chains.chain_of(graph, graph.named(CASTS | CLIPS) & graph.live):
-        for operand in end.operands if is_float(end.aval) or end.name in CLIPS else ():
+    for end in chains.chain_of(graph, graph.named(CASTS | _BY_SIZE) & graph.live):
+        for operand in end.operands if is_float(end.aval) or end.name in _BY_SIZE else ():
             paths = graph.upstream(operand, chains.beside(graph, end, is_arithmetic))
             if any(map(_may_wrap, chain := chains.chain_of(graph, paths - graph.fixed))):
                 yield chain

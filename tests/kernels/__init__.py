@@ -1,0 +1,1 @@
+# A package, so that Hugging Face's `kernels` cannot hide it.
