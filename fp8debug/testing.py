@@ -82,11 +82,16 @@ def assert_same(
 
     Raises:
         AssertionError: With the verdict and the line.
+
+    Warns:
+        UserWarning: If they pass, but not all could be checked.
     """
     __tracebackhide__ = True
     findings = fd.compare(reference, candidate, tolerance=tolerance, progress=False)
     if findings:
         raise AssertionError(str(findings))
+    if findings.notes:
+        warnings.warn(str(findings), stacklevel=2)
 
 
 def assert_finite(fn: Function, *args: object, **options: Any) -> None:

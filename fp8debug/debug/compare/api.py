@@ -11,6 +11,7 @@ from fp8debug.debug.compare.roundings import Roundings
 from fp8debug.display import progress_bar
 from fp8debug.findings import Findings
 from fp8debug.messages import at, percent
+from fp8debug.program.ir.dtypes import is_inexact
 
 _RUNS = 10  # about as many as both programs make
 
@@ -63,16 +64,19 @@ def compare(
         if contest.wrong and not (differences := Differences(contest)).is_rounding():
             found, picture = differences.findings(), differences.picture()
             gap = _gap(contest, np.where(contest.gaps > contest.noise, contest.gaps, 0))
-            verdict = f"They differ: even in float64, {gap}."
-            return Findings(tuple(found), (*contest.notes, *_gaps(contest)), verdict, picture)
-        gap, notes = _gap(contest, contest.written_gaps), (*contest.notes, *_gaps(contest))
-        notes += tuple(_blind_spots(contest))
-        but = " Not all could be checked: see the notes." * any(t.gaps for t in contest.tapes)
+            verdict = f"They differ: even in float64, {gap}. {contest.pairing}".strip()
+            return Findings(tuple(found), tuple(_unchecked(contest)), verdict, picture)
+        gap, doubts = _gap(contest, contest.written_gaps), tuple(_doubts(contest))
+        notes = (*doubts, *_unchecked(contest))
+        but = (
+            f"{contest.pairing} {'Not all could be checked: see the notes.' * bool(notes)}".strip()
+        )
         if contest.written_gaps.max() <= tolerance:
-            return Findings((), notes, f"They agree: {gap}.{but}")
+            return Findings((), notes, f"They agree: {gap}. {but}".strip())
         roundings = Roundings(contest)
-        verdict = f"They are the same mathematics, and differ by rounding: {gap}."
-        verdict += f" {roundings.summary}{but}"
+        how = "are the same mathematics, and differ by rounding"
+        how = "differ by no more than rounding can explain" if doubts else how
+        verdict = f"They {how}: {gap}. {roundings.summary} {but}".strip()
         return Findings(tuple(roundings.findings()), notes, verdict, roundings.picture())
 
 
@@ -83,7 +87,7 @@ def _gap(contest: Contest, gaps: np.ndarray) -> str:
     return f"{name} is off by {percent(gap) if gap >= 1e-4 else f'{gap:.1g}'}"
 
 
-def _gaps(contest: Contest) -> Iterator[str]:
+def _unchecked(contest: Contest) -> Iterator[str]:
     for side, tape in zip(contest.sides, contest.tapes, strict=True):
         if places := list(dict.fromkeys(maker.name + at(maker.source) for maker in tape.gaps)):
             more = f" and {len(places) - 1} more" * (len(places) > 1)
@@ -91,11 +95,22 @@ def _gaps(contest: Contest) -> Iterator[str]:
                 f"The {side.role}'s {places[0]}{more} cannot run in float64. It ran as written, "
                 "and a difference as small as its rounding cannot be seen."
             )
+        if side.unread:
+            yield f"The {side.role}'s {side.unread[0]} is no tensor, and was not compared."
+    is_lost = lambda x: is_inexact(x) and (np.isnan(x) | (x.real == np.inf)).any()
+    for pair in [p for p in contest.pairs if all(map(is_lost, p.arrays(*contest.written)))][:1]:
+        yield f"{pair.name} has a NaN or an Inf in both. fd.find_nonfinite says why."
 
 
-def _blind_spots(contest: Contest) -> Iterator[str]:
-    if (noise := float(np.median(contest.noise))) > 10 * limits.AGREE:
+def _doubts(contest: Contest) -> Iterator[str]:
+    """What is left in float64 may be from rounded constants, but a fault would look the same."""
+    gaps = np.where(contest.is_zero, 0, contest.gaps)
+    if gaps.max() > limits.AGREE:
+        arrays = (x for side in contest.sides for x in side.constants.arrays.values())
+        names = [x.name for x in arrays if x.is_in_doubt and x.is_narrow and x.name]
+        such = f", such as {', '.join(names[:3])}," if names else ""
         yield (
-            f"A difference under {percent(noise)} cannot be told from what was rounded "
-            "beforehand. To see one, compare the two in float32."
+            f"In float64, {_gap(contest, gaps)}. What cannot be widened{such} explains up to "
+            f"{percent(contest.noise[gaps.argmax()])}, and would hide a fault of that size. To "
+            "rule one out, compare the two in float32."
         )

@@ -211,7 +211,8 @@ class Inquiry:
         """It goes by the wholes, or else by some rows of the smaller."""
         slack = self._slack(got, want)[2]
         rows = [x.rows[x.rows[:, 1] > limits.FLAT] for x in (got, want)]
-        options = [(got.whole[None], want.whole[None], slack)]
+        is_telling = got.size == want.size or abs(got.whole[0]) < 1  # One sign leaves one number.
+        options = [(got.whole[None], want.whole[None], slack)] * bool(is_telling)
         if got.size != want.size and all(map(len, rows)):
             less = int(want.size < got.size)
             rows[less] = rows[less][[0, len(rows[less]) // 2, -1]]

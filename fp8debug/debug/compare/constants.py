@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fp8debug.debug.compare import limits
+from fp8debug.debug.compare.outputs import error_between, layouts
 from fp8debug.debug.compare.tape import STORED, Maker, Tape, Value, fingerprint
 from fp8debug.debug.rounding.limits import MASK
 from fp8debug.program.ir.dtypes import is_float, is_inexact
@@ -35,7 +36,7 @@ class StoredArray:
         """The narrowest that it has evidently been through."""
         if not is_float(self.array) or self.array.itemsize < 4:
             return self.array.dtype
-        sample = self.array.flat[:: max(self.array.size // (16 * limits.SAMPLE), 1)]
+        sample = _sample(self.array)
         if len(np.unique(sample[sample != sample.round()])) >= limits.SAMPLE // 2:
             for dtype in map(np.dtype, (jnp.bfloat16, np.float16)):
                 if np.array_equal(_rounded(sample, dtype), sample):
@@ -62,6 +63,7 @@ class Constants:
         restored: For a rounded literal, the other program's number from which it evidently came.
         doubted: Literals that are in doubt although they seem exact, or are restored.
         seed: If it is not zero, whatever is in doubt is moved, in directions that it draws.
+            An even one takes those opposite to the one before, so that one of the two tips a tie.
         is_plain: Whether all are left as they are.
     """
 
@@ -102,7 +104,8 @@ class Constants:
             return number
         best, step = self.restored.get(number, number), step_of(dtype)
         if self.seed and best in self.doubted:
-            return best * (1 + (-1) ** self.seed * step)
+            rank = sorted(self.doubted).index(best)  # 1 - 0.99 shows nothing if both move alike.
+            return best * (1 - (-1) ** (self.seed * rank) * step)
         step = limits.FLOAT32_STEP if number in self.restored else step
         return float(self.moved(np.array(best), step))
 
@@ -116,14 +119,14 @@ class Constants:
         with np.errstate(all="ignore"):
             sizes = abs(wide)
             bits = sizes.astype(np.float32).view(np.uint32) + np.uint32(
-                self.seed * 0x632BE5AB % 2**32
+                (self.seed + 1) // 2 * 0x632BE5AB % 2**32
             )
             for multiplier in (0x9E3779B1, 0x85EBCA6B):
                 bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
             most = limits.SMALL_INTEGER if step > limits.KERNEL_STEP else 2**24
             is_exact = (sizes == sizes.round()) & (sizes <= most)
             is_exact |= (np.frexp(sizes)[0] == 0.5) | (wide <= -MASK) | ~np.isfinite(wide)
-            change = np.where(bits >> 31, 1, -1) * (step * sizes + blur)
+            change = np.where(bits >> 31 == self.seed % 2, 1, -1) * (step * sizes + blur)
             return np.where(is_exact, wide, wide + change)
 
 
@@ -152,19 +155,37 @@ def reconcile(first: Constants, second: Constants) -> None:
 
 
 def _find_stale(first: Constants, second: Constants) -> None:
-    """Two matrices that are nearly alike in the same dtype are not one matrix rounded twice."""
+    """Takes two versions of one array out of doubt, if they are further apart than rounding goes.
+
+    Unless an array that is left over may have gone into one, as an adapter or a gain does.
+    """
     left = [
-        [(x, fingerprint(x.array)[0]) for x in side.arrays.values() if _may_be_stale(x)]
+        {x: fingerprint(x.array)[0] for x in side.arrays.values() if _is_left(x)}
         for side in (first, second)
     ]
-    for (a, marks), (b, others) in itertools.product(*left):
-        is_alike = (a.dtype, a.array.size) == (b.dtype, b.array.size)
-        if is_alike and abs(marks - others).max() < step_of(a.dtype):
+    versions = [
+        (a, b, laid_out)
+        for (a, marks), (b, others) in itertools.product(*(side.items() for side in left))
+        if (a.is_narrow or b.is_narrow) and abs(marks - others).max() < limits.NEAR / 4
+        for _, laid_out in layouts(b.array, a.array.shape)
+        if error_between(_sample(a.array), _sample(laid_out)) < limits.NEAR
+    ]
+    over = {*left[0], *left[1]} - {x for a, b, _ in versions for x in (a, b)}
+    axes = {size for x in over for size in x.array.shape if size > 1}
+    for a, b, laid_out in versions:
+        own, step = a.array.astype(np.float32), max(step_of(a.dtype), step_of(b.dtype))
+        allowed = limits.STALE_STEPS * step * abs(own)
+        allowed += step * own.std() * (a.dtype != b.dtype)  # for a sum that cancels
+        if axes.isdisjoint(own.shape) and (abs(own - laid_out) > allowed).any():
             a.is_in_doubt = b.is_in_doubt = False
 
 
-def _may_be_stale(x: StoredArray) -> bool:
-    return x.is_narrow and not x.is_paired and x.array.ndim > 1 and not x.blur
+def _is_left(x: StoredArray) -> bool:
+    return is_float(x.array) and not x.is_paired and not x.blur
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    return array.flat[:: max(array.size // (16 * limits.SAMPLE), 1)]
 
 
 def _pair(own: Sequence[StoredArray], other: Sequence[StoredArray], dtype: np.dtype) -> None:

@@ -55,7 +55,7 @@ class Differences:
             is_doubted = is_doubted or bool(constants.doubted)
         before = self.contest.noise
         if is_doubted and self.contest.gaps.max() < 16 * step_of(np.dtype("bfloat16")):
-            self.contest.try_again([5], at_any_gap=True)
+            self.contest.try_again([7, 8], at_any_gap=True)
         if self.contest.wrong:
             self.contest.noise = before
         return not self.contest.wrong

@@ -1,16 +1,17 @@
 """Pairs the outputs of two programs, and measures how far apart two tensors are."""
 
+import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fp8debug.debug.rounding.errors import comparable
-from fp8debug.debug.rounding.limits import MASK
-from fp8debug.messages import typed
+from fp8debug.debug.compare import limits
+from fp8debug.debug.rounding.limits import MASK, MASK_ERROR, MASK_GAP
 from fp8debug.program.ir.dtypes import is_inexact
 
 Axes = tuple[int, ...]
@@ -36,20 +37,30 @@ class OutputPair(NamedTuple):
         return got, references[self.reference].squeeze().transpose(self.axes).reshape(got.shape)
 
 
-def named_arrays(result: object, name: str = "output") -> dict[str, jax.Array]:
-    """The tensors and numbers in a result, by their paths. Any mapping counts as a dictionary."""
+def named_leaves(result: object, name: str = "output") -> dict[str, Any]:
+    """What a result holds, by path. Mappings and dataclasses are opened, pytrees or not."""
     found = {}
     for path, leaf in jax.tree.leaves_with_path(result):
         place = name + jax.tree_util.keystr(path)
         if isinstance(leaf, Mapping):
-            found |= named_arrays(dict(leaf), place)
-        elif isinstance(leaf, float) or (hasattr(leaf, "shape") and not _is_key(leaf)):
+            found |= named_leaves(dict(leaf), place)
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            for field in dataclasses.fields(leaf):
+                found |= named_leaves(getattr(leaf, field.name), f"{place}.{field.name}")
+        else:
             found[place] = leaf
     return found
 
 
-def _is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def named_arrays(result: object) -> dict[str, jax.Array]:
+    """The tensors and numbers among its leaves."""
+    return {name: leaf for name, leaf in named_leaves(result).items() if _holds_numbers(leaf)}
+
+
+def _holds_numbers(leaf: object) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, int | float | complex) or hasattr(leaf, "__array__")
 
 
 def error_between(got: np.ndarray, want: np.ndarray) -> float:
@@ -67,12 +78,26 @@ def error_between(got: np.ndarray, want: np.ndarray) -> float:
         a, b = (x[start : start + _PIECE].astype(dtype, copy=False) for x in (got, want))
         with np.errstate(all="ignore"):
             if not np.abs(b).max() < MASK:
-                is_mask = (a.real < -(MASK**2)) & (b.real < -(MASK**2))  # -1e9 stands for -inf.
-                a, b = comparable(np.where(is_mask, 0, a), np.where(is_mask, 0, b))
+                is_aside = _shared_masks(a.real, b.real) | (np.isinf(b) & (a == b))
+                is_aside |= np.isnan(a) & np.isnan(b)
+                a, b = np.where(is_aside, 0, a), np.where(is_aside, 0, b)
             sums += [np.vdot(x, x).real for x in (a - b, b, a)]
     if not np.isfinite(sums).all():
         return math.inf
     return math.sqrt(sums[0] / (sums[1] or sums[2] or 1))
+
+
+def _shared_masks(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Where both hold what stands for -inf, far below all else. Other large numbers count."""
+
+    def is_mask(x: np.ndarray) -> np.ndarray:
+        usual = (abs(x / mask - 1) < MASK_ERROR for mask in limits.MASKS)
+        return np.logical_or.reduce([x < limits.MASKS[-1], *usual])
+
+    both = is_mask(a) & is_mask(b)
+    if both.all():
+        return both & (b.min() == b.max())
+    return both & (b < -MASK_GAP * abs(b[~both & np.isfinite(b)]).max(initial=0))
 
 
 def layouts(want: np.ndarray, shape: Sequence[int]) -> Iterator[tuple[Axes, np.ndarray]]:
@@ -88,18 +113,24 @@ def layouts(want: np.ndarray, shape: Sequence[int]) -> Iterator[tuple[Axes, np.n
 
 def pair_outputs(
     references: Mapping[str, np.ndarray], candidates: Mapping[str, np.ndarray]
-) -> tuple[list[OutputPair], list[str]]:
-    """By their paths if both have the same paths and shapes, and otherwise by their values."""
+) -> tuple[list[OutputPair], str]:
+    """By their paths if both have the same paths and shapes, and otherwise by their values.
+
+    A name that both use means the same in both. A mere place in a list need not. What the user
+    should know of the pairing comes with it.
+    """
     names, wanted = list(references), list(references.values())
     shapes = [{name: x.shape for name, x in side.items()} for side in (references, candidates)]
     if shapes[0] == shapes[1]:
         own = [tuple(range(x.squeeze().ndim)) for x in candidates.values()]
         pairs = enumerate(zip(candidates, own, strict=True))
-        return [OutputPair(name, names.index(name), i, axes) for i, (name, axes) in pairs], []
+        return [OutputPair(name, names.index(name), i, axes) for i, (name, axes) in pairs], ""
+    shared = {x for x in names if x in candidates and not re.fullmatch(r"output(\[\d+\])*", x)}
     options = sorted(
         (error_between(got, laid_out), i != j, axes, j, i)
-        for i, got in enumerate(candidates.values())
+        for i, (name, got) in enumerate(candidates.items())
         for j, want in enumerate(wanted)
+        if name == names[j] or shared.isdisjoint([name, names[j]])
         for axes, laid_out in layouts(want, got.shape)
     )
     free, paired = set(range(len(wanted))), dict[int, OutputPair]()
@@ -114,10 +145,13 @@ def pair_outputs(
             f"{_listed([names[j] for j in sorted(free)], references)}. In the candidate: "
             f"{_listed(left, candidates)}. Return the same tensors from both, in any layout."
         )
-    note = "The outputs have other names, shapes or places, so they were paired by their values."
-    return [paired[i] for i in sorted(paired)], [note] * (len(paired) > 1)
+    said = ["The outputs were paired by their values."] * (len(paired) > 1)
+    is_turned = lambda pair: pair.axes != tuple(sorted(pair.axes))
+    same_shape = (p for p in paired.values() if wanted[p.reference].shape == shapes[1][p.name])
+    said += [f"{p.name} was transposed to fit." for p in same_shape if is_turned(p)][:1]
+    return [paired[i] for i in sorted(paired)], " ".join(said)
 
 
 def _listed(names: Sequence[str], arrays: Mapping[str, np.ndarray]) -> str:
-    shown = [f"{name}, {typed(arrays[name].dtype, arrays[name].shape)}" for name in names[:3]]
+    shown = [f"{name} of shape {list(arrays[name].shape)}" for name in names[:3]]
     return "; ".join(shown + [f"and {len(names) - 3} more"] * (len(names) > 3)) or "none"

@@ -12,7 +12,7 @@ from fp8debug.debug.compare import limits
 from fp8debug.debug.compare.constants import Constants, reconcile, step_of
 from fp8debug.debug.compare.jax_run import JaxProgram
 from fp8debug.debug.compare.matching import Marks, tolerances
-from fp8debug.debug.compare.outputs import OutputPair, error_between, named_arrays, pair_outputs
+from fp8debug.debug.compare.outputs import error_between, named_arrays, named_leaves, pair_outputs
 from fp8debug.debug.compare.tape import Tape
 from fp8debug.messages import percent
 from fp8debug.numerics.measures import amax
@@ -27,7 +27,12 @@ class Runnable(Protocol):
 
 
 class Entrant:
-    """One of the two programs. `written` are its outputs as it computes them itself."""
+    """One of the two programs.
+
+    Attributes:
+        written: Its outputs as it computes them itself.
+        unread: The names of what else it returns, such as a cache object.
+    """
 
     def __init__(self, role: str, fn: Callable[[], object], on_run: Callable[[], None]) -> None:
         if not callable(fn):
@@ -36,28 +41,33 @@ class Entrant:
                 "such as `lambda: model(x)`."
             )
         self.role, self.on_run, self.constants = role, on_run, Constants()
-        first = named_arrays(fn())
+        first = named_arrays(result := fn())
+        self.unread = [name for name in named_leaves(result) if name not in first]
         torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
         if torch and any(map(torch.is_tensor, first.values())):
             from fp8debug.debug.compare.torch_run import TorchProgram, numbers
 
             read = lambda x: np.array(numbers(x) if torch.is_tensor(x) else x)
             make: Callable[[Callable[[], object]], Runnable] = TorchProgram
+            is_on_cpu = all(getattr(x, "is_cpu", True) for x in first.values())
         elif any(isinstance(x, jax.Array) for x in first.values()):
             read, make = lambda x: np.asarray(on_host(x)), JaxProgram
+            is_on_cpu = jax.default_backend() == "cpu"
         else:
             raise ValueError(
                 f"The {role} returns no JAX array and no PyTorch tensor, so its work cannot be "
                 "seen. Return its results as they are, without NumPy or float()."
             )
         self.written = {name: read(x) for name, x in first.items()}
-        self._check_repeats({name: read(x) for name, x in named_arrays(fn()).items()})
+        self._check_repeats({name: read(x) for name, x in named_arrays(fn()).items()}, is_on_cpu)
         self.program = make(fn)
         self.run(Tape(is_on=False), is_plain=True)  # It learns the constants.
 
-    def _check_repeats(self, again: dict[str, np.ndarray]) -> None:
+    def _check_repeats(self, again: dict[str, np.ndarray], is_on_cpu: bool) -> None:
         for name, first in self.written.items():
-            allowed = max(limits.REPEATS, step_of(first.dtype)) if is_inexact(first) else 0
+            allowed = limits.REPEATS if is_inexact(first) else 0
+            if allowed and not is_on_cpu:  # The order of a GPU's sums may tip a rounding.
+                allowed = max(allowed, step_of(first.dtype))
             if (error := error_between(again.get(name, first[None]), first)) > allowed:
                 raise ValueError(
                     f"The {self.role} is not repeatable: a second call moves {name} by "
@@ -79,19 +89,26 @@ class Contest:
         written_gaps: For each output, the error between the programs as they are written.
         gaps: The same in float64.
         noise: How much of that the constants that are in doubt can explain.
+        is_zero: Whether it is zero on paper, as the gradient of a key's bias is, and so all noise.
+        pairing: What the user should know of how the outputs were paired.
     """
 
     def __init__(self, reference: Entrant, candidate: Entrant) -> None:
         self.sides = reference, candidate
-        self.pairs, self.notes = pair_outputs(reference.written, candidate.written)
-        self.written_gaps = self.between(*(list(side.written.values()) for side in self.sides))
         reconcile(reference.constants, candidate.constants)
         self.tapes, moved = [Tape(), Tape()], [Tape(), Tape()]
         self.wide = [side.run(tape) for side, tape in zip(self.sides, self.tapes, strict=True)]
-        self.gaps = self.between(*self.wide)
-        self.written_gaps[
-            [i for i in np.flatnonzero(self.written_gaps > 0.1) if self._is_zero(self.pairs[i])]
-        ] = 0
+        self.written = [list(side.written.values()) for side in self.sides]
+        self.pairs, self.pairing = pair_outputs(  # As written, an overflow could mislead it.
+            *(
+                dict(zip(s.written, x, strict=True))
+                for s, x in zip(self.sides, self.wide, strict=True)
+            )
+        )
+        self.gaps, self.written_gaps = self.between(*self.wide), self.between(*self.written)
+        wide, written = self._peaks(self.wide), self._peaks(self.written)
+        self.is_zero = (wide < limits.ZERO * written) & np.isfinite(written)
+        self.written_gaps[self.is_zero & (written < limits.AGREE)] = 0
         self.noise = self._noise(1, moved)
         self.tolerances = list(map(tolerances, self.tapes, moved))
         if not any(np.isfinite(x).any() for outputs in self.wide for x in outputs):
@@ -108,14 +125,8 @@ class Contest:
         places = (pair.place(i) for pair in self.pairs)
         return np.array([error_between(got[place], want[place]) for place in places])
 
-    def _is_zero(self, pair: OutputPair) -> bool:
-        """What is zero on paper, as the gradient of a key's bias is, is all noise as written."""
-        written = pair.arrays(*(list(side.written.values()) for side in self.sides))
-        wide = pair.arrays(*self.wide)
-        peaks = [max(float(amax(x)) for x in arrays) for arrays in (wide, written)]
-        return (
-            is_inexact(wide[0]) and peaks[0] < limits.ZERO * peaks[1] < limits.ZERO * limits.AGREE
-        )
+    def _peaks(self, outputs: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+        return np.array([max(float(amax(x)) for x in p.arrays(*outputs)) for p in self.pairs])
 
     def _noise(self, seed: int, tapes: Sequence[Tape]) -> np.ndarray:
         runs = (side.run(tape, seed) for side, tape in zip(self.sides, tapes, strict=True))
@@ -124,8 +135,11 @@ class Contest:
 
     def try_again(self, seeds: Iterable[int], at_any_gap: bool = False) -> None:
         """Moves the constants in other directions, while the verdict is close."""
+        is_smooth = [is_inexact(self.wide[1][p.candidate]) for p in self.pairs]  # An index jumps.
         for seed in seeds:
-            is_clear = (self.gaps > limits.CLEAR_GAP * self.noise).any() and not at_any_gap
+            is_clear = (self.gaps > limits.CLEAR_GAP * self.noise)[
+                is_smooth
+            ].any() and not at_any_gap
             if self.wrong and not is_clear:
                 noise = self._noise(seed, [Tape(is_on=False), Tape(is_on=False)])
                 self.noise = np.maximum(self.noise, noise)

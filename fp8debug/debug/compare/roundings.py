@@ -29,14 +29,15 @@ class Roundings:
         self.contest, self.tapes = contest, [Tape(is_on=False, measures=True) for _ in range(2)]
         sides = list(zip(contest.sides, self.tapes, strict=True))
         plain = [side.run(tape, is_plain=True) for side, tape in sides]
-        written = [list(side.written.values()) for side in contest.sides]
         self.worst = int(contest.written_gaps.argmax())
-        errors = [contest.own_errors(i, written[i], plain[i]) for i in range(2)]
+        errors = [contest.own_errors(i, contest.written[i], plain[i]) for i in range(2)]
         self.costs = [float(x[self.worst]) for x in (*errors, contest.between(*plain))]
 
     @property
     def summary(self) -> str:
-        reference, candidate, constants = (percent(min(cost, 1e3)) for cost in self.costs)
+        reference, candidate, constants = (
+            percent(x) if np.isfinite(x) else "a NaN or an Inf" for x in self.costs
+        )
         return (
             f"The candidate's operations cost {candidate}, the reference's {reference}, and what "
             f"was rounded beforehand {constants}."
@@ -72,8 +73,8 @@ class Roundings:
 
     def _beforehand(self, side: Entrant) -> Finding:
         narrow = [x for x in side.constants.arrays.values() if x.is_narrow]
-        largest = max(narrow, key=lambda x: x.array.size, default=None)
-        what = f"{len(narrow)} arrays in {largest.dtype}" if largest else "rounded constants"
+        largest = max(narrow, key=lambda x: (not x.is_paired, x.array.size), default=None)
+        what = f"arrays in {largest.dtype}" if largest else "rounded constants"
         return Finding(
             kind="rounding",
             title="Most of the rounding was done beforehand",

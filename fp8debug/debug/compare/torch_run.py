@@ -58,8 +58,10 @@ class TorchProgram:
 
     def run(self, constants: Constants, tape: Tape) -> list[np.ndarray]:
         mode = _Shadowing(constants, tape)
-        is_fast = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)  # It makes a whole layer one operation.
+        # Each of these makes a whole layer one operation: an encoder's, or an LSTM.
+        is_fast, is_fused = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
+        torch.backends.mha.set_fastpath_enabled(False)
+        torch._C._set_mkldnn_enabled(False)
         try:
             with (
                 torch.nn.modules.module.register_module_forward_pre_hook(mode.learn_names),
@@ -69,6 +71,7 @@ class TorchProgram:
                 result = self.fn()
         finally:
             torch.backends.mha.set_fastpath_enabled(is_fast)
+            torch._C._set_mkldnn_enabled(is_fused)
         outputs = named_arrays(result).values()
         is_tensor = torch.is_tensor
         found = [mode.value_of(x) if is_tensor(x) else None for x in outputs]

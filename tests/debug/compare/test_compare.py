@@ -1,5 +1,6 @@
 """`fd.compare` on JAX programs. A line that ends in `# NAME` is where that fault lies."""
 
+import dataclasses
 import functools
 import itertools
 import linecache
@@ -13,6 +14,7 @@ from debug.compare import twins
 
 import fp8debug as fd
 from fp8debug import cli, testing
+from fp8debug.debug.compare.outputs import error_between
 from fp8debug.debug.compare.tape import fingerprint
 
 RNG = np.random.default_rng(0)
@@ -100,7 +102,28 @@ def test_bfloat16_hides_no_small_fault_and_makes_none():
 
 def test_a_literal_that_bfloat16_rounds_to_one_is_no_difference():
     narrow = X.astype(jnp.bfloat16)
-    testing.assert_same(lambda: jnp.tanh(X * 0.999), lambda: jnp.tanh(narrow * 0.999))
+    with pytest.warns(UserWarning, match="would\\s+hide a fault"):
+        testing.assert_same(lambda: jnp.tanh(X * 0.999), lambda: jnp.tanh(narrow * 0.999))
+
+
+def test_one_less_a_rounded_literal_is_no_difference():
+    narrow, decay = X.astype(jnp.bfloat16), jnp.bfloat16(0.99)
+    exact = lambda: 0.99 * narrow + 0.01 * jnp.tanh(narrow) * 50
+    findings = fd.compare(exact, lambda: decay * narrow + (1 - decay) * jnp.tanh(narrow) * 50)
+    assert {found.kind for found in findings} == {"rounding"}
+
+
+def test_a_stale_weight_in_bfloat16_is_named():
+    changed = [WEIGHTS[0], WEIGHTS[1].at[3, 4].add(0.05), WEIGHTS[2]]
+    (found,) = fd.compare(plain, port(weights=changed, dtype=jnp.bfloat16))
+    assert (found.kind, found.argument) == ("differs", "params[1]")
+
+
+def test_an_adapter_merged_in_bfloat16_is_no_difference_and_no_all_clear():
+    x, w, a = (y.astype(jnp.bfloat16) for y in (X, WEIGHTS[0], WEIGHTS[1][:, :2] / 16))
+    merged = w + a @ a.T
+    findings = fd.compare(lambda: x @ w + x @ a @ a.T, lambda: x @ merged, tolerance=1)
+    assert not findings and "such as" in findings.notes[0] and "merged" in findings.notes[0]
 
 
 def test_rounding_is_diagnosed_and_can_be_fixed():
@@ -118,8 +141,43 @@ def test_rounding_is_diagnosed_and_can_be_fixed():
 
 def test_outputs_are_paired_whatever_their_names_and_layouts():
     findings = fd.compare(lambda: {"a": X * 2, "b": X * 3}, lambda: [(X * 3).T, (X * 2).ravel()])
-    assert not findings and "paired by their values" in findings.notes[0]
+    assert not findings and "paired by their values" in findings.verdict
     assert fd.compare(lambda: (X * 2, X * 3), lambda: (X * 3, X * 2))[0].kind == "differs"
+
+
+def test_pairing_by_values_hides_no_swap_and_no_transpose():
+    named = lambda k, v, w: lambda: {"k": X * k, "v": X * v, "w": w + 1}
+    assert fd.compare(named(2, 3, X), named(3, 2, X.T))[0].kind == "differs"
+    square = WEIGHTS[0]
+    assert "transposed" in fd.compare(lambda: {"y": square * 2}, lambda: square.T * 2).verdict
+
+
+@dataclasses.dataclass
+class Box:
+    held: object
+
+
+@pytest.mark.parametrize("wrap", [lambda n: Box(X * n), lambda n: n])
+def test_a_dataclass_and_an_integer_are_outputs_too(wrap):
+    assert fd.compare(lambda: (X * 2, wrap(3)), lambda: (X * 2, wrap(4)))[0].kind == "differs"
+
+
+@pytest.mark.parametrize(
+    ("rest", "note"), [(object, "is no tensor"), (lambda: X * jnp.nan, "NaN or an Inf in both")]
+)
+def test_an_output_that_cannot_be_compared_is_a_stated_gap(rest, note):
+    with pytest.warns(UserWarning, match=rf"(?s)Not all could be checked.*output\[1\].*{note}"):
+        testing.assert_same(lambda: (X * 2, rest()), lambda: (X * 2, rest()))
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "is_mask"),
+    [(-1e4, -9984, True), (-65504, -np.inf, True), (1e4, 1.01e4, False), (-2e4, -2.01e4, False)],
+)
+def test_only_masks_are_left_out_of_an_error(first, other, is_mask):
+    error = error_between(np.array([other, 1, 2.0]), np.array([first, 1, 2.0]))
+    assert (error == 0) == is_mask
+    assert error_between(np.array([-2e12, -4e12]), np.array([-1e12, -2e12])) == pytest.approx(1)
 
 
 def test_what_has_no_float64_is_a_stated_gap():
@@ -132,7 +190,7 @@ def test_what_has_no_float64_is_a_stated_gap():
 @pytest.mark.parametrize(
     ("candidate", "error", "message"),
     [
-        (lambda: plain()[:2], ValueError, r"cannot be paired.*float32\[2, 8\]"),
+        (lambda: plain()[:2], ValueError, r"cannot be paired.*shape \[2, 8\]"),
         (lambda: (plain(), plain()), ValueError, "cannot be paired"),
         (lambda n=itertools.count(): plain() + next(n), ValueError, "not repeatable"),  # noqa: B008
         (lambda: np.asarray(plain()), ValueError, "no JAX array and no PyTorch tensor"),
@@ -201,5 +259,5 @@ def test_a_sharded_program_is_followed_into_its_shards():
 @pytest.mark.parametrize("seed", [0, 1, 2, 10, 15])
 def test_a_random_program_against_its_twin(seed, tmp_path):
     healthy, faulty = (twins.make(seed, tmp_path, changes) for changes in (0, 1))
-    testing.assert_same(healthy.reference, healthy.candidate, tolerance=1)
+    assert not fd.compare(healthy.reference, healthy.candidate, tolerance=1)
     assert fd.compare(faulty.reference, faulty.candidate)[0].source == faulty.lines[0]

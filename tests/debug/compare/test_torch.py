@@ -93,6 +93,18 @@ def test_dropout_must_be_seeded(torch):
     testing.assert_same(seeded, seeded)
 
 
+def test_a_small_step_in_place_is_not_repeatable_in_bfloat16_either(torch):
+    w = torch.tensor(X).bfloat16()
+    with pytest.raises(ValueError, match="not repeatable"):
+        fd.compare(lambda: jnp.tanh(X), lambda: w.sub_(0.003 * w.tanh()).tanh())
+
+
+def test_an_lstm_is_taken_apart_and_widened(torch):
+    lstm = torch.nn.LSTM(8, 4)
+    run = lambda: lstm(torch.tensor(X)[:, None])[0]
+    assert not fd.compare(run, run).notes
+
+
 def test_a_grouped_matmul_has_no_float64_and_is_a_stated_gap(torch):
     w = np.float32(np.random.default_rng(1).normal(size=(2, 8, 8)))
     ends = torch.tensor([4, 6], dtype=torch.int32)
