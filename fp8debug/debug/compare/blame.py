@@ -301,10 +301,10 @@ class Inquiry:
             if x.argument and y.argument and got.kind == want.kind:
                 return narrowed(hint=f"It uses {x.argument} where the reference uses {y.argument}.")
         for lookup in (v for x in got.operands for v in copies(x) if v.maker.primitive == "gather"):
-            is_open = (
-                lookup.operands[0].is_stored and lookup.operands[-1] not in self.candidate.settled
-            )
-            if is_open and (position := _position_behind(lookup.operands[-1])):
+            table, index = lookup.operands[0], lookup.operands[-1]
+            is_theirs = want.maker.primitive == "gather" and self.is_same(table, want.operands[0])
+            is_open = table.is_stored and (index not in self.candidate.settled or is_theirs)
+            if is_open and (position := _position_behind(index)):
                 return narrowed(blamed=position, hint="It looks up a table at other places.")
         return self._regrouped(parting) or self._lacking(parting, own, other, suspects) or parting
 

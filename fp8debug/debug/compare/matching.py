@@ -117,12 +117,11 @@ class Alignment:
         rows = self.own.of(value)[1:]
         return rows[self.is_telling[rows]]
 
-    def first_share(self) -> float:
-        """The least `share` of what the first matmuls with weights take."""
-        products = [v for v in self.own.values if activation_of(v)]
-        top = max((self.heights[v] for v in products), default=0)
-        firsts = (activation_of(v) for v in products if self.heights[v] == top)
-        return min((self.share(x) for x in firsts if x), default=0.0)
+    def firsts(self) -> list[Value]:
+        """What the first matmuls with weights take."""
+        taken = {v: x for v in self.own.values if (x := activation_of(v))}
+        top = max((self.heights[v] for v in taken), default=0)
+        return [x for v, x in taken.items() if self.heights[v] == top]
 
     def settle(self, least_share: float, wrong: Iterable[Value]) -> None:
         """Rows beyond `least_share` are padding. The `wrong` outputs prove nothing right."""
@@ -188,8 +187,11 @@ def align(
     reference: Marks, candidate: Marks, wrong: Sequence[tuple[Value | None, Value | None]]
 ) -> tuple[Alignment, Alignment]:
     sides = Alignment(reference, candidate), Alignment(candidate, reference)
-    shares = [side.first_share() for side in sides]
+    firsts = [side.firsts() for side in sides]
+    shares = [min(map(s.share, x), default=0.0) for s, x in zip(sides, firsts, strict=True)]
+    hits = {hit for x in firsts[1] for hit in sides[1].hits[candidate.of(x)]}
+    is_same_place = any(hits.intersection(reference.of(y)) for y in firsts[0])
     for i, side in enumerate(sides):
-        is_padded = 0 < shares[i] < shares[1 - i] == 1
+        is_padded = is_same_place and 0 < shares[i] < shares[1 - i] == 1
         side.settle(shares[i] if is_padded else 1.0, (end for pair in wrong if (end := pair[i])))
     return sides

@@ -73,13 +73,15 @@ class Roundings:
 
     def _beforehand(self, side: Entrant) -> Finding:
         narrow = [x for x in side.constants.arrays.values() if x.is_narrow]
-        largest = max(narrow, key=lambda x: (not x.is_paired, x.array.size), default=None)
+        if self.contest.gaps[self.worst] > self.costs[2] / 2:  # It is not what both now hold alike.
+            narrow = [x for x in narrow if not x.is_paired]
+        largest = max(narrow, key=lambda x: x.array.size, default=None)
         what = f"arrays in {largest.dtype}" if largest else "rounded constants"
         return Finding(
             kind="rounding",
             title="Most of the rounding was done beforehand",
             detail=f"The {side.role} starts from {what}.",
-            remedy="Give both programs their weights and tables in the same dtype.",
+            remedy="Give both programs their weights, tables and literals in the same dtype.",
             argument=(largest and largest.name) or None,
         )
 

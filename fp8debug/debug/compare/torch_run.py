@@ -19,6 +19,7 @@ from torch._C._autograd import _get_sequence_nr
 from torch._decomp import get_decompositions
 from torch._ops import OperatorBase, OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -67,6 +68,7 @@ class TorchProgram:
                 torch.nn.modules.module.register_module_forward_pre_hook(mode.learn_names),
                 sdpa_kernel(SDPBackend.MATH),
                 mode,
+                _Staying(mode),
             ):
                 result = self.fn()
         finally:
@@ -74,7 +76,10 @@ class TorchProgram:
             torch._C._set_mkldnn_enabled(is_fused)
         outputs = named_arrays(result).values()
         is_tensor = torch.is_tensor
-        found = [mode.value_of(x) if is_tensor(x) else None for x in outputs]
+        found = [
+            mode.value_of(x) if is_tensor(x) else mode.items.get(np.asarray(x).tobytes())
+            for x in outputs
+        ]
         tape.ends = [x if isinstance(x, Value) else None for x in found]
         if not any(value.operands and not value.is_stored for value in tape.values):
             raise ValueError(
@@ -141,6 +146,7 @@ class _Shadowing(TorchDispatchMode):
         self.names: dict[int, str] = {}  # of parameters and buffers, by their addresses
         self.modules: set[int] = set()
         self.lines: dict[int, str] = {}  # of the forward operations, by autograd's numbers
+        self.items: dict[bytes, Value | float] = {}  # the tensor from which `item` read a number
 
     def learn_names(self, module: torch.nn.Module, _: object) -> None:
         if id(module) not in self.modules:
@@ -212,7 +218,7 @@ class _Shadowing(TorchDispatchMode):
         operands += [
             self.constants.literal(float(x), np.dtype(float)) for x in literals if is_arithmetic
         ]
-        maker = Maker(name, _PRIMITIVES.get(name, name), self._source())
+        maker = Maker(name, _PRIMITIVES.get(name, name), self.source())
         if func.is_view or name == "_unsafe_view":
             result = func(*args, **kwargs)
             for tensor in _tensors(result):
@@ -220,6 +226,8 @@ class _Shadowing(TorchDispatchMode):
             return result
         changed = list(_written(func, args, kwargs))
         result, wide = self._both(func, args, kwargs, changed, maker)
+        if name == "_local_scalar_dense":
+            self.items[np.asarray(result).tobytes()] = operands[0]
         for tensor, exact in zip(_tensors(result), _tensors(wide), strict=True):
             if not any(tensor is x for x in changed):
                 self.shade(tensor, exact)
@@ -312,7 +320,7 @@ class _Shadowing(TorchDispatchMode):
         self.memory(tensor).views[_view(tensor)] = value
         return value
 
-    def _source(self) -> str:
+    def source(self) -> str:
         """The model's line. For a derivative, it is that of the forward operation."""
         if node := torch._C._current_autograd_node():
             return self.lines.get(node._sequence_nr(), "")
@@ -322,6 +330,29 @@ class _Shadowing(TorchDispatchMode):
         line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
         self.lines.setdefault(_get_sequence_nr() - 1, line)
         return line
+
+
+class _Staying(TorchFunctionMode):
+    """NumPy would get a tensor's rounded numbers, and those would pass for other mathematics."""
+
+    def __init__(self, shadowing: _Shadowing) -> None:
+        super().__init__()
+        self.shadowing = shadowing
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Sequence[torch.Tensor] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        is_exit = func in (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+        if is_exit and self.shadowing.memory(args[0]).shadow is not None:
+            raise ValueError(
+                "compare cannot follow computed floats out of PyTorch, at "
+                f"{self.shadowing.source()}. Keep them as tensors, without numpy() or tolist()."
+            )
+        return func(*args, **(kwargs or {}))
 
 
 def _written(

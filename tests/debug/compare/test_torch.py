@@ -99,6 +99,17 @@ def test_a_small_step_in_place_is_not_repeatable_in_bfloat16_either(torch):
         fd.compare(lambda: jnp.tanh(X), lambda: w.sub_(0.003 * w.tanh()).tanh())
 
 
+def test_an_item_is_followed_and_numpy_is_refused(torch):
+    def both(read):
+        h = torch.tensor(X).tanh()
+        return h, read(h.square().sum())  # summed
+
+    reference = lambda: (h := jnp.tanh(X), jnp.mean(h * h))
+    assert mark(fd.compare(reference, lambda: both(torch.Tensor.item))[0].source) == "summed"
+    with pytest.raises(ValueError, match=r"out of PyTorch, at .*test_torch\.py"):
+        fd.compare(reference, lambda: both(np.asarray))
+
+
 def test_an_lstm_is_taken_apart_and_widened(torch):
     lstm = torch.nn.LSTM(8, 4)
     run = lambda: lstm(torch.tensor(X)[:, None])[0]
