@@ -57,8 +57,11 @@ class Bars:
 
     @property
     def scale(self) -> "AxisScale":
-        values = [value for bar in self.bars for value in bar.values]
-        return AxisScale.of([0.0, self.limit, *values], self.is_log, self.is_percent)
+        """Bars show no ticks, so the longest fills its row. A short one would look harmless."""
+        values = [0.0, self.limit, *(value for bar in self.bars for value in bar.values)]
+        scale = AxisScale.of(values, self.is_log, self.is_percent)
+        end = max(x for x in values if x is not None and math.isfinite(x))
+        return dataclasses.replace(scale, ticks=(*scale.ticks[:-1], end)) if end else scale
 
 
 @dataclasses.dataclass(frozen=True)

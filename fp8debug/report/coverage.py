@@ -88,7 +88,8 @@ def _skipped(timeline: Timeline) -> Iterator[_Entry]:
     for context in timeline.run.contexts:
         for matmul in listed(context, "skipped"):
             name, source = matmul.get("name") or matmul.get("primitive"), matmul.get("source")
-            place = f"{name} at {source}" if source else str(name)
+            line = str(source).rpartition("site-packages/")[2]  # A library's, from its package on.
+            place = f"{name} at {line}" if source else str(name)
             yield f"Skipped, so not checked ({str(matmul.get('reason')).rstrip('.')})", place, ""
 
 

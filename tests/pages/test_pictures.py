@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from fp8debug.pages.pictures import AxisScale
+from fp8debug.pages.pictures import AxisScale, Bar, Bars
 
 
 @pytest.mark.parametrize("is_log", [False, True])
@@ -30,3 +30,10 @@ def test_a_log_axis_has_a_place_for_zero_and_puts_nan_at_its_end():
 def test_a_nearly_constant_series_is_flat(value):
     scale = AxisScale.of([value, value * (1 + 1e-7)], is_log=False)
     assert scale.at(value) == scale.at(value * (1 + 1e-7))
+
+
+@pytest.mark.parametrize("is_log", [False, True])
+@pytest.mark.parametrize("largest", [0.21, 100, 115])
+def test_the_longest_bar_fills_its_row(largest, is_log):
+    scale = Bars("Error", (Bar("a", (largest, 0)), Bar("b", (math.inf,))), is_log=is_log).scale
+    assert (scale.at(0), scale.at(largest)) == (0, 100)

@@ -444,6 +444,7 @@ def diagnosed(tmp_path_factory):
 def test_the_page_of_diagnose_has_a_picture_and_every_place(show, diagnosed, width):
     page = show(diagnosed, width)
     assert page.is_seen(".verdict") and page.texts(".track span")[0] == "100%"
+    assert page.texts("article code")[0].startswith("findings = fd.diagnose(lambda params: {")
     page.click("summary", "All 9 places", across=0.1)
     places = " ".join(page.texts("details td.name"))
     assert all(name in places for name in NAMES[:8]) and "</script><img" in places

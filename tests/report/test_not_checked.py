@@ -105,11 +105,12 @@ def test_skipped_matmuls_and_coverage(tmp_path):
     skipped = [
         {"name": "moe", "primitive": "ragged_dot", "reason": "in a kernel", "source": "m.py:7"},
         {"name": "", "primitive": "dot_general", "reason": "in a kernel", "source": ""},
+        {"name": "bmm0", "reason": "in a kernel", "source": "/env/site-packages/flax/a.py:9"},
     ]
     records = layer("a", context={"coverage": 0.99996, "skipped": skipped})
     assert fd.write_report(records, tmp_path / "r.html").notes == (
         "Only 99.9% of the weight FLOPs can be watched.",
-        "Skipped, so not checked (in a kernel): moe at m.py:7, dot_general.",
+        "Skipped, so not checked (in a kernel): moe at m.py:7, dot_general, bmm0 at flax/a.py:9.",
     )
     page = (tmp_path / "r.html").read_text()
     assert "99.9% of weight FLOPs" in page and "not everything was checked" in page
