@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+
 from kernels import offline
 
 pytestmark = [pytest.mark.jax_internals, pytest.mark.offline_gpu]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 from kernels.ptx import machine, memory, syntax
 from kernels.ptx.instructions import UnknownInstruction
 
