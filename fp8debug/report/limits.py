@@ -38,8 +38,9 @@ LASTING = 3
 FAR_UNDERFLOW = 2
 FAR_CLIPPED = 10
 
-# The error of the whole gradient, in percent of its norm. The dense model of
-# benchmarks/training.py has 50 in MXFP4, and 19 under a plan that leaves a sixth of the loss gap.
+# The error of the whole gradient, in percent of its norm. The small models of
+# benchmarks/training.py have 50 in MXFP4, and 17 to 19 under plans that leave at most a sixth of
+# the loss gap. Its distilgpt2 has 222 and 33.
 GRADIENT_ERROR = 20
 GROWN_ERROR = 10  # An error that has grown counts from here,
 ERROR_GROWTH = 2  # if the run's last quarter has this many times that of its first.
