@@ -1,6 +1,7 @@
 """What a config's `model_type` says of where a factor or a bias can go, in transformers and vLLM.
 
-A model that is not listed is still written, with no smoothing and only the biases that it has.
+Loaders rename and fuse the tensors of many models, and then read codes as if they were weights. So
+only layers that are listed here are written.
 """
 
 import re
@@ -22,7 +23,11 @@ _FEEDS |= dict.fromkeys(("gemma", "gemma2", "gemma3_text"), _LINEARS)
 _SWITCHES = dict.fromkeys(
     ("llama", "granite"), (("attention_bias", _ATTENTION), ("mlp_bias", _MLP))
 )
-_BLOCK = re.compile(r"(.*\blayers\.\d+\.)(.+)")
+_OTHERS = "phi3", "olmo2", "cohere", "smollm3", "mixtral", "qwen2_moe", "qwen3_moe", "gemma3"
+MODEL_TYPES = *_FEEDS, *_OTHERS
+_FUSED = "self_attn.qkv_proj", "mlp.gate_up_proj"
+_BESIDE_VISION = "language_model.model."  # transformers calls it model.language_model.
+_BLOCK = re.compile(rf"((?:model\.|{re.escape(_BESIDE_VISION)})layers\.\d+\.)(.+)")
 
 
 class Feed(NamedTuple):
@@ -36,6 +41,20 @@ class Feed(NamedTuple):
     def is_cached(self) -> bool:
         """A KV cache would then round other values than the model's own."""
         return self.maker.endswith(_ATTENTION[2])
+
+
+def is_linear(module: str, source: SourceFolder) -> bool:
+    """Whether loaders are known to have it as a linear layer. A router is none, nor an expert."""
+    place = _BLOCK.fullmatch(module)
+    is_named = module == HEAD or (place and place[2] in (*_ATTENTION, *_MLP, *_FUSED))
+    return bool(is_named) and source.config.get("model_type") in MODEL_TYPES
+
+
+def as_target(module: str) -> str:
+    """What selects it in every loader."""
+    if (rest := module.removeprefix(_BESIDE_VISION)) == module:
+        return module
+    return rf"re:(model\.)?language_model\.(model\.)?{re.escape(rest)}$"
 
 
 def feed_of(module: str, source: SourceFolder) -> Feed | None:
@@ -66,7 +85,8 @@ def can_have_bias(module: str, source: SourceFolder) -> bool:
 def attention_modules(source: SourceFolder) -> dict[str, str]:
     """Those that a loader gives a KV cache's scales to, by their module of the keys."""
     keys = (module for module in source.matrices if module.endswith(_ATTENTION[1]))
-    return {module: module.rpartition(".")[0] for module in keys}
+    known = (module for module in keys if is_linear(module, source) and as_target(module) == module)
+    return {module: module.rpartition(".")[0] for module in known}
 
 
 def can_untie(source: SourceFolder) -> bool:

@@ -17,6 +17,9 @@ from fp8debug.display import progress_bar
 from fp8debug.findings import Finding
 from fp8debug.messages import plural
 
+_UNMATCHED = "not compared, since the original has no single readable weight of that name"
+_FITTED = "not compared, since the config says that it was fitted to make up for rounding"
+
 
 @dataclasses.dataclass(frozen=True)
 class CheckpointAudit:
@@ -39,7 +42,7 @@ def audit_checkpoint(
     others = [found for model in models for found in _of_lone_scales(model)]
     sources = {}
     if against and weights:
-        sources, lost, uncompared = _originals(checkpoint, weights, against)
+        sources, lost, uncompared = _originals(checkpoint, models, against)
         others, left_out = others + lost, left_out + uncompared
 
     audits: dict[str, Audited] = {}
@@ -78,11 +81,13 @@ def _of_lone_scales(model: Contents) -> Iterator[Finding]:
 
 
 def _originals(
-    checkpoint: Checkpoint, weights: Sequence[StoredWeight], against: Checkpoint
+    checkpoint: Checkpoint, models: Sequence[Contents], against: Checkpoint
 ) -> tuple[dict[str, StoredWeight], list[Finding], list[LeftOut]]:
     """Each weight's original, the originals that have no weight, and what is not compared."""
     originals = [weight for model in against.models for weight in contents_of(model).weights]
-    sources = original.match(weights, originals)
+    weights = [weight for model in models for weight in model.weights]
+    fitted = {key for model in models if model.config for key in model.config.fitted_biases}
+    sources = original.match([w for w in weights if w.key not in fitted], originals)
     if not sources:
         theirs = repr(originals[0].key) if originals else "no weight"
         raise ValueError(
@@ -98,8 +103,8 @@ def _originals(
         for source in originals
         if source.key not in present and not checkpoint.is_one_shard
     ]
-    reason = "not compared, since the original has no single readable weight of that name"
-    return sources, lost, [LeftOut(w.name, reason) for w in weights if w.name not in sources]
+    why = lambda weight: _FITTED if weight.key in fitted else _UNMATCHED
+    return sources, lost, [LeftOut(w.name, why(w)) for w in weights if w.name not in sources]
 
 
 def _severity(audit: Audited) -> tuple[float, ...]:

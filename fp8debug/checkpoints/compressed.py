@@ -81,6 +81,11 @@ def weight_grid(recipe: AnyRecipe) -> Grid:
     return grid
 
 
+def scale_dtype(recipe: AnyRecipe, original: np.dtype) -> np.dtype:
+    """Of free scales. In bfloat16 they would add a tenth to the error of 8-bit integers."""
+    return np.dtype(np.float32) if weight_grid(recipe).format == "int8" else original
+
+
 def quantization_config(
     modules: Mapping[AnyRecipe, Sequence[str]], others: Sequence[str], cache: AnyRecipe | None
 ) -> dict[str, object]:
@@ -129,7 +134,7 @@ def _arguments(grid: Grid, is_weight: bool) -> dict[str, object]:
 def weight_tensors(
     name: str, matrix: CodedMatrix, recipe: AnyRecipe, dtype: np.dtype
 ) -> dict[str, np.ndarray]:
-    """`name` is the original weight's, and `dtype` too. Free scales are stored in that."""
+    """`name` is the original weight's, and `dtype` too."""
     layout, scales, unit = _form(recipe)[1], matrix.scales, matrix.tensor_scale
     found = {name + layout.codes: _packed(matrix.codes, layout.packings[0])}
     if layout.tensor_scale:
@@ -139,7 +144,7 @@ def weight_tensors(
     elif layout.scale_types == layouts.E8M0:
         stored = (scales.astype(np.float32).view(np.uint32) >> 23).astype(np.uint8)
     else:
-        stored = scales.astype(dtype)
+        stored = scales.astype(scale_dtype(recipe, dtype))
     kept = layouts.scale_values(stored).astype(float) * (1 if unit is None else unit)
     if not np.linalg.norm(kept - scales) <= limits.STORED_SCALES * np.linalg.norm(kept) < np.inf:
         raise ValueError(

@@ -13,6 +13,7 @@ from fp8debug.checkpoints.tensor_files import read_json
 from pallas_kernels.tile import Block
 
 Section = Mapping[str, Any]  # of a JSON file
+FITTED_BIASES = "fitted_biases"  # the key under which an export lists those that centering made
 # Each file, and for one that holds nothing else, the method that it is about.
 _FILES = {
     "config.json": None,
@@ -41,6 +42,7 @@ class Declarations:
     path: Path
     method: str
     groups: tuple[Declared, ...]
+    fitted_biases: frozenset[str]
 
     def of(self, module: str) -> Declared:
         """Where several groups may apply, only what they agree on."""
@@ -66,7 +68,8 @@ def read_declarations(folder: Path) -> Declarations | None:
         try:
             if section := config if method else _section(config):
                 method = str(section.get("quant_method") or method or "").strip().lower()
-                return Declarations(path, method, tuple(_groups(method, section)))
+                biases = frozenset(section.get(FITTED_BIASES) or ())
+                return Declarations(path, method, tuple(_groups(method, section)), biases)
         except (AttributeError, LookupError, TypeError, ValueError, re.error) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(

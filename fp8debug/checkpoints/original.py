@@ -34,6 +34,8 @@ def match(
     by_key = collections.defaultdict[str, list[StoredWeight]](list)
     for original in originals:
         by_key[original.key].append(original)
+    tables = [each for each in originals if each.key.endswith("embed_tokens.weight")]
+    by_key.setdefault("lm_head.weight", tables)  # A tied head is stored only once it is quantized.
     matched = {}
     for weight in weights:
         # Where a folder holds several models, the nearest path tells them apart.

@@ -55,14 +55,17 @@ def contents_of(model: StoredModel) -> Contents:
     modules = collections.defaultdict[str, list[str]](list)
     for key in tensors:
         modules[split(key)[0]].append(key)
-    config = read_declarations(model.folder) if any(map(_may_be_codes, tensors.values())) else None
+    may_be_quantized = any(
+        _may_be_codes(x) or _OTHER_SCALE.fullmatch(k) for k, x in tensors.items()
+    )
+    config = read_declarations(model.folder) if may_be_quantized else None
     marks = {key: _marks(key, modules[split(key)[0]], tensors) for key in tensors}
     quantized, unknown = _quantized(tensors, marks, config)
     claimed = {tensor.name for weight in quantized for tensor in weight.tensors}
     rest = {key: tensor for key, tensor in tensors.items() if tensor.name not in claimed}
     unknown = {key: reason for key, reason in unknown.items() if key in rest}
     unread = {*unknown, *(mark for key in unknown for mark in marks[key])}
-    is_quantized = bool(quantized or unknown) or any(map(_is_surely_a_scale, tensors))
+    is_quantized = bool(quantized or unknown or config) or any(map(_is_surely_a_scale, tensors))
     in_use = {weight.layout for weight in quantized}
 
     found = Contents(quantized, [], [], [], [], config)

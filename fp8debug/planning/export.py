@@ -11,6 +11,7 @@ import numpy as np
 
 from fp8debug.checkpoints import architectures, compressed, writing
 from fp8debug.checkpoints.compressed import CodedMatrix
+from fp8debug.checkpoints.declared import FITTED_BIASES
 from fp8debug.checkpoints.source import HEAD, SourceFolder
 from fp8debug.checkpoints.tensor_files import Stored
 from fp8debug.checkpoints.writing import Tensors
@@ -149,18 +150,26 @@ class _Export:
         bare = (module for module in centred if f"{module}.bias" not in self.source.tensors)
         return {key for module in bare if (key := architectures.switch_of(module, self.source))}
 
+    def _gets_bias(self, module: str) -> bool:
+        """One that the source does not have, or not with these values."""
+        if f"{module}.bias" not in self.source.tensors:
+            return architectures.switch_of(module, self.source) in self._switches
+        return module in self.quantized and bool(self.quantized[module].stage(Centering))
+
     @property
     def config(self) -> dict[str, object]:
         by_recipe = collections.defaultdict[AnyRecipe, list[str]](list)
         for module, own in self.quantized.items():
             assert own.recipe
-            by_recipe[own.recipe].append(module)
+            by_recipe[own.recipe].append(architectures.as_target(module))
         others = sorted({*self.source.matrices, HEAD} - self.quantized.keys())
+        section = compressed.quantization_config(by_recipe, others, self.cache)
+        biases = [f"{module}.bias" for module in self.source.matrices if self._gets_bias(module)]
         return {
             **self.source.config,
             **dict.fromkeys(sorted(self._switches), True),
             **({"tie_word_embeddings": False} if HEAD in self.quantized else {}),
-            "quantization_config": compressed.quantization_config(by_recipe, others, self.cache),
+            "quantization_config": section | ({FITTED_BIASES: biases} if biases else {}),
         }
 
     def in_place_of(self, tensor: Stored) -> Tensors:
@@ -172,7 +181,7 @@ class _Export:
     def _of_layers(self, tensor: Stored) -> Tensors:
         module, _, part = tensor.name.rpartition(".")
         is_changed = module in self.quantized or any(module in fold for fold in self._folds)
-        is_changed |= architectures.switch_of(module, self.source) in self._switches
+        is_changed |= self._gets_bias(module)
         if HEAD in self.quantized and self.source.has_tied_head:
             if tensor is self.source.matrices[HEAD]:
                 return {tensor.name: tensor.read(), **self._changed(HEAD, tensor)}
@@ -183,16 +192,17 @@ class _Export:
         return self._changed(module, tensor) if part == "weight" else {}
 
     def _changed(self, module: str, weight: Stored) -> Tensors:
-        """A module's weight and bias."""
+        """A module's weight and bias. Vectors are small, so they keep all their digits."""
         (divisors, multipliers), dtype = self._folds, np.dtype(weight.dtype)
         w, name = weight.read().astype(np.float32), f"{module}.weight"
         factors, divisor = multipliers.get(module, 1), divisors.get(module, np.ones(len(w), "f"))
         bias = self.source.tensors.get(f"{module}.bias")
         bias = bias and bias.read().astype(np.float32)
-        if bias is None and architectures.switch_of(module, self.source) in self._switches:
+        if bias is None and self._gets_bias(module):
             bias = np.zeros(len(w), np.float32)
         if not (own := self.quantized.get(module)):
-            found = {name: _narrowed(name, ((w * factors).T / divisor).T, dtype)}
+            folded = ((w * factors).T / divisor).T
+            found = {name: _fitting(name, folded, dtype).astype(dtype if w.ndim > 1 else "f")}
         else:
             assert own.recipe
             matrix, static = _rounded(w * factors, own), own.stage(StaticScale)
@@ -205,7 +215,7 @@ class _Export:
             found = compressed.weight_tensors(name, matrix, own.recipe, dtype)
             found |= compressed.input_tensors(module, own.recipe, static and float(static.amax))
         if bias is not None:
-            found[f"{module}.bias"] = _narrowed(f"{module}.bias", bias / divisor, dtype)
+            found[f"{module}.bias"] = _fitting(f"{module}.bias", bias / divisor, dtype)
         return found
 
 
@@ -213,12 +223,13 @@ def _of_rows(rows: np.ndarray, factors: np.ndarray) -> np.ndarray:
     return factors[np.unique(rows, return_index=True)[1]]
 
 
-def _narrowed(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _fitting(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The same values, if a server that runs in `dtype` can hold them."""
     with np.errstate(over="ignore"):
         narrow = values.astype(dtype)
     if (np.isfinite(narrow) != np.isfinite(values)).any():
         raise ValueError(f"With its remedies, {name} overflows {dtype}. Plan without smoothing.")
-    return narrow
+    return values
 
 
 def _rounded(w: np.ndarray, own: FittedRecipe) -> CodedMatrix:

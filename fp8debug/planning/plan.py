@@ -157,8 +157,8 @@ class Plan(Displayed):
         """Writes the planned model as a compressed-tensors checkpoint, for transformers and vLLM.
 
         Each layer is paired with the source's by its values. Codes and calibrated scales are
-        written as the plan has them. Float scales, and the gains and biases that take smoothing
-        and centering, are rounded to the source's dtype. A tied head that is quantized is stored
+        written as the plan has them. Float scales other than INT8's, and unquantized matrices that
+        take smoothing, are rounded to the source's dtype. A tied head that is quantized is stored
         apart. It holds one shard in memory, and the folder appears only once it is whole.
 
         Args:

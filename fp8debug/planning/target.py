@@ -35,6 +35,11 @@ def obstacle(module: str | None, recipe: AnyRecipe, source: SourceFolder) -> str
     """Why a layer cannot be written in a recipe."""
     if not module:
         return _UNPAIRED
+    if not architectures.is_linear(module, source):
+        return (
+            "a loader may rename or fuse it, and take its codes for weights. Only lm_head and the "
+            f"projections under model.layers of {', '.join(architectures.MODEL_TYPES)} are written"
+        )
     if module == HEAD and source.has_tied_head and not architectures.can_untie(source):
         return "a server of this architecture takes the head from the embedding table"
     return compressed.obstacle(recipe, source.matrices[module].shape[1])
@@ -48,7 +53,7 @@ def check_cache(recipe: AnyRecipe, source: SourceFolder) -> None:
             "scale. Use kv_cache=fd.recipe('fp8_per_channel', fixed_range=448)."
         )
     if not architectures.attention_modules(source):
-        raise ValueError(f"{source.path} has no self_attn to hold the scales of a KV cache.")
+        raise ValueError(f"{source.path} has no self_attn known to take a KV cache's scales.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +111,8 @@ class ExportTarget:
         itemsize, shape = np.dtype(tensor.dtype).itemsize, (1, tensor.shape[0], tensor.shape[1])
         found = [dataclasses.replace(whole, weight_bytes=tensor.size * itemsize)]
         for layer, recipe in zip(quantized, self.definitions.values(), strict=True):
-            scales = compressed.weight_grid(recipe).scale_bytes(shape, itemsize)
+            width = compressed.scale_dtype(recipe, np.dtype(tensor.dtype)).itemsize
+            scales = compressed.weight_grid(recipe).scale_bytes(shape, width)
             found.append(dataclasses.replace(layer, scale_bytes=scales))
         return found
 

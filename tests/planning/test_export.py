@@ -16,6 +16,7 @@ import fp8debug as fd
 from fp8debug.checkpoints import values, writing
 from fp8debug.checkpoints.folders import open_checkpoint
 from fp8debug.checkpoints.pairing import contents_of
+from fp8debug.cli import main
 from fp8debug.planning.calibration import Calibration
 from fp8debug.planning.calls import Calls
 
@@ -165,6 +166,35 @@ def test_the_checkpoint_is_the_planned_model(source, tmp_path):
     assert stored == plan.weight_bytes
 
 
+def test_scan_finds_no_fault_in_an_export(source, tmp_path, capsys):
+    """The tied head has the table for its original, and no original has centering's biases."""
+    tensors = original() | {
+        f"model.layers.{i}.{module}.bias": np.zeros(WIDTH // 2 if k in "kv" else WIDTH, "f")
+        for i in range(BLOCKS)
+        for k, module in [*MODULES.items()][:4]
+    }
+    biased = saved(tmp_path / "biased", tensors, attention_bias=True)
+    cache = fd.recipe("fp8_per_channel", fixed_range=448)
+    layers = tuple(dataclasses.replace(layer, recipe=None) for layer in remedied(source).layers)
+    only_cache = dataclasses.replace(remedied(source), layers=layers, fitted={}, kv_cache=cache)
+    for i, (plan, biases) in enumerate([(remedied(source), 13), (only_cache, 0)]):
+        plan.export(PARAMS, biased, folder := tmp_path / str(i))
+        main(["scan", str(folder), "--against", str(biased), "--json"])
+        found = json.loads(capsys.readouterr().out)
+        assert found["findings"] == []
+        assert ["fitted" in item["reason"] for item in found["left_out"]] == [True] * biases
+
+
+def test_int8_loses_no_digits_to_a_bfloat16_source(tmp_path):
+    tensors = {name: x.astype(jnp.bfloat16) for name, x in original().items()}
+    source, params = saved(tmp_path / "source", tensors), ported(tensors)
+    recipe = fd.recipe("int8_weights", block=(1, 32))
+    plan = planned(recipe, params, target=source, remedies=["centering", "smoothing"])
+    plan.export(params, source, tmp_path / "served")
+    assert off(logits(ported(decoded(tmp_path / "served")), UNSEEN), plan, params) < 0.1
+    assert plan.weight_bytes == (WORDS * WIDTH + BLOCKS * 6 * WIDTH**2) * (32 + 4) // 32
+
+
 def test_with_logits_a_token_counts_by_its_gradient():
     """Half of the rows reach no logit, so their offset is no part of the mean."""
     x, counts = normal(0, 8, 4) + np.float32([[5]] * 4 + [[-3]] * 4), np.float32([1] * 4 + [0] * 4)
@@ -216,7 +246,11 @@ def test_what_would_be_another_model_is_refused(source, tmp_path):
     turned = tensors | {name: tensors[name][::-1].copy()}
     assert "'blocks/k@1' cannot be written in int4_weights: no one" in refusal(tensors=turned)
     assert "can have no bias" in refusal(model_type="mistral")
-    assert "head from the embedding table" in refusal(model_type="other")
+    assert "head from the embedding table" in refusal(model_type="gemma")
+    assert "a loader may rename or fuse it" in refusal(model_type="other")
+    for old, new in [("model.", ""), ("mlp.up_proj", "mlp.gate"), ("mlp.", "mlp.experts.0.")]:
+        renamed = {name.replace(old, new): x for name, x in tensors.items()}
+        assert "a loader may rename or fuse it" in refusal(tensors=renamed)
     assert "quantized already" in refusal(quantization_config={"quant_method": "awq"})
     ramp = np.linspace(1, 2, WIDTH, dtype="f")
     tilted = lambda s: type(s)(s.factors * ramp) if s.name == "smoothing" else s
@@ -263,6 +297,29 @@ def test_transformers_loads_the_remedies(source, tmp_path):
     assert off(served(tmp_path), remedied(source)) < 1e-3
 
 
+@pytest.mark.slow
+def test_transformers_finds_the_layers_that_it_renames(source, tmp_path):
+    """Gemma 3 with its vision tower. Only the names matter here, so the plan is the Llama's."""
+    transformers = pytest.importorskip("transformers")
+    text = {k: v for k, v in CONFIG.items() if k not in ("architectures", "model_type")}
+    vision = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 16}
+    config = transformers.Gemma3Config(
+        text_config=text | {"head_dim": HEAD}, vision_config=vision, mm_tokens_per_image=1
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    for name, x in original().items():
+        model.model.language_model.get_parameter(name.removeprefix("model.")).data.numpy()[:] = x
+    model.save_pretrained(gemma := tmp_path / "gemma")
+    plan = remedied(source)
+    kept = (
+        dataclasses.replace(k, recipe=k.recipe if "up" in k.name else None) for k in plan.layers
+    )
+    plan = dataclasses.replace(plan, layers=tuple(kept), fitted={})
+    plan.export(PARAMS, gemma, tmp_path / "served")
+    exact = served(gemma)
+    assert 0 < np.linalg.norm(served(tmp_path / "served") - exact) < 0.2 * np.linalg.norm(exact)
+
+
 MIXES = {
     "weights": {
         "[qk]@": fd.recipe("int8_weights", block=(1, 32), asymmetric=True),
@@ -301,7 +358,7 @@ def test_nvfp4_takes_smoothing_into_coded_scales_under_one_tensor_scale(tmp_path
     assert plan.recipes["table"] is None and "smoothing" in plan.remedies["blocks/down@0"]
     assert plan.weight_bytes == 2 * WORDS * WIDTH + BLOCKS * (6 * WIDTH**2 * 9 // 16 + 7 * 4)
     plan.export(params, source, folder := tmp_path / "served")
-    assert off(served(folder), plan, params) < 0.1  # Its gains are rounded to bfloat16 too.
+    assert off(served(folder), plan, params) < 0.1  # It is decompressed to bfloat16.
     wide = saved(tmp_path / "wide", {name: np.float32(x) for name, x in tensors.items()})
     plan.export(params, wide, exact := tmp_path / "exact")
     assert off(logits(ported(decoded(exact)), UNSEEN), plan, params) < 1e-3
