@@ -77,11 +77,16 @@ def smollm2(name="HuggingFaceTB/SmolLM2-135M-Instruct", blocks=30, head=64, thet
     return logits, lambda p, ids: next_token_loss(logits(p, ids), ids), params, {}
 
 
-def documentation(model, count):
+def encoder(model):
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(HUB_NAMES[model], "tokenizer.json")).compile()
-    return encoded_topics(lambda text: tokenizer.encode(text).ids, count)
+    tokenizer = Tokenizer.from_file(hf_hub_download(HUB_NAMES[model], "tokenizer.json"))
+    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0
+    return lambda text: tokenizer.encode(text).ids
+
+
+def documentation(model, count):
+    return encoded_topics(encoder(model), count)
 
 
 def encoded_topics(encode, count, length=128):

@@ -104,12 +104,10 @@ def small(has_experts, depth, steps):
 
 def distilgpt2(name="distilbert/distilgpt2"):
     from huggingface_hub import hf_hub_download
+    from pretrained import encoder
     from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0
-    used, tokens = np.unique(tokenizer.encode(TEXT).ids, return_inverse=True)
+    used, tokens = np.unique(encoder("distilgpt2")(TEXT), return_inverse=True)
     stored = load_file(hf_hub_download(name, "model.safetensors"))
     both = lambda read: {"kernel": read("weight"), "bias": read("bias")}
     stack = lambda part: both(
@@ -226,8 +224,6 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--narrow", choices=["mxfp4", "nvfp4"], default="mxfp4")
     options = parser.parse_args()
-    # The OCP rule for MXFP4's scales.
-    recipe = fd.recipe("mxfp4", scale_rounding="floor") if options.narrow == "mxfp4" else "nvfp4"
     for name in options.jobs:
         print(f"\n{name}, {options.seeds} seeds")
-        study(JOBS[name](), range(options.seeds), recipe)
+        study(JOBS[name](), range(options.seeds), options.narrow)

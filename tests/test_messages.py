@@ -26,7 +26,10 @@ def refusal(call, *args):
     ("word", "meant"),
     [
         *((word, FP8) for word in ("fp8", "FP8", "float8", "fp8_e4m3", "fp8_per_tensor")),
-        ("fp4", ["nvfp4", "nvfp4_serving", "nvfp4_weights", "mxfp4", "mxfp4_weights"]),
+        (
+            "fp4",
+            ["nvfp4", "mxfp4", "nvfp4_serving", "nvfp4_weights", "mxfp4_serving", "mxfp4_weights"],
+        ),
         ("int", ["int8_per_channel", "int8_groups", "int8_weights", *INT4]),
         ("int4", INT4),
         ("bfloat16", ["bf16"]),

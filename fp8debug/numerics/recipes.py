@@ -235,11 +235,9 @@ def _served(
     """A recipe for inference, and its twin that quantizes only the weight."""
     valid = _FP8 if format in _FP8 else (format,)
     rounding = "even" if "scale_rounding" in options else "up"
-    training = _TRAINING_OPTIONS if "scale_rounding" in options else ()  # MXFP4 trains too.
     both = Recipe(name, (format,) * 3, (block,) * 3, scale_rounding=rounding)
     twin = dataclasses.replace(both, name=weights_name, formats=(UNROUNDED, format, UNROUNDED))
-    own = (both, options + training), (twin, options)
-    return [_Family(r, names, valid, scaling) for r, names in own if r.name]
+    return [_Family(r, options, valid, scaling) for r in (both, twin) if r.name]
 
 
 _FAMILIES = {
@@ -276,10 +274,18 @@ _FAMILIES = {
             ("e2m1",),
             lambda r: TwoLevel(),
         ),
+        _Family(
+            Recipe("mxfp4", ("e2m1",) * 3, ((1, 32),) * 3, scale_rounding="floor"),
+            ("scale_rounding", *_TRAINING_OPTIONS),
+            ("e2m1",),
+            _shared_exponent,
+        ),
         _Family(Recipe("fp16", ("fp16",) * 3, _WHOLE), (), ("fp16",), lambda r: Supplied()),
         _Family(Recipe("bf16", ("bf16",) * 3, _WHOLE), (), ("bf16",), lambda r: Supplied()),
         *_served("nvfp4_serving", "nvfp4_weights", "e2m1", (1, 16), lambda r: TwoLevel()),
-        *_served("mxfp4", "mxfp4_weights", "e2m1", (1, 32), _shared_exponent, "scale_rounding"),
+        *_served(
+            "mxfp4_serving", "mxfp4_weights", "e2m1", (1, 32), _shared_exponent, "scale_rounding"
+        ),
         *_served("fp8_per_channel", "fp8_weights", "e4m3", ROW, _full_range, FIXED),
         *_served("int8_per_channel", None, "int8", ROW, _full_range, *_INT, FIXED),
         *_served("int8_groups", "int8_weights", "int8", (1, 128), _full_range, *_INT),
@@ -373,7 +379,7 @@ def as_first_stored(name: str, **options: Any) -> Recipe:
     own = _FAMILIES[name].options if name in _FAMILIES else ()
     if "narrow_range" in own and not options.get("asymmetric"):
         options = {"narrow_range": True} | options
-    if name in ("mxfp4", "mxfp4_weights"):
+    if name == "mxfp4_weights":
         options = {"scale_rounding": "floor"} | options
     return recipe(name, **options)
 

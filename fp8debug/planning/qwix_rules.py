@@ -32,7 +32,7 @@ _TYPES: dict[str, tuple[Mapping[str, DTypeLike], int | None]] = {
     "mxfp8": ({"e4m3": "mxfp8", "e2m1": "mxfp4"}, 32),
     "nvfp4": ({"e2m1": "nvfp4"}, 16),
     **dict.fromkeys(("nvfp4_serving", "nvfp4_weights"), ({"e2m1": "nvfp4"}, 16)),
-    **dict.fromkeys(("mxfp4", "mxfp4_weights"), ({"e2m1": "mxfp4"}, 32)),
+    **dict.fromkeys(("mxfp4", "mxfp4_serving", "mxfp4_weights"), ({"e2m1": "mxfp4"}, 32)),
     **dict.fromkeys(("fp8_per_channel", "fp8_weights"), (_FP8, None)),
     **dict.fromkeys(("int8_per_channel", "int8_groups", "int8_weights"), (_INT, None)),
     **dict.fromkeys(("int4_groups", "int4_weights"), (_INT, None)),

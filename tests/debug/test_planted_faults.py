@@ -62,11 +62,13 @@ def harmless_knobs(rng):
     }
 
 
+@pytest.mark.slow
 def test_decoys_alone_are_no_finding(arguments):
     knobs = harmless_knobs(np.random.default_rng(0))
     assert fd.find_nonfinite(train_step, *arguments, knobs) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_every_planted_fault_is_found(arguments, seed):
     rng = np.random.default_rng(seed)
@@ -79,6 +81,7 @@ def test_every_planted_fault_is_found(arguments, seed):
     assert origin.source.startswith(__file__)
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_optimizer_is_shown_at_the_users_line(arguments):
     params, moments, ids = arguments
     moments = jax.tree.map(np.copy, moments)

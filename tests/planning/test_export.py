@@ -333,7 +333,7 @@ MIXES = {
         "k@": "int8_per_channel",
         "v@": fd.recipe("fp8_per_channel", fixed_range={"activation": 4}),
         "o@": "mxfp8",
-        "(gate|up)@": "mxfp4",
+        "(gate|up)@": "mxfp4_serving",
         "down@1": "nvfp4_serving",  # The last, since it is decompressed to bfloat16.
     },
 }

@@ -21,7 +21,7 @@ X = normal(0, 16, 64)
 HELD = {
     "tensor": fd.recipe("fp8_current_scaling"),
     "mxfp8": fd.recipe("mxfp8"),
-    "mxfp4": fd.recipe("mxfp4"),
+    "mxfp4": fd.recipe("mxfp4_serving"),
     "int8": fd.recipe("int8_per_channel"),
     "int4": fd.recipe("int4_weights", block=(1, 32)),
     "fixed": fd.recipe("fp8_per_channel", fixed_range=2),

@@ -214,6 +214,7 @@ def automatic():
     return fd.plan(loss, PARAMS, batches=DATA, validation=[(X,)], logits_fn=logits, **options)
 
 
+@pytest.mark.slow
 def test_auto_cuts_the_kl_of_unseen_data_and_reports_it_truly():
     plan = automatic()
     assert list(plan.remedies) == ["stack@0", "stack@2", "head"]
@@ -316,9 +317,10 @@ def test_sensitivity_advises_only_what_it_measured_to_help():
 @pytest.mark.slow
 def test_the_estimated_gains_are_near_the_measured_ones():
     """The estimate is of first order, so this takes a recipe with small errors."""
-    options = {"batches": DATA, "recipes": ["int8_groups"], "logits_fn": logits, "remedies": "auto"}
-    estimated, measured = (
-        fd.sensitivity(loss, PARAMS, exact=exact, progress=False, **options).gains["int8_groups"]
+    recipe = fd.recipe("int8_groups", narrow_range=True)
+    options = {"batches": DATA, "recipes": [recipe], "logits_fn": logits, "remedies": "auto"}
+    (estimated,), (measured,) = (
+        fd.sensitivity(loss, PARAMS, exact=exact, progress=False, **options).gains.values()
         for exact in (False, True)
     )
     assert list(measured["head"]) == ALL

@@ -34,7 +34,7 @@ def mxfp4(x):
 # The rounding of a matrix along its rows, and the bytes of W in that format.
 BOTH = {
     "nvfp4_serving": (reference.nvfp4, 640 + 80 + 4),
-    "mxfp4": (mxfp4, 640 + 40),
+    "mxfp4_serving": (mxfp4, 640 + 40),
     "fp8_per_channel": (per_row, 1280 + 4 * 8),
     "int8_per_channel": (integers(127, 160), 1280 + 4 * 8),
     "int8_groups": (integers(127, 128), 1280 + 4 * 16),
@@ -42,12 +42,12 @@ BOTH = {
 }
 TWINS = {
     "nvfp4_weights": "nvfp4_serving",
-    "mxfp4_weights": "mxfp4",
+    "mxfp4_weights": "mxfp4_serving",
     "fp8_weights": "fp8_per_channel",
     "int8_weights": "int8_groups",
     "int4_weights": "int4_groups",
 }
-QUICK = ("mxfp4", "fp8_per_channel", "int4_weights")
+QUICK = ("mxfp4_serving", "fp8_per_channel", "int4_weights")
 NAMES = [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in BOTH | TWINS]
 
 
@@ -119,7 +119,7 @@ def test_a_plan_keeps_zero_points_and_fits_its_roundings_to_them(tmp_path):
 
 
 def test_the_integers_of_earlier_files_keep_their_grid(tmp_path):
-    x, names = np.float32([[-7, 3.4]]), ("int4_groups", "int8_weights", "mxfp4")
+    x, names = np.float32([[-7, 3.4]]), ("int4_groups", "int8_weights", "mxfp4_weights")
     options = {"narrow_range": True}, {"narrow_range": True}, {"scale_rounding": "floor"}
     earlier = [fd.recipe(name, **own) for name, own in zip(names, options, strict=True)]
     np.testing.assert_array_equal(fd.fake_quantize(x, earlier[0]), [[-7, 3]])

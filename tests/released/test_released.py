@@ -37,6 +37,8 @@ def test_the_manuals_code_runs(page, tmp_path):
     earlier = (other.read_text() for other in PAGES[: PAGES.index(page)])
     if page.read_text() in (*todays, *earlier):
         pytest.skip("The same code runs as a page of today's docs, or of an earlier release.")
+    if "from tokenizers" in page.read_text():  # transformers holds it back, so CI runs this apart.
+        pytest.importorskip("tokenizers", "1")
     (tmp_path / "examples").symlink_to(test_manual.ROOT / "examples")
     shutil.copy(page, tmp_path / "page.py")  # Under its own name, yaml.py would hide a module.
     test_manual.run(tmp_path, "page.py")

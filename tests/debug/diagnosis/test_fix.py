@@ -77,6 +77,7 @@ def test_a_loop_carries_its_sum_wide_and_nothing_else():
     assert "f32[1000,8]" not in str(jax.make_jaxpr(fixed)(rows))
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_backward_pass_is_cured_in_the_loss():
     def loss(params, ids):
         rows = params["table"].astype(bf16)[ids]
@@ -101,6 +102,7 @@ def test_an_overflow_of_float16_is_cured():
     assert error(fd.fix(norm, found)(x), exact / np.sqrt((exact**2).mean(-1, keepdims=True))) < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2000, 1e-4])
 def test_a_scale_that_fits_keeps_the_matmul_in_fp8(size):
     def linear(w, x):
@@ -116,6 +118,7 @@ def test_a_scale_that_fits_keeps_the_matmul_in_fp8(size):
     assert {atom.aval.dtype for atom in product.invars} == {jnp.dtype(fp8)}
 
 
+@pytest.mark.slow
 def test_a_cast_that_no_scale_can_fit_is_dropped():
     def linear(w, x):
         scale = abs(x).max() / 127
@@ -136,6 +139,7 @@ class Net(nn.Module):
         return nn.Dense(8, dtype=bf16, name="head")(nn.relu(norm(x)))
 
 
+@pytest.mark.slow
 def test_a_fault_inside_flax_names_the_module_and_is_cured_there():
     x = normal(0, 128, 32)
     variables = jax.jit(Net().init)(jax.random.key(0), x)
@@ -233,6 +237,7 @@ def test_a_cure_reaches_a_custom_derivative():
     assert error(gradient(fixed, x), gradient(norm, x.astype(f32))) < 0.01
 
 
+@pytest.mark.slow
 def test_cures_of_one_cast_agree_with_each_other():
     def product(x, w):
         x = x.astype(fp8)

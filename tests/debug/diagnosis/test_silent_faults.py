@@ -72,6 +72,7 @@ RIGHT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRONG)
 def test_a_wrong_quantizer_is_found_and_cured(name):
     kind, linear = WRONG[name]
@@ -81,6 +82,7 @@ def test_a_wrong_quantizer_is_found_and_cured(name):
     assert found.cure.before == pytest.approx(before, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_quantizer_is_no_finding(name):
     assert not fd.diagnose(RIGHT[name], W, X)
@@ -156,6 +158,7 @@ def test_state_drifts_as_a_simulation_says():
     assert not fd.diagnose(decode, 100 * rate, start, x)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:scatter inputs")
 def test_running_statistics_of_nnx_that_stall():
     norm = nnx.BatchNorm(64, dtype=bf16, rngs=nnx.Rngs(0))
@@ -176,6 +179,7 @@ DECAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DECAYS)
 def test_a_decay_that_is_lost_beside_an_update_that_lands(name):
     def step(w, rate, key, is_wide=False):
@@ -267,6 +271,7 @@ def test_a_float32_matmul_is_blamed_for_what_a_device_drops(device, name, bits):
     assert any("TF32 on a GPU" in note for note in fd.diagnose(distances, x - 30).notes)
 
 
+@pytest.mark.slow
 def test_errors_that_magnify_each_other_name_their_few_lines():
     def normalize(x):
         mean = x.mean(0)  # mean
