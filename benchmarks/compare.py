@@ -24,7 +24,7 @@ import fp8debug as fd
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "debug" / "compare"))
 
 
-def random_twins(count=30, first_seed=73100):
+def random_twins(count=30, first_seed=84200):
     """The seeds are not those of the tests. Every third reference is in PyTorch."""
     import twins
 

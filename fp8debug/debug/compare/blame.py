@@ -300,7 +300,8 @@ class Inquiry:
                 return Parting(x, y, picks[0], is_answered=True, hint=hint)
             if x.argument and y.argument and got.kind == want.kind:
                 return narrowed(hint=f"It uses {x.argument} where the reference uses {y.argument}.")
-        for lookup in (v for x in got.operands for v in copies(x) if v.maker.primitive == "gather"):
+        near = (v for x in (got, *got.operands) for v in copies(x))
+        for lookup in (v for v in near if v.maker.primitive == "gather"):
             table, index = lookup.operands[0], lookup.operands[-1]
             is_theirs = want.maker.primitive == "gather" and self.is_same(table, want.operands[0])
             is_open = table.is_stored and (index not in self.candidate.settled or is_theirs)

@@ -26,6 +26,7 @@ from fp8debug.program.rewrite import Rule
 from fp8debug.program.stepping import HostStep, Replay
 
 _WIDE = np.dtype(np.float64)
+_STACK = Maker("concatenate", "concatenate")
 _UNCHANGED = named(Nature.TAG, Nature.CAST)
 
 
@@ -166,6 +167,10 @@ class _Recording(Rule[_Tracked, HostStep]):
         name = "slice" if len(parts) == 1 else "concatenate"
         numbers = _numbers(self.wide(_Tracked(array, None, stored)))
         value = self.tape.add(Maker(name, name), numbers, [x.value for x in parts])
+        if self.tape.is_on and name == "slice" and value.operands[0].maker == _STACK:
+            # A scan's backward pass reads what each step kept. One right row clears no other.
+            rows = [x for x in value.operands[0].operands if (x.whole == value.whole).all()]
+            value.operands = tuple(rows[:1]) or value.operands
         return _Tracked(array, value, stored, written)
 
     def decide(self, predicate: _Tracked) -> int | None:

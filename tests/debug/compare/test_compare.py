@@ -93,6 +93,22 @@ def test_a_loop_s_iteration_is_named():
     assert (mark(found.source), found.iteration) == ("late", 2)
 
 
+def test_the_gradient_of_a_scan_is_followed_back_to_its_first_step():
+    def step(x, w, scale):
+        h = jnp.tanh(x @ w)
+        h = h * scale  # early
+        return jnp.sin(h)
+
+    def unrolled(x):
+        return functools.reduce(lambda x, w: step(x, w, 0.7), WEIGHTS, x).sum()
+
+    def scanned(x):
+        return jax.lax.scan(lambda x, w: (step(x, w, 0.9), None), x, jnp.stack(WEIGHTS))[0].sum()
+
+    found = fd.compare(lambda: jax.grad(unrolled)(X), lambda: jax.grad(scanned)(X))[0]
+    assert (mark(found.source), found.iteration) == ("early", 0)
+
+
 def test_bfloat16_hides_no_small_fault_and_makes_none():
     testing.assert_same(plain, port(dtype=jnp.bfloat16))
     slightly_more = lambda: plain() * 1.0005
