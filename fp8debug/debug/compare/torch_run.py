@@ -60,7 +60,10 @@ class TorchProgram:
     def run(self, constants: Constants, tape: Tape) -> list[np.ndarray]:
         mode = _Shadowing(constants, tape)
         # Each of these makes a whole layer one operation: an encoder's, or an LSTM.
-        is_fast, is_fused = torch.backends.mha.get_fastpath_enabled(), torch.backends.mkldnn.enabled
+        is_fast, is_fused = (
+            torch.backends.mha.get_fastpath_enabled(),
+            torch._C._get_mkldnn_enabled(),
+        )
         torch.backends.mha.set_fastpath_enabled(False)
         torch._C._set_mkldnn_enabled(False)
         try:
