@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.planning import limits, passes
 from fp8debug.planning.calls import Calls
 from fp8debug.planning.estimate import fitted_scores
+from fp8debug.program.derivative import Passing
 from fp8debug.program.matmuls.geometry import Tensor
 from fp8debug.program.processes import on_host
 from fp8debug.watch.probes import only_grouped_rows
@@ -69,6 +70,7 @@ class Calibration:
     fuses: bool = False  # Layers with one input share NVFP4's tensor scale, as in a server.
     freedoms: Sequence[Freedom] | None = None  # of each layer, if the plan has a target
     weighs: bool = False  # The calls give logits, and a token counts by its gradient's norm.
+    allowed: Mapping[AnyRecipe, np.ndarray] | None = None  # by layer. The rest need no fitting.
 
     def possible(self, wanted: Prescription) -> Prescription:
         def allowed(layer: int, names: Collection[str]) -> tuple[str, ...]:
@@ -91,6 +93,9 @@ class Calibration:
             for option, each, is_shared in zip(found, prescriptions, shares, strict=True):
                 fused = tuple(own.values()) if is_shared and len(own) > 1 else ()
                 for layer in group:
+                    if self.allowed and not self.allowed[each.recipe][layer]:
+                        option[layer] = FittedRecipe(None)
+                        continue
                     weight = own.get(layer) if each.rounds or fused else None
                     option[layer] = self._fitted(layer, each, weight, fused)
         return found
@@ -122,24 +127,34 @@ class Calibration:
     def evidence(self) -> dict[int, Evidence]:
         """By layer. Those that share an input share this too, and so can stay fused."""
         layers = self.calls.layers
-        leaders, inputs, powers = {group[0] for group in layers.groups}, {}, {}
+        is_open = np.any([*self.allowed.values()], axis=0) if self.allowed else None
+        groups = [group for group in layers.groups if is_open is None or is_open[group].any()]
+        inputs, powers, outputs = {}, {}, {}
+        into = {k: group[0] for group in groups for k in (group if self.weighs else group[:1])}
         power = passes.by_site(lambda call: (_whole_weight(call) ** 2).sum((0, 2)))
         summed = passes.by_site(lambda call, dy: _input_sums(call, self.has_moments, dy))
+        pulled = passes.by_site(_gradient_moment)
 
-        def look(call: GemmCall, numbers: np.ndarray) -> tuple[jax.Array, _InputSums | None]:
-            return power(call), None if leaders.isdisjoint(numbers.flat) else summed(call, None)
+        def look(call: GemmCall, numbers: np.ndarray) -> tuple[jax.Array, _InputSums | None, None]:
+            sums = None if into.keys().isdisjoint(numbers.flat) else summed(call, None)
+            return power(call), sums, None
+
+        def weighed(call: GemmCall, has: Passing) -> tuple[jax.Array, _InputSums, jax.Array | None]:
+            return power(call), summed(call, has.gradient), pulled(call, has.gradient)
 
         if self.weighs:  # Each layer of a group has gradients of its own, so all are summed.
-            weighed = lambda call, has: (power(call), summed(call, has.gradient))
-            seen = passes.backward(lambda _: weighed, np.float32)(self.calls, 1)
-            into = {layer: group[0] for group in layers.groups for layer in group}
+            idle = lambda call, _: (power(call), None, None)
+            look_at = lambda numbers: idle if into.keys().isdisjoint(numbers.flat) else weighed
+            seen = passes.backward(look_at, np.float32)(self.calls, 1)
         else:
-            seen, into = passes.forward(self.calls, look), {layer: layer for layer in leaders}
-        for layer, (powers[layer], sums) in seen:
+            seen = passes.forward(self.calls, look)
+        for layer, (powers[layer], sums, moment) in seen:
+            if moment is not None:
+                outputs[layer] = outputs.get(layer, 0) + moment
             if (first := into.get(layer)) is not None:
                 inputs[first] = inputs[first].merged(sums) if first in inputs else sums
         evidence = {}
-        for group in (group for group in layers.groups if group[0] in inputs):
+        for group in (group for group in groups if group[0] in inputs):
             rows, total, outer, low, high = inputs.pop(group[0])
             if not (np.isfinite(total).all() and np.isfinite(outer).all()):
                 raise ValueError(
@@ -149,7 +164,7 @@ class Calibration:
             if rows:
                 of_all = np.sum([powers[layer] for layer in group if layer in powers], axis=0)
                 own = Evidence(total / rows, outer / rows, low, high, of_all)
-                evidence |= dict.fromkeys(group, own)
+                evidence |= {k: own._replace(gradient_moment=outputs.get(k)) for k in group}
         return evidence
 
     def _weights(self) -> dict[int, jax.Array]:
@@ -290,3 +305,14 @@ def _input_sums(call: GemmCall, has_moments: bool, dy: jax.Array | None) -> _Inp
     columns = slice(None if has_moments else 0)
     outer = jnp.matmul(counted[:, columns].T, z[:, columns], precision=lax.Precision.HIGHEST)
     return _InputSums(rows, counted.sum(0), outer, x.min(0), x.max(0))
+
+
+def _gradient_moment(call: GemmCall, dy: jax.Array) -> jax.Array | None:
+    """Only of a layer that does not widen, so that it is no larger than the weight."""
+    tensor = call.gemm.tensors["gradient"]
+    matrices, outputs, inputs = call.gemm.tensors["weight"].shape
+    if tensor.mesh or matrices > 1 or not tensor.shape[2] == outputs <= inputs:
+        return None
+    dy = tensor.view.matrices(dy.astype(jnp.float32)).reshape(-1, outputs)
+    norms = jnp.linalg.norm(dy, axis=1, keepdims=True)  # As above, a token counts by its norm.
+    return jnp.matmul((dy / jnp.where(norms > 0, norms, 1)).T, dy, precision=lax.Precision.HIGHEST)

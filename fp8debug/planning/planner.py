@@ -173,7 +173,10 @@ def plan(
     fitting, judging = calibration.divided(list(data), least)
     judges = (logits or losses).only(judging)
     scored = logits if source and wanted else None  # Their backward pass weighs the tokens.
-    seen = Calibration((scored or losses).only(fitting), bool(wanted), fuse, freedoms, bool(scored))
+    allowed = dict(zip(definitions.values(), space.allowed[space.units, 1:].T, strict=True))
+    seen = Calibration(
+        (scored or losses).only(fitting), bool(wanted), fuse, freedoms, bool(scored), allowed
+    )
     options, scores = _options(seen, judges, [*definitions.values()], remedies)
     if harm is not None:
         scores = _scores(harm, offered, names)

@@ -17,7 +17,7 @@ from fp8debug.checkpoints import values, writing
 from fp8debug.checkpoints.folders import open_checkpoint
 from fp8debug.checkpoints.pairing import contents_of
 from fp8debug.cli import main
-from fp8debug.planning.calibration import Calibration
+from fp8debug.planning.calibration import Calibration, Prescription
 from fp8debug.planning.calls import Calls
 
 WIDTH, HEAD, WORDS, BLOCKS = 64, 16, 64, 2
@@ -193,6 +193,21 @@ def test_int8_loses_no_digits_to_a_bfloat16_source(tmp_path):
     plan.export(params, source, tmp_path / "served")
     assert off(logits(ported(decoded(tmp_path / "served")), UNSEEN), plan, params) < 0.1
     assert plan.weight_bytes == (WORDS * WIDTH + BLOCKS * 6 * WIDTH**2) * (32 + 4) // 32
+
+
+def test_gptq_lets_the_errors_of_outputs_cancel():
+    """The logits read 4 mixtures of the 60 outputs, so only those must stay right."""
+    w, mix, x = normal(0, 64, 60), normal(1, 60, 4) / 100, normal(2, 512, 64)
+    fn, data = lambda w, x: ((x @ w)[..., None] * mix[None]).sum(1), {"batch": (x,)}
+    calls = Calls.of(fn, w, data, loss=Calls.of(lambda *args: fn(*args).sum(), w, data))
+
+    def error(weighs):
+        ((own,),) = Calibration(calls, weighs=weighs).fit([Prescription(INT4, [["gptq"]])])
+        nudges, search = own.stages
+        codes = search.codes(nudges.nudged(w[None]))[0]
+        return np.linalg.norm((codes * search.scales[0].repeat(32, 0) - w) @ mix)
+
+    assert error(weighs=True) < 0.75 * error(weighs=False)
 
 
 def test_with_logits_a_token_counts_by_its_gradient():

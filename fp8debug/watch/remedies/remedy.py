@@ -32,6 +32,7 @@ class Evidence(NamedTuple):
     low: np.ndarray  # [K]: no value was below this
     high: np.ndarray  # [K]
     weight_power: np.ndarray  # [K]: the sum of squares of all the weights that read this input
+    gradient_moment: np.ndarray | None = None  # [N, N]: how errors of the outputs do harm together
 
 
 class Folding(NamedTuple):

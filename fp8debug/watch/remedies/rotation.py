@@ -44,7 +44,7 @@ class Rotation:
 
         bound = turned(np.maximum(-seen.low, seen.high), np.abs(_MATRIX))
         moment, power = turned(turned(seen.moment).T), turned(seen.weight_power, _MATRIX**2)
-        rotated = Evidence(turned(seen.mean), moment, -bound, bound, power)
+        rotated = Evidence(turned(seen.mean), moment, -bound, bound, power, seen.gradient_moment)
         return cls(), fitting.changed(rotated, _turned)
 
     def __call__(self, call: GemmCall, operands: Operands, proceed: Proceed) -> Product:

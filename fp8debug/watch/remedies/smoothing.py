@@ -47,7 +47,8 @@ class Smoothing:
         else:
             s = (powers[0] / powers[1]) ** 0.25
         moment, power = seen.moment / np.outer(s, s), seen.weight_power * s**2
-        smoothed = Evidence(seen.mean / s, moment, seen.low / s, seen.high / s, power)
+        ends = seen.low / s, seen.high / s
+        smoothed = Evidence(seen.mean / s, moment, *ends, power, seen.gradient_moment)
         return cls(s), fitting.changed(smoothed, cls(s)._of_weight)
 
     def _of_weight(self, w: jax.Array) -> jax.Array:
