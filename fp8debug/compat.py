@@ -107,7 +107,7 @@ def _folding_switch() -> Any:
     fold = rules[jax.lax.convert_element_type_p]
 
     def fold_if_exact(consts: list[Any], *rest: Any) -> list[Any] | None:
-        folded = fold(consts, *rest)
+        folded: Any = fold(consts, *rest)
         if switch.value and folded and folded[0].dtype in (jax.dtypes.bfloat16, np.float16):
             is_exact = np.array_equal(np.real(consts[0]), np.float64(folded[0]), equal_nan=True)
             return folded if is_exact else None

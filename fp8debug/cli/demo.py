@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _cure_a_call(name: str = "model.py") -> None:
     print(f"FIND AND FIX A FAULT. This is {name}, and then what it prints.\n")
     print(textwrap.indent(SCRIPT, "    "), flush=True)
-    linecache.cache[name] = len(SCRIPT), None, SCRIPT.splitlines(keepends=True), name
+    lines: list[str] = [*SCRIPT.splitlines(keepends=True)]
+    linecache.cache[name] = len(SCRIPT), None, lines, name
     exec(compile(SCRIPT, name, "exec"), {})
 
 

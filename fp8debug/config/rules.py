@@ -203,7 +203,7 @@ class Quantize(_Scheduled):
             when=None if self.when is None else _limits(self.when),
         )
         super().__post_init__()
-        if self.when and recipes.is_delayed(self.recipe and recipes.as_recipe(self.recipe)):
+        if self.when and self.recipe and recipes.is_delayed(recipes.as_recipe(self.recipe)):
             raise ValueError("A fallback keeps no amax history. Use fp8_current_scaling.")
         if not any(tensor in GEMMS[gemm] for gemm in self.gemms for tensor in self.tensors):
             raise ValueError(f"None of {self.tensors} is an operand of {self.gemms}.")

@@ -4,6 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +122,7 @@ def _with_a_wide_rule(eqn: Eqn, inputs: Arrays) -> Eqn:
     """A custom rule is traced only when it is needed, so all that it has in 16 bits is widened."""
     same = jax.custom_jvp(lambda *inputs: as_written(eqn, inputs))
 
-    def rule(primals: Arrays, tangents: Arrays) -> object:
+    def rule(primals: Arrays, tangents: Arrays) -> Any:
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
         def derivative(primals: Arrays, tangents: dict[int, jax.Array]) -> object:

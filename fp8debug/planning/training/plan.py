@@ -138,7 +138,10 @@ class TrainingPlan(Displayed):
         for gemm in (gemm for gemm in self.gemms if set(gemm.recipes) != {self.baseline}):
             names = dict.fromkeys(name or "full" for name in gemm.recipes)
             cells[gemm.layer][gemm.role] = ", ".join(names)
-        rows = [(layer, *(own.get(role, "") for role in GEMMS)) for layer, own in cells.items()]
+        rows = [
+            (layer, *(own.get(role, self.baseline) for role in GEMMS))
+            for layer, own in cells.items()
+        ]
         header = ["layer", *(f"{role} ({', '.join(GEMMS[role])})" for role in GEMMS)]
         table = [Table(header, rows, text_columns=4)] * bool(rows)
         rest = f"{self.baseline}: {'the rest' if rows else 'all GEMMs'}"

@@ -86,7 +86,8 @@ def plan_training(
         warnings.warn(note, stacklevel=3)
     used = {baseline, *(name for gemm in best for name in gemm.recipes)}
     definitions = {name: recipe for name, recipe in choices.definitions.items() if name in used}
-    figures = *found, *measure(config(()))
+    (error, bias), (first_error, first_bias) = found, measure(config(()))
+    figures = error, bias, first_error, first_bias
     return TrainingPlan(best, definitions, baseline, *figures, tuple(runs), tuple(notes))
 
 
