@@ -22,7 +22,7 @@ import pytest
 ROOT = pathlib.Path(__file__).resolve().parents[1]
 SECONDS = 570  # The aim is 8 minutes on 16 cores. This limit is for a stage that hangs.
 MOST_WORKERS = 16  # Each holds a CUDA context, and a few gigabytes of the host's memory.
-TESTS = ["tests/numerics", "tests/kernels/test_shells.py", "-k", "not interpret"]
+TESTS = ["tests/numerics", "tests/kernel/test_shells.py", "-k", "not interpret"]
 BENCHMARKS = {
     "Kernel benchmark": ["benchmarks/gpu_kernels.py"],
     "Step benchmark": ["benchmarks/step_overhead.py", "wide"],

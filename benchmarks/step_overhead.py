@@ -184,7 +184,7 @@ def cpus():
 
 
 def gpus():
-    from kernels import offline
+    from kernel import offline
 
     compile_for(functools.partial(offline.gpus, 90))
 

@@ -17,7 +17,7 @@ if jax.default_backend() != "cpu":  # A GPU's default, TF32, is too coarse for f
 def pytest_itemcollected(item):
     folder = item.nodeid.removeprefix("tests/").partition("/")[0]
     is_real = item.get_closest_marker("network")
-    if folder in ("debug", "planning", "frameworks", "released") and not is_real:
+    if folder in ("debug", "planning", "released") and not is_real:
         item.add_marker(pytest.mark.tiny)
 
 

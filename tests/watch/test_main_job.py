@@ -67,7 +67,7 @@ def census(program):
 
 
 if __name__ == "__main__":  # The compiler keeps its first architecture for the life of a process.
-    from kernels import offline
+    from kernel import offline
 
     with jax.default_device((gpus := offline.gpus(90, 4))[0]):
         print(json.dumps([census(traced(gpus, wrap)) for wrap in (lambda f: f, fd.collect)]))

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-
-from kernels.ptx import machine, memory, syntax
-from kernels.ptx.instructions import UnknownInstruction
+from kernel.ptx import machine, memory, syntax
+from kernel.ptx.instructions import UnknownInstruction
 
 # Each thread has its input in %x, its output's address in %out, and its shared word's in %own.
 TEMPLATE = """.entry k() {{

@@ -40,7 +40,7 @@ def test_the_shell_for_a_device_that_is_not_the_default(capability, shell):
 
 FOR_DESCRIBED_GPUS = """
 import jax, fp8debug as fd
-from kernels import offline
+from kernel import offline
 
 def mse(x):
     return fd.stats(x, ["mxfp8_mse"])

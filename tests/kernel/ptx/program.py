@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from kernel import offline
+from kernel.ptx import compiler, machine, memory
 
-from kernels import offline
-from kernels.ptx import compiler, machine, memory
 from pallas_kernels import dispatch, mosaic_shell, quotient, sharded
 
 _IN_NUMPY = {

@@ -8,8 +8,7 @@ import subprocess
 import sys
 
 import pytest
-
-from kernels import offline
+from kernel import offline
 
 pytestmark = [pytest.mark.jax_internals, pytest.mark.offline_gpu]
 

@@ -1,7 +1,7 @@
 """Compiles for a GPU that is only described, and reads the machine code.
 
 The compiler keeps its first architecture for the life of a process, so each one gets its own:
-python tests/kernels/offline.py costs 90 prints the cost of every kernel as JSON.
+python tests/kernel/offline.py costs 90 prints the cost of every kernel as JSON.
 """
 
 import functools

@@ -9,9 +9,8 @@ import re
 
 import ml_dtypes
 import numpy as np
-
-from kernels.ptx import numbers
-from kernels.ptx.numbers import DTYPES, bits, exactly, join, read, rounded, split, width
+from kernel.ptx import numbers
+from kernel.ptx.numbers import DTYPES, bits, exactly, join, read, rounded, split, width
 
 INTEGER, FLOAT, HALF = r"([su](?:16|32|64))", "(f32|f16|bf16)", "(b?f16)"
 ANY_INTEGER = r"([su](?:8|16|32|64))"

@@ -58,7 +58,7 @@ def test_on_several_devices():
 
 @pytest.mark.offline_gpu
 def test_as_compiled_for_a_gpu():
-    from kernels.ptx.program import on_gpu
+    from kernel.ptx.program import on_gpu
 
     assert_right(on_gpu(summarize, X))
 

@@ -8,9 +8,8 @@ import re
 from typing import NamedTuple
 
 import numpy as np
-
-from kernels.ptx import instructions, numbers, syntax
-from kernels.ptx.memory import THREADS, Access, Fault, Writable, check_bounds
+from kernel.ptx import instructions, numbers, syntax
+from kernel.ptx.memory import THREADS, Access, Fault, Writable, check_bounds
 
 WAVE = 64  # CTAs at a time
 LANES = 32

@@ -1,4 +1,4 @@
-"""The kernels as Mosaic compiles them for Hopper, with their PTX executed by `kernels.ptx`.
+"""The kernels as Mosaic compiles them for Hopper, with their PTX executed by `kernel.ptx`.
 
 One golden case of each kind runs. With FP8DEBUG_EVERY_CASE=1 in the environment, all of them do.
 """
@@ -19,14 +19,14 @@ import numpy as np
 import pytest
 from golden import INPUTS, MANIFEST, assert_same_floats, assert_stats
 from jax import lax
+from kernel import offline
+from kernel.ptx import machine, memory, program
+from kernel.ptx.program import on_gpu
 from reference import normal
 
 import fp8debug as fd
 from examples import gpt2_model
 from fp8debug.config.rules import DEFAULT_STATS
-from kernels import offline
-from kernels.ptx import machine, memory, program
-from kernels.ptx.program import on_gpu
 from pallas_kernels import floats, mosaic_shell
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.limits import LONGEST_AXIS

@@ -70,7 +70,7 @@ def test_an_mxfp8_block_that_holds_an_inf_keeps_its_largest_finite_values(shell)
         return restored, fd.stats(x, ["underflows%", "overflows%"], "mxfp8")
 
     if shell == "ptx":
-        from kernels.ptx.program import on_gpu
+        from kernel.ptx.program import on_gpu
 
         restored, stats = on_gpu(both, x)
     else:

@@ -6,9 +6,9 @@ import re
 import tempfile
 from unittest import mock
 
-from kernels.ptx import syntax
-from kernels.ptx.machine import Kernel
-from kernels.ptx.memory import THREADS
+from kernel.ptx import syntax
+from kernel.ptx.machine import Kernel
+from kernel.ptx.memory import THREADS
 
 # The compiler dumps a kernel only the first time that it meets it.
 _BY_HASH = {}

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from golden import assert_same_floats
+from kernel import offline
 from reference import normal
 
 import fp8debug as fd
-from kernels import offline
 from pallas_kernels import compat, mosaic_shell
 
 pytestmark = pytest.mark.jax_internals

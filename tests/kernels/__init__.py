@@ -1,1 +1,0 @@
-# A package, so that Hugging Face's `kernels` cannot hide it.
