@@ -210,7 +210,8 @@ class Inquiry:
     def _factor(self, got: Value, want: Value) -> float | None:
         """It goes by the wholes, or else by some rows of the smaller."""
         slack = self._slack(got, want)[2]
-        rows = [x.rows[x.rows[:, 1] > limits.FLAT] for x in (got, want)]
+        # A row that one number dominates, as in a softmax, is a multiple of any other such row.
+        rows = [x.rows[x.rows[:, 1] > limits.VARIED * 8 * slack + limits.FLAT] for x in (got, want)]
         is_telling = got.size == want.size or abs(got.whole[0]) < 1  # One sign leaves one number.
         options = [(got.whole[None], want.whole[None], slack)] * bool(is_telling)
         if got.size != want.size and all(map(len, rows)):
@@ -220,8 +221,9 @@ class Inquiry:
         for a, b, allowed in options:
             for sign in (1, -1):
                 gaps = a[:, None] * [sign, 1, 1] - b
-                scales = gaps[abs(gaps[..., :2]).max(axis=-1) <= min(allowed, 1e-4), 2]
-                is_enough = len(scales) >= min(len(a), len(b))
+                matches = abs(gaps[..., :2]).max(axis=-1) <= min(allowed, 1e-4)
+                scales = gaps[matches, 2]
+                is_enough = matches.any(axis=int(len(a) < len(b))).all()
                 if (
                     is_enough
                     and np.ptp(scales) <= 2 * allowed

@@ -5,6 +5,7 @@ import functools
 import itertools
 import linecache
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from debug.compare import twins
 
 import fp8debug as fd
 from fp8debug import cli, testing
+from fp8debug.debug.compare.blame import Inquiry
 from fp8debug.debug.compare.outputs import error_between
 from fp8debug.debug.compare.tape import fingerprint
 
@@ -277,3 +279,15 @@ def test_a_random_program_against_its_twin(seed, tmp_path):
     healthy, faulty = (twins.make(seed, tmp_path, changes) for changes in (0, 1))
     assert not fd.compare(healthy.reference, healthy.candidate, tolerance=1)
     assert fd.compare(faulty.reference, faulty.candidate)[0].source == faulty.lines[0]
+
+
+def test_rows_that_one_number_dominates_show_no_factor():
+    def value(array):
+        whole, rows, _ = fingerprint(array, with_rows=True)
+        return types.SimpleNamespace(whole=whole, rows=rows, size=array.size)
+
+    inquiry = types.SimpleNamespace(_slack=lambda got, want: [1e-6] * 3)
+    factor = lambda got, want: Inquiry._factor(inquiry, value(got), value(want))
+    peaked, spread = np.tile([1, 1e-6], (6, 1)), abs(RNG.normal(size=(6, 8)))
+    assert factor(np.tile([-5, -1e-5], (4, 1)), peaked) is None
+    assert factor(-5 * spread[:4], spread) == pytest.approx(-5)
