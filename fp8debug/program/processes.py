@@ -30,11 +30,19 @@ def spans_processes(array: object) -> TypeGuard[jax.Array]:
 
 
 def in_step(results: list[T]) -> list[T]:
-    """Waits for results that span processes, before the next operation is launched.
+    """Waits for results that span processes or CPU devices, before the next operation is launched.
 
     XLA's CPU runtime can deadlock when many small programs with collectives are queued.
     """
-    return jax.block_until_ready(results) if any(map(spans_processes, results)) else results
+    must_wait = any(spans_processes(x) or _spans_cpus(x) for x in results)
+    return jax.block_until_ready(results) if must_wait else results
+
+
+def _spans_cpus(value: object) -> bool:
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        return False
+    devices = value.sharding.device_set
+    return len(devices) > 1 and next(iter(devices)).platform == "cpu"
 
 
 def on_host(tree: T) -> T:
