@@ -39,7 +39,7 @@ def in_step(results: list[T]) -> list[T]:
 
 
 def _spans_cpus(value: object) -> bool:
-    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+    if not isinstance(value, jax.Array) or isinstance(value, Tracer):
         return False
     devices = value.sharding.device_set
     return len(devices) > 1 and next(iter(devices)).platform == "cpu"
