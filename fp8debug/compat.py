@@ -38,6 +38,7 @@ if jax.__version_info__[:3] > NEWEST_TESTED:
 T = TypeVar("T")
 Arrays = list[jax.Array]
 Literal = core.Literal
+_JAX = os.path.dirname(jax.__file__) + os.sep
 DEBUG_EFFECT = private_debugging.debug_effect  # what `jax.effects_barrier` waits for
 
 
@@ -264,16 +265,14 @@ def frames_of(eqn: Eqn) -> list[tuple[str, int, int]]:
 def entry_of(eqn: Eqn) -> str:
     """The function of JAX that other code called to make an equation, such as "einsum"."""
     frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-    folder = os.path.dirname(jax.__file__) + os.sep
-    inside = [*itertools.takewhile(lambda frame: frame.file_name.startswith(folder), frames)]
+    inside = [*itertools.takewhile(lambda frame: frame.file_name.startswith(_JAX), frames)]
     return inside[-1].function_name if inside else ""
 
 
 def maker_of(eqn: Eqn) -> str:
     """The innermost file outside JAX that made an equation, be it one of Flax's hidden ones."""
     codes = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else ()
-    folder = os.path.dirname(jax.__file__) + os.sep
-    return next((code.co_filename for code in codes if not code.co_filename.startswith(folder)), "")
+    return next((code.co_filename for code in codes if not code.co_filename.startswith(_JAX)), "")
 
 
 def scopes_of(eqn: Eqn) -> list[str]:

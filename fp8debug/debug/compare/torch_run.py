@@ -76,7 +76,7 @@ class TorchProgram:
                 result = self.fn()
         finally:
             torch.backends.mha.set_fastpath_enabled(is_fast)
-            torch._C._set_mkldnn_enabled(bool(is_fused))
+            torch._C._set_mkldnn_enabled(is_fused)
         outputs = named_arrays(result).values()
         is_tensor = torch.is_tensor
         found = [

@@ -27,10 +27,9 @@ def widenings(graph: Graph, paths: Collection[Path]) -> list[Candidate]:
     further = lineage.heirs(from_the_start | graph.users_of(from_the_start))
     regions = [own, heirs, stretch, from_the_start, further]
     found = {Widen.of(graph, region): _in_words(graph, own, region) for region in regions}
-    ladder = [Candidate(change, (edit,)) for edit, change in found.items()]
     # Results that keep their dtype are worth any of those.
-    returning = (dataclasses.replace(edit, is_returned=True) for edit in [*found][:2])
-    return [*ladder, *(c._replace(edits=(e,)) for c, e in zip(ladder, returning, strict=False))]
+    found |= {dataclasses.replace(edit, is_returned=True): found[edit] for edit in [*found][:2]}
+    return [Candidate(change, (edit,)) for edit, change in found.items()]
 
 
 def rescaling(casts: frozenset[Position], largest: float) -> Candidate:

@@ -10,7 +10,7 @@ import numpy as np
 from fp8debug.config.rules import GEMMS, Quantize
 from fp8debug.messages import nearest
 from fp8debug.numerics import recipes
-from fp8debug.numerics.recipes import AnyRecipe, Recipe, as_recipe
+from fp8debug.numerics.recipes import AnyRecipe, Recipe
 from fp8debug.planning import limits, search
 from fp8debug.planning.space import stored_size
 from fp8debug.planning.training.plan import PlannedGemm
@@ -74,7 +74,7 @@ class GemmChoices:
             pairs = itertools.product(*([None, *offered[role, t]] for t in GEMMS[role]))
             pairs = [pair for pair in pairs if _share_a_basis(role, pair, definitions)]
             for rule in (rule for rule in pins if rule.selects(names[unit])):
-                pairs = [(labels.get(as_recipe(rule.recipe)) if rule.recipe else None,) * 2]
+                pairs = [(labels.get(recipes.as_recipe(rule.recipe)) if rule.recipe else None,) * 2]
             bits = lambda a, b, sides=sides: (sides[0][a] + sides[1][b]) / 2
             options.append([PlannedGemm(layer, role, pair, bits(*pair), flops) for pair in pairs])
         return cls(options, offered, definitions)
