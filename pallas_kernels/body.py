@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import floats, formats
 from pallas_kernels.floats import MAGNITUDE, bits
-from pallas_kernels.scaling import Quantizer, Scale
+from pallas_kernels.scaling import Divide, Quantizer, Scale
 from pallas_kernels.tile import ELEMENT, Arrays, Block, Reduction, Tile, covering
 
 Output = tuple[Block, DTypeLike]  # an array with one number of this dtype for each such block
@@ -28,6 +28,15 @@ class Given(NamedTuple):
     scale: Scale | None = None
     seed: jax.Array | None = None
     inverse: jax.Array | None = None  # all that is stored of `scale`, for dequantizing
+    amax: jax.Array | None = None  # the tensor's, or its complement, from which to make `scale`
+
+    def with_scale(self, quantizer: Quantizer, divide: Divide) -> "Given":
+        if self.amax is None:
+            return self
+        amax = self.amax ^ (self.amax >> 31)
+        return self._replace(
+            scale=quantizer.scaling.of_tensor(amax, quantizer.format, divide), amax=amax
+        )
 
     def on_shard(self, shard: jax.Array) -> "Given":
         """Each shard counts its positions from zero, so it needs a seed of its own."""
@@ -64,7 +73,11 @@ class Body(abc.ABC):
     def blocks(self) -> frozenset[Block]:
         return frozenset([*self.inputs, *(block for block, _ in self.outputs), *self.inner_blocks])
 
-    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Arrays:
+    def prepared(self, tile: Tile, given: Sequence[Given]) -> Sequence[Given]:
+        """What `step` gets. A worker makes it once."""
+        return given
+
+    def start(self, tile: Tile, load: Callable[[], Arrays], given: Sequence[Given]) -> Arrays:
         return []
 
     @abc.abstractmethod
@@ -76,7 +89,8 @@ class Body(abc.ABC):
 
     def visit(self, tile: Tile, arrays: Arrays, given: Sequence[Given]) -> Step:
         """All the work of a worker that has only this tile."""
-        outputs, state = self.step(tile, arrays, given, self.start(tile, lambda: arrays))
+        given = self.prepared(tile, given)
+        outputs, state = self.step(tile, arrays, given, self.start(tile, lambda: arrays, given))
         return outputs, self.finish(tile, state)
 
 

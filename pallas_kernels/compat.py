@@ -12,8 +12,10 @@ from jax._src import core as private_core
 from jax._src import custom_partitioning_sharding_rule as private_rules
 from jax._src import dispatch as private_dispatch
 from jax._src import sharding_impls, xla_bridge
+from jax._src import util as private_util
 from jax._src.interpreters import mlir as private_mlir
 from jax.core import ShapedArray
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.extend.mlir.passmanager import PassManager
@@ -29,7 +31,11 @@ Function = Callable[..., Sequence[jax.Array]]
 Lowering = private_mlir.LoweringRuleContext
 Value = ir.Value
 Results = Sequence[Value]
+Types = Sequence[jax.ShapeDtypeStruct]
 DEVICES, _PARTITIONED = "devices", "fp8debug_partitioned"
+# XLA:GPU schedules from the end backwards. Unless told to take a kernel last, it puts ours at the
+# end of the step, to overlap a collective there, and holds every watched tensor until then.
+_EARLY = {"scheduler_hint": "force_delay"}
 
 
 class XlaDevice(Protocol):
@@ -63,9 +69,7 @@ def ref_type(write: bool) -> "RefType":
     return plgpu.RefType(**use)
 
 
-def kernel(
-    body: Callable[..., None], out_type: Sequence[jax.ShapeDtypeStruct], ctas: int, interpret: bool
-) -> Function:
+def kernel(body: Callable[..., None], out_type: Types, ctas: int, interpret: bool) -> Function:
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -80,6 +84,31 @@ def kernel(
         ),
         interpret=InterpretGPUParams(detect_races=True) if interpret else None,
     )
+
+
+@private_util.cache()
+def on_addresses(call: Function, *types: jax.ShapeDtypeStruct) -> Function:
+    """`call`, which is one Mosaic kernel, lowered once for these types, and run on any arrays.
+
+    Mosaic's runtime hands a kernel the address of each buffer, and never looks at its shape.
+    """
+    # With the caller's lines in it, an edit to any of them would miss the compilation cache.
+    with private_config.traceback_in_locations_limit(0):
+        module, results = Compiler("cuda", None, 1).lower(call, types)
+    main = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0]
+    launch, _ = main.operations
+    assert list(launch.operands) == list(main.arguments)
+    config = {
+        named.name: getattr(named.attr, "value_bytes", None) or named.attr.value
+        for named in launch.attributes["mhlo.backend_config"]
+    }
+    target = launch.attributes["call_target_name"].value
+
+    def early(*operands: jax.Array) -> Sequence[jax.Array]:
+        with set_xla_metadata(**_EARLY):
+            return jax.ffi.ffi_call(target, results)(*operands, **config)
+
+    return early
 
 
 def interpreter_found_a_race() -> bool:
@@ -136,10 +165,14 @@ def lower_apart(function: Function, ctx: Lowering, *operands: Value) -> Results:
     marks = {"compilation_unit": "fp8debug", "inlineable": "false"}
     call = results[0].owner
     assert not isinstance(call, ir.Block)
+    _mark(call, marks)
+    return results
+
+
+def _mark(call: ir.Operation | ir.OpView, marks: dict[str, str]) -> None:
     call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
         {name: ir.StringAttr.get(value) for name, value in marks.items()}
     )
-    return results
 
 
 def _device_count(ctx: Lowering) -> int | None:
@@ -162,7 +195,9 @@ def can_partition(ctx: Lowering) -> bool:
     return is_automatic and not ctx.module_context.lowering_parameters.for_export
 
 
-def partitioned_call(ctx: Lowering, operands: Sequence[Value], name: str, rule: str) -> Results:
+def partitioned_call(
+    ctx: Lowering, operands: Sequence[Value], name: str, rule: str, early: bool
+) -> Results:
     """A call that the registered partitioner replaces. `rule` says which axes split alike."""
     (result,) = ctx.avals_out
     types: list[ir.Type] = [
@@ -174,6 +209,8 @@ def partitioned_call(ctx: Lowering, operands: Sequence[Value], name: str, rule: 
     call.attributes["sdy.sharding_rule"] = private_rules.sdy_sharding_rule_to_mlir(
         private_rules.str_to_sdy_sharding_rule(rule), [x.type for x in operands], types
     )
+    if early:  # What replaces the call inherits its marks, and loses its own.
+        _mark(call, _EARLY)
     return call.results
 
 
@@ -217,8 +254,8 @@ class Compiler(NamedTuple):
     def of(cls, ctx: Lowering, platform: str) -> "Compiler":
         return cls(platform, ctx.module_context.backend, _device_count(ctx) or 1)
 
-    def device_program(self, function: Function, types: Sequence[jax.ShapeDtypeStruct]) -> bytes:
-        """What each device runs after partitioning. Its collectives go over the axis `DEVICES`."""
+    def lower(self, function: Function, types: Types) -> tuple[ir.Module, Types]:
+        """One device's module, and its results. Its collectives go over the axis `DEVICES`."""
         mesh: Any = jax.sharding.AbstractMesh((self.devices,), (DEVICES,))
         # The compiler calls this wherever it runs: under the user's mesh it would gain constraints.
         with (
@@ -226,13 +263,19 @@ class Compiler(NamedTuple):
             private_core.extend_axis_env_nd([(DEVICES, self.devices)]),
             usual_promotion(),
         ):
+            jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*types)
             module = private_mlir.build_mlir_module_helper(
-                jax.make_jaxpr(function)(*types),
+                jaxpr,
                 name=_PARTITIONED,
                 platforms=(self.platform,),
                 backend=self.backend,
                 axis_context=sharding_impls.SPMDAxisContext(mesh, frozenset([DEVICES])),
             )
+        return module, results
+
+    def device_program(self, function: Function, types: Types) -> bytes:
+        """What each device runs after partitioning."""
+        module, _ = self.lower(function, types)
         with module.context:  # Its source lines would not be in the table of the program around it.
             PassManager.parse("builtin.module(strip-debuginfo)").run(module.operation)
         return private_mlir.module_to_bytecode(module)

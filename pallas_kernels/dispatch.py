@@ -23,7 +23,7 @@ from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.body import Body, Given
 from pallas_kernels.compat import Lowering, Results, Value
 from pallas_kernels.limits import HOPPER, LARGEST_TILE, LONGEST_AXIS
-from pallas_kernels.summary import Summarize
+from pallas_kernels.summary import ALONE, Across, Summarize
 from pallas_kernels.tile import ELEMENT, Arrays, Block, Shape, blocked, covering, is_symbolic
 
 Implementation = Literal["auto", "mosaic", "xla", "interpret"]
@@ -152,6 +152,7 @@ class Launch(Work):
     """A body on the arrays of one device, which stand for a tensor of this shape."""
 
     shape: Shape
+    across: Across  # the devices whose summaries are merged with this one's
 
     def output_shape(self, block: Block, first: Sequence[int]) -> Shape:
         return blocked(self.shape, block)
@@ -160,12 +161,23 @@ class Launch(Work):
         body, shape, basis, count = self.body, self.shape, self.basis, len(self.body.inputs)
         arrays, given = operands[:count], self.given(operands[count:])
         if resolve(body, self.impl, target) == "xla":
-            return xla_shell.run(body, shape, arrays, given, basis, target.platform)
+            results = xla_shell.run(body, shape, arrays, given, basis, target.platform)
+            if not (isinstance(body, Summarize) and self.across.axes):
+                return results
+            return [body.merge(results[0][None], self.across, is_one_tensor=True)]
         from pallas_kernels import mosaic_shell
 
-        arrays = [basis.enter(x) for x in arrays]
-        outputs, totals = mosaic_shell.run(body, shape, arrays, given, self.impl == "interpret")
-        return [body.pool(totals)] if isinstance(body, Summarize) else [*map(basis.leave, outputs)]
+        how = (
+            "interpret"
+            if self.impl == "interpret"
+            else "this shape"
+            if self.mapped
+            else "any shape"
+        )
+        results = mosaic_shell.run(body, shape, [basis.enter(x) for x in arrays], given, how)
+        if isinstance(body, Summarize):
+            return [body.pool(results, self.across, is_one_tensor=True)]
+        return [basis.leave(y) for y in results]
 
     def lower(self, target: CompileTarget, ctx: Lowering, *operands: Value) -> Results:
         if target.platform != "cuda" and self.impl == "mosaic":
@@ -187,10 +199,11 @@ def run(
     given: Sequence[Given],
     impl: Implementation,
     basis: Basis = UNCHANGED,
+    across: Across = ALONE,
 ) -> Arrays:
     """The body's outputs, or else its pooled totals. No gradient flows."""
     check(body, shape, impl)
-    launch = Launch(body, basis, impl, outline_of(given), shape)
+    launch = Launch(body, basis, impl, outline_of(given), shape, across)
     if 0 in shape:
         return [jnp.zeros(*result) for result in launch.results(shape)]
     operands = lax.stop_gradient([*arrays, *jax.tree.leaves(given)])

@@ -9,12 +9,19 @@ register.
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.floats import choose
 from pallas_kernels.tile import Block, Shape, covering, round_up
 
 Owner = Literal["vector", "register", "lane", "warp"]  # from the cheapest to reduce
+Size = int | jax.Array
+Place = tuple[jax.Array, ...]  # the matrix, and how many tiles down and across
 BLOCK_SIDES = (1, 8, 16, 32, 64, 128)
 LANES, WARPS = 32, 4
 COLUMN_ROWS = 8  # that one thread holds where blocks run down the columns
@@ -25,6 +32,35 @@ class LayoutAxis(NamedTuple):
     stride: int  # in elements of that dimension
     size: int
     owner: Owner
+
+
+class Walk(NamedTuple):
+    """How the CTAs cover a tensor. These are constants, or int32s that the kernel has read."""
+
+    rows: Size
+    columns: Size
+    down: Size  # tiles in one matrix
+    across: Size
+    tiles: Size  # in all
+    steps: Size  # tiles for each CTA
+
+    def place(self, index: jax.Array, axes: Sequence[int]) -> Place:
+        """Of the tile with this number. Only along these `axes` is there more than one."""
+        place = [jnp.int32(0)] * 3
+        for axis in axes[:0:-1]:
+            count = jnp.int32(self.across if axis == 2 else self.down)
+            index, place[axis] = lax.div(index, count), lax.rem(index, count)
+        return tuple(index if axis == axes[0] else at for axis, at in enumerate(place))
+
+    def after(self, place: Place, axes: Sequence[int]) -> Place:
+        """The next tile's. To divide by a size that is no constant takes twenty instructions."""
+        moved = [at if axis in axes else jnp.int32(0) for axis, at in enumerate(place)]
+        moved[axes[-1]] += 1
+        for outer, axis in reversed(list(itertools.pairwise(axes))):
+            wraps = moved[axis] == (self.across if axis == 2 else self.down)
+            moved[outer] = choose(wraps, moved[outer] + 1, moved[outer])
+            moved[axis] = choose(wraps, 0, moved[axis])
+        return tuple(moved)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +101,7 @@ def choose_layout(blocks: Collection[Block], shape: Shape, run: int) -> Layout:
         own = (1, run)
         area = own[1] * LANES * WARPS
         # Threads follow one another through memory. Take the widest of those that waste least.
-        widths = [w for w in (2**n for n in range(11, 2, -1)) if max(width, own[1]) <= w <= area]
+        widths = [w for w in (2**n for n in range(12, 2, -1)) if max(width, own[1]) <= w <= area]
         columns = min(widths, key=lambda w: round_up(shape[1], area // w) * round_up(shape[2], w))
         lane_columns = min(columns // own[1], LANES)
         warp_columns = columns // own[1] // lane_columns

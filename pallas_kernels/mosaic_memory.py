@@ -36,6 +36,7 @@ class Window:
     block: Block
     place: Arrays  # the matrix, and how many tiles down and across
     left: Arrays  # how many of the tile's rows and columns lie inside the tensor
+    extent: Arrays  # the array's rows and columns, where the ref's own may only stand for them
 
     def load(self) -> jax.Array:
         """Past the array's edges, the tile holds zeros."""
@@ -58,7 +59,7 @@ class Window:
 
     @property
     def _where(self) -> list[tuple[jax.Array, Block]]:
-        return [(number, self.layout.whole) for number in (*self.place, *self.left)]
+        return [(number, self.layout.whole) for number in (*self.place, *self.left, *self.extent)]
 
     @property
     def _length(self) -> int:
@@ -70,18 +71,20 @@ class Window:
         self, memory: Memory, where: Sequence[list[Vector]]
     ) -> Iterator[tuple[Value, Value | None]]:
         """The address of each of a thread's accesses, and whether it lies inside, if it may not."""
-        matrix, down, across, *left = (scalars(number)[0] for number in where)
-        _, rows, columns = self.ref.shape
+        matrix, down, across, *left, rows, columns = (scalars(number)[0] for number in where)
         _, height, width = blocked((1, *self.layout.whole), self.block)
         corner = [self._thread_offset(dimension) for dimension in (0, 1)]
-        tile = _dot([matrix, down, across], [rows * columns, height * columns, width])
-        start = arith.addi(tile, _dot(corner, [columns, 1]))
+        pitch = _wide(columns)
+        offset_of = lambda row, column: arith.addi(arith.muli(row, pitch), column)
+        strides = arith.muli(pitch, _wide(rows)), _times(pitch, height), mgpu.c(width, pitch.type)
+        tile = map(arith.muli, map(_wide, (matrix, down, across)), strides)
+        start = functools.reduce(arith.addi, tile, offset_of(*map(_wide, corner)))
         first = utils.getelementptr(utils.memref_ptr(memory), [start], memory.type.element_type)
-        ragged = [d for d, excess in enumerate([rows % height, columns % width]) if excess]
+        ragged = [d for d, side in enumerate([height, width]) if self.ref.shape[1 + d] % side]
         room = {d: arith.subi(left[d], _times(corner[d], self.block[d])) for d in ragged}
         held = self.layout.held(self.block)
         for at in itertools.product(range(held[0]), range(0, held[1], self._length)):
-            offset = mgpu.c(at[0] * columns + at[1], start.type)
+            offset = offset_of(*(mgpu.c(n, start.type) for n in at))
             tests = [_exceeds(room[d], at[d] * self.block[d]) for d in ragged]
             inside = functools.reduce(arith.andi, tests) if tests else None
             yield utils.getelementptr(first, [offset], memory.type.element_type), inside
@@ -106,9 +109,8 @@ def _exceeds(value: Value, limit: int) -> Value:
     return arith.cmpi(arith.CmpIPredicate.sgt, value, mgpu.c(limit, value.type))
 
 
-def _dot(indices: Sequence[Value], strides: Sequence[int]) -> Value:
-    wide = [arith.extui(ir.IntegerType.get_signless(64), index) for index in indices]
-    return functools.reduce(arith.addi, map(_times, wide, strides))
+def _wide(index: Value) -> Value:
+    return arith.extui(ir.IntegerType.get_signless(64), index)
 
 
 def _load(piece: ir.VectorType, address: Value, inside: Value | None) -> Vector:

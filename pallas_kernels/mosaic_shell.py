@@ -2,28 +2,47 @@
 
 Each CTA walks a span of tiles, and writes its totals to a slot of its own.
 There are no atomics, so results repeat exactly.
+
+A kernel takes a quarter of a second to compile, and a model has a dozen shapes. So the kernel of a
+summary is told the tensor's sizes when it runs, and serves all whose edges and alignment agree.
 """
 
+import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import compat
-from pallas_kernels.body import Body, Given, Step
-from pallas_kernels.limits import MOST_TILES
-from pallas_kernels.mosaic_layout import choose_layout
+from pallas_kernels.body import Body, Given
+from pallas_kernels.limits import LONGEST_AXIS, MOST_TILES
+from pallas_kernels.mosaic_layout import Layout, Place, Walk, choose_layout
 from pallas_kernels.mosaic_memory import WIDEST_ACCESS
 from pallas_kernels.mosaic_pairs import PairsTile
 from pallas_kernels.mosaic_tile import CompiledTile, PallasTile
-from pallas_kernels.tile import ELEMENT, Arrays, Shape, blocked, padded, resized
+from pallas_kernels.summary import Summarize
+from pallas_kernels.tile import (
+    ELEMENT,
+    Arrays,
+    Block,
+    Shape,
+    blocked,
+    covering,
+    padded,
+    resized,
+    round_up,
+)
 
+How = Literal["any shape", "this shape", "interpret"]  # `vmap` needs to know the shape
 CTAS = 4096  # enough waves that the last one's idle multiprocessors do not matter
 
 
-def _tuning(body: Body, first_input: jax.Array) -> tuple[int, int]:
+def _tuning(body: Body, itemsize: int, columns: int) -> tuple[int, int]:
     """How many neighbouring elements a thread holds, and the most tiles that a CTA visits.
 
     Measured on Hopper: a thread that stores more than 16 adjacent bytes nearly halves the
@@ -32,66 +51,127 @@ def _tuning(body: Body, first_input: jax.Array) -> tuple[int, int]:
     if body.totals:
         # Work on scales and totals is done once for all that a thread holds. But with many totals,
         # a longer run takes so many registers that few CTAs fit on a multiprocessor.
-        is_light = first_input.dtype.itemsize == 2 and len(body.totals) <= 5
+        is_light = itemsize == 2 and len(body.totals) <= 5
         run_length, most_steps = 32 if is_light else 16, 64
     else:
         block, dtype = body.outputs[0]
-        itemsize = jnp.dtype(dtype).itemsize if block == ELEMENT else 1
-        run_length, most_steps = WIDEST_ACCESS // itemsize, 4 if itemsize == 1 else 1
-    if first_input.shape[2] * first_input.dtype.itemsize % WIDEST_ACCESS:
+        stored = jnp.dtype(dtype).itemsize if block == ELEMENT else 1
+        run_length, most_steps = WIDEST_ACCESS // stored, 4 if stored == 1 else 1
+    if columns * itemsize % WIDEST_ACCESS:
         run_length = min(run_length, 8)  # Accesses are narrow, so keep a warp's close together.
     return run_length, most_steps
 
 
-def run(body: Body, shape: Shape, arrays: Arrays, given: Sequence[Given], interpret: bool) -> Step:
-    """Returns the body's outputs, and each of its totals for every CTA."""
-    run_length, most_steps = _tuning(body, arrays[0])
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """All that a kernel's code depends on."""
+
+    body: Body
+    layout: Layout
+    shape: Shape
+    ctas: int
+    given: jax.tree_util.PyTreeDef
+    interpret: bool
+    # Without one, it comes as the first operand, and `shape` only stands for the tensor's.
+    walk: Walk | None
+
+    def __call__(self, *operands: jax.Array) -> Arrays:
+        """The body's outputs, or else each CTA's totals in an array for each kind that it has."""
+        body = self.body
+        types = [jax.ShapeDtypeStruct(blocked(self.held, b), dtype) for b, dtype in body.outputs]
+        if isinstance(body, Summarize):
+            types = [jax.ShapeDtypeStruct((self.ctas, len(k)), jnp.int32) for k in body.kinds if k]
+        code = lambda *refs: self._code(iter(refs))
+        code.__name__ = f"fp8debug_{type(body).__name__.lower()}"
+        return compat.kernel(code, types, self.ctas, self.interpret)(*operands)
+
+    @property
+    def held(self) -> Shape:
+        """The interpreter has no masked access, so its arrays are padded to whole tiles."""
+        return padded(self.shape, self.layout.whole) if self.interpret else self.shape
+
+    def _code(self, refs: Iterator[jax.Ref]) -> None:
+        body, walk = self.body, self.walk
+        if walk is None:
+            sizes = next(refs)
+            walk = Walk(*(sizes[i] for i in range(len(Walk._fields))))
+        inputs = [next(refs) for _ in body.inputs]
+        given = self.given.unflatten([next(refs)[0] for _ in range(self.given.num_leaves)])
+        outputs = list(refs)
+        has_pairs = inputs[0].dtype in (jnp.bfloat16, jnp.float16)
+        tile_type = PallasTile if self.interpret else PairsTile if has_pairs else CompiledTile
+        tile_at = functools.partial(tile_type, self.layout, self.shape, walk)
+        axes = [i for i, n in enumerate(blocked(self.shape, self.layout.whole)) if n > 1] or [0]
+
+        def load(tile: PallasTile) -> list[jax.Array]:
+            return list(map(tile.load, inputs, body.inputs))
+
+        def step(_: jax.Array, carried: tuple[Place, Arrays]) -> tuple[Place, Arrays]:
+            tile = tile_at(carried[0])
+            parts, state = body.step(tile, load(tile), given, carried[1])
+            for ref, part, (block, dtype) in zip(outputs, parts, body.outputs, strict=False):
+                tile.store(ref, part.astype(dtype), block)
+            return walk.after(tile.place, axes), state
+
+        cta = lax.axis_index("cta")
+        first = cta * walk.steps
+        end = jnp.minimum(first + walk.steps, walk.tiles)
+        # A spare CTA starts on the last tile, and takes no step.
+        tile = tile_at(walk.place(first if self.walk else jnp.minimum(first, walk.tiles - 1), axes))
+        given = body.prepared(tile, given)
+        start = tile.place, body.start(tile, lambda: load(tile), given)
+        is_one_step = self.walk and walk.steps == 1
+        _, state = step(first, start) if is_one_step else lax.fori_loop(first, end, step, start)
+        if isinstance(body, Summarize):
+            extremes, *others = body.words(body.finish(tile, state))
+            flipped = [word ^ flip for word, flip in zip(extremes, body.flips, strict=True)]
+            for ref, words in zip(outputs, filter(None, [flipped, *others]), strict=True):
+                for i, word in enumerate(words):
+                    ref[cta, i] = word
+
+
+def run(
+    body: Body, shape: Shape, arrays: Arrays, given: Sequence[Given], how: How = "any shape"
+) -> Arrays:
+    """The body's outputs, or else what `Kernel` gives."""
+    is_shared = how == "any shape" and isinstance(body, Summarize)
+    shape = _as_one_row(body, shape) if is_shared else shape
+    itemsize = arrays[0].dtype.itemsize
+    run_length, most_steps = _tuning(body, itemsize, blocked(shape, body.inputs[0])[2])
     layout = choose_layout(body.blocks, shape, run_length)
-    tiles = math.prod(blocked(shape, layout.whole))
-    if tiles > MOST_TILES:
+    batch, down, across = blocked(shape, layout.whole)
+    if (tiles := batch * down * across) > MOST_TILES:
         raise ValueError(
             f"Matrices of shape {shape} make {tiles:,} tiles of {layout.whole}, and a GPU kernel "
             f"takes at most {MOST_TILES:,}. Split the tensor, or reshape it to larger matrices."
         )
     steps = min(-(-tiles // CTAS), most_steps)
-    ctas = -(-tiles // steps)
-    numbers, tree = jax.tree.flatten(given)
-    has_pairs = arrays[0].dtype in (jnp.bfloat16, jnp.float16)
-    tile_type = PallasTile if interpret else PairsTile if has_pairs else CompiledTile
-
-    def kernel(*refs: jax.Ref) -> None:
-        refs_left = iter(refs)
-        take = lambda items: [next(refs_left) for _ in items]
-        input_refs, number_refs = take(arrays), take(numbers)
-        output_refs, total_refs = take(body.outputs), take(body.totals)
-        given = tree.unflatten([ref[0] for ref in number_refs])
-        cta = lax.axis_index("cta")
-        first = cta * steps
-        end = jnp.minimum(first + steps, tiles)
-
-        def load(tile: PallasTile) -> list[jax.Array]:
-            return list(map(tile.load, input_refs, body.inputs))
-
-        def step(index: jax.Array, state: Arrays) -> Arrays:
-            tile = tile_type(layout, shape, index)
-            parts, state = body.step(tile, load(tile), given, state)
-            for ref, part, (block, dtype) in zip(output_refs, parts, body.outputs, strict=True):
-                tile.store(ref, part.astype(dtype), block)
-            return state
-
-        tile = tile_type(layout, shape, first)
-        state = body.start(tile, lambda: load(tile))
-        state = step(first, state) if steps == 1 else lax.fori_loop(first, end, step, state)
-        for ref, total in zip(total_refs, body.finish(tile, state), strict=True):
-            ref[cta] = total
-
-    kernel.__name__ = f"fp8debug_{type(body).__name__.lower()}"
-    # The interpreter has no masked access, so its arrays are padded to whole tiles.
-    held = padded(shape, layout.whole) if interpret else shape
-    inputs = [resized(x, blocked(held, b)) for x, b in zip(arrays, body.inputs, strict=True)]
-    types = [jax.ShapeDtypeStruct(blocked(held, block), dtype) for block, dtype in body.outputs]
-    types += [jax.ShapeDtypeStruct((ctas,), dtype) for dtype in body.totals]
-    results = compat.kernel(kernel, types, ctas, interpret)(*inputs, *(n[None] for n in numbers))
+    ctas, walk = -(-tiles // steps), Walk(*shape[1:], down, across, tiles, steps)
+    numbers, tree = jax.tree.flatten(jax.tree.map(lambda n: n[None], tuple(given)))
+    if is_shared:
+        (x,), like = arrays, _stand_in(shape, layout.whole, itemsize)
+        few = min(next(16**k for k in itertools.count() if 16**k >= ctas), CTAS)
+        kernel = Kernel(body, layout, like, round_up(ctas, few), tree, False, None)
+        operands = [jnp.array(walk, jnp.int32), x, *numbers]
+        types = [jax.ShapeDtypeStruct(like if y is x else y.shape, y.dtype) for y in operands]
+        return compat.on_addresses(kernel, *types)(*operands)
+    kernel = Kernel(body, layout, shape, ctas, tree, how == "interpret", walk)
+    inputs = [resized(x, blocked(kernel.held, b)) for x, b in zip(arrays, body.inputs, strict=True)]
+    results = kernel(*inputs, *numbers)
     stored = zip(results, body.outputs, strict=False)
-    outputs = [resized(y, blocked(shape, block)) for y, (block, _) in stored]
-    return outputs, results[len(outputs) :]
+    return [resized(y, blocked(shape, block)) for y, (block, _) in stored] or results
+
+
+def _as_one_row(body: Summarize, shape: Shape) -> Shape:
+    """If that leaves every block whole, and no position seeds a noise."""
+    (height, width), size = covering(body.blocks), math.prod(shape)
+    is_free = height == 1 and not any(quantizer.stochastic for quantizer in body.quantizers)
+    return (1, 1, size) if is_free and shape[2] % width == 0 and size <= LONGEST_AXIS else shape
+
+
+def _stand_in(shape: Shape, tile: Block, itemsize: int) -> Shape:
+    """A shape of at most two tiles each way, with the same ragged edges and alignment."""
+    batch, down, across = (min(count, 2) for count in blocked(shape, tile))
+    rows, columns = shape[1] % tile[0], shape[2] % tile[1]
+    last = math.gcd(columns, WIDEST_ACCESS // itemsize) if columns else tile[1]
+    return batch, down * tile[0] - bool(rows), (across - 1) * tile[1] + last

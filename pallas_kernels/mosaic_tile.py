@@ -8,15 +8,14 @@ from typing import get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import formats
+from pallas_kernels import floats, formats
 from pallas_kernels.floats import choose
 from pallas_kernels.formats import E4M3, E5M2, Format
-from pallas_kernels.mosaic_layout import Layout, Owner
+from pallas_kernels.mosaic_layout import Layout, Owner, Place, Walk
 from pallas_kernels.mosaic_memory import Window
 from pallas_kernels.mosaic_registers import name_of, on_words, ptx
 from pallas_kernels.tile import ELEMENT, REDUCE, Block, Fold, Reduction, Shape, Tile, blocked
@@ -29,27 +28,21 @@ class PallasTile(Tile):
     """What the interpreter can run. Its arrays are padded to whole tiles."""
 
     layout: Layout
-    shape: Shape
-    index: jax.Array
+    shape: Shape  # says only which edges are ragged
+    walk: Walk
+    place: Place
 
     def __post_init__(self) -> None:
         self.whole, self.own = self.layout.whole, self.layout.own
-        _, down, across = self._grid = blocked(self.shape, self.whole)
-        band, column = _divmod(self.index, across)
-        matrix, row = _divmod(band, down) if self.shape[0] > 1 else (jnp.int32(0), band)
-        self._place = matrix, row, column
 
     @functools.cached_property
     def _left(self) -> list[jax.Array]:
         """How many of the tile's rows and columns lie inside the array."""
-        sides = zip(self._place[1:], self._grid[1:], self.shape[1:], self.whole, strict=True)
-        return [
-            choose(at == count - 1, (extent - 1) % side + 1, side)
-            for at, count, extent, side in sides
-        ]
+        sides = zip(self.place[1:], self.walk[:2], self.whole, strict=True)
+        return [jnp.minimum(extent - at * side, side) for at, extent, side in sides]
 
     def _window(self, block: Block) -> tuple[jax.Array, pl.Slice, pl.Slice]:
-        matrix, down, across = self._place
+        matrix, down, across = self.place
         _, height, width = blocked((1, *self.whole), block)
         return matrix, pl.Slice(down * height, height), pl.Slice(across * width, width)
 
@@ -95,6 +88,9 @@ class PallasTile(Tile):
         dims = [axes.index(axis) for axis in self.layout.axes_of(start)]
         return self._laid_out(lax.broadcast_in_dim(values, self.layout.shape_of(end), dims), end)
 
+    def quotient(self, numerator: float, x: jax.Array) -> jax.Array:
+        return floats.divide(numerator, x)
+
     @functools.cached_property
     def _offsets(self) -> list[jax.Array]:
         """Each element's row and column within the tile."""
@@ -105,9 +101,9 @@ class PallasTile(Tile):
         return offsets
 
     def position(self) -> tuple[jax.Array, jax.Array]:
-        (matrix, down, across), (row, column) = self._place, self._offsets
-        rows = np.int64(self.shape[1]).astype(np.int32)  # Positions only feed a hash, and may wrap.
-        return row + (matrix * rows + down * self.whole[0]), column + across * self.whole[1]
+        (matrix, down, across), (row, column) = self.place, self._offsets
+        top = matrix * self.walk.rows + down * self.whole[0]  # It only feeds a hash, and may wrap.
+        return row + top, column + across * self.whole[1]
 
     def inside(self) -> jax.Array | None:
         if self.shape[1] % self.whole[0] == 0 and self.shape[2] % self.whole[1] == 0:
@@ -118,11 +114,16 @@ class PallasTile(Tile):
 class CompiledTile(PallasTile):
     """Takes its arrays as they are, and uses the GPU's own casts and reciprocal."""
 
+    def _in_memory(self, ref: jax.Ref, block: Block) -> Window:
+        sides = zip(self.walk[:2], block, strict=True)
+        extent = [jnp.int32(n if side == 1 else -(-n // side)) for n, side in sides]
+        return Window(ref, self.layout, block, self.place, self._left, extent)
+
     def load(self, ref: jax.Ref, block: Block) -> jax.Array:
-        return Window(ref, self.layout, block, self._place, self._left).load()
+        return self._in_memory(ref, block).load()
 
     def store(self, ref: jax.Ref, values: jax.Array, block: Block) -> None:
-        Window(ref, self.layout, block, self._place, self._left).store(values)
+        self._in_memory(ref, block).store(values)
 
     def _laid_out(self, values: jax.Array, block: Block) -> jax.Array:
         return plgpu.layout_cast(values, name_of(self.layout, block))
@@ -133,6 +134,11 @@ class CompiledTile(PallasTile):
             return super().reciprocal(x)
         exact = lambda words: [ptx("rcp.rn.f32 $0, $1;", word) for word in words]
         return on_words(exact, self.layout, [(x, blocks[0])], (blocks[0], jnp.float32))
+
+    def quotient(self, numerator: float, x: jax.Array) -> jax.Array:
+        code = f"div.rn.f32 $0, 0f{floats.constant_bits(numerator):08X}, $1;"
+        exact = lambda words: [ptx(code, *words)]
+        return on_words(exact, self.layout, [(x, self.whole)], (self.whole, jnp.float32))
 
     def times_power_of_two(self, x: jax.Array, power: jax.Array) -> jax.Array:
         return x * power  # The GPU keeps subnormals.
@@ -155,7 +161,3 @@ class CompiledTile(PallasTile):
         if fmt not in HARDWARE_FORMATS:
             return super().decode(codes, fmt)
         return lax.bitcast_convert_type(codes, fmt.dtype).astype(jnp.float32)
-
-
-def _divmod(index: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(index, jnp.int32(count)), lax.rem(index, jnp.int32(count))

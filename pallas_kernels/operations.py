@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels import dispatch, sharded
+from pallas_kernels import dispatch, quotient, sharded
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.body import Given
 from pallas_kernels.casting import DequantizeBody, QuantizeBody, RoundTripBody
@@ -48,12 +48,10 @@ def tensor_amax(
     """The bits of the largest magnitude on the shards along these mesh axes, ignoring NaN.
 
     XLA joins all-reduces of one kind, and holds every tensor until the last is ready. A backward
-    pass takes minima, so that the forward pass's tensors need not wait for it.
+    pass takes minima, and gives the complement, so that the forward pass need not wait for it.
     """
     found = summarize(x, NOT_AMAX if is_backward else AMAX, {}, impl, basis)[0]
-    if axes:
-        found = (lax.pmin if is_backward else lax.pmax)(found, axes)
-    return ~found if is_backward else found
+    return (lax.pmin if is_backward else lax.pmax)(found, axes) if axes else found
 
 
 def quantize(
@@ -65,6 +63,7 @@ def quantize(
 ) -> list[Encoded]:
     """`x` under each of the quantizers, from one pass."""
     body = QuantizeBody(tuple(quantizers))
+    given = [own.with_scale(q, quotient.of) for own, q in zip(given, quantizers, strict=True)]
     arrays = iter(dispatch.run(body, basis.padded(Stack(x).shape), [x], given, impl, basis))
     return [
         Encoded(next(arrays), next(arrays) if q.block else None, g.scale and g.scale.inverse)
@@ -94,4 +93,5 @@ def round_trip(
     basis: Basis = UNCHANGED,
 ) -> jax.Array:
     """`x` quantized and dequantized. A NaN stays a NaN, even in a format that has none."""
-    return sharded.run(RoundTripBody(quantizer, jnp.dtype(dtype)), x, [given], impl, basis)
+    body = RoundTripBody(quantizer, jnp.dtype(dtype))
+    return sharded.run(body, x, [given.with_scale(quantizer, quotient.of)], impl, basis)

@@ -18,7 +18,7 @@ from jax import lax
 
 from pallas_kernels import compat, dispatch
 from pallas_kernels.compat import Lowering, Partition, Results, Value
-from pallas_kernels.summary import Summarize, over_mesh
+from pallas_kernels.summary import ALONE, Across
 from pallas_kernels.tile import Arrays, Block, Ranks, Stack, covering, groups_of
 
 
@@ -32,12 +32,22 @@ class TensorPass(dispatch.Work):
         return first
 
     def on_one_device(
-        self, x: jax.Array, *numbers: jax.Array, shard: jax.Array | None = None
+        self,
+        x: jax.Array,
+        *numbers: jax.Array,
+        shard: jax.Array | None = None,
+        across: Across = ALONE,
     ) -> Arrays:
         shape, given = Stack(x, self.ranks).shape, self.given(numbers)
         given = given if shard is None else [own.on_shard(shard) for own in given]
         (y,) = dispatch.run(
-            self.body, self.basis.padded(shape), [x.reshape(shape)], given, self.impl, self.basis
+            self.body,
+            self.basis.padded(shape),
+            [x.reshape(shape)],
+            given,
+            self.impl,
+            self.basis,
+            across,
         )
         return [y if self.body.totals else lax.slice(y, (0, 0, 0), shape).reshape(x.shape)]
 
@@ -47,10 +57,8 @@ class TensorPass(dispatch.Work):
             return self.on_one_device(*operands)
         parts = np.argsort(groups, axis=None).astype(np.int32) % groups.shape[1]
         part = jnp.asarray(parts)[lax.axis_index(compat.DEVICES)]
-        (y,) = self.on_one_device(*operands, shard=part)
-        if not isinstance(self.body, Summarize):
-            return [y]
-        return [self.body.merge(y[None], over_mesh(compat.DEVICES, groups.tolist()))]
+        across = Across((compat.DEVICES,), tuple(map(tuple, groups.tolist())))
+        return self.on_one_device(*operands, shard=part, across=across)
 
 
 def cut_axes(shape: Sequence[int], shards: Sequence[int], ranks: Ranks, block: Block) -> list[int]:
@@ -84,7 +92,8 @@ def lower(work: TensorPass, platform: str, ctx: Lowering, operands: Sequence[Val
     members = axes[: work.mapped]
     result = [*members, "summary"] if work.body.totals else axes
     given = ", ".join(map(" ".join, [axes, *[members] * len(types[1:])]))
-    return compat.partitioned_call(ctx, operands, name, f"{given} -> {' '.join(result)}")
+    rule = f"{given} -> {' '.join(result)}"
+    return compat.partitioned_call(ctx, operands, name, rule, early=bool(work.body.totals))
 
 
 @functools.lru_cache(1024)

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_kernels import floats, quotient
+from pallas_kernels import floats
 from pallas_kernels.floats import F32_MAX, INFINITY, MANTISSA, choose, constant_bits, from_bits
 from pallas_kernels.formats import E4M3, Format
 from pallas_kernels.tile import Block, Shape, Tile, blocked
 
 Decode = Callable[[jax.Array, Format], jax.Array]  # `formats.decode`, or a tile's
+Divide = Callable[[float, jax.Array], jax.Array]  # correctly rounded
 _ONE = constant_bits(1)  # Twice this is the bits of 2^127.
 
 
@@ -36,7 +37,7 @@ class Scaling:
     def needs_tensor_amax(self, block: Block | None) -> bool:
         return False
 
-    def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
+    def of_tensor(self, amax: jax.Array, fmt: Format, divide: Divide) -> Scale:
         raise NotImplementedError
 
     def of_blocks(
@@ -65,8 +66,8 @@ class FullRange(Scaling):
     def needs_tensor_amax(self, block: Block | None) -> bool:
         return block is None
 
-    def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
-        return self._scale(amax, fmt, F32_MAX, quotient.of)
+    def of_tensor(self, amax: jax.Array, fmt: Format, divide: Divide) -> Scale:
+        return self._scale(amax, fmt, F32_MAX, divide)
 
     def of_blocks(
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike
@@ -74,13 +75,7 @@ class FullRange(Scaling):
         scale = self._scale(amax, fmt, float(jnp.finfo(dtype).max), floats.divide)
         return scale, scale.inverse
 
-    def _scale(
-        self,
-        amax: jax.Array,
-        fmt: Format,
-        on_overflow: float,
-        divide: Callable[[float, jax.Array], jax.Array],
-    ) -> Scale:
+    def _scale(self, amax: jax.Array, fmt: Format, on_overflow: float, divide: Divide) -> Scale:
         if self.amax_epsilon:
             amax = jnp.maximum(amax, constant_bits(self.amax_epsilon))
         top = constant_bits(fmt.max)
@@ -126,11 +121,11 @@ class TwoLevel(Scaling):
     def needs_tensor_amax(self, block: Block | None) -> bool:
         return True
 
-    def of_tensor(self, amax: jax.Array, fmt: Format) -> Scale:
+    def of_tensor(self, amax: jax.Array, fmt: Format, divide: Divide) -> Scale:
         top = E4M3.max * fmt.max
         amax = _or_else(amax, constant_bits(top))
-        scale = jnp.minimum(quotient.of(top, from_bits(amax)), F32_MAX)
-        return Scale(scale * np.float32(1 / fmt.max), quotient.of(1.0, scale))
+        scale = jnp.minimum(divide(top, from_bits(amax)), F32_MAX)
+        return Scale(scale * np.float32(1 / fmt.max), divide(1.0, scale))
 
     def of_blocks(
         self, tile: Tile, amax: jax.Array, fmt: Format, tensor: Scale | None, dtype: DTypeLike

@@ -7,11 +7,12 @@ A count is an int32 that may wrap, beside a float that is near enough to tell ho
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from types import ModuleType
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,15 @@ from pallas_kernels.body import Body, Given, Step, Values
 from pallas_kernels.floats import INFINITY, MAGNITUDE, Numbers, bits, from_bits, ordered
 from pallas_kernels.scaling import Quantizer
 from pallas_kernels.terms import Term, Terms
-from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Reduction, Tile, covering
+from pallas_kernels.tile import (
+    COMBINE,
+    ELEMENT,
+    REDUCE,
+    Arrays,
+    Block,
+    Tile,
+    covering,
+)
 
 # Kept beside the terms: the unit's exponent, where a float32 has it; the centre; its weight.
 EXPONENT, CENTRE, WEIGHT = "exponent", "centre", "weight"
@@ -33,19 +42,25 @@ Reading = dict[Field, Numbers | tuple[Numbers, Numbers]]
 Sum = TypeVar("Sum", jax.Array, np.ndarray, float)
 WORD = 2**24
 _MOMENTS = [Term(f"moment{k}") for k in (1, 2, 3, 4)]
-# Combines a vector over the devices that share a tensor, by "min" or by "sum".
-Across = Callable[[Reduction, jax.Array], jax.Array]
 
 
-def over_mesh(axes: str | Sequence[str], groups: list[list[int]] | None = None) -> Across:
-    def across(how: Reduction, x: jax.Array) -> jax.Array:
-        if how == "sum":
-            return lax.psum(x, axes, axis_index_groups=groups)
-        # Unsigned, or XLA would put it in one all-reduce with later tensors' amaxes.
-        unsigned = lax.bitcast_convert_type(x ^ ~MAGNITUDE, jnp.uint32)
-        return bits(lax.pmin(unsigned, axes, axis_index_groups=groups)) ^ ~MAGNITUDE
+class Across(NamedTuple):
+    """Reduces the rows of an array, and those of the other devices that share the tensor."""
 
-    return across
+    axes: tuple[str, ...] = ()
+    groups: tuple[tuple[int, ...], ...] | None = None
+
+    def __call__(self, how: Literal["max", "sum"], rows: jax.Array) -> jax.Array:
+        """Integers are taken as unsigned, or XLA would send them with later tensors' amaxes."""
+        is_float = rows.dtype == jnp.float32
+        x = REDUCE[how](rows if is_float else lax.bitcast_convert_type(rows, jnp.uint32), [0])
+        if self.axes:
+            share = lax.psum if how == "sum" else lax.pmax
+            x = share(x, self.axes, axis_index_groups=self.groups)
+        return x if is_float else bits(x)
+
+
+ALONE = Across()
 
 
 def _unit(exponent: jax.Array) -> jax.Array:
@@ -93,6 +108,11 @@ class Summarize(Body):
             fields.update({CENTRE: np.float32(0), WEIGHT: np.float32(0)})
         return fields
 
+    @cached_property
+    def _knows_unit(self) -> bool:
+        """Whether it is given the tensor's amax, so that all workers keep sums in one unit."""
+        return any(quantizer.needs_tensor_amax for quantizer in self.quantizers)
+
     @property
     def totals(self) -> Sequence[np.dtype]:
         return [value.dtype for value in self._identity.values()]
@@ -103,11 +123,21 @@ class Summarize(Body):
             return covering([field.block, tile.own])
         return tile.whole if field == CENTRE else tile.own
 
-    def start(self, tile: Tile, load: Callable[[], Arrays]) -> Arrays:
+    def prepared(self, tile: Tile, given: Sequence[Given]) -> Sequence[Given]:
+        """Outside a GPU's kernel, each scale would be a launch, and be compiled for each tensor."""
+        pairs = zip(given, self.quantizers, strict=True)
+        return [own.with_scale(quantizer, tile.quotient) for own, quantizer in pairs]
+
+    def start(self, tile: Tile, load: Callable[[], Arrays], given: Sequence[Given]) -> Arrays:
         state = {field: jnp.asarray(value) for field, value in self._identity.items()}
+        amax = next((own.amax for own in given if own.amax is not None), None)
+        if EXPONENT in state and amax is not None:
+            state[EXPONENT] = _exponent(amax, state[EXPONENT])
         if CENTRE in state:
             values = Values(tile, load()[0], self.blocks)
-            state[EXPONENT] = exponent = _exponent(values.amax(tile.whole), state[EXPONENT])
+            if amax is None:
+                state[EXPONENT] = _exponent(values.amax(tile.whole), state[EXPONENT])
+            exponent = state[EXPONENT]
             scaled = values.x * tile.spread(_unit(exponent), tile.whole)
             mean = tile.fold("sum", scaled, ELEMENT, tile.whole) / tile.count(tile.whole)
             state[CENTRE] = mean * from_bits(exponent)
@@ -118,7 +148,8 @@ class Summarize(Body):
         new = dict(old)
         t = Terms(tile, arrays[0], self.blocks, dict(zip(self.quantizers, given, strict=True)))
         if EXPONENT in old:
-            new[EXPONENT] = _exponent(t.amax(tile.own), old[EXPONENT])
+            if not self._knows_unit:
+                new[EXPONENT] = _exponent(t.amax(tile.own), old[EXPONENT])
             t.unit = tile.spread(_unit(new[EXPONENT]), tile.own)
         if CENTRE in old:
             t.centre = tile.spread(old[CENTRE], tile.whole)
@@ -131,7 +162,7 @@ class Summarize(Body):
             folds = [(term.rule.how, term.rule.values(t, term)) for term in terms]
             for term, folded in zip(terms, tile.fold_together(folds, *blocks), strict=True):
                 total = old[term]
-                if term.rule.degree:
+                if term.rule.degree and not self._knows_unit:
                     total = _shrink(total, old[EXPONENT], new[EXPONENT], term.rule.degree)
                 new[term] = COMBINE[term.rule.how](total, folded)
         return [], list(new.values())
@@ -142,7 +173,7 @@ class Summarize(Body):
             own = totals[EXPONENT]
             totals[EXPONENT] = tile.fold("max", own, tile.own, tile.whole)
             shared = tile.spread(totals[EXPONENT], tile.whole, tile.own)
-            for term in (term for term in self.terms if term.rule.degree):
+            for term in (term for term in self.terms if term.rule.degree and not self._knows_unit):
                 totals[term] = _shrink(totals[term], own, shared, term.rule.degree)
         if WEIGHT in totals:
             totals[WEIGHT] = tile.fold("sum", totals[WEIGHT], tile.own, tile.whole)
@@ -151,83 +182,97 @@ class Summarize(Body):
             totals[term] = tile.fold(term.rule.how, totals[term], kept, tile.whole)
         return list(totals.values())
 
-    # From here on the totals are one vector of words, which a few operations on all of it merge:
-    # XLA compiles them again for each tensor.
+    # From here on the totals are one vector of words: extremes, then sums, then counts. A few
+    # operations on each kind merge them, since XLA compiles those again for each tensor.
 
     @cached_property
-    def _counts(self) -> list[Term]:
-        return [term for term in self.terms if term.rule.is_count]
-
-    @cached_property
-    def _pooled(self) -> dict[Field, np.generic]:
-        return self._identity | {(term, ROUGH): np.float32(0) for term in self._counts}
+    def kinds(self) -> tuple[list[Field], list[Field], list[Field]]:
+        counts: list[Field] = [term for term in self.terms if term.rule.is_count]
+        sums = [field for field, zero in self._identity.items() if zero.dtype == np.float32]
+        extremes = [field for field in self._identity if field not in sums + counts]
+        return extremes, sums + [(term, ROUGH) for term in self.terms if term in counts], counts
 
     @property
     def pooled_size(self) -> int:
-        return len(self._pooled)
+        return sum(map(len, self.kinds))
+
+    @cached_property
+    def flips(self) -> np.ndarray:
+        """Flipped by these, every extreme is the largest of some unsigned numbers."""
+        is_least = [isinstance(f, Term) and f.rule.how == "min" for f in self.kinds[0]]
+        return np.where(is_least, MAGNITUDE, ~MAGNITUDE).astype(np.int32)
+
+    def words(self, totals: Arrays, rough: Arrays | None = None) -> list[Arrays]:
+        """A worker's totals by kind. `rough` has them again, if a count may have wrapped."""
+        found, near = (dict(zip(self._identity, t, strict=True)) for t in (totals, rough or totals))
+        found |= {(term, ROUGH): near[term].astype(jnp.float32) for term in self.kinds[2]}
+        return [[bits(found[field]) for field in kind] for kind in self.kinds]
 
     def packed(self, totals: Arrays, rough: Arrays | None = None) -> jax.Array:
-        """The workers' totals as words. `rough` has them again, if a count may have wrapped."""
-        near = dict(zip(self._identity, rough or totals, strict=True))
-        counts = (near[term].astype(jnp.float32) for term in self._counts)
-        return jnp.stack([bits(total) for total in (*totals, *counts)], axis=-1)
-
-    def pool(self, parts: Arrays) -> jax.Array:
-        """Merges the workers' totals into one int32 vector of length `pooled_size`."""
-        return self.merge(self.packed(parts))
+        return jnp.stack([word for kind in self.words(totals, rough) for word in kind], axis=-1)
 
     def added(self, summary: jax.Array, totals: Arrays, is_first: jax.Array) -> jax.Array:
         """A running summary with one more tile's totals. Before the first, it may hold anything."""
         own = self.packed(totals)
-        return jnp.where(is_first, own, self.merge(jnp.stack([summary, own])))
+        return jnp.where(is_first, own, self.merge(jnp.stack([summary, own]), is_one_tensor=True))
 
-    def merge(self, summaries: jax.Array, across: Across = lambda how, x: x) -> jax.Array:
+    def merge(
+        self, summaries: jax.Array, across: Across = ALONE, is_one_tensor: bool = False
+    ) -> jax.Array:
         """One summary from a `[parts, size]` array of them."""
-        rules = [field.rule if isinstance(field, Term) else None for field in self._pooled]
-        is_count = np.array([bool(rule and rule.is_count) for rule in rules])
-        is_float = np.array([zero.dtype == np.float32 for zero in self._pooled.values()])
-        flips = np.array([0 if rule and rule.how == "min" else -1 for rule in rules], np.int32)
-        keys = across("min", (summaries ^ flips[None]).min(0)) ^ flips
-        if not is_float.any():
-            return keys
-        sums, places = from_bits(summaries), {field: i for i, field in enumerate(self._pooled)}
-        if (at := places.get(EXPONENT)) is not None:
-            degrees = np.array([[rule.degree if rule else 0 for rule in rules]], np.int32)
-            sums = _shrink(sums, summaries[:, at, None], keys[at], degrees)
-        centre = None
-        if CENTRE in places:
-            sums, centre = _about_one_centre(sums, places, _unit(keys[at]), across)
-        add = lambda a, b: [a[0] + b[0], a[1] + b[1]]
-        sums, counts = lax.reduce([sums, summaries], [np.float32(0), np.int32(0)], add, [0])
-        sums = across("sum", sums)
-        if centre is not None:
-            sums = jnp.where(np.array([field == CENTRE for field in places]), centre, sums)
-        integers = lax.select(is_count, across("sum", counts), keys) if self._counts else keys
-        return lax.select(is_float, bits(sums), integers)
+        parts = list(lax.split(summaries, [len(kind) for kind in self.kinds if kind], axis=1))
+        if self.kinds[0]:
+            parts[0] ^= self.flips[None]
+        return self.pool(parts, across, is_one_tensor)
+
+    def pool(self, parts: Arrays, across: Across, is_one_tensor: bool) -> jax.Array:
+        """The same from an array for each kind that it has, with the extremes flipped."""
+        (extremes, fields, counts), totals = self.kinds, []
+        if extremes:
+            totals.append(across("max", parts[0]) ^ self.flips)
+        if fields:
+            sums = from_bits(parts[bool(extremes)])
+            at = extremes.index(EXPONENT) if EXPONENT in extremes else None
+            if at is not None and not (is_one_tensor and self._knows_unit):
+                degrees = np.array(
+                    [[f.rule.degree if isinstance(f, Term) else 0 for f in fields]], np.int32
+                )
+                sums = _shrink(sums, parts[0][:, at, None] ^ ~MAGNITUDE, totals[0][at], degrees)
+            if CENTRE in fields:
+                totals.append(bits(_about_one_centre(sums, fields, _unit(totals[0][at]), across)))
+            else:
+                totals.append(bits(across("sum", sums)))
+        return jnp.concatenate([*totals, across("sum", parts[-1])] if counts else totals)
 
     def read(self, summary: Numbers, xp: ModuleType = np) -> Reading:
         """A summary's fields by term, on the device or the host. A count is (high, low)."""
-        fields = {f: summary[i].view(x.dtype) for i, (f, x) in enumerate(self._pooled.items())}
+        _, sums, counts = self.kinds
+        fields = {field: summary[i] for i, field in enumerate(itertools.chain(*self.kinds))}
+        fields |= {field: fields[field].view(np.float32) for field in sums}
         if EXPONENT in fields:
             fields[EXPONENT] = fields[EXPONENT] >> 23
-        for term in self._counts:
+        for term in counts:
             wraps = xp.round((fields[term, ROUGH] - fields[term]) * 2.0**-32)
             fields[term] = 256 * wraps + (fields[term] >> 24), fields[term] & (WORD - 1)
         return fields
 
 
 def _about_one_centre(
-    sums: jax.Array, places: dict[Field, int], unit: jax.Array, across: Across
-) -> tuple[jax.Array, jax.Array]:
-    """The parts' sums with their moments about the mean of their centres, and that mean."""
-    own, weights = sums[:, places[CENTRE]], sums[:, places[WEIGHT]]
-    least = from_bits(ordered(across("min", ordered(bits(own)).min())))  # Equal ones stay exact.
-    offset = across("sum", ((own * unit - least * unit) * weights).sum())
-    centre = (least * unit + offset / jnp.maximum(across("sum", weights.sum()), 1)) / unit
-    moments = [places[term] for term in _MOMENTS if term in places]
-    moved = recentre([weights, *(sums[:, i] for i in moments)], own * unit - centre * unit)
-    columns = dict(enumerate(sums.T)) | dict(zip(moments, moved[1:], strict=True))
-    return jnp.stack(list(columns.values()), axis=1), centre
+    sums: jax.Array, fields: list[Field], unit: jax.Array, across: Across
+) -> jax.Array:
+    """The total of the parts' sums, with their moments about the mean of their centres."""
+    column = lambda field: sums[:, fields.index(field), None]
+    is_ = lambda field: np.array([each == field for each in fields])
+    own, weights = column(CENTRE), column(WEIGHT)
+    # Taken from one of them, equal centres stay exact.
+    top = from_bits(ordered(across("max", ordered(bits(own)) ^ ~MAGNITUDE) ^ ~MAGNITUDE)) * unit
+    offset, weight = across("sum", jnp.concatenate([(own * unit - top) * weights, weights], axis=1))
+    centre = (top + offset / jnp.maximum(weight, 1)) / unit
+    moments = [term for term in _MOMENTS if term in fields]
+    moved = recentre([weights, *map(column, moments)], own * unit - centre * unit)
+    for term, values in zip(moments, moved[1:], strict=True):
+        sums = jnp.where(is_(term)[None], values, sums)
+    return jnp.where(is_(CENTRE), centre, across("sum", sums))
 
 
 AMAX, NOT_AMAX = Summarize((Term("amax"),)), Summarize((Term("not_amax"),))

@@ -84,5 +84,4 @@ def _add(
 ) -> jax.Array:
     tile = _Chunk((1, *x.shape), (0, 0, 0), (1, *x.shape), filled)  # pyright: ignore
     given = rounding.from_amax(lambda: amax[0], body.quantizers, rounding.settings(scale), ())
-    _, state = body.step(tile, [x], list(given.values()), body.start(tile, lambda: [x]))
-    return body.added(summary, body.finish(tile, state), is_first)
+    return body.added(summary, body.visit(tile, [x], list(given.values()))[1], is_first)

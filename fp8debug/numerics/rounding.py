@@ -54,15 +54,14 @@ def from_amax(
     amax: Callable[[], jax.Array], quantizers: Iterable[Quantizer], settings: jax.Array, axes: Axes
 ) -> dict[Quantizer, Given]:
     def scale(quantizer: Quantizer) -> Scale | None:
-        if quantizer.needs_tensor_amax:
-            return quantizer.scaling.of_tensor(amax(), quantizer.format)
-        if quantizer.block:
+        if quantizer.block or quantizer.needs_tensor_amax:
             return None
         multiplier = floats.from_bits(settings[0]) if quantizer.format.saturates else jnp.float32(1)
         return Scale(multiplier, quotient.of(1.0, multiplier))
 
     def needs(quantizer: Quantizer) -> Given:
         found = Given(scale(quantizer), settings[1] if quantizer.stochastic else None)
+        found = found._replace(amax=amax()) if quantizer.needs_tensor_amax else found
         return found.on_shard(lax.axis_index(axes)) if axes and quantizer.stochastic else found
 
     return {quantizer: needs(quantizer) for quantizer in quantizers}

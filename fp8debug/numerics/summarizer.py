@@ -27,7 +27,7 @@ from pallas_kernels import operations
 from pallas_kernels.basis import UNCHANGED
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.summary import Summarize, over_mesh
+from pallas_kernels.summary import Across, Summarize
 from pallas_kernels.terms import Elementwise, Term
 from pallas_kernels.tile import Shape, Stack, covering, round_up
 
@@ -189,7 +189,7 @@ class Summarizer:
                 matrices, body.quantizers, settings, axes, self.impl, basis, self.is_backward
             )
             summary = operations.summarize(matrices, body, given, self.impl, basis)
-            return body.merge(summary[None], over_mesh(axes)) if axes else summary
+            return body.merge(summary[None], Across(axes), is_one_tensor=True) if axes else summary
 
         block = covering([*body.blocks, basis.block])
         return shards.OnShards(local, view, block)(x, settings)

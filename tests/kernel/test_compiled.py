@@ -27,9 +27,10 @@ from reference import normal
 import fp8debug as fd
 from examples import gpt2_model
 from fp8debug.config.rules import DEFAULT_STATS
-from pallas_kernels import floats, mosaic_shell
+from pallas_kernels import dispatch, floats, mosaic_shell
 from pallas_kernels.formats import FORMATS
 from pallas_kernels.limits import LONGEST_AXIS
+from pallas_kernels.mosaic_layout import Walk
 from pallas_kernels.summary import Summarize
 from pallas_kernels.terms import Term
 
@@ -209,18 +210,51 @@ def test_a_shape_that_is_not_whole_tiles_is_not_copied(shape):
 
 
 @pytest.mark.parametrize("shape", [(1, 3, LONGEST_AXIS - 8), (1, LONGEST_AXIS - 3, 8)], ids=str)
-def test_the_end_of_the_longest_axis_past_two_to_the_32_elements(shape):
-    """Only the last CTA runs, on a sparse file that is zeros but for its end."""
+def test_the_end_of_the_longest_axis_past_two_to_the_32_elements(shape, monkeypatch):
+    """Only the last busy CTA runs, on a sparse file that is zeros but for its end."""
+    launch = machine.launch
+
+    def last_one(kernel, buffers):
+        walk = Walk(*buffers[0].data.view(np.int32))
+        launch(kernel, buffers, ctas=[(walk.tiles - 1) // walk.steps])
+
+    monkeypatch.setattr(memory.Writable, "is_written", np.True_)  # Zeros are the totals of nothing.
+    monkeypatch.setattr(machine, "launch", last_one)
     body = Summarize.of([Term("max"), Term("nonzero")])
-    types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16),)
-    kernel, results = program.compiled(body, shape, jax.tree.structure([]), types)
-    outputs = [memory.Writable(4 * math.prod(result.shape)) for result in results]
     with tempfile.TemporaryFile() as file:
         x = np.memmap(file, jnp.bfloat16, "w+", shape=shape)
         x[0, -1, -3:] = 1, 2, 3
-        machine.launch(kernel, [memory.Input(x), *outputs], ctas=[kernel.grid[0] - 1])
-    largest, nonzero = outputs[0].data.view(np.float32)[-1], outputs[1].data.view(np.int32)[-1]
-    assert (largest, nonzero) == (3, 3)
+        found = body.read(*on_gpu(lambda x: dispatch.run(body, shape, [x], [], "auto"), x))
+    assert (found[Term("max")].view(np.float32), found[Term("nonzero")]) == (3, (0, 3))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "recipe"),
+    [
+        ([(66, 96), (20, 1000), (7, 3016)], "fp8_current_scaling"),
+        ([(45, 300), (77, 556), (130, 500)], fd.recipe("mxfp8", block=(32, 1))),
+    ],
+    ids=["as one row", "as matrices"],
+)
+def test_one_kernel_summarizes_many_shapes(shapes, recipe):
+    def stats(x, implementation="auto"):
+        return [], fd.stats(
+            x, [*PLAIN, "underflows%", "mse"], recipe, implementation=implementation
+        )
+
+    arrays = [spread_out(shape, jnp.bfloat16) for shape in shapes]
+    text = offline.lower_for(offline.gpus(90), lambda *xs: [*map(stats, xs)], arrays).as_text()
+    kernels = re.findall(r'kernel_hash = "(.*?)", ', text)
+    assert (len(kernels), len(set(kernels))) == (3, 1)
+    for x in arrays:
+        assert_agrees_with_the_xla_shell(stats, x)
+
+
+def test_summaries_under_vmap():
+    def stats(x, implementation):
+        return [], jax.vmap(lambda m: fd.stats(m, ["std", "mse"], implementation=implementation))(x)
+
+    assert_agrees_with_the_xla_shell(stats, spread_out((3, 70, 200), jnp.bfloat16))
 
 
 @pytest.fixture(scope="module")

@@ -57,6 +57,6 @@ def test_mosaic_takes_no_signed_integer_for_unsigned(recipe, monkeypatch):
 
 def test_more_tiles_than_an_int32_can_number_are_refused():
     shape, body = (2**30, 1, 8192), Summarize.of([Term("max")])
-    run = lambda x: mosaic_shell.run(body, shape, [x], [], interpret=False)
+    run = lambda x: mosaic_shell.run(body, shape, [x], [])
     with pytest.raises(ValueError, match=r"tiles of .* takes at most"):
         jax.eval_shape(run, jax.ShapeDtypeStruct(shape, jnp.bfloat16))

@@ -144,7 +144,7 @@ def test_what_an_int32_cannot_index_is_refused(fn, shape, message):
 def test_counts_past_32_bits_merge_exactly():
     counts = np.random.default_rng(0).integers(limits.LARGEST_TILE, size=1000, dtype=np.int32)
     body = Summarize((Term("nans"),))
-    high, low = body.read(np.asarray(body.pool([counts])))[Term("nans")]
+    high, low = body.read(np.asarray(body.merge(body.packed([counts]))))[Term("nans")]
     assert int(high) * 2**24 + int(low) == counts.sum(dtype=np.int64) > 2**37
 
 

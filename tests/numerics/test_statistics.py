@@ -138,7 +138,7 @@ def test_many_ragged_tiles_give_the_answer_of_one(monkeypatch):
 
 def test_counts_stay_exact_past_32_bits():
     body = Summarize((Term("nans"),))
-    half = body.pool([jnp.full(1000, 2**30 - 1, jnp.int32)])
+    half = body.merge(body.packed([jnp.full(1000, 2**30 - 1, jnp.int32)]))
     high, low = body.read(np.asarray(body.merge(jnp.stack([half, half]))))[Term("nans")]
     assert int(high) * 2**24 + int(low) == 2000 * (2**30 - 1)
 

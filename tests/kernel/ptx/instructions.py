@@ -119,6 +119,14 @@ def _integer_arithmetic(name, kind, *operands):
     return bits(_ARITHMETIC[name](*(read(operand, kind) for operand in operands)))
 
 
+@rule(r"(div|rem)\.([su]32)")
+def _divide_integers(name, kind, a, b):
+    """Towards zero, as C does."""
+    a, b = read(a, kind), read(b, kind)
+    remainder = np.fmod(a, b)
+    return bits(remainder if name == "rem" else (a - remainder) // b)
+
+
 @rule(r"(min|max)\.relu\.s32")
 def _extreme_or_zero(name, a, b):
     return bits(np.maximum(_ARITHMETIC[name](read(a, "s32"), read(b, "s32")), 0))

@@ -54,8 +54,7 @@ def compiled(body, shape, tree, types, mapped=0):
 
     def call(*operands):
         arrays, scalars = operands[: len(body.inputs)], operands[len(body.inputs) :]
-        outputs, totals = mosaic_shell.run(body, shape, arrays, tree.unflatten(scalars), False)
-        return [*outputs, *totals]
+        return mosaic_shell.run(body, shape, arrays, tree.unflatten(scalars), "this shape")
 
     lowered = offline.lower_for(offline.gpus(90), _vmap(call, mapped), types)
     return compiler.compile_kernel(lowered), lowered.out_info
@@ -69,31 +68,37 @@ def _run_kernel(operands, work):
     """The shell hands its operands to the kernel as they are, but for the basis, and so do we."""
     body, basis, impl, mapped = work.body, work.basis, work.impl, work.mapped
     assert impl in ("auto", "mosaic"), f"A GPU would not run Mosaic for implementation={impl!r}."
+    if body.totals and not mapped:
+        whole = functools.partial(work.run_on, dispatch.CompileTarget("cuda"))
+        with jax.default_device(offline.gpus(90)[0]):
+            jaxpr = jax.make_jaxpr(whole)(*operands)
+        return _evaluate(jaxpr, operands)
     arrays, scalars = operands[: len(body.inputs)], operands[len(body.inputs) :]
     operands = [*(on_gpu(_vmap(basis.enter, mapped), x) for x in arrays), *scalars]
-    types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
     tree = jax.tree.structure(work.outline)
-    kernel, results = compiled(body, work.shape, tree, types, mapped)
+    results = _launch(*compiled(body, work.shape, tree, _types(operands), mapped), operands)
+    if body.totals:
+        return [on_gpu(_vmap(lambda parts: body.pool(parts, work.across, True), mapped), results)]
+    return [on_gpu(_vmap(basis.leave, mapped), y) for y in results]
+
+
+def _run_call(equation, operands):
+    """A kernel that serves many shapes, as the program calls it."""
+    call = functools.partial(equation.primitive.bind, **equation.params)
+    lowered = offline.lower_for(offline.gpus(90), call, _types(operands))
+    return _launch(compiler.compile_kernel(lowered), lowered.out_info, operands)
+
+
+def _types(arrays):
+    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+
+
+def _launch(kernel, results, operands):
     buffers = [memory.Writable(math.prod(r.shape) * r.dtype.itemsize) for r in results]
     machine.launch(kernel, [*map(memory.Input, operands), *buffers])
     if not all(buffer.is_written.all() for buffer in buffers):
         raise memory.Fault("part of an output was never written")
-    arrays = [b.data.view(r.dtype).reshape(r.shape) for b, r in zip(buffers, results, strict=True)]
-    outputs, totals = arrays[: len(body.outputs)], arrays[len(body.outputs) :]
-    outputs = [on_gpu(_vmap(basis.leave, mapped), y) for y in outputs]
-    if not totals:
-        return outputs
-    each = np.ndindex(totals[0].shape[:mapped])
-    pooled = [on_gpu(body.pool, [total[index] for total in totals]) for index in each]
-    return [*outputs, np.reshape(pooled, (*totals[0].shape[:mapped], -1))]
-
-
-def _reduce(operands, jaxpr, **_):
-    """A variadic reduction of the first axis, in order."""
-    parts, totals = operands[: len(operands) // 2], operands[len(operands) // 2 :]
-    for part in zip(*parts, strict=True):
-        totals = _evaluate(jaxpr, [*totals, *part])
-    return totals
+    return [b.data.view(r.dtype).reshape(r.shape) for b, r in zip(buffers, results, strict=True)]
 
 
 def _apply(equation, x):
@@ -105,14 +110,14 @@ def _apply(equation, x):
         return _evaluate(jax.make_jaxpr(on_one_gpu)(*x), x)
     if equation.primitive is quotient.quotient_p:
         return [params["numerator"] / x[0].astype(np.float64)]
+    if name == "ffi_call":
+        return _run_call(equation, x)
     if name in _CALLS:
         return _evaluate(params[_CALLS[name]], x)
     if name in ("stop_gradient", "optimization_barrier"):
         return x
     if name == "reshape" and params["dimensions"] is None:
         return [x[0].reshape(params["new_sizes"])]
-    if name == "reduce" and params["dimensions"] == (0,):
-        return _reduce(x, **params)
     if name == "reduce_sum":
         return [x[0].sum(params["axes"], x[0].dtype)]
     if name == "round":
