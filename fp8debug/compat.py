@@ -93,25 +93,25 @@ def traced(fn: Callable[..., T], *args: object) -> tuple[Jaxpr, T]:
     return cast(Jaxpr, jaxpr), result
 
 
-def numbers_as_written() -> AbstractContextManager[object]:
+def numbers_as_written(even_if_exact: bool = False) -> AbstractContextManager[object]:
     """In it, a Python number that 16 bits would change is traced with its cast.
 
     JAX folds that cast, so that `x * 0.999` is `x * 1` in a jaxpr.
     """
-    return _folding_switch()(True)
+    return _folding_switch()("all" if even_if_exact else "inexact")
 
 
 @functools.cache
 def _folding_switch() -> Any:
     """Made at its first use, since a new kind of context empties JAX's caches."""
-    switch, rules = jax.make_user_context(False), private_partial_eval.const_fold_rules
+    switch, rules = jax.make_user_context(""), private_partial_eval.const_fold_rules
     fold = rules[jax.lax.convert_element_type_p]
 
     def fold_if_exact(consts: list[Any], *rest: Any) -> list[Any] | None:
         folded: Any = fold(consts, *rest)
         if switch.value and folded and folded[0].dtype in (jax.dtypes.bfloat16, np.float16):
             is_exact = np.array_equal(np.real(consts[0]), np.float64(folded[0]), equal_nan=True)
-            return folded if is_exact else None
+            return folded if is_exact and switch.value != "all" else None
         return folded
 
     rules[jax.lax.convert_element_type_p] = fold_if_exact

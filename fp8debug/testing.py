@@ -78,20 +78,17 @@ def assert_same(
         reference: A callable without arguments, in JAX or PyTorch, as for `fd.compare`.
         candidate: Likewise.
         tolerance: The relative L2 error that rounding may cause. The default is what bfloat16
-            ordinarily costs. A difference in the mathematics fails however small it is.
+            ordinarily costs. A difference in the mathematics of over 1e-4 fails whatever it is.
 
     Raises:
-        AssertionError: With the verdict and the line.
-
-    Warns:
-        UserWarning: If they pass, but not all could be checked.
+        AssertionError: With the verdict and the line, or with what could not be checked and why.
     """
     __tracebackhide__ = True
     findings = fd.compare(reference, candidate, tolerance=tolerance, progress=False)
     if findings:
         raise AssertionError(str(findings))
     if findings.notes:
-        warnings.warn(str(findings), stacklevel=2)
+        raise AssertionError(" ".join(["Not all could be checked.", *findings.notes]))
 
 
 def assert_finite(fn: Function, *args: object, **options: Any) -> None:

@@ -61,7 +61,8 @@ def compare(
             Entrant("candidate", candidate, advance),
         )
         contest = Contest(*sides)
-        if contest.wrong and not (differences := Differences(contest)).is_rounding():
+        if contest.wrong:
+            differences = Differences(contest)
             found, picture = differences.findings(), differences.picture()
             gap = _gap(contest, np.where(contest.gaps > contest.noise, contest.gaps, 0))
             verdict = f"They differ: even in float64, {gap}. {contest.pairing}".strip()
@@ -93,10 +94,11 @@ def _unchecked(contest: Contest) -> Iterator[str]:
             more = f" and {len(places) - 1} more" * (len(places) > 1)
             yield (
                 f"The {side.role}'s {places[0]}{more} cannot run in float64. It ran as written, "
-                "and a difference as small as its rounding cannot be seen."
+                "and would hide a fault as small as its rounding. Compare what comes before it and "
+                "after it apart, or call fd.compare and accept its `tolerance` as the bound."
             )
         if side.unread:
-            yield f"The {side.role}'s {side.unread[0]} is no tensor, and was not compared."
+            yield f"The {side.role}'s {side.unread[0]} is no tensor. Return its arrays, or omit it."
     is_lost = lambda x: is_inexact(x) and (np.isnan(x) | (x.real == np.inf)).any()
     for pair in [p for p in contest.pairs if all(map(is_lost, p.arrays(*contest.written)))][:1]:
         yield f"{pair.name} has a NaN or an Inf in both. fd.find_nonfinite says why."

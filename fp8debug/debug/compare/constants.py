@@ -60,8 +60,7 @@ class Constants:
     """Those of one program. It learns them in a first run, and `reconcile` then settles them.
 
     Attributes:
-        restored: For a rounded literal, the other program's number from which it evidently came.
-        doubted: Literals that are in doubt although they seem exact, or are restored.
+        restored: For a literal that was cast beforehand, the other's number that rounds to it.
         seed: If it is not zero, whatever is in doubt is moved, in directions that it draws.
             An even one takes those opposite to the one before, so that one of the two tips a tie.
         is_plain: Whether all are left as they are.
@@ -70,7 +69,6 @@ class Constants:
     arrays: dict[Hashable, StoredArray] = dataclasses.field(default_factory=dict)
     literals: dict[float, np.dtype] = dataclasses.field(default_factory=dict)
     restored: dict[float, float] = dataclasses.field(default_factory=dict)
-    doubted: frozenset[float] = frozenset()
     seed: int = 0
     is_plain: bool = False
 
@@ -102,12 +100,8 @@ class Constants:
         self.literals[number] = max(dtype, self.literals.get(number, dtype), key=step_of)
         if self.is_plain or dtype == np.float64:
             return number
-        best, step = self.restored.get(number, number), step_of(dtype)
-        if self.seed and best in self.doubted:
-            rank = sorted(self.doubted).index(best)  # 1 - 0.99 shows nothing if both move alike.
-            return best * (1 - (-1) ** (self.seed * rank) * step)
-        step = limits.FLOAT32_STEP if number in self.restored else step
-        return float(self.moved(np.array(best), step))
+        step = limits.FLOAT32_STEP if number in self.restored else step_of(dtype)
+        return float(self.moved(np.array(self.restored.get(number, number)), step))
 
     def moved(self, wide: np.ndarray, step: float, blur: float = 0.0) -> np.ndarray:
         """Each number goes up or down by its own bits, so that equal ones stay equal."""

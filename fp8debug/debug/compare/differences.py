@@ -16,7 +16,6 @@ import numpy as np
 
 from fp8debug.debug.compare import limits
 from fp8debug.debug.compare.blame import Inquiry, Parting
-from fp8debug.debug.compare.constants import step_of
 from fp8debug.debug.compare.matching import Alignment, activation_of, align
 from fp8debug.debug.compare.pair import Contest
 from fp8debug.debug.compare.plot import dot_of, line_of
@@ -42,23 +41,6 @@ class Differences:
     def _ends(self, tape: Tape) -> Ends:
         pairs = (self.contest.pairs[i] for i in self.contest.wrong)
         return [(self.contest.tapes[0].ends[p.reference], tape.ends[p.candidate]) for p in pairs]
-
-    def is_rounding(self) -> bool:
-        """Whether a narrow literal at the parting explains it, as 0.999 does that has become 1."""
-        firsts = [(parting.want, parting.got) for parting in self.partings[:1]]
-        is_doubted = False
-        for side, value in zip(self.contest.sides, next(iter(firsts), ()), strict=False):
-            constants, near = side.constants, [value, *value.operands] if value else []
-            narrow = (x for x, dtype in constants.literals.items() if dtype.itemsize < 4)
-            narrow = {constants.restored.get(x, x) for x in narrow}
-            constants.doubted = frozenset(x for v in near for x in v.scalars if x in narrow)
-            is_doubted = is_doubted or bool(constants.doubted)
-        before = self.contest.noise
-        if is_doubted and self.contest.gaps.max() < 16 * step_of(np.dtype("bfloat16")):
-            self.contest.try_again([7, 8], at_any_gap=True)
-        if self.contest.wrong:
-            self.contest.noise = before
-        return not self.contest.wrong
 
     def findings(self) -> list[Finding]:
         if not self.partings:  # An output is a constant.

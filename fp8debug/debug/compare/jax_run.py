@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fp8debug.compat import Arrays
+from fp8debug.compat import Arrays, numbers_as_written
 from fp8debug.debug.calls import check_checkable, check_concrete
 from fp8debug.debug.compare import limits
 from fp8debug.debug.compare.constants import Constants, StoredArray, step_of
@@ -38,7 +38,8 @@ class JaxProgram:
         sizes = lambda tree: sum(x.size for x in jax.tree.leaves(tree) if is_array(x))
         self.weights = max(held.values(), key=sizes, default=None)
         try:
-            call = Call.of(self.arrays, ())
+            with numbers_as_written(even_if_exact=True):  # Else 1.5 might be a rounded 1.503.
+                call = Call.of(self.arrays, ())
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise TypeError(
                 "compare traces a JAX program as jit does, and this one needs its values in Python "
@@ -133,9 +134,11 @@ class _Recording(Rule[_Tracked, HostStep]):
         if self.tape.measures and outputs:
             narrow = [x.array if x.written is None else x.written for x in inputs]
             written = step.run(narrow) if step.maps else as_written(step.eqn, narrow)
-        if name in _UNCHANGED and len(inputs) == 1 and is_float(arrays[0]) and is_float(outputs[0]):
+        if name in _UNCHANGED and len(inputs) == 1 and is_float(outputs[0]):
+            if not is_float(arrays[0]) and not node.sources and not arrays[0].ndim:  # as in `x / 3`
+                return [self.constant(outputs[0])._replace(written=written[0])]
             is_lazy = inputs[0].stored and name == "convert_element_type"
-            if not self.tape.measures:
+            if is_float(arrays[0]) and not self.tape.measures:
                 return [inputs[0] if is_lazy else _Tracked(outputs[0], inputs[0].value)]
         return [self._added(maker, *pair, inputs) for pair in zip(outputs, written, strict=True)]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
@@ -113,7 +113,7 @@ class Contest:
         self.tolerances = list(map(tolerances, self.tapes, moved))
         if not any(np.isfinite(x).any() for outputs in self.wide for x in outputs):
             raise ValueError("No output of either is finite. fd.find_nonfinite says why.")
-        self.try_again(range(2, 2 + limits.MORE_TRIES))
+        self._try_again()
 
     def between(self, references: Sequence[np.ndarray], got: Sequence[np.ndarray]) -> np.ndarray:
         return np.array([error_between(*pair.arrays(references, got)) for pair in self.pairs])
@@ -133,14 +133,11 @@ class Contest:
         moves = sum(self.own_errors(i, outputs, self.wide[i]) for i, outputs in enumerate(runs))
         return limits.MARGIN * np.nan_to_num(moves, posinf=0) + limits.EXACT
 
-    def try_again(self, seeds: Iterable[int], at_any_gap: bool = False) -> None:
+    def _try_again(self) -> None:
         """Moves the constants in other directions, while the verdict is close."""
         is_smooth = [is_inexact(self.wide[1][p.candidate]) for p in self.pairs]  # An index jumps.
-        for seed in seeds:
-            is_clear = (self.gaps > limits.CLEAR_GAP * self.noise)[
-                is_smooth
-            ].any() and not at_any_gap
-            if self.wrong and not is_clear:
+        for seed in range(2, 2 + limits.MORE_TRIES):
+            if self.wrong and not (self.gaps > limits.CLEAR_GAP * self.noise)[is_smooth].any():
                 noise = self._noise(seed, [Tape(is_on=False), Tape(is_on=False)])
                 self.noise = np.maximum(self.noise, noise)
 

@@ -120,8 +120,18 @@ def test_bfloat16_hides_no_small_fault_and_makes_none():
 
 def test_a_literal_that_bfloat16_rounds_to_one_is_no_difference():
     narrow = X.astype(jnp.bfloat16)
-    with pytest.warns(UserWarning, match="would\\s+hide a fault"):
-        testing.assert_same(lambda: jnp.tanh(X * 0.999), lambda: jnp.tanh(narrow * 0.999))
+    testing.assert_same(lambda: jnp.tanh(X * 0.999), lambda: jnp.tanh(narrow * 0.999))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"), [(0.99, 1.0), (0.3, 0.305), (0.3, 0.3005), (1.503, 1.5), (1000, 1001)]
+)
+def test_a_wrong_literal_in_bfloat16_is_a_difference_of_its_true_size(right, wrong):
+    narrow = X.astype(jnp.bfloat16)
+    scaled = lambda factor: lambda: jnp.tanh(narrow) * factor  # literal
+    (found,) = fd.compare(scaled(right), scaled(wrong), tolerance=0.02)
+    assert (found.kind, mark(found.source)) == ("differs", "literal")
+    assert found.size == pytest.approx(abs(wrong / right - 1), rel=1e-3)
 
 
 def test_one_less_a_rounded_literal_is_no_difference():
@@ -142,6 +152,8 @@ def test_an_adapter_merged_in_bfloat16_is_no_difference_and_no_all_clear():
     merged = w + a @ a.T
     findings = fd.compare(lambda: x @ w + x @ a @ a.T, lambda: x @ merged, tolerance=1)
     assert not findings and "such as" in findings.notes[0] and "merged" in findings.notes[0]
+    with pytest.raises(AssertionError, match=r"such as.*merged.*compare the two in float32"):
+        testing.assert_same(lambda: x @ w + x @ a @ a.T, lambda: x @ merged)
 
 
 def test_rounding_is_diagnosed_and_can_be_fixed():
@@ -184,7 +196,7 @@ def test_a_dataclass_and_an_integer_are_outputs_too(wrap):
     ("rest", "note"), [(object, "is no tensor"), (lambda: X * jnp.nan, "NaN or an Inf in both")]
 )
 def test_an_output_that_cannot_be_compared_is_a_stated_gap(rest, note):
-    with pytest.warns(UserWarning, match=rf"(?s)Not all could be checked.*output\[1\].*{note}"):
+    with pytest.raises(AssertionError, match=rf"Not all could be checked.*output\[1\].*{note}"):
         testing.assert_same(lambda: (X * 2, rest()), lambda: (X * 2, rest()))
 
 
@@ -203,6 +215,8 @@ def test_what_has_no_float64_is_a_stated_gap():
     findings = fd.compare(lambda: jnp.tanh(X) ** 2, lambda: square(jnp.tanh(X)))
     assert not findings and "Not all could be checked" in findings.verdict
     assert "pure_callback" in findings.notes[0]
+    with pytest.raises(AssertionError, match=r"pure_callback.*Compare what comes before"):
+        testing.assert_same(lambda: jnp.tanh(X) ** 2, lambda: square(jnp.tanh(X)))
 
 
 @pytest.mark.parametrize(
