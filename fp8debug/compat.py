@@ -24,6 +24,7 @@ from jax._src import sharding_impls, xla_bridge
 from jax._src import source_info_util as private_source_info
 from jax._src.interpreters import batching as private_batching
 from jax._src.interpreters import partial_eval as private_partial_eval
+from jax._src.state.discharge import discharge_state
 from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
@@ -128,6 +129,11 @@ def pruned(jaxpr: Jaxpr) -> Jaxpr:
     body = cast(core.Jaxpr, jaxpr.jaxpr)
     used = [True] * len(body.outvars)
     return closed(private_partial_eval.dce_jaxpr(body, used, instantiate=True)[0], jaxpr.consts)
+
+
+def discharged(jaxpr: Any) -> Jaxpr:
+    """With plain arrays in place of the refs that it makes itself."""
+    return closed(discharge_state(jaxpr, should_discharge=False, lower=False))
 
 
 def inner_jaxprs(eqn: Eqn) -> list[Jaxpr]:

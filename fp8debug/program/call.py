@@ -17,7 +17,7 @@ from fp8debug.program.ir import containers
 from fp8debug.program.ir.containers import Control, Path
 from fp8debug.program.ir.graph import ARGUMENT, Graph
 from fp8debug.program.ir.primitives import PARTS, Nature, named
-from fp8debug.program.ir.tracing import Signature, trace
+from fp8debug.program.ir.tracing import Signature, is_ref, trace
 from fp8debug.program.ir.walker import walk
 from fp8debug.program.matmuls.gemm import Gemm
 from fp8debug.program.matmuls.inventory import Matmuls
@@ -62,6 +62,16 @@ class Call:
         """The call whose program is what `run` does with this one."""
         jaxpr, _ = compat.traced(lambda *inputs: run(self.with_values(inputs)), *self.inputs)
         return dataclasses.replace(self, jaxpr=jaxpr)
+
+    def without_refs(self) -> Self:
+        """With arrays for the refs that it makes, so that what they hold can be followed."""
+        if not self.graph.named({"new_ref", "empty_ref"}):
+            return self
+        for node in self.graph.nodes.values():  # JAX would drop a custom derivative's rule.
+            is_custom = any(caller.primitive.name.startswith("custom_") for caller in node.callers)
+            if is_custom and any(map(is_ref, node.in_avals)):
+                raise TypeError(f"Use an array, not a Ref, in a custom derivative: {node.source}.")
+        return dataclasses.replace(self, jaxpr=compat.discharged(self.jaxpr))
 
     def lifted(self) -> Self:
         """The call with its closed-over weights and tracers as further inputs, after its own."""

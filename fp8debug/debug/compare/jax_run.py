@@ -39,7 +39,7 @@ class JaxProgram:
         self.weights = max(held.values(), key=sizes, default=None)
         try:
             with numbers_as_written(even_if_exact=True):  # Else 1.5 might be a rounded 1.503.
-                call = Call.of(self.arrays, ())
+                call = Call.of(self.arrays, ()).without_refs()
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise TypeError(
                 "compare traces a JAX program as jit does, and this one needs its values in Python "

@@ -54,7 +54,7 @@ def fix(fn: Callable[..., T], findings: Finding | Iterable[Finding]) -> Callable
     @functools.wraps(fn, updated=())
     def fixed(*args: object, **kwargs: object) -> T:
         with compat.numbers_as_written():
-            call = Call.of(fn, args, kwargs)
+            call = Call.of(fn, args, kwargs).without_refs()
         curing = Curing(call, (edit for edits in cures.values() for edit in edits))
         is_wide = lambda edit: isinstance(edit, Widen) and paths_at(call.graph, edit.positions)
         is_lost = lambda edit: edit in curing.unmatched and not is_wide(edit)

@@ -37,7 +37,7 @@ class DiagnosedCall(Call):
     def traced(cls, fn: Function, args: Sequence[object], ignore: str | None) -> Self:
         args = jax.tree.map_with_path(_as_traced_by_jit, tuple(args), is_leaf=is_nnx_object)
         tracer = functools.partial(trace, fn, args, None)
-        return dataclasses.replace(cls.of(fn, args), ignore=ignore, tracer=tracer)
+        return dataclasses.replace(cls.of(fn, args).without_refs(), ignore=ignore, tracer=tracer)
 
     def in_float32(self, arguments: Collection[int]) -> Self:
         """The function as it is traced with these arguments in float32."""
@@ -46,7 +46,7 @@ class DiagnosedCall(Call):
         jaxpr, inputs, signature = self.tracer(inputs)
         return dataclasses.replace(
             self, jaxpr=jaxpr, inputs=inputs, signature=signature, gradients=()
-        )
+        ).without_refs()
 
     @functools.cached_property
     def watched(self) -> dict[int, str]:

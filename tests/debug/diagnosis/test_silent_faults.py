@@ -290,3 +290,24 @@ def test_a_sum_that_wraps_before_a_division():
     bright = np.full(8, 200, np.uint8)
     assert [f.kind for f in fd.diagnose(lambda a: (a + a) // 2, bright)] == ["wraparound"]
     assert not fd.diagnose(lambda a: (a + a) // 2, bright // 2)
+
+
+def test_what_is_rounded_into_a_ref_is_measured_and_cured():
+    def total(rows, dtype=bf16):
+        ref = jax.new_ref(jnp.zeros(8, dtype))
+        add = lambda _, row: (jax.ref.addupdate(ref, ..., row.astype(dtype)), None)  # ref
+        jax.lax.scan(add, None, rows)
+        return ref[...]
+
+    rows = (1 + normal(0, 1024, 8, scale=0.1)).astype(bf16)
+    exact = np.float64(rows).sum(0)
+    (found,) = fd.diagnose(jax.jit(total), rows)
+    assert found.source == line_of(__file__, "ref")
+    assert found.size == pytest.approx(error(total(rows), exact), rel=0.01)
+    assert error(fd.fix(total, found)(rows), exact) < 2**-8
+    assert not fd.diagnose(lambda rows: total(rows, f32), rows)
+
+    custom = jax.custom_jvp(lambda rows: total(rows))
+    custom.defjvps(lambda tangent, *_: tangent.sum(0))
+    with pytest.raises(TypeError, match="not a Ref, in a custom derivative"):
+        fd.diagnose(custom, rows)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from fp8debug import compat
 from fp8debug.debug.diagnosis.call import DiagnosedCall
 from fp8debug.debug.diagnosis.checks import Check
-from fp8debug.debug.rounding.reruns import bits
 from fp8debug.messages import at
 from fp8debug.program.ir import retype
 from fp8debug.program.ir.graph import Node
@@ -28,9 +27,6 @@ def _notes(call: DiagnosedCall) -> Iterator[str]:
     if closed := [node for node in graph.nodes.values() if _is_closed(node)]:
         names = ", ".join(dict.fromkeys(node.name for node in closed))
         yield f"Not checked: what happens inside {names}{at(closed[0].source)}."
-    writes = (graph.nodes[path] for path in sorted(graph.named({"swap", "addupdate", "new_ref"})))
-    if write := next((n for n in writes if n.sources and min(map(bits, n.in_avals)) < 32), None):
-        yield f"Not checked: what it costs to keep 16 bits or fewer in a ref{at(write.source)}."
     if not graph.transposed:
         yield "Not checked: gradients. Pass a loss or the whole train step for those."
     elif not call.states:
