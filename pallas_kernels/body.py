@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from jax.typing import DTypeLike
 from pallas_kernels import floats, formats
 from pallas_kernels.floats import MAGNITUDE, bits
 from pallas_kernels.scaling import Divide, Quantizer, Scale
-from pallas_kernels.tile import ELEMENT, Arrays, Block, Reduction, Tile, covering
+from pallas_kernels.tile import ELEMENT, Arrays, Block, Fold, Reduction, Tile, covering
 
 Output = tuple[Block, DTypeLike]  # an array with one number of this dtype for each such block
 Step = tuple[Arrays, Arrays]  # a tile's part of each output, and the running totals
@@ -97,35 +98,30 @@ class Body(abc.ABC):
 class Values:
     """A tile of the input. Each thing is computed once, and only if it is asked for."""
 
-    def __init__(self, tile: Tile, x: jax.Array, blocks: Iterable[Block]):
-        self.tile, self.loaded, self.x = tile, x, tile.widen(x)
+    def __init__(self, tile: Tile, x: jax.Array, blocks: Iterable[Block], both: bool = False):
+        """With `both`, the smallest magnitudes are found in the same pass as the largest."""
+        self.tile, self.loaded, self.x, self._both = tile, x, tile.widen(x), both
         self._blocks = sorted({*blocks, tile.own} - {ELEMENT})
-        self._folded: dict[tuple[Reduction, Block], jax.Array] = {}
+        self._extremes = functools.cache(self._fold)
 
     def amax(self, block: Block) -> jax.Array:
         """The bits of each block's largest magnitude, ignoring NaN."""
-        return self._fold("max", block, lambda inner: self.tile.amax(self.loaded, inner))
+        return self._extremes(block)[0]
 
     def smallest(self, block: Block) -> jax.Array:
         """The bits of each block's smallest non-zero magnitude, or 0."""
+        return ((self._extremes(block)[1] - _ZERO_HIGHEST) >> 1) & MAGNITUDE
 
-        def least_key(inner: Block) -> jax.Array:
-            return self.tile.fold("min", bits(self.x) * 2 + _ZERO_HIGHEST, ELEMENT, inner)
-
-        return ((self._fold("min", block, least_key) - _ZERO_HIGHEST) >> 1) & MAGNITUDE
-
-    def _fold(
-        self, how: Reduction, block: Block, from_elements: Callable[[Block], jax.Array]
-    ) -> jax.Array:
+    def _fold(self, block: Block) -> Arrays:
         """Starts from the largest smaller block, so that nested blocks share their work."""
-        if (how, block) not in self._folded:
-            nested = [b for b in self._blocks if b != block and covering([b, block]) == block]
-            if inner := max(nested, key=np.prod, default=None):
-                folded = self.tile.fold(how, self._fold(how, inner, from_elements), inner, block)
-            else:
-                folded = from_elements(block)
-            self._folded[how, block] = folded
-        return self._folded[how, block]
+        nested = [b for b in self._blocks if b != block and covering([b, block]) == block]
+        if inner := max(nested, key=np.prod, default=None):
+            hows: list[Reduction] = ["max", "min"]
+            return self.tile.fold_together(
+                [*zip(hows, self._extremes(inner), strict=False)], inner, block
+            )
+        least: list[Fold] = [("min", bits(self.x) * 2 + _ZERO_HIGHEST)] if self._both else []
+        return self.tile.amax(self.loaded, block, least)
 
 
 class CastValues:

@@ -159,13 +159,19 @@ def lower_as(function: Function, ctx: Lowering, *operands: Value) -> Results:
 
 def lower_apart(function: Function, ctx: Lowering, *operands: Value) -> Results:
     """`lower_as`, as a unit that XLA optimizes once, however many calls the program makes of it."""
-    if _device_count(ctx) != 1:
+    if not is_one_device_alone(ctx):
         return lower_as(function, ctx, *operands)  # XLA would partition each unit on its own.
+    return lower_as_call(function, {"compilation_unit": "fp8debug"}, ctx, *operands)
+
+
+def lower_as_call(
+    function: Function, marks: dict[str, str], ctx: Lowering, *operands: Value
+) -> Results:
+    """`lower_as`, as a call with these marks, which XLA does not inline."""
     results = lower_as(jax.jit(function), ctx, *operands)
-    marks = {"compilation_unit": "fp8debug", "inlineable": "false"}
     call = results[0].owner
     assert not isinstance(call, ir.Block)
-    _mark(call, marks)
+    _mark(call, marks | {"inlineable": "false"})
     return results
 
 
@@ -178,6 +184,10 @@ def _mark(call: ir.Operation | ir.OpView, marks: dict[str, str]) -> None:
 def _device_count(ctx: Lowering) -> int | None:
     """None where the program says itself what each device does."""
     return getattr(ctx.module_context.axis_context, "num_devices", None)
+
+
+def is_one_device_alone(ctx: Lowering) -> bool:
+    return _device_count(ctx) == 1
 
 
 def is_for_one_device(ctx: Lowering) -> bool:

@@ -159,7 +159,8 @@ class Launch(Work):
 
     def run_on(self, target: CompileTarget, *operands: jax.Array) -> Arrays:
         body, shape, basis, count = self.body, self.shape, self.basis, len(self.body.inputs)
-        arrays, given = operands[:count], self.given(operands[count:])
+        arrays = [x[None] if x.ndim == 2 else x for x in operands[:count]]
+        given = self.given(operands[count:])
         if resolve(body, self.impl, target) == "xla":
             results = xla_shell.run(body, shape, arrays, given, basis, target.platform)
             if not (isinstance(body, Summarize) and self.across.axes):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from pallas_kernels.floats import MAGNITUDE, choose
 from pallas_kernels.formats import Format
 from pallas_kernels.mosaic_registers import on_words, ptx
 from pallas_kernels.mosaic_tile import HARDWARE_FORMATS, CompiledTile
-from pallas_kernels.tile import ELEMENT, Block, Kind
+from pallas_kernels.tile import ELEMENT, Arrays, Block, Fold, Kind
 
 _CHAIN = 16  # additions in a row. Behind a longer chain, its waiting operands spill registers.
 
@@ -31,9 +31,10 @@ class PairsTile(CompiledTile):
         halves = lambda words: [half for word in words for half in _widened(word, x.dtype)]
         return self._emit(halves, (ELEMENT, jnp.float32), x)
 
-    def amax(self, x: jax.Array, block: Block) -> jax.Array:
+    def amax(self, x: jax.Array, block: Block, others: Sequence[Fold]) -> Arrays:
         part = min(block[0], self.own[0]), min(block[1], self.own[1])
-        return self.fold("max", self._largest("max", x, part), part, block)
+        largest = self.fold("max", self._largest("max", x, part), part, block)
+        return [largest, *self.fold_together(others, ELEMENT, block)]
 
     def magnitudes(self, x: jax.Array) -> jax.Array:
         return self._largest("max.NaN", x, self.own) & MAGNITUDE  # A NaN's sign is not promised.

@@ -40,10 +40,12 @@ class TensorPass(dispatch.Work):
     ) -> Arrays:
         shape, given = Stack(x, self.ranks).shape, self.given(numbers)
         given = given if shard is None else [own.on_shard(shard) for own in given]
+        # As a matmul has it. For a reshape of our own, XLA:CPU would compute the tensor again.
+        x2 = x.reshape(shape[shape[0] == 1 :])
         (y,) = dispatch.run(
             self.body,
             self.basis.padded(shape),
-            [x.reshape(shape)],
+            [x2],
             given,
             self.impl,
             self.basis,

@@ -146,7 +146,10 @@ class Summarize(Body):
     def step(self, tile: Tile, arrays: Arrays, given: Sequence[Given], state: Arrays) -> Step:
         old = dict(zip(self._identity, state, strict=True))
         new = dict(old)
-        t = Terms(tile, arrays[0], self.blocks, dict(zip(self.quantizers, given, strict=True)))
+        both = any(term.what in ("smallest", "block_range") for term in self.terms)
+        t = Terms(
+            tile, arrays[0], self.blocks, dict(zip(self.quantizers, given, strict=True)), both
+        )
         if EXPONENT in old:
             if not self._knows_unit:
                 new[EXPONENT] = _exponent(t.amax(tile.own), old[EXPONENT])

@@ -90,9 +90,14 @@ class Terms(Values):
     centre: jax.Array  # near the mean, so that sums of powers about it do not cancel
 
     def __init__(
-        self, tile: Tile, x: jax.Array, blocks: Iterable[Block], given: dict[Quantizer, Given]
+        self,
+        tile: Tile,
+        x: jax.Array,
+        blocks: Iterable[Block],
+        given: dict[Quantizer, Given],
+        both: bool,
     ):
-        super().__init__(tile, x, blocks)
+        super().__init__(tile, x, blocks, both)
         self._cast = functools.cache(
             lambda quantizer: CastValues(self, quantizer, given[quantizer])
         )

@@ -132,10 +132,11 @@ class Tile(abc.ABC):
     def widen(self, x: jax.Array) -> jax.Array:
         return x.astype(jnp.float32)
 
-    def amax(self, x: jax.Array, block: Block) -> jax.Array:
-        """The bits of each block's largest magnitude, ignoring NaN."""
-        keys = self.fold("max", bits(self.widen(x)) * 2 + _NAN_LOWEST, ELEMENT, block)
-        return ((jnp.maximum(keys, _NAN_LOWEST) - _NAN_LOWEST) >> 1) & MAGNITUDE
+    def amax(self, x: jax.Array, block: Block, others: Sequence[Fold]) -> Arrays:
+        """The bits of each block's largest magnitude, ignoring NaN, and then the other folds."""
+        own: Fold = "max", bits(self.widen(x)) * 2 + _NAN_LOWEST
+        keys, *rest = self.fold_together([own, *others], ELEMENT, block)
+        return [((jnp.maximum(keys, _NAN_LOWEST) - _NAN_LOWEST) >> 1) & MAGNITUDE, *rest]
 
     def reciprocal(self, x: jax.Array) -> jax.Array:
         """Correctly rounded."""

@@ -14,6 +14,7 @@ from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Fold, Reduction
 
 WITHIN = (-3, -1)  # the axes of `[..., rows, height, columns, width]` that lie within a block
 LINE = 2**12  # the most numbers that are added up in one run, which keeps a sum accurate
+WAYS = 4  # neighbouring blocks that are folded onto each other. More spill registers.
 FEW = 2**10  # elements, up to which one plain reduction is as fast, and compiles sooner
 
 
@@ -130,6 +131,10 @@ def _along_lines(folds: Sequence[Fold], shape: Sequence[int]) -> list[Fold]:
 def _fold_whole(folds: Sequence[Fold], height: int, width: int, run: int) -> list[Fold]:
     if height * width <= 2 * LINE and all(values.dtype == jnp.int32 for _, values in folds):
         return _stage(folds, (height * width,), (-1,))  # too few to split, and exact in any order
+    if run > 1 and width % (WAYS * run) == 0:
+        # Summed block by block, each would end with shuffles that cost as much as its work.
+        folds = _stage(folds, (height, width // (WAYS * run), WAYS, run), (-2,))
+        return _fold_whole(folds, height, width // WAYS, 1)
     line = next((n for n in range(LINE // run * run, LINE // 16, -run) if width % n == 0), width)
     run = run if run > 1 else line  # The innermost loop stays where the scale is constant.
     folds = _along_lines(folds, (height, width // line, line // run, run))

@@ -55,6 +55,13 @@ class View:
         turned = self.batch, self.columns, self.rows, self.batch_mesh, self.column_mesh
         return View(*turned, self.row_mesh, self.runs)
 
+    def renumbered(self, order: Sequence[int]) -> "View":
+        """The view of `x`, if this is that of `x.transpose(order)`."""
+        batch, rows, columns = (
+            tuple(order[a] for a in g) for g in (self.batch, self.rows, self.columns)
+        )
+        return dataclasses.replace(self, batch=batch, rows=rows, columns=columns)
+
     def splits(self, group: int, shape: Sequence[int]) -> list[tuple[str, int]]:
         """The mesh axes of a group, the innermost first, each with its run in one shard."""
         inner = {name: run for name, run in self.runs if name in self.meshes[group]}

@@ -161,10 +161,17 @@ def rewrite(
     return body(call.jaxpr, call.at, {}, inputs, dict(lanes or {}))
 
 
-def rewrite_start(call: Call, paths: Collection[Path], run: Callable[[Call], Arrays]) -> Arrays:
+def rewrite_start(
+    call: Call,
+    paths: Collection[Path],
+    run: Callable[[Call], Arrays],
+    release: Callable[[Arrays], Arrays],
+    donated: Sequence[bool] = (),
+) -> Arrays:
     """The outputs, with `run` for the equations as far as the last of `paths`.
 
-    If one jit holds all of those, it is the start of that jit's body that `run` gets.
+    If one jit holds all of those, it is the start of that jit's body that `run` gets. The donated
+    inputs that both parts read pass through `release` on their way to the rest.
     """
     body, consts = call.jaxpr.jaxpr, call.jaxpr.consts
     count = 1 + max((path[len(call.at)] for path in paths), default=-1)
@@ -179,7 +186,7 @@ def rewrite_start(call: Call, paths: Collection[Path], run: Callable[[Call], Arr
     def into_jit(_: int, eqn: Eqn, inputs: Arrays) -> Arrays:
         def inside(index: int, inputs: Arrays, lanes: Lanes) -> Ran:
             inner = Call(containers.bodies(eqn)[index], inputs, at=(*call.at, 0, index))
-            return rewrite_start(inner, paths, run), lanes
+            return rewrite_start(inner, paths, run, release, eqn.params["donated_invars"]), lanes
 
         return CONTAINERS["jit"].rebuild(eqn, inside, inputs, {})[0]
 
@@ -187,5 +194,11 @@ def rewrite_start(call: Call, paths: Collection[Path], run: Callable[[Call], Arr
         values = walk(start, call.inputs, into_jit)
     else:
         values = run(Call(start, call.inputs, at=call.at))
+    both = used & {id(atom) for eqn in first for atom in eqn.invars}
+    places = [
+        i for i, is_donated in enumerate(donated) if is_donated and id(body.invars[i]) in both
+    ]
+    released = dict(zip(places, release([call.inputs[i] for i in places]), strict=True))
+    inputs = [released.get(i, x) for i, x in enumerate(call.inputs)]
     # Not `Call.run`, which would switch `jax_debug_nans` off for the user's own operations.
-    return walk(end, [*call.inputs, *values], lambda _, eqn, inputs: compat.bind(eqn, inputs))
+    return walk(end, [*inputs, *values], lambda _, eqn, inputs: compat.bind(eqn, inputs))

@@ -17,7 +17,7 @@ from fp8debug.program.call import Call
 from fp8debug.program.derivative import Linearization
 from fp8debug.program.matmuls.inventory import BackwardPass
 from fp8debug.program.rewrite import rewrite_start
-from fp8debug.watch import delivery, shadows
+from fp8debug.watch import delivery, ordering, shadows
 from fp8debug.watch.delivery import Outlet
 from fp8debug.watch.instrumentation import Instrumentation
 from fp8debug.watch.policy import needing_gradients, quantizes
@@ -33,7 +33,7 @@ _Saved = tuple[Linearization, Arrays, When, Arrays]
 def run(call: Call, instrumentation: Instrumentation, when: When, outlet: Outlet | None) -> Result:
     """One pass. A backward one holds no weight that is measured."""
     weights = [None if call.at else call.inputs[i] for i in instrumentation.weight_inputs]
-    found: list[jax.Array | None] = []
+    found: list[jax.Array] = []
 
     def treat(start: Call) -> Arrays:
         def under(gates: Gates) -> tuple[Arrays, jax.Array]:
@@ -45,12 +45,18 @@ def run(call: Call, instrumentation: Instrumentation, when: When, outlet: Outlet
             return outputs, words
 
         outputs, words = when.branch(under)
-        found.append(delivery.hold(words) if outlet else words)
+        found.append(words)
+        if outlet:
+            delivery.hold(words)
         return outputs
+
+    def release(donated: Arrays) -> Arrays:
+        """A branch puts the measuring first by itself."""
+        return ordering.after(found[0], donated) if any_open(when.gates) is True else donated
 
     # What follows the last GEMM stays outside the branch, so an optimizer still updates in place.
     paths = [each.gemm.path for each in instrumentation.of_pass(call.at)]
-    return rewrite_start(call, paths, treat), found[0]
+    return rewrite_start(call, paths, treat, release), None if outlet else found[0]
 
 
 def differentiable(

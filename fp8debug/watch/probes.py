@@ -67,6 +67,8 @@ class Probe(abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class Statistics(Probe):
     summarizer: Summarizer
+    # If the tensor is a transposition in this order, the summarizer is of what it was made from.
+    order: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def size(self) -> int:
@@ -79,6 +81,7 @@ class Statistics(Probe):
 
     def measure(self, x: jax.Array, call: GemmCall, outcome: Outcome | None) -> jax.Array:
         x = x if x.dtype.itemsize > 1 else x.astype(jnp.float32)
+        x = x.transpose(np.argsort(self.order).tolist()) if self.order else x
         return self.summarizer.measure(x, call.state.settings(self.tensor), outcome)
 
     def merge(self, a: jax.Array, b: jax.Array) -> jax.Array:

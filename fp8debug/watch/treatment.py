@@ -318,8 +318,10 @@ class _Planner:
             quantizers = (m.quantizer for _, m in items if isinstance(m, Method))
             needs_amax = any(getattr(q, "needs_tensor_amax", False) for q in quantizers)
             is_late = needs_amax and tensor in BACKWARD  # Otherwise both passes share one.
-            summarizer = Summarizer(tuple(items), where.view, where.shape, is_backward=is_late)
-            return [kind(tensor, where, schedule, summarizer)]
+            order = self._stored_order(tensor)
+            view = where.view.renumbered(order) if order else where.view
+            summarizer = Summarizer(tuple(items), view, where.shape, is_backward=is_late)
+            return [kind(tensor, where, schedule, summarizer, order=order)]
         by_fill, part = collections.defaultdict(list), experts.one_expert(where)
         for item in items:
             by_fill["zeros" if where.view.batch else fill_for(*item)].append(item)
@@ -331,6 +333,13 @@ class _Planner:
             )
             for fill, own in by_fill.items()
         ]
+
+    def _stored_order(self, tensor: str) -> tuple[int, ...]:
+        """The transposition that made a weight. A matmul takes that in, so it is never written."""
+        if tensor != "weight" or self.gemm.audit or self.fitted:
+            return ()
+        made = self.gemm.matmul.operand(self.gemm.sides[tensor])
+        return made.eqn.params["permutation"] if made.eqn and made.primitive == "transpose" else ()
 
     def _exists(self, tensor: str) -> bool:
         gemm = self.gemm
