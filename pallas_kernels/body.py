@@ -44,6 +44,10 @@ class Given(NamedTuple):
         return self if self.seed is None else self._replace(seed=self.seed + 0x3C6EF372 * shard)
 
 
+def outline_of(given: Sequence[Given]) -> tuple[Given, ...]:
+    return jax.tree.map(lambda _: 0, tuple(given))
+
+
 @dataclasses.dataclass(frozen=True)
 class Body(abc.ABC):
     """One operation. A worker calls `start` on its first tile, `step` on each, then `finish`.
@@ -74,8 +78,8 @@ class Body(abc.ABC):
     def blocks(self) -> frozenset[Block]:
         return frozenset([*self.inputs, *(block for block, _ in self.outputs), *self.inner_blocks])
 
-    def prepared(self, tile: Tile, given: Sequence[Given]) -> Sequence[Given]:
-        """What `step` gets. A worker makes it once."""
+    def prepared(self, given: Sequence[Given], divide: Divide) -> Sequence[Given]:
+        """What `start` and `step` get. A shell makes it once, before its first tile."""
         return given
 
     def start(self, tile: Tile, load: Callable[[], Arrays], given: Sequence[Given]) -> Arrays:
@@ -90,7 +94,6 @@ class Body(abc.ABC):
 
     def visit(self, tile: Tile, arrays: Arrays, given: Sequence[Given]) -> Step:
         """All the work of a worker that has only this tile."""
-        given = self.prepared(tile, given)
         outputs, state = self.step(tile, arrays, given, self.start(tile, lambda: arrays, given))
         return outputs, self.finish(tile, state)
 

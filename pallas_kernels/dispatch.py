@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import compat, mosaic_layout, xla_shell
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.body import Body, Given
+from pallas_kernels.body import Body, Given, outline_of
 from pallas_kernels.compat import Lowering, Results, Value
 from pallas_kernels.limits import HOPPER, LARGEST_TILE, LONGEST_AXIS
 from pallas_kernels.summary import ALONE, Across, Summarize
@@ -111,10 +111,6 @@ class Work(abc.ABC):
 
     def for_each_member(self, function: Callable[..., Arrays]) -> Callable[..., Arrays]:
         return functools.reduce(lambda f, _: jax.vmap(f), range(self.mapped), function)
-
-
-def outline_of(given: Sequence[Given]) -> tuple[Given, ...]:
-    return jax.tree.map(lambda _: 0, tuple(given))
 
 
 def primitive(name: str, lower: Callable[..., Results]) -> core.Primitive:

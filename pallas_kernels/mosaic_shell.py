@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import compat
-from pallas_kernels.body import Body, Given
+from pallas_kernels.body import Body, Given, outline_of
 from pallas_kernels.limits import LONGEST_AXIS, MOST_TILES
 from pallas_kernels.mosaic_layout import Layout, Place, Walk, choose_layout
 from pallas_kernels.mosaic_memory import WIDEST_ACCESS
@@ -70,7 +70,7 @@ class Kernel:
     layout: Layout
     shape: Shape
     ctas: int
-    given: jax.tree_util.PyTreeDef
+    outline: tuple[Given, ...]  # with a zero where each number goes
     interpret: bool
     # Without one, it comes as the first operand, and `shape` only stands for the tensor's.
     walk: Walk | None
@@ -96,7 +96,7 @@ class Kernel:
             sizes = next(refs)
             walk = Walk(*(sizes[i] for i in range(len(Walk._fields))))
         inputs = [next(refs) for _ in body.inputs]
-        given = self.given.unflatten([next(refs)[0] for _ in range(self.given.num_leaves)])
+        given = jax.tree.map(lambda _: next(refs)[0], self.outline)
         outputs = list(refs)
         has_pairs = inputs[0].dtype in (jnp.bfloat16, jnp.float16)
         tile_type = PallasTile if self.interpret else PairsTile if has_pairs else CompiledTile
@@ -118,7 +118,7 @@ class Kernel:
         end = jnp.minimum(first + walk.steps, walk.tiles)
         # A spare CTA starts on the last tile, and takes no step.
         tile = tile_at(walk.place(first if self.walk else jnp.minimum(first, walk.tiles - 1), axes))
-        given = body.prepared(tile, given)
+        given = body.prepared(given, tile.quotient)
         start = tile.place, body.start(tile, lambda: load(tile), given)
         is_one_step = self.walk and walk.steps == 1
         _, state = step(first, start) if is_one_step else lax.fori_loop(first, end, step, start)
@@ -135,7 +135,7 @@ def run(
 ) -> Arrays:
     """The body's outputs, or else what `Kernel` gives."""
     is_shared = how == "any shape" and isinstance(body, Summarize)
-    shape = _as_one_row(body, shape) if is_shared else shape
+    shape = _as_one_row(body, shape, given) if is_shared else shape
     itemsize = arrays[0].dtype.itemsize
     run_length, most_steps = _tuning(body, itemsize, blocked(shape, body.inputs[0])[2])
     layout = choose_layout(body.blocks, shape, run_length)
@@ -147,25 +147,25 @@ def run(
         )
     steps = min(-(-tiles // CTAS), most_steps)
     ctas, walk = -(-tiles // steps), Walk(*shape[1:], down, across, tiles, steps)
-    numbers, tree = jax.tree.flatten(jax.tree.map(lambda n: n[None], tuple(given)))
+    numbers, outline = [n[None] for n in jax.tree.leaves(given)], outline_of(given)
     if is_shared:
         (x,), like = arrays, _stand_in(shape, layout.whole, itemsize)
         few = min(next(16**k for k in itertools.count() if 16**k >= ctas), CTAS)
-        kernel = Kernel(body, layout, like, round_up(ctas, few), tree, False, None)
+        kernel = Kernel(body, layout, like, round_up(ctas, few), outline, False, None)
         operands = [jnp.array(walk, jnp.int32), x, *numbers]
         types = [jax.ShapeDtypeStruct(like if y is x else y.shape, y.dtype) for y in operands]
         return compat.on_addresses(kernel, *types)(*operands)
-    kernel = Kernel(body, layout, shape, ctas, tree, how == "interpret", walk)
+    kernel = Kernel(body, layout, shape, ctas, outline, how == "interpret", walk)
     inputs = [resized(x, blocked(kernel.held, b)) for x, b in zip(arrays, body.inputs, strict=True)]
     results = kernel(*inputs, *numbers)
     stored = zip(results, body.outputs, strict=False)
     return [resized(y, blocked(shape, block)) for y, (block, _) in stored] or results
 
 
-def _as_one_row(body: Summarize, shape: Shape) -> Shape:
+def _as_one_row(body: Body, shape: Shape, given: Sequence[Given]) -> Shape:
     """If that leaves every block whole, and no position seeds a noise."""
     (height, width), size = covering(body.blocks), math.prod(shape)
-    is_free = height == 1 and not any(quantizer.stochastic for quantizer in body.quantizers)
+    is_free = height == 1 and all(own.seed is None for own in given)
     return (1, 1, size) if is_free and shape[2] % width == 0 and size <= LONGEST_AXIS else shape
 
 

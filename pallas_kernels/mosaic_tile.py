@@ -89,6 +89,7 @@ class PallasTile(Tile):
         return self._laid_out(lax.broadcast_in_dim(values, self.layout.shape_of(end), dims), end)
 
     def quotient(self, numerator: float, x: jax.Array) -> jax.Array:
+        """Correctly rounded, for one number that the whole tile shares."""
         return floats.divide(numerator, x)
 
     @functools.cached_property

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels import quotient
 from pallas_kernels.basis import Basis
 from pallas_kernels.body import Body, Given, Step
 from pallas_kernels.limits import LARGEST_COUNT
@@ -89,7 +90,7 @@ def run(body: Body, stack: Stack, given: Sequence[Given], basis: Basis) -> jax.A
     matrices = x.reshape(*x.shape[: len(outer)], *sides)
     seen = basis.enter(matrices)
     size = *seen.shape[:-2], *map(round_up, seen.shape[-2:], unit)
-    inputs = [resized(seen, size)]
+    inputs, given = [resized(seen, size)], body.prepared(given, quotient.of)
 
     def visit(counter: type) -> Step:
         tile = PlainTile(size, [0] * len(size), seen.shape, unit, counter)

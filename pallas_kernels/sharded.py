@@ -16,7 +16,7 @@ from jax import lax
 
 from pallas_kernels import compat, dispatch, partitioner, plain_shell
 from pallas_kernels.basis import Basis
-from pallas_kernels.body import Body, Given
+from pallas_kernels.body import Body, Given, outline_of
 from pallas_kernels.compat import Lowering, Results, Value
 from pallas_kernels.dispatch import CompileTarget, Implementation
 from pallas_kernels.partitioner import TensorPass
@@ -29,7 +29,7 @@ def run(
 ) -> jax.Array:
     """The body's one output in the tensor's own shape, or else its pooled totals."""
     dispatch.check(body, basis.padded(stack.shape), impl)
-    work = TensorPass(body, basis, impl, dispatch.outline_of(given), stack.ranks)
+    work = TensorPass(body, basis, impl, outline_of(given), stack.ranks)
     operands = lax.stop_gradient([stack.array, *jax.tree.leaves(given)])
     if impl == "interpret" or 0 in stack.shape:
         return work.on_one_device(*operands)[0]

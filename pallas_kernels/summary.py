@@ -22,7 +22,7 @@ from jax import lax
 from pallas_kernels import floats
 from pallas_kernels.body import Body, Given, Step, Values
 from pallas_kernels.floats import INFINITY, MAGNITUDE, Numbers, bits, from_bits, ordered
-from pallas_kernels.scaling import Quantizer
+from pallas_kernels.scaling import Divide, Quantizer
 from pallas_kernels.terms import Term, Terms
 from pallas_kernels.tile import (
     COMBINE,
@@ -123,10 +123,10 @@ class Summarize(Body):
             return covering([field.block, tile.own])
         return tile.whole if field == CENTRE else tile.own
 
-    def prepared(self, tile: Tile, given: Sequence[Given]) -> Sequence[Given]:
-        """Outside a GPU's kernel, each scale would be a launch, and be compiled for each tensor."""
+    def prepared(self, given: Sequence[Given], divide: Divide) -> Sequence[Given]:
+        """Left to the caller, each scale would be a GPU launch, and compiled for each tensor."""
         pairs = zip(given, self.quantizers, strict=True)
-        return [own.with_scale(quantizer, tile.quotient) for own, quantizer in pairs]
+        return [own.with_scale(quantizer, divide) for own, quantizer in pairs]
 
     def start(self, tile: Tile, load: Callable[[], Arrays], given: Sequence[Given]) -> Arrays:
         state = {field: jnp.asarray(value) for field, value in self._identity.items()}
@@ -249,12 +249,12 @@ class Summarize(Body):
 
     def read(self, summary: Numbers, xp: ModuleType = np) -> Reading:
         """A summary's fields by term, on the device or the host. A count is (high, low)."""
-        _, sums, counts = self.kinds
+        _, sums, _ = self.kinds
         fields = {field: summary[i] for i, field in enumerate(itertools.chain(*self.kinds))}
         fields |= {field: fields[field].view(np.float32) for field in sums}
         if EXPONENT in fields:
             fields[EXPONENT] = fields[EXPONENT] >> 23
-        for term in counts:
+        for term in (term for term in self.terms if term.rule.is_count):
             wraps = xp.round((fields[term, ROUGH] - fields[term]) * 2.0**-32)
             fields[term] = 256 * wraps + (fields[term] >> 24), fields[term] & (WORD - 1)
         return fields

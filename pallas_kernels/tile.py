@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from pallas_kernels import floats, formats, quotient
+from pallas_kernels import floats, formats
 from pallas_kernels.floats import INFINITY, MAGNITUDE, SMALLEST_NORMAL, bits
 from pallas_kernels.formats import Format
 
@@ -141,10 +141,6 @@ class Tile(abc.ABC):
     def reciprocal(self, x: jax.Array) -> jax.Array:
         """Correctly rounded."""
         return floats.divide(1.0, x)
-
-    def quotient(self, numerator: float, x: jax.Array) -> jax.Array:
-        """The same for one number that the whole tile shares."""
-        return quotient.of(numerator, x)
 
     def times_power_of_two(self, x: jax.Array, power: jax.Array) -> jax.Array:
         """A CPU or a TPU would read 2^-127 as zero, so that power is taken in two steps."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels import quotient
 from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.body import Body, Given
 from pallas_kernels.limits import LARGEST_TILE
@@ -135,7 +136,7 @@ def run(
     """
     # The barrier stops XLA from undoing the cast that made a 16-bit input.
     arrays = lax.optimization_barrier(list(arrays))
-    on_cpu = platform == "cpu"
+    given, on_cpu = body.prepared(given, quotient.of), platform == "cpu"
     unit = covering([*body.blocks, basis.block])
     common = _common_size(shape, unit) if on_cpu and not body.outputs else None
     size = common or _tile_size(shape, unit, _tile_elements(platform, shape))

@@ -7,6 +7,7 @@ the shape does not matter: the array is one run of numbers, which is read in chu
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from fp8debug import compat
 from fp8debug.numerics import rounding
 from fp8debug.numerics.measures import Array
 from fp8debug.numerics.summarizer import Source, Summarizer
+from pallas_kernels import quotient
+from pallas_kernels.body import Given
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.summary import AMAX, Summarize
 from pallas_kernels.tile import covering
@@ -45,21 +48,19 @@ def measure(x: jax.Array, scale: ArrayLike | None, summarizer: Summarizer) -> np
     """What `Summarizer.measure` gives."""
     body, numbers = _body(summarizer), np.asarray(x).reshape(-1)
 
-    def over_chunks(body: Summarize, amax: Array) -> Array:
-        summary = np.zeros(body.pooled_size, np.int32)
-        for start in range(0, numbers.size, CPU_TILE):
+    def over_chunks(body: Summarize, given: Sequence[Given]) -> jax.Array:
+        def summary_from(start: int) -> jax.Array:
             part = numbers[start : start + CPU_TILE]
             whole = part if part.size == CPU_TILE else np.pad(part, (0, CPU_TILE - part.size))
-            summary = _add(
-                body, summary, not start, whole.reshape(-1, _WIDTH), part.size, amax, scale
-            )
-        return summary
+            return _summary(body, whole.reshape(-1, _WIDTH), part.size, given)
+
+        summaries = map(summary_from, range(0, numbers.size, CPU_TILE))
+        return functools.reduce(functools.partial(_merged, body), summaries)
 
     with jax.default_device(x.device):
-        amax = np.zeros(1, np.int32)
-        if any(quantizer.needs_tensor_amax for quantizer in body.quantizers):
-            amax = over_chunks(AMAX, amax)
-        return np.asarray(over_chunks(body, amax))
+        needs_amax = any(quantizer.needs_tensor_amax for quantizer in body.quantizers)
+        given = _given(body, over_chunks(AMAX, ()) if needs_amax else np.zeros(1, np.int32), scale)
+        return np.asarray(over_chunks(body, given))
 
 
 @dataclasses.dataclass
@@ -71,17 +72,24 @@ class _Chunk(CpuTile):
         return row * _WIDTH + column < self.filled
 
 
+# Three programs, so that a small array needs no merge, and XLA repeats no scale in each loop.
+
+
 @functools.partial(jax.jit, static_argnums=0)
 @usual_promotion()
-def _add(
-    body: Summarize,
-    summary: jax.Array,
-    is_first: jax.Array,
-    x: jax.Array,
-    filled: jax.Array,
-    amax: jax.Array,
-    scale: jax.Array | None,
-) -> jax.Array:
-    tile = _Chunk((1, *x.shape), (0, 0, 0), (1, *x.shape), filled)  # pyright: ignore
+def _given(body: Summarize, amax: Array, scale: jax.Array | None) -> Sequence[Given]:
     given = rounding.from_amax(lambda: amax[0], body.quantizers, rounding.settings(scale), ())
-    return body.added(summary, body.visit(tile, [x], list(given.values()))[1], is_first)
+    return body.prepared(list(given.values()), quotient.of)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@usual_promotion()
+def _summary(body: Summarize, x: jax.Array, filled: jax.Array, given: Sequence[Given]) -> jax.Array:
+    tile = _Chunk((1, *x.shape), (0, 0, 0), (1, *x.shape), filled)  # pyright: ignore
+    return body.packed(body.visit(tile, [x], given)[1])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@usual_promotion()
+def _merged(body: Summarize, a: jax.Array, b: jax.Array) -> jax.Array:
+    return body.merge(jnp.stack([a, b]), is_one_tensor=True)
