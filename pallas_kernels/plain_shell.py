@@ -4,6 +4,7 @@ There is no loop and no slice, so a shard never leaves its device and a size may
 are merged only where a block lies across them, since the compiler gathers an inner one to merge it.
 """
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -29,9 +30,10 @@ from pallas_kernels.tile import (
     resized,
     round_up,
 )
-from pallas_kernels.xla_tile import WITHIN, XlaTile, squeezed
+from pallas_kernels.xla_tile import XlaTile
 
 PART = 32  # the longest side of what is added up in one run, which keeps a sum accurate
+SMALLEST_PART = 16  # elements, for each of which the totals are written out
 
 
 @dataclasses.dataclass
@@ -42,32 +44,39 @@ class PlainTile(XlaTile):
     counter: type
 
     def __post_init__(self) -> None:
-        self.whole = self.own = 2 * self.unit[0], 2 * self.unit[1]  # only a name for all of it
+        self.whole = 2 * self.unit[0], 2 * self.unit[1]  # only a name for all of it
+        # Within a block, which no shard cuts, nothing waits for another device.
+        part = math.gcd(self.unit[0], PART), math.gcd(self.unit[1], PART)
+        self.own = part if math.prod(part) >= SMALLEST_PART else self.whole
         self.stacked = self.size
 
     def fold_together(
         self, folds: Sequence[Fold], start: Block, end: Block, grain: Block | None = None
     ) -> list[jax.Array]:
-        def fold(how: str, values: jax.Array) -> jax.Array:
-            if end == self.whole:
-                return REDUCE[how](values, range(values.ndim))
-            sizes, within = squeezed(self._split(start, end), WITHIN)
-            return self.shaped(REDUCE[how](values.reshape(sizes), within), end)
-
         folds = [(how, v.astype(self.counter) if v.dtype == bool else v) for how, v in folds]
-        if len(folds) > 1 and (start, end) == (ELEMENT, self.whole):
-            # Together within a block, which no shard cuts, or XLA:CPU writes out each one's input.
-            part = math.gcd(self.unit[0], PART), math.gcd(self.unit[1], PART)
-            folds = self._fold_blocks(folds, self._split(start, part), 1)
-        # One by one: the compiler gathers the parts of a variadic reduction.
-        return [fold(how, values) for how, values in folds]
+        if start == end:
+            return [values for _, values in folds]
+        if end != self.whole:
+            return super().fold_together(folds, start, end)
+        # The compiler would gather the parts of a variadic reduction.
+        if start == ELEMENT:
+            return [REDUCE[how](values, range(values.ndim)) for how, values in folds]
+        alike, found = collections.defaultdict(dict), {}
+        for i, (how, values) in enumerate(folds):
+            alike[how, values.dtype][i] = values
+        for (how, _), group in alike.items():
+            stack = jnp.stack(list(group.values()))
+            found.update(zip(group, REDUCE[how](stack, range(1, stack.ndim)), strict=True))
+        return [found[i] for i in range(len(folds))]
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
         if start == self.whole:
             return jnp.broadcast_to(values, self.shape_of(end))
         return super().spread(values, start, end)
 
-    def count(self, block: Block) -> jax.Array:
+    def count(self, block: Block) -> jax.Array | np.float32:
+        if block != self.whole:
+            return super().count(block)
         first, *others = (jnp.asarray(extent, jnp.float32) for extent in self.shape)
         return math.prod(others, start=first)
 

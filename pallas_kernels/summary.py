@@ -30,6 +30,7 @@ from pallas_kernels.tile import (
     REDUCE,
     Arrays,
     Block,
+    Reduction,
     Tile,
     covering,
 )
@@ -61,6 +62,10 @@ class Across(NamedTuple):
 
 
 ALONE = Across()
+
+
+def _how(field: Field) -> Reduction:
+    return field.rule.how if isinstance(field, Term) else "max" if field == EXPONENT else "sum"
 
 
 def _unit(exponent: jax.Array) -> jax.Array:
@@ -171,19 +176,23 @@ class Summarize(Body):
         return [], list(new.values())
 
     def finish(self, tile: Tile, state: Arrays) -> Arrays:
-        totals = dict(zip(self._identity, state, strict=True))
-        if EXPONENT in totals:
-            own = totals[EXPONENT]
-            totals[EXPONENT] = tile.fold("max", own, tile.own, tile.whole)
+        own, totals = dict(zip(self._identity, state, strict=True)), {}
+
+        def fold(fields: Iterable[Field]) -> None:
+            groups = collections.defaultdict(list)
+            for field in fields:
+                groups[self._kept_for(tile, field)].append(field)
+            for kept, alike in groups.items():
+                folds = [(_how(field), own[field]) for field in alike]
+                totals.update(zip(alike, tile.fold_together(folds, kept, tile.whole), strict=True))
+
+        fold(self.kinds[0])
+        if EXPONENT in own and not self._knows_unit:
             shared = tile.spread(totals[EXPONENT], tile.whole, tile.own)
-            for term in (term for term in self.terms if term.rule.degree and not self._knows_unit):
-                totals[term] = _shrink(totals[term], own, shared, term.rule.degree)
-        if WEIGHT in totals:
-            totals[WEIGHT] = tile.fold("sum", totals[WEIGHT], tile.own, tile.whole)
-        for term in self.terms:
-            kept = self._kept_for(tile, term)
-            totals[term] = tile.fold(term.rule.how, totals[term], kept, tile.whole)
-        return list(totals.values())
+            for term in (term for term in self.terms if term.rule.degree):
+                own[term] = _shrink(own[term], own[EXPONENT], shared, term.rule.degree)
+        fold([field for field in own if field not in totals])
+        return [totals[field] for field in own]
 
     # From here on the totals are one vector of words: extremes, then sums, then counts. A few
     # operations on each kind merge them, since XLA compiles those again for each tensor.
@@ -202,7 +211,7 @@ class Summarize(Body):
     @cached_property
     def flips(self) -> np.ndarray:
         """Flipped by these, every extreme is the largest of some unsigned numbers."""
-        is_least = [isinstance(f, Term) and f.rule.how == "min" for f in self.kinds[0]]
+        is_least = [_how(f) == "min" for f in self.kinds[0]]
         return np.where(is_least, MAGNITUDE, ~MAGNITUDE).astype(np.int32)
 
     def words(self, totals: Arrays, rough: Arrays | None = None) -> list[Arrays]:
