@@ -23,7 +23,8 @@ from pallas_kernels.basis import UNCHANGED, Basis
 from pallas_kernels.body import Body, Given, outline_of
 from pallas_kernels.compat import Lowering, Results, Value
 from pallas_kernels.limits import HOPPER, LARGEST_TILE, LONGEST_AXIS
-from pallas_kernels.summary import ALONE, Across, Summarize
+from pallas_kernels.pooling import ALONE, Across
+from pallas_kernels.summary import Summarize
 from pallas_kernels.tile import ELEMENT, Arrays, Block, Shape, blocked, covering, is_symbolic
 
 Implementation = Literal["auto", "mosaic", "xla", "interpret"]

@@ -63,7 +63,7 @@ def _tuning(body: Body, itemsize: int, columns: int) -> tuple[int, int]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel:
+class MosaicKernel:
     """All that a kernel's code depends on."""
 
     body: Body
@@ -133,7 +133,7 @@ class Kernel:
 def run(
     body: Body, shape: Shape, arrays: Arrays, given: Sequence[Given], how: How = "any shape"
 ) -> Arrays:
-    """The body's outputs, or else what `Kernel` gives."""
+    """The body's outputs, or else what `MosaicKernel` gives."""
     is_shared = how == "any shape" and isinstance(body, Summarize)
     shape = _as_one_row(body, shape, given) if is_shared else shape
     itemsize = arrays[0].dtype.itemsize
@@ -151,11 +151,11 @@ def run(
     if is_shared:
         (x,), like = arrays, _stand_in(shape, layout.whole, itemsize)
         few = min(next(16**k for k in itertools.count() if 16**k >= ctas), CTAS)
-        kernel = Kernel(body, layout, like, round_up(ctas, few), outline, False, None)
+        kernel = MosaicKernel(body, layout, like, round_up(ctas, few), outline, False, None)
         operands = [jnp.array(walk, jnp.int32), x, *numbers]
         types = [jax.ShapeDtypeStruct(like if y is x else y.shape, y.dtype) for y in operands]
         return compat.on_addresses(kernel, *types)(*operands)
-    kernel = Kernel(body, layout, shape, ctas, outline, how == "interpret", walk)
+    kernel = MosaicKernel(body, layout, shape, ctas, outline, how == "interpret", walk)
     inputs = [resized(x, blocked(kernel.held, b)) for x, b in zip(arrays, body.inputs, strict=True)]
     results = kernel(*inputs, *numbers)
     stored = zip(results, body.outputs, strict=False)

@@ -37,9 +37,16 @@ def summarize(
     given: Mapping[Quantizer, Given],
     impl: Implementation = "auto",
     basis: Basis = UNCHANGED,
+    is_backward: bool = False,
 ) -> jax.Array:
-    """Every term of `body` from one pass, as a vector for `body.read` and `body.merge`."""
-    return sharded.run(body, x, [given[q] for q in body.quantizers], impl, basis)
+    """Every term of `body` from one pass, as a vector for `body.read` and `body.merge`.
+
+    An amax that is needed and not given is found first, as by `tensor_amax`. One call for both
+    is less for the compiler to partition.
+    """
+    is_missing = any(q.needs_tensor_amax and own.amax is None for q, own in given.items())
+    first = (NOT_AMAX if is_backward else AMAX) if is_missing else None
+    return sharded.run(body, x, [given[q] for q in body.quantizers], impl, basis, first)
 
 
 def tensor_amax(

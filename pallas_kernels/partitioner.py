@@ -17,8 +17,10 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import compat, dispatch
+from pallas_kernels.body import Given
 from pallas_kernels.compat import Lowering, Partition, Results, Value
-from pallas_kernels.summary import ALONE, Across
+from pallas_kernels.pooling import ALONE, Across
+from pallas_kernels.summary import AMAX, NOT_AMAX, Summarize
 from pallas_kernels.tile import Arrays, Block, Ranks, Stack, covering, groups_of
 
 
@@ -27,9 +29,16 @@ class TensorPass(dispatch.Work):
     """A body that reads one tensor, and gives either a summary or a tensor of the same shape."""
 
     ranks: Ranks
+    # AMAX or NOT_AMAX, if a summary needs the tensor's amax, and is left to find it.
+    first: Summarize | None
 
     def output_shape(self, block: Block, first: Sequence[int]) -> Sequence[int]:
         return first
+
+    def with_amax(self, given: Sequence[Given], amax: jax.Array) -> Sequence[Given]:
+        assert isinstance(self.body, Summarize)
+        pairs = zip(given, self.body.quantizers, strict=True)
+        return [own._replace(amax=amax) if q.needs_tensor_amax else own for own, q in pairs]
 
     def on_one_device(
         self,
@@ -41,16 +50,18 @@ class TensorPass(dispatch.Work):
         shape, given = Stack(x, self.ranks).shape, self.given(numbers)
         given = given if shard is None else [own.on_shard(shard) for own in given]
         # As a matmul has it. For a reshape of our own, XLA:CPU would compute the tensor again.
-        x2 = x.reshape(shape[shape[0] == 1 :])
-        (y,) = dispatch.run(
-            self.body,
-            self.basis.padded(shape),
-            [x2],
-            given,
-            self.impl,
-            self.basis,
-            across,
+        arrays = [x.reshape(shape[1:] if shape[0] == 1 else shape)]
+        run = functools.partial(
+            dispatch.run,
+            shape=self.basis.padded(shape),
+            arrays=arrays,
+            impl=self.impl,
+            basis=self.basis,
         )
+        if self.first:
+            ((amax,),) = run(AMAX, given=[])
+            given = self.with_amax(given, across.amax(amax, self.first == NOT_AMAX))
+        (y,) = run(self.body, given=given, across=across)
         return [y if self.body.totals else lax.slice(y, (0, 0, 0), shape).reshape(x.shape)]
 
     def on_shard(self, groups: np.ndarray, *operands: jax.Array) -> Arrays:

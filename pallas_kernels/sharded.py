@@ -20,16 +20,21 @@ from pallas_kernels.body import Body, Given, outline_of
 from pallas_kernels.compat import Lowering, Results, Value
 from pallas_kernels.dispatch import CompileTarget, Implementation
 from pallas_kernels.partitioner import TensorPass
-from pallas_kernels.summary import AMAX, NOT_AMAX
+from pallas_kernels.summary import AMAX, NOT_AMAX, Summarize
 from pallas_kernels.tile import Arrays, Stack, is_symbolic
 
 
 def run(
-    body: Body, stack: Stack, given: Sequence[Given], impl: Implementation, basis: Basis
+    body: Body,
+    stack: Stack,
+    given: Sequence[Given],
+    impl: Implementation,
+    basis: Basis,
+    first: Summarize | None = None,
 ) -> jax.Array:
     """The body's one output in the tensor's own shape, or else its pooled totals."""
     dispatch.check(body, basis.padded(stack.shape), impl)
-    work = TensorPass(body, basis, impl, outline_of(given), stack.ranks)
+    work = TensorPass(body, basis, impl, outline_of(given), stack.ranks, first)
     operands = lax.stop_gradient([stack.array, *jax.tree.leaves(given)])
     if impl == "interpret" or 0 in stack.shape:
         return work.on_one_device(*operands)[0]
@@ -42,9 +47,12 @@ def _has_kernel_for_shards(work: TensorPass, target: CompileTarget) -> bool:
 
 def _lower(work: TensorPass, target: CompileTarget, ctx: Lowering, *operands: Value) -> Results:
     def in_plain_xla(x: jax.Array, *numbers: jax.Array) -> Arrays:
-        return [plain_shell.run(work.body, Stack(x, work.ranks), work.given(numbers), work.basis)]
+        stack, given = Stack(x, work.ranks), work.given(numbers)
+        if work.first:
+            given = work.with_amax(given, plain_shell.run(work.first, stack, [], work.basis)[0])
+        return [plain_shell.run(work.body, stack, given, work.basis)]
 
-    # On a GPU, XLA's own reduction finds an amax as fast as a kernel, and compiles far sooner.
+    # On a GPU, XLA's own reduction finds an amax as fast, and is no call of its own to partition.
     is_amax = target.platform == "cuda" and work.body in (AMAX, NOT_AMAX) and work.impl == "auto"
     if not (is_amax or is_symbolic(compat.operand_types(ctx)[0].shape)):
         if compat.is_for_one_device(ctx):

@@ -145,12 +145,6 @@ def _square(values: jax.Array) -> jax.Array:
     return values * values
 
 
-def _size(t: Terms, _: Term) -> jax.Array:
-    """The bits of each magnitude, and zero for a NaN."""
-    size = bits(t.x) & MAGNITUDE
-    return choose(size > INFINITY, 0, size)
-
-
 def _block_range(t: Terms, term: Term) -> jax.Array:
     """Each block's largest over smallest magnitude, as a float with a nine-bit exponent."""
     block = term.block or t.tile.own
@@ -216,8 +210,8 @@ def _scale_key(outside: int) -> Callable[[Terms, Term], jax.Array]:
 
 RULES: dict[str, TermRule] = {
     "top": TermRule("max", lambda t, _: t.tile.magnitudes(t.loaded)),  # NaN wins
-    "amax": TermRule("max", _size),
-    "not_amax": TermRule("min", lambda t, term: ~_size(t, term)),
+    "amax": TermRule("max", lambda t, _: t.amax(t.tile.own), per_block=True),  # NaN is ignored
+    "not_amax": TermRule("min", lambda t, _: ~choose(t.x != t.x, 0, bits(t.x) & MAGNITUDE)),
     "smallest": TermRule(  # less one, so that a block of zeros wraps to the largest key
         "min", lambda t, _: (t.smallest(t.tile.own) - 1) & MAGNITUDE, per_block=True
     ),

@@ -17,7 +17,6 @@ from jax.typing import ArrayLike
 
 from fp8debug import compat
 from fp8debug.numerics import rounding
-from fp8debug.numerics.measures import Array
 from fp8debug.numerics.summarizer import Source, Summarizer
 from pallas_kernels import quotient
 from pallas_kernels.body import Given
@@ -77,8 +76,8 @@ class _Chunk(CpuTile):
 
 @functools.partial(jax.jit, static_argnums=0)
 @usual_promotion()
-def _given(body: Summarize, amax: Array, scale: jax.Array | None) -> Sequence[Given]:
-    given = rounding.from_amax(lambda: amax[0], body.quantizers, rounding.settings(scale), ())
+def _given(body: Summarize, amax: jax.Array, scale: jax.Array | None) -> Sequence[Given]:
+    given = rounding.from_amax(amax[0], body.quantizers, rounding.settings(scale))
     return body.prepared(list(given.values()), quotient.of)
 
 

@@ -16,7 +16,7 @@ from fp8debug.numerics import shards
 from fp8debug.numerics.measures import Array
 from fp8debug.numerics.view import View
 from pallas_kernels import dispatch, floats
-from pallas_kernels.summary import WORD
+from pallas_kernels.pooling import WORD
 from pallas_kernels.terms import Term
 from pallas_kernels.tile import ELEMENT, Shape, Stack
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pallas_kernels.summary import recentre
+from pallas_kernels.pooling import recentre
 
 TOP_CHANNELS = 8
 _Values = Sequence[np.ndarray]

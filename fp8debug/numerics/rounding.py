@@ -1,7 +1,7 @@
 """Takes a tensor to a recipe's precision and back: what all callers of the kernels share."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 import jax
@@ -38,7 +38,7 @@ def seed_of(key: jax.Array) -> jax.Array:
 
 def given(
     x: Stack,
-    quantizers: Iterable[Quantizer],
+    quantizers: Collection[Quantizer],
     settings: jax.Array,
     axes: Axes,
     impl: Implementation,
@@ -46,23 +46,23 @@ def given(
     is_backward: bool = False,
 ) -> dict[Quantizer, Given]:
     """What each quantizer needs from outside a tile. All of them share one pass for the amax."""
-    amax = functools.cache(lambda: operations.tensor_amax(x, axes, impl, basis, is_backward))
+    needs_amax = any(quantizer.needs_tensor_amax for quantizer in quantizers)
+    amax = operations.tensor_amax(x, axes, impl, basis, is_backward) if needs_amax else None
     return from_amax(amax, quantizers, settings, axes)
 
 
 def from_amax(
-    amax: Callable[[], jax.Array], quantizers: Iterable[Quantizer], settings: jax.Array, axes: Axes
+    amax: jax.Array | None, quantizers: Iterable[Quantizer], settings: jax.Array, axes: Axes = ()
 ) -> dict[Quantizer, Given]:
-    def scale(quantizer: Quantizer) -> Scale | None:
-        if quantizer.block or quantizer.needs_tensor_amax:
-            return None
-        multiplier = floats.from_bits(settings[0]) if quantizer.format.saturates else jnp.float32(1)
-        return Scale(multiplier, quotient.of(1.0, multiplier))
-
     def needs(quantizer: Quantizer) -> Given:
-        found = Given(scale(quantizer), settings[1] if quantizer.stochastic else None)
-        found = found._replace(amax=amax()) if quantizer.needs_tensor_amax else found
-        return found.on_shard(lax.axis_index(axes)) if axes and quantizer.stochastic else found
+        found = Given(seed=settings[1] if quantizer.stochastic else None)
+        found = found.on_shard(lax.axis_index(axes)) if axes and quantizer.stochastic else found
+        if quantizer.needs_tensor_amax:
+            return found._replace(amax=amax)
+        if quantizer.block:
+            return found
+        multiplier = floats.from_bits(settings[0]) if quantizer.format.saturates else jnp.float32(1)
+        return found._replace(scale=Scale(multiplier, quotient.of(1.0, multiplier)))
 
     return {quantizer: needs(quantizer) for quantizer in quantizers}
 

@@ -38,7 +38,7 @@ from jax.typing import ArrayLike
 from fp8debug.messages import check_name, nearest
 from fp8debug.numerics.recipes import OPERANDS, RECIPE_NAMES, TENSORS
 from pallas_kernels.floats import INFINITY, MAGNITUDE, SMALLEST_NORMAL, ordered
-from pallas_kernels.summary import CENTRE, EXPONENT, WORD
+from pallas_kernels.pooling import CENTRE, EXPONENT, WORD
 from pallas_kernels.terms import Elementwise, Term, block_range_in_bits
 from pallas_kernels.tile import Block
 

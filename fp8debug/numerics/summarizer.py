@@ -27,7 +27,8 @@ from pallas_kernels import operations
 from pallas_kernels.basis import UNCHANGED
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.dispatch import Implementation
-from pallas_kernels.summary import Across, Summarize
+from pallas_kernels.pooling import Across
+from pallas_kernels.summary import Summarize
 from pallas_kernels.terms import Elementwise, Term
 from pallas_kernels.tile import Shape, Stack, covering, round_up
 
@@ -185,11 +186,13 @@ class Summarizer:
         basis = hadamard.basis(rotated) if rotated else UNCHANGED
 
         def local(matrices: Stack, settings: jax.Array, axes: shards.Axes) -> jax.Array:
-            given = rounding.given(
-                matrices, body.quantizers, settings, axes, self.impl, basis, self.is_backward
-            )
-            summary = operations.summarize(matrices, body, given, self.impl, basis)
-            return body.merge(summary[None], Across(axes), is_one_tensor=True) if axes else summary
+            how = self.impl, basis, self.is_backward
+            if not axes:
+                given = rounding.from_amax(None, body.quantizers, settings)
+                return operations.summarize(matrices, body, given, *how)
+            given = rounding.given(matrices, body.quantizers, settings, axes, *how)
+            summary = operations.summarize(matrices, body, given, *how)
+            return body.merge(summary[None], Across(axes), is_one_tensor=True)
 
         block = covering([*body.blocks, basis.block])
         return shards.OnShards(local, view, block)(x, settings)

@@ -21,7 +21,7 @@ from fp8debug.program.matmuls.geometry import Tensor
 from fp8debug.watch import experts, quantizing
 from fp8debug.watch.stages import GemmCall
 from pallas_kernels import floats
-from pallas_kernels.summary import recentre
+from pallas_kernels.pooling import recentre
 from pallas_kernels.terms import Elementwise
 
 

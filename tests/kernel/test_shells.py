@@ -1,6 +1,7 @@
 """The Mosaic shell: against the XLA shell on many tiles, lowered for CUDA, and compiled offline."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -90,8 +91,9 @@ def cuda_kernels(fn, x):
 
 @pytest.mark.parametrize("kernel", list(offline.kernels()), ids=lambda kernel: kernel[0])
 def test_it_lowers_for_cuda(kernel):
-    _, fn, argument, *_ = kernel
-    assert cuda_kernels(fn, argument) == 1  # An amax that must come first is left to XLA.
+    name, fn, argument, *_ = kernel
+    has_amax = bool(re.match("default|statistics (fp8_current|nvfp4)", name))
+    assert cuda_kernels(fn, argument) == 1 + has_amax  # Quantizing leaves that to XLA.
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
@@ -99,7 +101,9 @@ def test_any_number_of_statistics_and_block_recipes_take_one_pass(dtype):
     names = [*PLAIN, "max_blockwise_dynamic_range", "mxfp8_mse_columnwise", "fp8_block_scaling_mse"]
     x = jax.ShapeDtypeStruct((3, 500, 1000), dtype)
     assert cuda_kernels(lambda x: fd.stats(x, names), x) == 1
-    assert cuda_kernels(lambda x: fd.stats(x, [*names, "mse", "nvfp4_mse"]), x) == 1
+    assert (
+        cuda_kernels(lambda x: fd.stats(x, [*names, "mse", "nvfp4_mse"]), x) == 2
+    )  # with one amax
 
 
 def test_a_cpu_kernel_is_lowered_once_for_tensors_of_one_shape():

@@ -11,8 +11,9 @@ from pallas_kernels import floats, operations
 from pallas_kernels.body import Given
 from pallas_kernels.compat import usual_promotion
 from pallas_kernels.formats import E4M3
+from pallas_kernels.pooling import EXPONENT
 from pallas_kernels.scaling import Quantizer, SharedExponent
-from pallas_kernels.summary import EXPONENT, Summarize
+from pallas_kernels.summary import Summarize
 from pallas_kernels.terms import Elementwise, Term
 from pallas_kernels.tile import Stack
 

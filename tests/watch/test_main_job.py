@@ -54,15 +54,19 @@ def test_it_compiles_for_four_h100s_with_its_kernels_on_the_shards():
     settings = {"XLA_FLAGS": "--xla_gpu_autotune_level=0", "JAX_PLATFORMS": "cpu"}
     environment = os.environ | settings | {"PYTHONPATH": os.pathsep.join(map(str, path))}
     plain, logged = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
-    assert (plain["kernels"], logged["kernels"]) == (0, 75)
+    assert (plain["kernels"], logged["kernels"]) == (0, 150)  # an amax and a summary for each
     assert logged["all-gather"] == plain["all-gather"] and logged["conditional"] == 0
     assert logged["all-reduce"] <= plain["all-reduce"] + 8  # for 75 tensors and their amaxes
+    assert logged["distinct kernels"] <= 8
+    assert logged["temporaries"] <= 1.25 * plain["temporaries"]
 
 
 def census(program):
-    text = program.lower().compile().as_text()
+    text = (compiled := program.lower().compile()).as_text()
     names = "all-gather", "all-reduce", "conditional"
     found = {name: len(re.findall(rf" {name}(?:-start)?\(", text)) for name in names}
+    found["distinct kernels"] = len(set(re.findall(r'kernel_hash = "(.*?)", ', text)))
+    found["temporaries"] = compiled.memory_analysis().temp_size_in_bytes
     return found | {"kernels": text.count('custom_call_target="mosaic_gpu')}
 
 
