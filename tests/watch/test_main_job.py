@@ -58,7 +58,7 @@ def test_it_compiles_for_four_h100s_with_its_kernels_on_the_shards():
     assert logged["all-gather"] == plain["all-gather"] and logged["conditional"] == 0
     assert logged["all-reduce"] <= plain["all-reduce"] + 8  # for 75 tensors and their amaxes
     assert logged["distinct kernels"] <= 8
-    assert logged["temporaries"] <= 1.25 * plain["temporaries"]
+    assert logged["temporaries"] <= 1.15 * plain["temporaries"]  # more, if the kernels run last
 
 
 def census(program):
