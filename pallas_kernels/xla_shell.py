@@ -22,6 +22,7 @@ from pallas_kernels.xla_tile import CpuTile, XlaTile
 
 CPU_TILE = 2**18  # fits the cache
 COMMON_SIDE = 256  # divides the widths of most models
+RAGGED_WIDTH = 2**11
 TPU_TILES, SMALLEST_TPU_TILE = 128, 2**16
 
 
@@ -139,7 +140,13 @@ def run(
     given, on_cpu = body.prepared(given, quotient.of), platform == "cpu"
     unit = covering([*body.blocks, basis.block])
     common = _common_size(shape, unit) if on_cpu and not body.outputs else None
-    size = common or _tile_size(shape, unit, _tile_elements(platform, shape))
+    # Where rows end in a part of a block, shorter tiles spare most of them the padding.
+    width = (
+        min(shape[2], round_up(RAGGED_WIDTH, unit[1]))
+        if on_cpu and shape[2] % unit[1]
+        else shape[2]
+    )
+    size = common or _tile_size((*shape[:2], width), unit, _tile_elements(platform, shape))
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
     tiles = math.prod(grid)
 
