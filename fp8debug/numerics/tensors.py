@@ -224,11 +224,11 @@ def implementation_for(
     """Which shell `implementation="auto"` picks for a recipe.
 
     It goes by the backend that a program is compiled for. Lowering for CUDA with no GPU to ask
-    assumes Hopper. Even there XLA finds a whole tensor's amax, does the Hadamard rotation, makes
-    `exponent_histogram` and `top_channel*`, and takes blocks with a side other than 1, 8, 16, 32,
-    64 or 128. Where the compiler shards, several NVIDIA GPUs still run Mosaic. Several other
-    devices, a partly manual `shard_map`, and an export for several devices or with a symbolic size
-    get plain reshapes and reductions.
+    assumes Hopper. Even there XLA finds the amax by which a tensor is quantized, does the Hadamard
+    rotation, makes `exponent_histogram` and `top_channel*`, and takes blocks with a side other than
+    1, 8, 16, 32, 64 or 128. Where the compiler shards, several NVIDIA GPUs still run Mosaic.
+    Several other devices, a partly manual `shard_map`, and an export for several devices or with a
+    symbolic size get plain reshapes and reductions.
 
     Mosaic reads a tensor where it lies, 16 bytes at a time if a row is a multiple of that. A tensor
     may have up to 1,610,612,736 rows and as many columns, and a block up to 2^29 elements.
