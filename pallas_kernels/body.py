@@ -29,7 +29,7 @@ class Given(NamedTuple):
     scale: Scale | None = None
     seed: jax.Array | None = None
     inverse: jax.Array | None = None  # all that is stored of `scale`, for dequantizing
-    amax: jax.Array | None = None  # the tensor's, or its complement, from which to make `scale`
+    amax: jax.Array | None = None  # the bits of the tensor's, or their complement, for `scale`
 
     def with_scale(self, quantizer: Quantizer, divide: Divide) -> "Given":
         if self.amax is None:
@@ -112,7 +112,7 @@ class Values:
         return self._extremes(block)[0]
 
     def smallest(self, block: Block) -> jax.Array:
-        """The bits of each block's smallest non-zero magnitude, or 0."""
+        """The bits of each block's smallest non-zero magnitude, or 0. It needs `both`."""
         return ((self._extremes(block)[1] - _ZERO_HIGHEST) >> 1) & MAGNITUDE
 
     def _fold(self, block: Block) -> Arrays:

@@ -172,7 +172,24 @@ def lower_as_call(
     call = results[0].owner
     assert not isinstance(call, ir.Block)
     _mark(call, marks | {"inlineable": "false"})
+    _unlocate_calls(call, ctx.module_context.symbol_table)
     return results
+
+
+def _unlocate_calls(call: Any, symbols: ir.SymbolTable) -> None:
+    """Takes the source lines off the calls inside this one.
+
+    JAX 0.10 leaves their table behind when it splits a unit off, and can then loop for ever while
+    it inlines them.
+    """
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name == "func.call":
+            operation.location = ir.Location.unknown()
+            _unlocate_calls(operation, symbols)
+        return ir.WalkResult.ADVANCE
+
+    symbols[call.attributes["callee"].value].operation.walk(visit)
 
 
 def _mark(call: ir.Operation | ir.OpView, marks: dict[str, str]) -> None:

@@ -165,13 +165,8 @@ class Launch(Work):
             return [body.merge(results[0][None], self.across, is_one_tensor=True)]
         from pallas_kernels import mosaic_shell
 
-        how = (
-            "interpret"
-            if self.impl == "interpret"
-            else "this shape"
-            if self.mapped
-            else "any shape"
-        )
+        how = "this shape" if self.mapped else "any shape"
+        how = "interpret" if self.impl == "interpret" else how
         results = mosaic_shell.run(body, shape, [basis.enter(x) for x in arrays], given, how)
         if isinstance(body, Summarize):
             return [body.pool(results, self.across, is_one_tensor=True)]

@@ -52,7 +52,7 @@ def summarize(
 def tensor_amax(
     x: Stack, axes: Sequence[str], impl: Implementation, basis: Basis, is_backward: bool = False
 ) -> jax.Array:
-    """The bits of the largest magnitude on the shards along these mesh axes, ignoring NaN.
+    """`Given.amax`, over the shards along these mesh axes. It ignores NaN.
 
     XLA joins all-reduces of one kind, and holds every tensor until the last is ready. A backward
     pass takes minima, and gives the complement, so that the forward pass need not wait for it.

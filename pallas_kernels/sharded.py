@@ -52,7 +52,7 @@ def _lower(work: TensorPass, target: CompileTarget, ctx: Lowering, *operands: Va
             given = work.with_amax(given, plain_shell.run(work.first, stack, [], work.basis)[0])
         return [plain_shell.run(work.body, stack, given, work.basis)]
 
-    # On a GPU, XLA's own reduction finds an amax as fast, and is no call of its own to partition.
+    # An amax that is asked for alone is left to XLA:GPU, which is as fast, and compiles sooner.
     is_amax = target.platform == "cuda" and work.body in (AMAX, NOT_AMAX) and work.impl == "auto"
     if not (is_amax or is_symbolic(compat.operand_types(ctx)[0].shape)):
         if compat.is_for_one_device(ctx):

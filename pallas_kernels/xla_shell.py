@@ -151,6 +151,7 @@ def run(
     tiles = math.prod(grid)
 
     def visit(turn: jax.Array, results: Arrays) -> Arrays:
+        turn = turn.astype(jnp.int32)  # Under `jax_enable_x64` the loop counts in 64 bits.
         index = tiles - 1 - turn if body.outputs else turn  # as `_write` needs
         corner = lambda block: _corner(index, grid, blocked(size, block))
         tile = (CpuTile if on_cpu else XlaTile)(size, corner(ELEMENT), shape)

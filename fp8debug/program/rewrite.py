@@ -194,10 +194,8 @@ def rewrite_start(
         values = walk(start, call.inputs, into_jit)
     else:
         values = run(Call(start, call.inputs, at=call.at))
-    both = used & {id(atom) for eqn in first for atom in eqn.invars}
-    places = [
-        i for i, is_donated in enumerate(donated) if is_donated and id(body.invars[i]) in both
-    ]
+    read = {id(atom) for eqn in first for atom in eqn.invars if not is_ref(atom.aval)} & used
+    places = [i for i, gone in enumerate(donated) if gone and id(body.invars[i]) in read]
     released = dict(zip(places, release([call.inputs[i] for i in places]), strict=True))
     inputs = [released.get(i, x) for i, x in enumerate(call.inputs)]
     # Not `Call.run`, which would switch `jax_debug_nans` off for the user's own operations.

@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from golden import assert_same_floats
 from kernel import offline
-from reference import normal
+from reference import current, mxfp8, normal
 
 import fp8debug as fd
-from pallas_kernels import compat, mosaic_shell
+from pallas_kernels import compat, dispatch, mosaic_shell
+from pallas_kernels.summary import Summarize
+from pallas_kernels.terms import Term
 
 pytestmark = pytest.mark.jax_internals
 ON_GPU = fd.implementation_for("mxfp8") == "mosaic"
@@ -114,6 +116,25 @@ def test_a_cpu_kernel_is_lowered_once_for_tensors_of_one_shape():
         return lowered.as_text().count("stablehlo.while")
 
     assert loops(5) == loops(1) > 0
+
+
+def test_no_call_inside_a_cpu_kernel_has_a_stack_frame():
+    """XLA compiles the kernel without the table of frames, and would follow them in a circle."""
+    body, x = Summarize.of([Term("moment2")]), offline.BIG.update(shape=(1, 4096, 4096))
+    traced = jax.jit(lambda x: dispatch.run(body, x.shape, [x], [], "auto")).trace(x)
+    text = traced.lower(lowering_platforms=("cpu",)).as_text("hlo", debug_info=True)
+    inner = [call for call in re.findall(r" call\(.*", text) if "compilation_unit" not in call]
+    assert inner and not [call for call in inner if "stack_frame_id" in call]
+
+
+def test_tensors_of_several_tiles_with_64_bit_integers():
+    x = normal(0, 512, 1024)
+    with jax.enable_x64():
+        both = jax.jit(lambda x: (fd.stats(x, ["std", "mse"]), fd.fake_quantize(x, "mxfp8")))
+        stats, rounded = both(x)
+    want = {"std": np.float64(x).std(ddof=1), "mse": np.mean(np.float64(current(x) - x) ** 2)}
+    assert stats == pytest.approx(want, rel=1e-4)
+    assert_same_floats(rounded, mxfp8(x))
 
 
 def test_a_block_that_mosaic_cannot_hold_goes_to_the_xla_shell():

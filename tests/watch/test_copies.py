@@ -50,3 +50,16 @@ def test_a_donating_step_can_still_be_mapped_and_differentiated(outer):
     watched = fd.collect(step, WATCH)
     got, want = (jax.jit(outer(f))(w) for f in (lambda w: watched(w, X)[0], lambda w: step(w, X)))
     np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")  # JAX has no use for a donated ref.
+def test_a_ref_among_the_donated_arguments():
+    def step(w, shift, x):
+        updated = train_step(w, x + shift[...])
+        shift[...] += 1
+        return updated
+
+    step, shift = jax.jit(step, donate_argnums=(0, 1)), jax.new_ref(jnp.zeros(256))
+    updated, _ = fd.collect(step, WATCH)(jnp.array(W), shift, X)
+    assert_array_equal(updated, step(jnp.array(W), jax.new_ref(jnp.zeros(256)), X))
+    assert_array_equal(shift[...], np.ones(256))
