@@ -124,6 +124,10 @@ def compare(model, batch, config):
         (name, *(f"{times[name, n] / seconds:.3f}x" for n in (1, 0))) for name in list(ways)[1:]
     ]
     print(Table(("over plain", "not logged", "logged"), rows))
+    # A lone plain call returns before its temporaries are freed, but a callback waits for that.
+    five = lambda *key: lambda: [jax.block_until_ready(run(*key)) for _ in range(5)][-1]
+    plain, logged = race({0: five("plain", 1), 1: five("instrument(step)", 0)}, 5, pace[1]).values()
+    print(f"instrument(step), five logged steps in a row: {logged / plain:.3f}x")
 
 
 def readme():

@@ -9,7 +9,7 @@ import pytest
 from golden import assert_same_floats
 
 import fp8debug as fd
-from pallas_kernels import floats, formats
+from pallas_kernels import floats, formats, quotient
 from pallas_kernels.formats import FORMATS
 
 EVERY_BFLOAT16 = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16).astype(np.float32)
@@ -77,3 +77,13 @@ def test_an_mxfp8_block_that_holds_an_inf_keeps_its_largest_finite_values(shell)
         restored, stats = jax.jit(both)(x)
     assert_same_floats(restored, [want, want])
     assert stats == {"underflows%": 100 * 2 / 64, "overflows%": 100 / 64}
+
+
+@pytest.mark.parametrize("numerator", [1.0, 6.0, 448.0, 2688.0, 57344.0])
+def test_a_tensors_scale_is_correctly_rounded_at_every_exponent(numerator):
+    words = np.random.default_rng(0).integers(0, floats.INFINITY, 2**18, dtype=np.int32)
+    x = np.append(words, np.int32([0, 1, 2**23 - 1, 2**23, floats.INFINITY])).view(np.float32)
+    with np.errstate(all="ignore"):
+        want = np.float32(numerator) / x
+    got = np.asarray(quotient.of(numerator, x))
+    np.testing.assert_array_equal(got.view(np.int32), want.view(np.int32))
