@@ -14,10 +14,10 @@ from jax import lax
 
 from pallas_kernels import quotient
 from pallas_kernels.basis import UNCHANGED, Basis
-from pallas_kernels.body import Body, Given
+from pallas_kernels.body import Body, Given, Step
 from pallas_kernels.limits import LARGEST_TILE
 from pallas_kernels.summary import Summarize
-from pallas_kernels.tile import ELEMENT, Arrays, Block, Shape, blocked, covering, round_up
+from pallas_kernels.tile import ELEMENT, Arrays, Block, Shape, blocked, covering, padded, round_up
 from pallas_kernels.xla_tile import CpuTile, XlaTile
 
 CPU_TILE = 2**18  # fits the cache
@@ -48,10 +48,21 @@ def _tile_size(shape: Shape, block: Block, elements: int) -> Shape:
 
 
 def _common_size(shape: Shape, block: Block) -> Shape | None:
-    """A size that a model's smaller tensors share, so that XLA:CPU compiles a summary once."""
-    rows, columns = (math.gcd(extent, COMMON_SIDE) for extent in shape[1:])
+    """A size that a model's tensors share, so that XLA:CPU compiles a summary once.
+
+    Each tile is copied. A large tensor is spared that, unless its ragged edge needs it anyway.
+    """
+    ragged = [
+        n >= 4 * COMMON_SIDE and n % side > 0 for n, side in zip(shape[1:], block, strict=True)
+    ]
+    rows, columns = (
+        COMMON_SIDE if r else math.gcd(n, COMMON_SIDE)
+        for n, r in zip(shape[1:], ragged, strict=True)
+    )
     fits = rows * columns >= COMMON_SIDE**2 // 4 and not (rows % block[0] or columns % block[1])
-    return (1, rows, columns) if fits and math.prod(shape) <= 16 * CPU_TILE else None
+    return (
+        (1, rows, columns) if fits and (any(ragged) or math.prod(shape) <= 16 * CPU_TILE) else None
+    )
 
 
 def _corner(index: jax.Array, grid: Sequence[int], size: Shape) -> Arrays:
@@ -127,6 +138,23 @@ def _write(output: jax.Array, part: jax.Array, corner: Arrays, on_cpu: bool) -> 
     return lax.dynamic_update_slice(output, part, start)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))  # It is traced once for all shapes.
+def _visit(
+    body: Body,
+    on_cpu: bool,
+    size: Shape,
+    shape: Shape,
+    corner: Arrays,
+    windows: Arrays,
+    given: Sequence[Given],
+) -> Step:
+    tile = (CpuTile if on_cpu else XlaTile)(size, corner, shape)
+    return body.visit(tile, list(map(tile.shaped, windows, body.inputs)), given)
+
+
+_added = jax.jit(Summarize.added, static_argnums=0)
+
+
 def run(
     body: Body, shape: Shape, arrays: Arrays, given: Sequence[Given], basis: Basis, platform: str
 ) -> Arrays:
@@ -149,21 +177,23 @@ def run(
     size = common or _tile_size((*shape[:2], width), unit, _tile_elements(platform, shape))
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
     tiles = math.prod(grid)
+    # A tile needs the shape only for its ragged edges, and for the positions that seed a noise.
+    is_plain = padded(shape, size[1:]) == shape and all(own.seed is None for own in given)
+    seen = size if common and is_plain else shape
 
     def visit(turn: jax.Array, results: Arrays) -> Arrays:
         turn = turn.astype(jnp.int32)  # Under `jax_enable_x64` the loop counts in 64 bits.
         index = tiles - 1 - turn if body.outputs else turn  # as `_write` needs
         corner = lambda block: _corner(index, grid, blocked(size, block))
-        tile = (CpuTile if on_cpu else XlaTile)(size, corner(ELEMENT), shape)
         inputs = [
-            tile.shaped(
-                _window(x, index, grid, blocked(size, block), basis, on_cpu, bool(common)), block
-            )
+            _window(x, index, grid, blocked(size, block), basis, on_cpu, bool(common))
             for x, block in zip(arrays, body.inputs, strict=True)
         ]
-        parts, totals = body.visit(tile, inputs, given)
+        parts, totals = _visit(body, on_cpu, size, seen, corner(ELEMENT), inputs, given)
         if isinstance(body, Summarize):
-            return [body.added(results[0], totals, turn == 0) if tiles > 1 else body.packed(totals)]
+            return [
+                _added(body, results[0], totals, turn == 0) if tiles > 1 else body.packed(totals)
+            ]
         parts = [
             basis.leave(part.astype(dtype).reshape(blocked(size, block)))
             for part, (block, dtype) in zip(parts, body.outputs, strict=True)
