@@ -5,6 +5,7 @@ its GEMMs. Each rule sends the records of its own pass: the backward one may nev
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -33,30 +34,29 @@ _Saved = tuple[Linearization, Arrays, When, Arrays]
 def run(call: Call, instrumentation: Instrumentation, when: When, outlet: Outlet | None) -> Result:
     """One pass. A backward one holds no weight that is measured."""
     weights = [None if call.at else call.inputs[i] for i in instrumentation.weight_inputs]
-    found: list[jax.Array] = []
+    found: list[jax.Array | None] = []
+    of_weights: list[jax.Array] = []  # their words. A branch puts the measuring first by itself.
 
     def treat(start: Call) -> Arrays:
         def under(gates: Gates) -> tuple[Arrays, jax.Array]:
             figures = shadows.figures(instrumentation, call, when.step, gates)
             outputs, measured = instrumentation.run(start, when.step, gates, figures=figures)
+            if when.choice is not None:
+                of_weights.extend(own["weight"] for own in measured.values() if "weight" in own)
             words = instrumentation.pack(instrumentation.completed(measured), members(weights))
             if outlet and measured and any_open(gates) is not False:
                 outlet.send(instrumentation.layout, when, words)
             return outputs, words
 
         outputs, words = when.branch(under)
-        found.append(words)
-        if outlet:
-            delivery.hold(words)
+        found.append(delivery.hold(words) if outlet else words)
         return outputs
-
-    def release(donated: Arrays) -> Arrays:
-        """A branch puts the measuring first by itself."""
-        return ordering.after(found[0], donated) if any_open(when.gates) is True else donated
 
     # What follows the last GEMM stays outside the branch, so an optimizer still updates in place.
     paths = [each.gemm.path for each in instrumentation.of_pass(call.at)]
-    return rewrite_start(call, paths, treat, release), None if outlet else found[0]
+    return rewrite_start(call, paths, treat, functools.partial(ordering.after, of_weights)), found[
+        0
+    ]
 
 
 def differentiable(
