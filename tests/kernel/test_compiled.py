@@ -229,14 +229,14 @@ def test_the_end_of_the_longest_axis_past_two_to_the_32_elements(shape, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("shapes", "recipe"),
+    ("shapes", "recipe", "passes"),
     [
-        ([(66, 96), (20, 1000), (7, 3016)], "fp8_current_scaling"),
-        ([(45, 300), (77, 556), (130, 500)], fd.recipe("mxfp8", block=(32, 1))),
+        ([(66, 96), (20, 1000), (7, 3016)], "fp8_current_scaling", 2),  # one for the amax
+        ([(45, 300), (77, 556), (130, 500)], fd.recipe("mxfp8", block=(32, 1)), 1),
     ],
     ids=["as one row", "as matrices"],
 )
-def test_one_kernel_summarizes_many_shapes(shapes, recipe):
+def test_one_kernel_summarizes_many_shapes(shapes, recipe, passes):
     def stats(x, implementation="auto"):
         return [], fd.stats(
             x, [*PLAIN, "underflows%", "mse"], recipe, implementation=implementation
@@ -245,7 +245,7 @@ def test_one_kernel_summarizes_many_shapes(shapes, recipe):
     arrays = [spread_out(shape, jnp.bfloat16) for shape in shapes]
     text = offline.lower_for(offline.gpus(90), lambda *xs: [*map(stats, xs)], arrays).as_text()
     kernels = re.findall(r'kernel_hash = "(.*?)", ', text)
-    assert (len(kernels), len(set(kernels))) == (3, 1)
+    assert (len(kernels), len(set(kernels))) == (3 * passes, passes)
     for x in arrays:
         assert_agrees_with_the_xla_shell(stats, x)
 

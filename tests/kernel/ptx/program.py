@@ -74,6 +74,7 @@ def _run_kernel(operands, work):
             jaxpr = jax.make_jaxpr(whole)(*operands)
         return _evaluate(jaxpr, operands)
     arrays, scalars = operands[: len(body.inputs)], operands[len(body.inputs) :]
+    arrays = [np.expand_dims(x, mapped) if x.ndim == mapped + 2 else x for x in arrays]
     operands = [*(on_gpu(_vmap(basis.enter, mapped), x) for x in arrays), *scalars]
     tree = jax.tree.structure(work.outline)
     results = _launch(*compiled(body, work.shape, tree, _types(operands), mapped), operands)
