@@ -96,8 +96,8 @@ class Pooled:
         return fields
 
     @cached_property
-    def knows_unit(self) -> bool:
-        """Whether it is given the tensor's amax, so that all workers keep sums in one unit."""
+    def needs_amax(self) -> bool:
+        """Whether it takes the tensor's amax. Then all workers keep their sums in one unit."""
         return any(quantizer.needs_tensor_amax for quantizer in self.quantizers)
 
     @cached_property
@@ -151,7 +151,7 @@ class Pooled:
         if EXPONENT in extremes:
             at = extremes.index(EXPONENT)
             own, shared = parts[0][:, at, None] ^ ~MAGNITUDE, largest[0][at]
-            if not (is_one_tensor and self.knows_unit):
+            if not (is_one_tensor and self.needs_amax):
                 degrees = [field.rule.degree if isinstance(field, Term) else 0 for field in fields]
                 sums = shrink(sums, own, shared, np.array([degrees], np.int32))
             if CENTRE in fields:

@@ -88,7 +88,7 @@ class Summarize(Pooled, Body):
         by_quantizer = dict(zip(self.quantizers, given, strict=True))
         t = Terms(tile, arrays[0], self.blocks, by_quantizer, both)
         if EXPONENT in old:
-            if not self.knows_unit:
+            if not self.needs_amax:
                 new[EXPONENT] = _exponent(t.amax(tile.own), old[EXPONENT])
             t.unit = tile.spread(unit_of(new[EXPONENT]), tile.own)
         if CENTRE in old:
@@ -102,7 +102,7 @@ class Summarize(Pooled, Body):
             folds = [(term.rule.how, term.rule.values(t, term)) for term in terms]
             for term, folded in zip(terms, tile.fold_together(folds, *blocks), strict=True):
                 total = old[term]
-                if term.rule.degree and not self.knows_unit:
+                if term.rule.degree and not self.needs_amax:
                     total = shrink(total, old[EXPONENT], new[EXPONENT], term.rule.degree)
                 new[term] = COMBINE[term.rule.how](total, folded)
         return [], list(new.values())
@@ -119,7 +119,7 @@ class Summarize(Pooled, Body):
                 totals.update(zip(alike, tile.fold_together(folds, kept, tile.whole), strict=True))
 
         fold(self.kinds[0])
-        if EXPONENT in own and not self.knows_unit:
+        if EXPONENT in own and not self.needs_amax:
             shared = tile.spread(totals[EXPONENT], tile.whole, tile.own)
             for term in (term for term in self.terms if term.rule.degree):
                 own[term] = shrink(own[term], own[EXPONENT], shared, term.rule.degree)

@@ -22,7 +22,7 @@ from pallas_kernels.xla_tile import CpuTile, XlaTile
 
 CPU_TILE = 2**18  # fits the cache
 COMMON_SIDE = 256  # divides the widths of most models
-RAGGED_WIDTH = 2**11
+RAGGED_WIDTH = 2**11  # of a tile, where rows end in a part of a block
 TPU_TILES, SMALLEST_TPU_TILE = 128, 2**16
 
 
@@ -52,17 +52,24 @@ def _common_size(shape: Shape, block: Block) -> Shape | None:
 
     Each tile is copied. A large tensor is spared that, unless its ragged edge needs it anyway.
     """
-    ragged = [
-        n >= 4 * COMMON_SIDE and n % side > 0 for n, side in zip(shape[1:], block, strict=True)
-    ]
-    rows, columns = (
-        COMMON_SIDE if r else math.gcd(n, COMMON_SIDE)
-        for n, r in zip(shape[1:], ragged, strict=True)
-    )
+    rows, columns = map(_common_side, shape[1:], block)
     fits = rows * columns >= COMMON_SIDE**2 // 4 and not (rows % block[0] or columns % block[1])
-    return (
-        (1, rows, columns) if fits and (any(ragged) or math.prod(shape) <= 16 * CPU_TILE) else None
-    )
+    is_ragged = shape[1] % rows or shape[2] % columns
+    is_small = math.prod(shape) <= 16 * CPU_TILE
+    return (1, rows, columns) if fits and (is_ragged or is_small) else None
+
+
+def _common_side(extent: int, block: int) -> int:
+    """One that divides the axis, unless that is long and ends in a part of a block."""
+    is_ragged = extent >= 4 * COMMON_SIDE and extent % block
+    return COMMON_SIDE if is_ragged else math.gcd(extent, COMMON_SIDE)
+
+
+def _own_size(shape: Shape, block: Block, platform: str) -> Shape:
+    batch, rows, columns = shape
+    if platform == "cpu" and columns % block[1]:  # Shorter tiles spare most of them the padding.
+        columns = min(columns, round_up(RAGGED_WIDTH, block[1]))
+    return _tile_size((batch, rows, columns), block, _tile_elements(platform, shape))
 
 
 def _corner(index: jax.Array, grid: Sequence[int], size: Shape) -> Arrays:
@@ -168,13 +175,7 @@ def run(
     given, on_cpu = body.prepared(given, quotient.of), platform == "cpu"
     unit = covering([*body.blocks, basis.block])
     common = _common_size(shape, unit) if on_cpu and not body.outputs else None
-    # Where rows end in a part of a block, shorter tiles spare most of them the padding.
-    width = (
-        min(shape[2], round_up(RAGGED_WIDTH, unit[1]))
-        if on_cpu and shape[2] % unit[1]
-        else shape[2]
-    )
-    size = common or _tile_size((*shape[:2], width), unit, _tile_elements(platform, shape))
+    size = common or _own_size(shape, unit, platform)
     grid = [round_up(extent, s) // s for extent, s in zip(shape, size, strict=True)]
     tiles = math.prod(grid)
     # A tile needs the shape only for its ragged edges, and for the positions that seed a noise.

@@ -12,13 +12,13 @@ from jax import lax
 from pallas_kernels.floats import MAGNITUDE, bits
 from pallas_kernels.tile import COMBINE, ELEMENT, Arrays, Block, Fold, Reduction, Tile, identity
 
-WITHIN = (-3, -1)  # the axes of `[..., rows, height, columns, width]` that lie within a block
+_WITHIN = (-3, -1)  # the axes of `[..., rows, height, columns, width]` that lie within a block
 LINE = 2**12  # the most numbers that are added up in one run, which keeps a sum accurate
 WAYS = 4  # neighbouring blocks that are folded onto each other. More spill registers.
 FEW = 2**10  # elements, up to which one plain reduction is as fast, and compiles sooner
 
 
-def squeezed(shape: Sequence[int], axes: Collection[int]) -> tuple[list[int], list[int]]:
+def _squeezed(shape: Sequence[int], axes: Collection[int]) -> tuple[list[int], list[int]]:
     """A shape without its axes of one, which a TPU would pad, and where its `axes` (< 0) lie."""
     kept = [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
     return [shape[axis] for axis in kept], [i for i, axis in enumerate(kept) if axis in axes]
@@ -26,7 +26,7 @@ def squeezed(shape: Sequence[int], axes: Collection[int]) -> tuple[list[int], li
 
 def _reduce(folds: Sequence[Fold], shape: Sequence[int], axes: Sequence[int]) -> list[Fold]:
     """One variadic reduction of arrays seen in this shape, which XLA fuses with their making."""
-    sizes, reduced = squeezed(shape, axes)
+    sizes, reduced = _squeezed(shape, axes)
     if not reduced:
         return list(folds)
     hows: list[Reduction] = [how for how, _ in folds]
@@ -77,10 +77,10 @@ class XlaTile(Tile):
 
     def _fold_blocks(self, folds: list[Fold], shape: Sequence[int], run: int) -> list[Fold]:
         """Reduces `[rows, height, columns, width]`. Each `run` neighbours share their scale."""
-        return _reduce(folds, shape, WITHIN)
+        return _reduce(folds, shape, _WITHIN)
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
-        sizes, repeated = squeezed(self._split(end, start), WITHIN)
+        sizes, repeated = _squeezed(self._split(end, start), _WITHIN)
         held = [axis for axis in range(len(sizes)) if axis not in repeated]
         values = values.reshape([sizes[axis] for axis in held])
         return self.shaped(lax.broadcast_in_dim(values, sizes, held), end)
@@ -152,7 +152,7 @@ class CpuTile(XlaTile):
     def _fold_blocks(self, folds: list[Fold], shape: Sequence[int], run: int) -> list[Fold]:
         rows, height, columns, width = shape
         if math.prod(shape) <= FEW:
-            return _reduce(folds, shape, WITHIN)
+            return _reduce(folds, shape, _WITHIN)
         if rows == columns == 1:
             return _fold_whole(folds, height, width, run)
         # A short reduction is unrolled, and then neighbouring blocks fill a vector.
@@ -161,7 +161,7 @@ class CpuTile(XlaTile):
             folds = _stage(folds, (rows * height, ways, columns * width), (-2,))
         if width in (16, 32):  # Folding runs of four onto each other saves most of the shuffles.
             folds, width = _stage(folds, (rows * height, columns, width // 4, 4), (-2,)), 4
-        return _stage(folds, (rows, height, columns, width), WITHIN)
+        return _stage(folds, (rows, height, columns, width), _WITHIN)
 
     def spread(self, values: jax.Array, start: Block, end: Block = ELEMENT) -> jax.Array:
         if start != self.whole and math.prod(self.whole) > FEW and values.dtype.itemsize == 4:

@@ -57,9 +57,8 @@ def measure(x: jax.Array, scale: ArrayLike | None, summarizer: Summarizer) -> np
         return functools.reduce(functools.partial(_merged, body), summaries)
 
     with jax.default_device(x.device):
-        needs_amax = any(quantizer.needs_tensor_amax for quantizer in body.quantizers)
-        given = _given(body, over_chunks(AMAX, ()) if needs_amax else np.zeros(1, np.int32), scale)
-        return np.asarray(over_chunks(body, given))
+        amax = over_chunks(AMAX, ()) if body.needs_amax else np.zeros(1, np.int32)
+        return np.asarray(over_chunks(body, _given(body, amax, scale)))
 
 
 @dataclasses.dataclass

@@ -54,9 +54,8 @@ def run(call: Call, instrumentation: Instrumentation, when: When, outlet: Outlet
 
     # What follows the last GEMM stays outside the branch, so an optimizer still updates in place.
     paths = [each.gemm.path for each in instrumentation.of_pass(call.at)]
-    return rewrite_start(call, paths, treat, functools.partial(ordering.after, of_weights)), found[
-        0
-    ]
+    outputs = rewrite_start(call, paths, treat, functools.partial(ordering.after, of_weights))
+    return outputs, found[0]
 
 
 def differentiable(
